@@ -1,0 +1,1 @@
+"""Versions, schemas, binding, migration, size and redaction. Knows no Celery and no database."""

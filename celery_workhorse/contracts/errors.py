@@ -1,0 +1,5 @@
+"""The errors that users catch."""
+
+
+class WorkhorseError(Exception):
+    """Base of every error that this package raises."""
