@@ -1,0 +1,224 @@
+"""One PostgreSQL connection, driven through libpq without blocking.
+
+psycopg's cursors offer no client-side deadline and cannot hand a statement to someone else's event
+loop, so this sends and receives by itself and leaves the conversion of values to psycopg.
+"""
+
+import contextlib
+import functools
+import math
+import os
+import select
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import psycopg
+from psycopg import pq
+from psycopg.adapt import PyFormat, Transformer
+
+from celery_workhorse.store.errors import ConnectionLost, StatementError
+
+Row = tuple[Any, ...]
+
+_DEFAULTS = {
+    "fallback_application_name": "celery-workhorse",
+    # Finds a dead peer on a connection that only listens, where no deadline is running.
+    "keepalives_idle": "30",
+    "keepalives_interval": "10",
+    "keepalives_count": "3",
+}
+
+# Connection trouble, too many connections, shutdown, and a server that has become read-only.
+_LOST = ("08", "53300", "57P", "25006")
+
+_OK = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK, pq.ExecStatus.EMPTY_QUERY)
+
+
+@functools.lru_cache(maxsize=512)
+def qualify(sql: str, schema: str) -> bytes:
+    """Statements are written for the schema ``workhorse``; this aims them at the configured one."""
+    return sql.replace("workhorse.", f'"{schema}".').encode()
+
+
+def wait_for_sockets(readers: Sequence[int], writers: Sequence[int], seconds: float) -> list[int]:
+    """The descriptors that became ready. Cooperates with gevent and eventlet, which patch ``select``."""
+    if not hasattr(select, "poll"):
+        readable, writable, _ = select.select(readers, writers, (), seconds)
+        return readable + writable
+    # poll, where there is one: select fails on descriptors above 1023.
+    poller = select.poll()
+    for fd in readers:
+        poller.register(fd, select.POLLIN)
+    for fd in writers:
+        poller.register(fd, select.POLLIN | select.POLLOUT)
+    return [fd for fd, _ in poller.poll(seconds * 1000)]
+
+
+class Connection:
+    """In autocommit, for one user at a time. Closes itself whenever its state is in doubt."""
+
+    def __init__(self, parameters: Mapping[str, str], schema: str, deadline: float) -> None:
+        self.schema = schema
+        self.deadline = deadline
+        settings: dict[str, Any] = {**_DEFAULTS, **parameters, "client_encoding": "utf8"}
+        if "PGTARGETSESSIONATTRS" not in os.environ:
+            settings.setdefault("target_session_attrs", "read-write")
+        if "PGCONNECT_TIMEOUT" not in os.environ:
+            settings.setdefault("connect_timeout", math.ceil(min(deadline, 5)))
+        try:
+            self._owner = psycopg.connect(autocommit=True, **settings)
+        except psycopg.OperationalError as error:
+            raise ConnectionLost(f"Cannot connect to PostgreSQL: {error}") from None
+        self._pg = self._owner.pgconn
+        self._values = Transformer(self._owner)
+        self._prepared: dict[bytes, bytes] = {}
+        self._last: pq.abc.PGresult | None = None
+        self.fd = self._pg.socket
+        self.closed = False
+        # A pooler invents the process id that it greets with. Behind one, nothing may rely on the
+        # session: no prepared statements, no settings, no LISTEN.
+        self.direct = False
+        self.direct = self.run("SELECT pg_backend_pid()")[0][0] == self._pg.backend_pid
+        if self.direct:
+            self.run("SET default_transaction_isolation = 'read committed'")
+
+    def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]:
+        """Run one statement. Use ``prepare`` only where the plan does not depend on a table's size."""
+        self.send(sql, params, prepare=prepare)
+        return self.wait()
+
+    def run_script(self, sql: str) -> None:
+        self._guarded(self._pg.send_query, qualify(sql, self.schema))
+        self.wait()
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.run("BEGIN ISOLATION LEVEL READ COMMITTED")
+        try:
+            yield
+        except BaseException:
+            if not self.closed:
+                with contextlib.suppress(ConnectionLost):
+                    self.run("ROLLBACK")
+            raise
+        self.run("COMMIT")
+
+    @contextlib.contextmanager
+    def allowing(self, seconds: float) -> Iterator[None]:
+        """A longer deadline, for statements whose work grows with a table."""
+        usual, self.deadline = self.deadline, seconds
+        try:
+            yield
+        finally:
+            self.deadline = usual
+
+    def send(self, sql: str, params: Sequence[Any], *, prepare: bool = False) -> None:
+        """Start a statement; ``receive`` or ``wait`` gives its rows."""
+        command = qualify(sql, self.schema)
+        try:
+            # No types are declared: the server infers them, so one prepared statement fits all values.
+            values = self._values.dump_sequence(params, [PyFormat.TEXT if _is_text(p) else PyFormat.BINARY for p in params])
+        except (psycopg.DataError, UnicodeEncodeError) as error:
+            cause = error.reason if isinstance(error, UnicodeEncodeError) else error
+            raise StatementError(f"A name or an id cannot be stored as text: {cause}") from None
+        formats = self._values.formats
+        if not (prepare and self.direct):
+            self._guarded(self._pg.send_query_params, command, values, None, formats, pq.Format.BINARY)
+            return
+        name = self._prepared.get(command)
+        if name is None:
+            name = b"w%d" % len(self._prepared)
+            self._guarded(self._pg.send_prepare, name, command)
+            self.wait()
+            self._prepared[command] = name
+        self._guarded(self._pg.send_query_prepared, name, values, formats, pq.Format.BINARY)
+
+    def _guarded(self, send: Any, *args: Any) -> None:
+        try:
+            send(*args)
+            while self._pg.flush():
+                self._await_socket(write=True)
+                self._pg.consume_input()
+        except BaseException as error:
+            self._abandon(error)
+            raise
+
+    def receive(self) -> list[Row] | None:
+        """The rows of the statement in flight, or None while they have not all arrived."""
+        pg = self._pg
+        try:
+            pg.consume_input()
+            while True:
+                if pg.is_busy():
+                    return None
+                result = pg.get_result()
+                if result is None:
+                    break
+                if self._last is None or self._last.status in _OK:
+                    self._last = result
+        except BaseException as error:
+            self._abandon(error)
+            raise
+        result, self._last = self._last, None
+        return [] if result is None else self._rows(result)
+
+    def wait(self) -> list[Row]:
+        while True:
+            try:
+                self._await_socket()
+            except BaseException:
+                # Such as a task's time limit: the reply would reach the connection's next user.
+                self.close()
+                raise
+            rows = self.receive()
+            if rows is not None:
+                return rows
+
+    def _await_socket(self, *, write: bool = False) -> None:
+        readers, writers = ((), (self.fd,)) if write else ((self.fd,), ())
+        if not wait_for_sockets(readers, writers, self.deadline):
+            raise self.timed_out()
+
+    def timed_out(self) -> ConnectionLost:
+        return ConnectionLost(f"PostgreSQL did not answer within the deadline of {self.deadline:g} s.")
+
+    def _rows(self, result: pq.abc.PGresult) -> list[Row]:
+        if result.status in _OK:
+            if not result.ntuples:
+                return []
+            self._values.set_pgresult(result)
+            rows: list[Row] = self._values.load_rows(0, result.ntuples, tuple)
+            self._values.set_pgresult(None)
+            return rows
+        sqlstate = (result.error_field(pq.DiagnosticField.SQLSTATE) or b"08006").decode()
+        # The primary message alone: the detail can quote a row.
+        text = result.error_field(pq.DiagnosticField.MESSAGE_PRIMARY) or result.error_message
+        message = text.decode(errors="replace").strip()
+        if sqlstate.startswith(_LOST) or self._pg.status != pq.ConnStatus.OK:
+            self.close()
+            raise ConnectionLost(f"The connection to PostgreSQL was lost: {message}")
+        raise StatementError(message, sqlstate)
+
+    def notifications(self) -> Iterator[tuple[str, str]]:
+        """The (channel, payload) pairs that earlier reads took in."""
+        while not self.closed and (note := self._pg.notifies()):
+            yield note.relname.decode(), note.extra.decode()
+
+    def is_usable(self) -> bool:
+        """An idle connection has nothing to say, unless the server is ending it."""
+        return not self.closed and not wait_for_sockets((self.fd,), (), 0)
+
+    def _abandon(self, error: BaseException) -> None:
+        self.close()
+        if isinstance(error, psycopg.OperationalError):
+            raise ConnectionLost(f"The connection to PostgreSQL was lost: {error}".strip()) from None
+
+    def close(self) -> None:
+        self.closed = True
+        self._owner.close()
+
+
+def _is_text(value: Any) -> bool:
+    if type(value) is list:
+        return not value or type(value[0]) is not bytes
+    return type(value) is not bytes

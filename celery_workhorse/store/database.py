@@ -1,0 +1,160 @@
+"""A process's shared handle on one database: a small pool, and the schema check on first use."""
+
+import atexit
+import contextlib
+import logging
+import os
+import queue
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, TypeVar
+
+from celery_workhorse.store import schema
+from celery_workhorse.store.connection import Connection, Row
+from celery_workhorse.store.errors import ConnectionLost, StatementError
+from celery_workhorse.store.options import Options
+from celery_workhorse.store.url import connection_parameters
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Statements take well under a millisecond, so four connections serve any number of threads.
+POOL_SIZE = 4
+
+_CONFLICT_TRIES = 5
+
+
+class Database:
+    """Safe across threads, greenlets and forks. Opens connections only as they are needed."""
+
+    _shared: ClassVar[dict[object, "Database"]] = {}
+
+    def __init__(self, parameters: Mapping[str, str], options: Options) -> None:
+        self.parameters = parameters
+        self.options = options
+        self._schema_checked = False
+        self._reset()
+
+    @classmethod
+    def at(cls, url: str, options: Options | None = None) -> "Database":
+        return cls.shared(connection_parameters(url), options or Options())
+
+    @classmethod
+    def shared(cls, parameters: Mapping[str, str], options: Options) -> "Database":
+        key = (frozenset(parameters.items()), options)
+        return cls._shared.get(key) or cls._shared.setdefault(key, cls(parameters, options))
+
+    def _reset(self) -> None:
+        self._pid = os.getpid()
+        self._idle: list[Connection] = []
+        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+        for _ in range(POOL_SIZE):
+            self._permits.put(None)
+
+    def is_same(self, other: "Database") -> bool:
+        """Whether one transaction can span both."""
+        return self.parameters == other.parameters and self.options.schema == other.options.schema
+
+    def connect(self, deadline: float | None = None, *, check_schema: bool = True) -> Connection:
+        """A connection outside the pool, for listening or for long statements. The caller closes it."""
+        connection = Connection(self.parameters, self.options.schema, deadline or self.options.deadline_seconds)
+        if check_schema and not self._schema_checked:
+            try:
+                schema.ensure(connection, install=self.options.auto_migrate)
+            except BaseException:
+                connection.close()
+                raise
+            self._schema_checked = True
+        return connection
+
+    def _acquire(self) -> Connection:
+        if self._pid != os.getpid():
+            _inherited.extend(self._idle)
+            self._reset()
+        try:
+            self._permits.get(timeout=2 * self.options.deadline_seconds)
+        except queue.Empty:
+            raise ConnectionLost(f"All {POOL_SIZE} connections to PostgreSQL stayed busy.") from None
+        try:
+            while True:
+                try:
+                    connection = self._idle.pop()
+                except IndexError:
+                    return self.connect()
+                if connection.is_usable():
+                    return connection
+                connection.close()
+        except BaseException:
+            self._permits.put(None)
+            raise
+
+    def _release(self, connection: Connection) -> None:
+        if connection.closed:
+            # What ended one connection has most likely ended the others, maybe in silence.
+            self.close()
+        else:
+            self._idle.append(connection)
+        self._permits.put(None)
+
+    def check(self) -> None:
+        """Raise unless the server can be reached and its schema is in place."""
+        self._release(self._acquire())
+
+    def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]:
+        """Run one statement in a transaction of its own."""
+        tries = _CONFLICT_TRIES
+        while True:
+            connection = self._acquire()
+            try:
+                return connection.run(sql, *params, prepare=prepare)
+            except StatementError as error:
+                tries -= 1
+                if not (error.is_conflict and tries):
+                    raise
+            finally:
+                self._release(connection)
+
+    @contextlib.contextmanager
+    def transaction(self) -> Iterator[Connection]:
+        """Use only the yielded connection inside: waiting for a second one could exhaust the pool."""
+        connection = self._acquire()
+        try:
+            with connection.transaction():
+                yield connection
+        finally:
+            self._release(connection)
+
+    def close(self) -> None:
+        """Close the idle connections. The next statement opens a new one."""
+        if self._pid == os.getpid():
+            with contextlib.suppress(IndexError):
+                while True:
+                    self._idle.pop().close()
+
+    @classmethod
+    def close_all(cls) -> None:
+        for database in list(cls._shared.values()):
+            database.close()
+
+
+atexit.register(Database.close_all)
+
+# A forked child must never close its parent's connections: that would end the parent's sessions.
+_inherited: list[Connection] = []
+
+
+def persist(action: Callable[[], T], seconds: float) -> T:
+    """Repeat an idempotent action through an outage: once at once, then for up to ``seconds``."""
+    give_up_at = time.monotonic() + seconds
+    pause = 0.0
+    while True:
+        try:
+            return action()
+        except ConnectionLost as error:
+            if pause and time.monotonic() + pause > give_up_at:
+                raise
+            if not pause:
+                logger.warning("%s Trying again.", error)
+        time.sleep(pause)
+        pause = min(1.0, 2 * pause or 0.05)

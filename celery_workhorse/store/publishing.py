@@ -1,0 +1,152 @@
+"""Writing messages: one at a time, in batches, or in the caller's transaction."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from datetime import datetime
+from typing import Any, NamedTuple, Protocol
+
+from celery_workhorse.store.connection import Row
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import StaleSelection
+
+# The message property in which a producer states the policy revision that it chose a version from.
+SELECTION = "workhorse_selection"
+
+# A statement of this size takes the server some tens of milliseconds.
+_CHUNK_MESSAGES = 1000
+_CHUNK_BYTES = 16 * 1024 * 1024
+
+_PUBLISH = "SELECT workhorse.publish($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)"
+
+_PUBLISH_TRANSIENT = _PUBLISH + ", set_config('synchronous_commit', 'off', true)"
+
+_PUBLISH_MANY = """
+SELECT workhorse.publish(a, b, c, d, e, f, g, h, i, NULL, $10, $11)
+FROM unnest($1::text[], $2::text[], $3::smallint[], $4::timestamptz[], $5::text[], $6::text[],
+            $7::text[], $8::text[], $9::bytea[]) AS m (a, b, c, d, e, f, g, h, i)
+"""
+
+
+class Outgoing(NamedTuple):
+    """The first nine arguments of ``workhorse.publish``."""
+
+    exchange: str
+    routing_key: str
+    priority: int
+    due_at: datetime | None
+    task: str | None
+    task_id: str | None
+    contract_version: str | None
+    envelope: str
+    body: bytes
+
+
+class Runner(Protocol):
+    """A pool, a connection, or an adapter over the caller's own connection."""
+
+    def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]: ...
+
+
+# Set by ``publish_on``: given the broker's database, checks it and returns where tasks are written.
+callers_transaction: ContextVar[Callable[[Database], Runner] | None] = ContextVar(
+    "callers_transaction", default=None
+)
+
+
+def publish(
+    runner: Runner,
+    message: Outgoing,
+    *,
+    wake: str | None,
+    selection: int | None = None,
+    doubtful: bool = False,
+    durable: bool = True,
+) -> int:
+    """Write one message, and return how many queues got it."""
+    statement = _PUBLISH if durable else _PUBLISH_TRANSIENT
+    copies: int = runner.run(statement, *message, selection, wake, doubtful, prepare=True)[0][0]
+    if copies < 0:
+        raise StaleSelection(f"The selected contract version of {message.task} has changed.")
+    return copies
+
+
+def check_selection(database: Database, task: str | None, selection: int) -> None:
+    rows = database.run("SELECT revision FROM workhorse.contract_policy WHERE task = $1", task)
+    if selection != (rows[0][0] if rows else 0):
+        raise StaleSelection(f"The selected contract version of {task} has changed.")
+
+
+def chunked(messages: Sequence[Outgoing]) -> list[list[Outgoing]]:
+    chunks: list[list[Outgoing]] = []
+    size = 0
+    for message in messages:
+        if not chunks or len(chunks[-1]) >= _CHUNK_MESSAGES or size >= _CHUNK_BYTES:
+            chunks.append([])
+            size = 0
+        chunks[-1].append(message)
+        size += len(message.body)
+    return chunks
+
+
+def publish_many(runner: Runner, messages: Sequence[Outgoing], *, wake: str | None, doubtful: bool = False) -> list[int]:
+    """Write messages in order, one statement a chunk, and return how many queues got each."""
+    return [
+        copies
+        for chunk in chunked(messages)
+        for (copies,) in runner.run(_PUBLISH_MANY, *map(list, zip(*chunk, strict=True)), wake, doubtful)
+    ]
+
+
+class Outbox(Protocol):
+    """Messages that are held back for one database."""
+
+    database: Database
+    messages: list[Outgoing]
+
+    def flush(self) -> None: ...
+
+
+@dataclasses.dataclass
+class Batch:
+    outboxes: dict[Database, Outbox] = dataclasses.field(default_factory=dict)
+    # A thread or task that copied the context may outlive the block; it must not add to it then.
+    open: bool = True
+
+    def flush(self) -> None:
+        for outbox in self.outboxes.values():
+            outbox.flush()
+
+
+current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
+
+
+@contextlib.contextmanager
+def collect() -> Iterator[Batch]:
+    """Hold back the tasks that are published inside the block. The caller decides what becomes of them."""
+    collected = Batch()
+    token = current_batch.set(collected)
+    try:
+        yield collected
+    finally:
+        collected.open = False
+        current_batch.reset(token)
+
+
+@contextlib.contextmanager
+def batch() -> Iterator[None]:
+    """Write the tasks that are published inside the block together at its end, or none if it raises."""
+    outer = current_batch.get()
+    if outer is None or not outer.open:
+        with collect() as collected:
+            yield
+        collected.flush()
+        return
+    before = {database: len(outbox.messages) for database, outbox in outer.outboxes.items()}
+    try:
+        yield
+    except BaseException:
+        for database, outbox in outer.outboxes.items():
+            del outbox.messages[before.get(database, 0) :]
+        raise

@@ -1,0 +1,66 @@
+"""Stored results and groups."""
+
+from collections.abc import Sequence
+
+from celery_workhorse.store.database import Database
+
+# A task id, the number of the store that wrote the result, and its encoded meta.
+Stored = tuple[str, int, bytes]
+
+
+def store(
+    database: Database,
+    task_id: str,
+    state: str,
+    task: str | None,
+    attempt: int | None,
+    keep_seconds: float | None,
+    content_type: str,
+    meta: bytes,
+) -> None:
+    database.run(
+        "SELECT workhorse.store_result($1, $2, $3, $4, $5, $6, $7)",
+        task_id,
+        state,
+        task,
+        attempt,
+        keep_seconds,
+        content_type,
+        meta,
+        prepare=True,
+    )
+
+
+def read(
+    database: Database, task_ids: Sequence[str], *, channel: str | None = None, only_ready: bool = False
+) -> list[Stored]:
+    """With a channel, also ask for a notification on it at every later store."""
+    return database.run(
+        "SELECT * FROM workhorse.watch_results($1, $2, $3)", list(task_ids), channel, only_ready, prepare=True
+    )
+
+
+def forget(database: Database, task_id: str) -> None:
+    database.run("DELETE FROM workhorse.result WHERE task_id = $1", task_id)
+
+
+def save_group(database: Database, group_id: str, keep_seconds: float | None, meta: bytes) -> None:
+    database.run(
+        "INSERT INTO workhorse.result_group VALUES ($1, now() + $2::float8 * interval '1 s', $3) "
+        "ON CONFLICT (group_id) DO UPDATE SET expires_at = excluded.expires_at, meta = excluded.meta",
+        group_id,
+        keep_seconds,
+        meta,
+    )
+
+
+def read_group(database: Database, group_id: str) -> bytes | None:
+    rows = database.run(
+        "SELECT meta FROM workhorse.result_group WHERE group_id = $1 AND (expires_at <= now()) IS NOT TRUE",
+        group_id,
+    )
+    return rows[0][0] if rows else None
+
+
+def delete_group(database: Database, group_id: str) -> None:
+    database.run("DELETE FROM workhorse.result_group WHERE group_id = $1", group_id)
