@@ -57,7 +57,13 @@ class OpenChord(NamedTuple):
 
 
 def begin(
-    database: Database, group_id: str, keep_seconds: float, header: bytes | None, body: bytes | None, *, reopen: bool
+    database: Database,
+    group_id: str,
+    keep_seconds: float,
+    header: bytes | None,
+    body: bytes | None,
+    *,
+    reopen: bool,
 ) -> None:
     database.run(_BEGIN, group_id, keep_seconds, header, body, reopen)
 
@@ -70,7 +76,9 @@ def add_member(database: Database, group_id: str, keep_seconds: float) -> None:
     database.run(_RESIZE, group_id, keep_seconds, None, 1)
 
 
-def return_part(database: Database, group_id: str, keep_seconds: float, index: int | None, part: Part) -> bool:
+def return_part(
+    database: Database, group_id: str, keep_seconds: float, index: int | None, part: Part
+) -> bool:
     """True when the chord is open and every member has returned."""
     rows = database.run(
         "SELECT workhorse.return_chord_part($1, $2, $3, $4, $5, $6)",
@@ -92,12 +100,17 @@ def read_open(database: Database, group_id: str) -> OpenChord | None:
     return OpenChord(rows[0][2], rows[0][3], [Part(*row[:3]) for row in rows[1:]])
 
 
-def is_open(database: Database, group_id: str) -> bool:
-    return bool(database.run("SELECT FROM workhorse.chord WHERE group_id = $1 AND state = 'open'", group_id))
+def read_body(database: Database, group_id: str) -> bytes | None:
+    rows = database.run("SELECT body FROM workhorse.chord WHERE group_id = $1", group_id)
+    return rows[0][0] if rows else None
 
 
 def end(
-    database: Database, group_id: str, state: str, keep_seconds: float, messages: Sequence[publishing.Outgoing]
+    database: Database,
+    group_id: str,
+    state: str,
+    keep_seconds: float,
+    messages: Sequence[publishing.Outgoing],
 ) -> None:
     """End the chord and enqueue what follows it, in one transaction; or neither, if it has ended."""
     with database.transaction() as connection:

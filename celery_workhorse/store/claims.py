@@ -126,7 +126,11 @@ def release_others(runner: Runner, holder: UUID, kept: Sequence[int], *, wake: b
 
 
 def isolate(runner: Runner, holder: UUID, message_id: int) -> None:
-    runner.run("UPDATE workhorse.message SET isolated = true WHERE id = $2 AND (consumer = $1) IS TRUE", holder, message_id)
+    runner.run(
+        "UPDATE workhorse.message SET isolated = true WHERE id = $2 AND (consumer = $1) IS TRUE",
+        holder,
+        message_id,
+    )
 
 
 def defer(runner: Runner, holder: UUID, message_id: int, seconds: float, *, wake: bool) -> None:

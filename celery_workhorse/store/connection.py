@@ -117,7 +117,9 @@ class Connection:
         command = qualify(sql, self.schema)
         try:
             # No types are declared: the server infers them, so one prepared statement fits all values.
-            values = self._values.dump_sequence(params, [PyFormat.TEXT if _is_text(p) else PyFormat.BINARY for p in params])
+            values = self._values.dump_sequence(
+                params, [PyFormat.TEXT if _is_text(p) else PyFormat.BINARY for p in params]
+            )
         except (psycopg.DataError, UnicodeEncodeError) as error:
             cause = error.reason if isinstance(error, UnicodeEncodeError) else error
             raise StatementError(f"A name or an id cannot be stored as text: {cause}") from None

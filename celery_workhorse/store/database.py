@@ -30,6 +30,9 @@ class Database:
 
     _shared: ClassVar[dict[object, "Database"]] = {}
 
+    # Set in a worker, where a task's outcome and its follow-ups must outlast a restart of the server.
+    patient: ClassVar[bool] = False
+
     def __init__(self, parameters: Mapping[str, str], options: Options) -> None:
         self.parameters = parameters
         self.options = options
@@ -52,13 +55,20 @@ class Database:
         for _ in range(POOL_SIZE):
             self._permits.put(None)
 
+    @property
+    def patience(self) -> float:
+        """How long to keep trying a write through an outage."""
+        return self.options.patience_seconds if self.patient else 0.0
+
     def is_same(self, other: "Database") -> bool:
         """Whether one transaction can span both."""
         return self.parameters == other.parameters and self.options.schema == other.options.schema
 
     def connect(self, deadline: float | None = None, *, check_schema: bool = True) -> Connection:
         """A connection outside the pool, for listening or for long statements. The caller closes it."""
-        connection = Connection(self.parameters, self.options.schema, deadline or self.options.deadline_seconds)
+        connection = Connection(
+            self.parameters, self.options.schema, deadline or self.options.deadline_seconds
+        )
         if check_schema and not self._schema_checked:
             try:
                 schema.ensure(connection, install=self.options.auto_migrate)

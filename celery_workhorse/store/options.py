@@ -32,7 +32,9 @@ class Options:
             isinstance(self.schema, str) and _SCHEMA_NAME.fullmatch(self.schema),
             "up to 63 letters, digits, hyphens and underscores",
         )
-        self._require("lease_seconds", _is_number(self.lease_seconds) and self.lease_seconds >= 1, "1 or more")
+        self._require(
+            "lease_seconds", _is_number(self.lease_seconds) and self.lease_seconds >= 1, "1 or more"
+        )
         self._require("poll_seconds", _is_number(self.poll_seconds) and self.poll_seconds > 0, "above 0")
         self._require(
             "max_deliveries",

@@ -55,6 +55,12 @@ callers_transaction: ContextVar[Callable[[Database], Runner] | None] = ContextVa
 )
 
 
+def callers_runner(database: Database) -> Runner | None:
+    """Equal for as long as it stands for the same connection, so that a batch can tell."""
+    join = callers_transaction.get()
+    return join(database) if join else None
+
+
 def publish(
     runner: Runner,
     message: Outgoing,
@@ -90,7 +96,9 @@ def chunked(messages: Sequence[Outgoing]) -> list[list[Outgoing]]:
     return chunks
 
 
-def publish_many(runner: Runner, messages: Sequence[Outgoing], *, wake: str | None, doubtful: bool = False) -> list[int]:
+def publish_many(
+    runner: Runner, messages: Sequence[Outgoing], *, wake: str | None, doubtful: bool = False
+) -> list[int]:
     """Write messages in order, one statement a chunk, and return how many queues got each."""
     return [
         copies
@@ -104,6 +112,8 @@ class Outbox(Protocol):
 
     database: Database
     messages: list[Outgoing]
+
+    def add(self, message: Outgoing, selection: int | None) -> bool: ...
 
     def flush(self) -> None: ...
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from celery_workhorse.store.connection import Connection
 from celery_workhorse.store.database import Database
 
 # A task id, the number of the store that wrote the result, and its encoded meta.
@@ -38,6 +39,10 @@ def read(
     return database.run(
         "SELECT * FROM workhorse.watch_results($1, $2, $3)", list(task_ids), channel, only_ready, prepare=True
     )
+
+
+def listen(connection: Connection, channel: str) -> None:
+    connection.run(f'LISTEN "{channel}"')
 
 
 def forget(database: Database, task_id: str) -> None:

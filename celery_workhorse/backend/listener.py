@@ -1,0 +1,101 @@
+"""One listening connection for all the waiters of a process."""
+
+import base64
+import contextlib
+import json
+import os
+import queue
+import threading
+import time
+import uuid
+from collections.abc import Iterable
+from typing import ClassVar
+
+from celery_workhorse.store import results
+from celery_workhorse.store.connection import Connection, wait_for_sockets
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import ConnectionLost
+
+# A task id, the number of its store, and its meta if that fitted the notification. None: read again.
+News = tuple[str, int, bytes | None] | None
+Mailbox = queue.SimpleQueue[News]
+
+# A process that waits now and then does not keep a connection for it.
+_IDLE_SECONDS = 60.0
+_IDLE_CHECK_SECONDS = 5.0
+
+
+class Listener:
+    _shared: ClassVar[dict[tuple[int, Database], "Listener"]] = {}
+
+    @classmethod
+    def of(cls, database: Database) -> "Listener":
+        key = (os.getpid(), database)
+        return cls._shared.get(key) or cls._shared.setdefault(key, cls(database))
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._name = f"workhorse_{uuid.uuid4().hex}"
+        self._possible = database.options.notify
+        self._listening = False
+        self._starting = threading.Lock()
+        self._lock = threading.Lock()
+        self._mailboxes: dict[str, set[Mailbox]] = {}
+        self._used_at = time.monotonic()
+
+    def channel(self) -> str | None:
+        """Where this process hears of stores from now on, or None if it cannot."""
+        with self._starting:
+            self._used_at = time.monotonic()
+            if self._possible and not self._listening:
+                # Such as a role's connection limit: the poll works without it.
+                with contextlib.suppress(ConnectionLost):
+                    self._start()
+            return self._name if self._listening else None
+
+    def subscribe(self, task_ids: Iterable[str], mailbox: Mailbox) -> None:
+        with self._lock:
+            for task_id in task_ids:
+                self._mailboxes.setdefault(task_id, set()).add(mailbox)
+
+    def unsubscribe(self, task_ids: Iterable[str], mailbox: Mailbox) -> None:
+        with self._lock:
+            for task_id in task_ids:
+                self._mailboxes[task_id].discard(mailbox)
+                if not self._mailboxes[task_id]:
+                    del self._mailboxes[task_id]
+
+    def _start(self) -> None:
+        connection = self._database.connect()
+        if not connection.direct:
+            self._possible = False
+            connection.close()
+            return
+        results.listen(connection, self._name)
+        self._listening = True
+        threading.Thread(target=self._run, args=(connection,), name="workhorse-results", daemon=True).start()
+
+    def _run(self, connection: Connection) -> None:
+        try:
+            while self._mailboxes or time.monotonic() < self._used_at + _IDLE_SECONDS:
+                if wait_for_sockets((connection.fd,), (), _IDLE_CHECK_SECONDS):
+                    connection.receive()
+                    for _channel, payload in connection.notifications():
+                        task_id, revision, meta = json.loads(payload)
+                        self._tell(task_id, (task_id, revision, meta and base64.b64decode(meta)))
+        except ConnectionLost:
+            pass
+        finally:
+            connection.close()
+            with self._starting:
+                self._listening = False
+            with self._lock:
+                mailboxes = set().union(*self._mailboxes.values())
+            for mailbox in mailboxes:
+                mailbox.put(None)
+
+    def _tell(self, task_id: str, news: News) -> None:
+        with self._lock:
+            mailboxes = list(self._mailboxes.get(task_id, ()))
+        for mailbox in mailboxes:
+            mailbox.put(news)

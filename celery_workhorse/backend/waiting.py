@@ -1,0 +1,145 @@
+"""The backend's side of ``get``, ``join`` and ``then``."""
+
+import contextlib
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from celery import exceptions, states
+from celery.backends import base
+from celery.result import AsyncResult, ResultSet
+from kombu.utils.compat import detect_environment
+
+from celery_workhorse.backend.watch import Watch
+from celery_workhorse.store import results
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.upstream.results import fulfil, known_meta
+
+logger = logging.getLogger(__name__)
+
+Meta = dict[str, Any]
+
+_RETRY_SECONDS = 0.25
+
+# How soon the greenlet behind `then` takes up a result that was added while it waited.
+_TAKE_UP_SECONDS = 0.05
+
+
+class Waiting(base.Backend):
+    database: Database
+    supports_native_join = True
+    is_async = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._green = detect_environment() != "default"
+        self._promised: dict[str, list[Any]] = {}
+        self._newly_promised: list[str] = []
+        self._keeping_promises = False
+
+    def wait_for_pending(
+        self, result: Any, callback: Any = None, propagate: bool = True, **options: Any
+    ) -> Any:
+        self._ensure_not_eager()
+        self.remove_pending_result(result)
+        fulfil(result, self.wait_for(result.id, **options))
+        return result.maybe_throw(callback=callback, propagate=propagate)
+
+    def wait_for(self, task_id: str, **options: Any) -> Meta:
+        ((_, meta),) = self.get_many([task_id], **options)
+        return meta
+
+    def iter_native(self, result: Any, **options: Any) -> Iterator[tuple[str, Any]]:
+        self._ensure_not_eager()
+        waiting: dict[str, list[Any]] = {}
+        for member in result.results:
+            if isinstance(member, ResultSet):
+                yield member.id, member.results
+            elif meta := known_meta(member):
+                yield member.id, meta
+            else:
+                waiting.setdefault(member.id, []).append(member)
+        for task_id, meta in self.get_many(waiting, **options):
+            for member in waiting[task_id]:
+                yield task_id, fulfil(member, dict(meta))
+
+    def get_many(
+        self,
+        task_ids: Iterable[str],
+        timeout: float | None = None,
+        interval: float | None = 0.5,
+        on_message: Callable[[Meta], object] | None = None,
+        on_interval: Callable[[], object] | None = None,
+        max_iterations: int | None = None,
+        **_: Any,
+    ) -> Iterator[tuple[str, Meta]]:
+        """Yields each result as it becomes ready. An outage only delays it, for ``patience_seconds``."""
+        if max_iterations:
+            for task_id, _revision, raw in results.read(self.database, list(task_ids), only_ready=True):
+                yield task_id, self.decode_result(raw)
+            return
+        interval = interval or 0.5
+        heard_at = time.monotonic()
+        give_up_at = math.inf if timeout is None else heard_at + timeout
+        interval_at = heard_at + interval
+        with contextlib.closing(Watch(self.database, only_ready=on_message is None)) as watch:
+            watch.add(task_ids)
+            while watch:
+                try:
+                    if on_interval and time.monotonic() >= interval_at:
+                        interval_at = time.monotonic() + interval
+                        on_interval()
+                    stores = watch.next(min(interval, give_up_at - time.monotonic()))
+                    heard_at = time.monotonic()
+                except ConnectionLost:
+                    if time.monotonic() >= min(give_up_at, heard_at + self.database.options.patience_seconds):
+                        raise
+                    time.sleep(_RETRY_SECONDS)
+                    continue
+                for task_id, raw in stores:
+                    meta = self.decode_result(raw)
+                    if on_message:
+                        on_message(meta)
+                    if meta["status"] in states.READY_STATES and task_id in watch:
+                        watch.discard(task_id)
+                        yield task_id, meta
+                if watch and time.monotonic() >= give_up_at:
+                    raise exceptions.TimeoutError("The operation timed out.")
+
+    def add_pending_result(self, result: Any, weak: bool = False) -> Any:
+        """Under gevent and eventlet, callbacks of ``then`` fire unprompted; elsewhere, when someone waits."""
+        if self._green and isinstance(result, AsyncResult) and not (result.ignored or known_meta(result)):
+            self._promised.setdefault(result.id, []).append(result)
+            self._newly_promised.append(result.id)
+            if not self._keeping_promises:
+                self._keeping_promises = True
+                threading.Thread(target=self._keep_promises, daemon=True).start()
+        return result
+
+    def remove_pending_result(self, result: Any) -> Any:
+        if self._green and (promised := self._promised.pop(result.id, None)):
+            others = [other for other in promised if other is not result]
+            if others:
+                self._promised[result.id] = others
+        return result
+
+    def _keep_promises(self) -> None:
+        with contextlib.closing(Watch(self.database, only_ready=True)) as watch:
+            while self._promised:
+                added, self._newly_promised = self._newly_promised, []
+                watch.add(task_id for task_id in added if task_id in self._promised)
+                try:
+                    for task_id, raw in watch.next(_TAKE_UP_SECONDS):
+                        if self.decode(raw)["status"] in states.READY_STATES:
+                            watch.discard(task_id)
+                            for result in self._promised.pop(task_id, ()):
+                                fulfil(result, self.decode_result(raw))
+                except ConnectionLost:
+                    time.sleep(_RETRY_SECONDS)
+                except Exception:
+                    logger.exception("A result's callback raised.")
+            self._keeping_promises = False

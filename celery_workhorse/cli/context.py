@@ -1,0 +1,28 @@
+"""What every command needs from ``celery -A app`` or ``celery -b URL``."""
+
+from typing import Any
+
+import click
+
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.store.url import SCHEME, is_workhorse_url
+
+
+def app_of(ctx: click.Context) -> Any:
+    return ctx.obj.app
+
+
+def database_of(ctx: click.Context) -> Database:
+    """The broker's database, or the result backend's where only that is ours."""
+    app = app_of(ctx)
+    if is_workhorse_url(app.conf.broker_write_url):
+        database: Database = app.connection_for_write().transport.database
+    elif is_workhorse_url(app.conf.result_backend):
+        database = app.backend.database
+    else:
+        raise ConfigurationError(
+            f"Neither the broker nor the result backend is a {SCHEME} URL. "
+            "Put `-A APP` or `-b URL` before the word `workhorse`."
+        )
+    return database

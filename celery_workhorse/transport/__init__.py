@@ -1,0 +1,1 @@
+"""The Kombu transport at ``workhorse://``, and its place in a Celery worker."""

@@ -1,0 +1,138 @@
+"""Celery's consumer, taught about leases, deferral and dead letters."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from celery import signals
+from celery.concurrency import solo
+from celery.exceptions import InvalidTaskError, NotRegistered
+from celery.utils.imports import symbol_by_name
+from celery.worker import consumer, state
+from kombu.exceptions import ContentDisallowed, DecodeError
+
+from celery_workhorse.store import routing
+from celery_workhorse.transport import dead_letters
+from celery_workhorse.transport.message import Message
+from celery_workhorse.transport.request import DeadLettering
+from celery_workhorse.transport.session import Profile, Session
+from celery_workhorse.transport.transport import DRIVER
+from celery_workhorse.upstream import pools
+
+logger = logging.getLogger(__name__)
+
+_DEFER_SECONDS = 3600
+
+
+def adapt(sender: Any, **_: Any) -> None:
+    """For ``worker_init``. Builds on the app's own consumer class, if it has one."""
+    if sender.app.connection_for_read().transport.driver_type == DRIVER:
+        base = symbol_by_name(sender.consumer_cls)
+        sender.consumer_cls = type(
+            base.__name__, (Consumer,) if issubclass(Consumer, base) else (Consumer, base), {}
+        )
+
+
+class Consumer(consumer.Consumer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._sessions: list[Session] = []
+        super().__init__(*args, **kwargs)
+        self.runs_on_loop = isinstance(self.pool, solo.TaskPool)
+
+    def connect(self) -> Any:
+        connection = super().connect()
+        session: Session = connection.connection
+        session.profile = Profile(
+            hostname=self.hostname,
+            tasks={name: _versions_of(task) for name, task in self.app.tasks.items()},
+            concurrency=self.pool.num_processes,
+            one_at_a_time=self.runs_on_loop,
+            on_killer=lambda message: dead_letters.condemn_killer(self, message, message.row.losses),
+            on_revoked=lambda message: state.revoked.add(message.headers.get("id")),
+        )
+        if not self._sessions:
+            # Commands for an earlier worker of this name, such as a shutdown, are not for this one.
+            routing.purge_queue(session.database, self.app.control.mailbox.get_queue(self.hostname).name)
+        self._sessions = [old for old in self._sessions if old.lease and not old.lease.over] + [session]
+        return connection
+
+    def on_close(self) -> None:
+        """Celery forgets its prefetched tasks here, at a lost connection and at shutdown."""
+        running = {request.message.row.id for request in pools.unstoppable_requests(self.pool)}
+        super().on_close()
+        for session in self._sessions[-1:]:
+            session.stop_claiming(running)
+
+    def shutdown(self) -> None:
+        super().shutdown()
+        for session in self._sessions:
+            if session.lease:
+                session.lease.end()
+
+    def call_soon(self, p: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        # Celery moves acks to the loop's thread. Ours are safe on any, and the loop may be busy or gone.
+        if isinstance(getattr(p, "__self__", None), Message):
+            return p(*args, **kwargs)
+        return super().call_soon(p, *args, **kwargs)
+
+    call_soon_ack = call_soon
+
+    def update_strategies(self) -> None:
+        requests = {task: task.Request for task in self.app.tasks.values()}
+        own = {task for task in requests if "Request" in vars(task)}
+        for task, base in requests.items():
+            base = symbol_by_name(base)
+            bases = (DeadLettering,) if issubclass(DeadLettering, base) else (DeadLettering, base)
+            task.Request = type(base.__name__, bases, {"consumer": self})
+        try:
+            super().update_strategies()
+        finally:
+            for task, base in requests.items():
+                if task in own:
+                    task.Request = base
+                else:
+                    del task.Request
+
+    def on_unknown_task(self, body: Any, message: Message, exc: Exception) -> None:
+        call = message.headers if message.is_task else message.payload
+        name, task_id = call.get("task"), call.get("id")
+        if message.defer(self.app.conf.get("workhorse_defer_seconds", _DEFER_SECONDS)):
+            level = logging.DEBUG if message.row.deferrals else logging.WARNING
+            logger.log(level, "This worker has no task %s[%s]; deferred for one that has.", name, task_id)
+            return
+        dead_letters.condemn(self, message, "unknown_task", NotRegistered(name))
+        signals.task_unknown.send(sender=self, message=message, exc=exc, name=name, id=task_id)
+
+    def on_decode_error(self, message: Message, exc: Exception) -> None:
+        # The decoder's own words can quote the body.
+        cause = exc.args[0] if exc.args and isinstance(exc.args[0], Exception) else exc
+        error = DecodeError(f"The message is not valid {message.content_type} ({type(cause).__name__}).")
+        dead_letters.condemn(self, message, "undecodable", error)
+
+    def on_invalid_task(self, body: Any, message: Message, exc: Exception) -> None:
+        error = exc if isinstance(exc, ContentDisallowed) else InvalidTaskError(str(exc).partition(":")[0])
+        dead_letters.condemn(self, message, "undecodable", error)
+        signals.task_rejected.send(sender=self, message=message, exc=exc)
+
+    def on_unknown_message(self, body: Any, message: Message) -> None:
+        dead_letters.condemn(self, message, "undecodable", InvalidTaskError("The message is not a task."))
+        signals.task_rejected.send(sender=self, message=message, exc=None)
+
+    def create_task_handler(self, *args: Any, **kwargs: Any) -> Callable[[Message], None]:
+        handle = super().create_task_handler(*args, **kwargs)
+
+        def on_task_received(message: Message) -> None:
+            try:
+                handle(message)
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                # A body that decodes, but not to a call. Celery would end the worker over it.
+                if message.acknowledged or pools.knows_request(message):
+                    raise
+                self.on_invalid_task(None, message, InvalidTaskError(f"Not a call ({type(error).__name__})"))
+
+        return on_task_received
+
+
+def _versions_of(task: Any) -> list[Any] | None:
+    contract = getattr(task, "contract", None)
+    return [version.name for version in contract.versions] if hasattr(contract, "versions") else None

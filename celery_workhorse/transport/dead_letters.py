@@ -1,0 +1,62 @@
+"""Ending a task for good: its result, its chord and its errbacks fail, and its message is kept."""
+
+import logging
+from typing import Any
+
+from billiard.exceptions import WorkerLostError
+from celery.app.task import Context
+
+from celery_workhorse.store.claims import Cause
+from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.transport.message import Message
+
+logger = logging.getLogger(__name__)
+
+
+def label(message: Message) -> str:
+    """All that a log line may say of a message whose arguments nobody has vetted."""
+    if not message.is_task:
+        return f"message {message.row.id} of queue {message.queue!r}"
+    return f"{message.headers['task']}[{message.headers.get('id')}]"
+
+
+def condemn(consumer: Any, message: Message, reason: str, error: Exception) -> None:
+    """For a message that does not reach, or must not again reach, its task."""
+    logger.error("%s is now a dead letter: %r", label(message), error)
+    request = _request_of(consumer.app, message)
+    if request.id:
+        task = consumer.app.tasks.get(str(request.task))
+        try:
+            (task or consumer.app).backend.mark_as_failure(request.id, error, request=request)
+        except ConnectionLost:
+            # Keeps the claim's fate open: it comes back, and its caller is told then.
+            message.hand_back(lost=True)
+            raise
+        except Exception as failure:
+            logger.error("Could not store the failure of %s: %s", label(message), type(failure).__name__)
+        if consumer.event_dispatcher:
+            consumer.event_dispatcher.send("task-failed", uuid=request.id, exception=repr(error))
+    message.bury(Cause(reason, repr(error)))
+
+
+def condemn_killer(consumer: Any, message: Message, deliveries: int) -> None:
+    error = WorkerLostError(f"The process that ran the task died on {deliveries} deliveries.")
+    condemn(consumer, message, "killed_worker", error)
+
+
+def _request_of(app: Any, message: Message) -> Any:
+    fields = {**message.headers, **message.properties, "delivery_info": message.delivery_info}
+    try:
+        if message.accept is None:
+            message.accept = app.amqp.TaskConsumer(None).accept
+        payload = message.decode()
+        if isinstance(payload, dict):
+            fields.update(payload)
+        else:
+            args, kwargs, embedded = payload
+            fields.update(embedded or {}, args=args, kwargs=kwargs)
+    except Exception:
+        # The body names the chord; our backend keeps a copy for this case.
+        if fields.get("group") and hasattr(app.backend, "chord_body"):
+            fields["chord"] = app.backend.chord_body(fields["group"])
+    return Context(fields)

@@ -1,0 +1,131 @@
+"""The two ways to run an inbox: on Kombu's event loop, or by blocking."""
+
+import contextlib
+import math
+import socket
+import threading
+import time
+from typing import TYPE_CHECKING, Any
+
+from celery_workhorse.store.connection import wait_for_sockets
+from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.transport.inbox import Inbox
+
+if TYPE_CHECKING:
+    from celery_workhorse.transport.session import Session
+
+# Even a timeout of zero gives the statement in flight this long, so that it can find a message.
+_GRACE_SECONDS = 0.1
+
+
+class Waker:
+    """Lets a task's thread or greenlet end the loop's wait, when its ack has freed some prefetch."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        self.fd = self._reader.fileno()
+        self.loop_thread: int | None = None
+        self._pending = False
+
+    def wake_from_elsewhere(self) -> None:
+        if threading.get_ident() != self.loop_thread:
+            self.wake()
+
+    def wake(self) -> None:
+        if not self._pending:
+            self._pending = True
+            with contextlib.suppress(OSError):
+                self._writer.send(b"\0")
+
+    def clear(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self._reader.recv(4096)
+        self._pending = False
+
+    def close(self) -> None:
+        self._reader.close()
+        self._writer.close()
+
+
+def drain(inbox: Inbox, waker: Waker, timeout: float | None) -> None:
+    """Deliver one message, or raise ``socket.timeout``."""
+    waker.loop_thread = threading.get_ident()
+    give_up_at = math.inf if timeout is None else time.monotonic() + timeout
+    ready = wait_for_sockets((inbox.fd,), (), 0) if not inbox.arrived else []
+    while True:
+        if waker.fd in ready:
+            waker.clear()
+        if inbox.fd in ready:
+            inbox.read()
+        inbox.pump()
+        if inbox.arrived:
+            inbox.deliver_one()
+            return
+        now = time.monotonic()
+        limit = give_up_at + _GRACE_SECONDS if inbox.is_busy else give_up_at
+        if now >= limit:
+            raise TimeoutError
+        ready = wait_for_sockets((inbox.fd, waker.fd), (), max(0, min(limit, inbox.wake_at) - now))
+
+
+class HubDriver:
+    """Sends just before the loop waits, so that one statement carries all the acks of a turn."""
+
+    def __init__(self, session: "Session", hub: Any) -> None:
+        self._session = session
+        self._hub = hub
+        self._fds: tuple[int, ...] = ()
+        self._alarm_at = 0.0
+        hub.on_tick.add(self._on_tick)
+
+    def watch(self, inbox: Inbox, waker: Waker) -> None:
+        self._hub.add_reader(inbox.fd, self._on_readable, inbox)
+        self._hub.add_reader(waker.fd, waker.clear)
+        self._fds = (inbox.fd, waker.fd)
+
+    def unwatch(self) -> None:
+        for fd in self._fds:
+            # After a failure the number may already belong to someone else.
+            callback, _ = self._hub.readers.get(fd) or (None, None)
+            if getattr(callback, "__self__", None) in (self, self._session.waker):
+                self._hub.remove(fd)
+        self._fds = ()
+
+    def detach(self) -> None:
+        self.unwatch()
+        self._hub.on_tick.discard(self._on_tick)
+
+    def _on_readable(self, inbox: Inbox) -> None:
+        inbox.read()
+        self._deliver(inbox)
+
+    def _deliver(self, inbox: Inbox) -> None:
+        while inbox.arrived:
+            inbox.deliver_one()
+
+    def _on_tick(self) -> None:
+        session = self._session
+        if session.closed:
+            # Kombu dropped the connection after a failed publish. Silence would stop the worker for good.
+            self.detach()
+            raise ConnectionLost("The connection to PostgreSQL was dropped.")
+        inbox, waker = session.inbox, session.waker
+        if inbox is None or waker is None:
+            return
+        waker.loop_thread = threading.get_ident()
+        inbox.pump()
+        if inbox.arrived:
+            self._deliver(inbox)
+            waker.wake()
+        now, wake_at = time.monotonic(), inbox.wake_at
+        if wake_at < self._alarm_at or self._alarm_at <= now:
+            self._alarm_at = wake_at
+            self._hub.call_later(max(0, wake_at - now), _alarm)
+            # The hub chose how long to wait before it called this. Make it choose again.
+            waker.wake()
+
+
+def _alarm(*_: object) -> None:
+    """Ending the hub's wait is all that it takes: the tick that follows does the work."""

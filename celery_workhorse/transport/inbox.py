@@ -1,0 +1,276 @@
+"""Consuming: one connection, one statement in flight, and no call that waits for its reply."""
+
+import dataclasses
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from celery_workhorse.store import claims
+from celery_workhorse.store.claims import Claimed
+from celery_workhorse.store.connection import Row
+from celery_workhorse.store.errors import ConnectionLost, StatementError
+from celery_workhorse.transport.message import Message
+from celery_workhorse.transport.quarantine import Quarantine
+
+if TYPE_CHECKING:
+    from celery_workhorse.transport.channel import Channel
+    from celery_workhorse.transport.session import Session
+
+# The most that one claim takes, however large the prefetch: it bounds the loop's pause and the reply's size.
+CLAIM_LIMIT = 256
+
+# Publishers that stayed quiet behind a coalesced hint commit soon after it. Look again at these gaps.
+_FOLLOW_UP_SECONDS = (0.01, 0.04, 0.16, 0.64)
+
+_SHORTEST_POLL_SECONDS = 0.005
+
+# While a worker has enough in reserve, acks and claims wait this long for others to share a statement.
+_LINGER_SECONDS = 0.01
+
+# Claims skip the dead index entries behind them; this often they look there for messages that came back.
+_FLOOR_SECONDS = 0.1
+
+
+@dataclasses.dataclass
+class Source:
+    """A queue that is being consumed."""
+
+    queue: str
+    channel: "Channel"
+    tag: str
+    callback: Callable[[Message], object]
+    no_ack: bool
+    limit: int
+    # Whether a claim is likely to find something.
+    ready: bool = True
+    # The (priority, id) of the last claim, in a run of full ones.
+    floor: tuple[int, int] | None = None
+    floor_until: float = 0.0
+
+
+class Inbox:
+    """A driver calls ``pump`` before it waits, until ``wake_at`` at most, and ``read`` when ``fd`` is ready."""
+
+    def __init__(self, session: "Session") -> None:
+        self._session = session
+        self._options = session.database.options
+        self.sources: deque[Source] = deque()
+        self.arrived: deque[tuple[Source, Message]] = deque()
+        self._quarantine = Quarantine(self._options.max_deliveries, self._options.lease_seconds)
+        self._queues_by_channel: dict[str, str] = {}
+        self._follow_ups: deque[float] = deque()
+        self._peek_at = 0.0
+        self._linger_until: float | None = None
+        self._on_reply: Callable[[list[Row]], None] | None = None
+        self._reply_by = 0.0
+        self._acks_in_flight: list[int] = []
+        self._connection = session.database.connect()
+        self.fd = self._connection.fd
+
+    @property
+    def is_busy(self) -> bool:
+        return self._on_reply is not None
+
+    @property
+    def wake_at(self) -> float:
+        if self.is_busy:
+            return min(self._reply_by, time.monotonic() + self._options.poll_seconds)
+        return min(self._peek_at, self._linger_until or self._peek_at)
+
+    def add(self, source: Source) -> None:
+        self.sources.append(source)
+        self._listen()
+
+    def remove(self, source: Source) -> None:
+        """Hands back what was claimed for it and not yet delivered."""
+        try:
+            self._finish()
+        finally:
+            self.sources.remove(source)
+            undelivered = [message for origin, message in self.arrived if origin is source]
+            self.arrived = deque(pair for pair in self.arrived if pair[0] is not source)
+            for message in self._quarantine.waiting.copy():
+                if message.delivery_info["consumer_tag"] == source.tag:
+                    self._quarantine.waiting.remove(message)
+                    undelivered.append(message)
+            source.channel.hand_back(undelivered)
+        if self.sources:
+            self._listen()
+
+    def close(self) -> None:
+        self._connection.close()
+        self._restore_acks()
+
+    def pump(self) -> None:
+        """Start the next statement, if one is due."""
+        now = time.monotonic()
+        lease = self._session.lease
+        if lease and not lease.is_valid(now):
+            raise ConnectionLost("The lease ran out, so other workers may have taken this one's claims.")
+        if self.is_busy and now >= self._reply_by:
+            # The loop may have been the slow one.
+            self.read()
+            if self.is_busy:
+                raise self._connection.timed_out()
+        if lease and self._quarantine.is_active and not (self.is_busy or self.arrived):
+            self._run_apart(self._quarantine.next_to_run(lease, now))
+        if self.is_busy or self.arrived:
+            return
+        if now >= self._peek_at:
+            self._send(claims.PEEK, [self._queues()], self._on_peek)
+        else:
+            self._ack_and_claim(now)
+
+    def read(self) -> None:
+        """Take in a reply and notifications. What was claimed waits in ``arrived``."""
+        self._take(self._connection.receive)
+
+    def _finish(self) -> None:
+        if self.is_busy:
+            self._take(self._connection.wait)
+
+    def _take(self, receive: Callable[[], list[Row] | None]) -> None:
+        try:
+            rows = receive()
+        except StatementError as error:
+            if not error.is_conflict:
+                # Celery then logs it and starts over, where any other error would end the worker.
+                raise ConnectionLost(f"PostgreSQL refused to deliver messages: {error}") from None
+            self._restore_acks()
+            self._on_reply, self._peek_at, rows = None, 0.0, None
+        if rows is not None and self._on_reply:
+            on_reply, self._on_reply, self._acks_in_flight = self._on_reply, None, []
+            on_reply(rows)
+        self._take_hints()
+
+    def _restore_acks(self) -> None:
+        if self._session.lease:
+            self._session.lease.acks.extend(self._acks_in_flight)
+        self._acks_in_flight = []
+
+    def _send(self, statement: str, params: list[object], on_reply: Callable[[list[Row]], None]) -> None:
+        self._connection.send(statement, params, prepare=True)
+        self._on_reply = on_reply
+        self._reply_by = time.monotonic() + self._connection.deadline
+
+    def _queues(self) -> list[str]:
+        return list({source.queue for source in self.sources})
+
+    def _listen(self) -> None:
+        self._finish()
+        if self._options.notify and self._connection.direct:
+            rows = self._connection.run(claims.LISTEN, self._queues())
+            self._queues_by_channel = {channel: queue for queue, channel in rows}
+        self._peek_at = 0.0
+
+    def _take_hints(self) -> None:
+        for channel, hint in self._connection.notifications():
+            if hint.startswith("ready"):
+                self._mark_ready(self._queues_by_channel.get(channel))
+            if hint != "ready":
+                self._peek_at = min(self._peek_at, time.monotonic() + _FOLLOW_UP_SECONDS[0])
+                if hint.endswith("coalesced"):
+                    self._follow_ups = deque(_FOLLOW_UP_SECONDS[1:])
+
+    def _mark_ready(self, queue: str | None) -> None:
+        for source in self.sources:
+            if source.queue == queue:
+                source.ready = True
+
+    def _on_peek(self, rows: list[Row]) -> None:
+        pause = self._options.poll_seconds
+        if self._follow_ups:
+            pause = min(pause, self._follow_ups.popleft())
+        for queue, declared, ready, due_in in rows:
+            if not declared:
+                self._session.redeclare(queue)
+            if ready:
+                self._mark_ready(queue)
+            if due_in is not None:
+                pause = min(pause, due_in)
+        self._peek_at = time.monotonic() + max(pause, _SHORTEST_POLL_SECONDS)
+
+    def _ack_and_claim(self, now: float) -> None:
+        lease = self._session.lease
+        source, wanted = self._next_source()
+        if source is None and not (lease and lease.acks):
+            self._linger_until = None
+            return
+        if lease and not (source and source.no_ack) and self._has_reserve(len(lease.held), source):
+            self._linger_until = self._linger_until or now + _LINGER_SECONDS
+            if now < self._linger_until:
+                return
+        self._linger_until = None
+        self._acks_in_flight = lease.take_acks() if lease else []
+        holder = lease and lease.id
+        if source is None:
+            self._send(
+                claims.CLAIM, [holder, self._acks_in_flight, None, None, 0, False, None, None], _ignore
+            )
+            return
+        # To the back, so that every queue gets its turn.
+        self.sources.remove(source)
+        self.sources.append(source)
+        source.ready = False
+        if now >= source.floor_until:
+            source.floor, source.floor_until = None, now + _FLOOR_SECONDS
+        claimant = None if source.no_ack else holder
+        low_first = self._options.priority_order == "low_first"
+        self._send(
+            claims.CLAIM,
+            [
+                holder,
+                self._acks_in_flight,
+                claimant,
+                source.queue,
+                wanted,
+                low_first,
+                *(source.floor or (0, 0)),
+            ],
+            lambda rows: self._on_claim(source, wanted, rows),
+        )
+
+    def _has_reserve(self, held: int, source: Source | None) -> bool:
+        concurrency = self._session.profile.concurrency
+        if concurrency is None:
+            return False
+        return held > concurrency and (source is None or 2 * held > source.channel.prefetch_count)
+
+    def _next_source(self) -> tuple[Source | None, int]:
+        ready = [source for source in self.sources if source.ready]
+        for source in ready:
+            if source.no_ack:
+                return source, source.limit
+            channel = source.channel
+            if channel.room > 0 and not self._quarantine.is_active:
+                rivals = sum(other.channel is channel for other in ready)
+                share = -(-(channel.prefetch_count or CLAIM_LIMIT) // rivals)
+                return source, min(channel.room, share, source.limit)
+        return None, 0
+
+    def _on_claim(self, source: Source, wanted: int, rows: list[Row]) -> None:
+        sign = 1 if self._options.priority_order == "low_first" else -1
+        claimed = sorted(map(Claimed._make, rows), key=lambda row: (sign * row.priority, row.id))
+        if len(claimed) == wanted:
+            source.ready, source.floor = True, (claimed[-1].priority, claimed[-1].id)
+        elif source.floor:
+            # Only a claim from the very head can tell that the queue is empty.
+            source.ready, source.floor = True, None
+        for row in claimed:
+            message = self._session.admit(source.channel, source.queue, row, source.no_ack, source.tag)
+            if message and not (message.lease and self._quarantine.admits(message, time.monotonic())):
+                self.arrived.append((source, message))
+
+    def _run_apart(self, message: Message | None) -> None:
+        if message is not None:
+            tag = message.delivery_info["consumer_tag"]
+            self.arrived.extend((source, message) for source in self.sources if source.tag == tag)
+
+    def deliver_one(self) -> None:
+        source, message = self.arrived.popleft()
+        source.callback(message)
+
+
+def _ignore(rows: list[Row]) -> None:
+    """An ack has no reply to act on."""

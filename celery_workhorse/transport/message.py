@@ -1,0 +1,129 @@
+"""A delivered message, and what a worker can do with it beyond ack and reject."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import kombu.message
+
+from celery_workhorse.store import claims
+from celery_workhorse.store.claims import Cause, Claimed
+from celery_workhorse.store.publishing import Outgoing
+from celery_workhorse.transport import envelope
+from celery_workhorse.transport.lease import Lease, Write
+
+if TYPE_CHECKING:
+    from celery_workhorse.transport.channel import Channel
+
+_LONGEST_DEFERRAL_SECONDS = 15
+
+
+class Message(kombu.message.Message):
+    """Any thread may settle one, also after the connection that delivered it is gone."""
+
+    def __init__(self, channel: "Channel", queue: str, row: Claimed, lease: Lease | None, tag: str) -> None:
+        try:
+            fields, damage = envelope.unpack(row.envelope), None
+        except ValueError:
+            fields, damage = {"headers": {}, "properties": {}}, sys.exc_info()
+        super().__init__(
+            body=row.body,
+            channel=channel,
+            delivery_tag=row.id,
+            content_type=fields.get("content_type"),
+            content_encoding=fields.get("content_encoding"),
+            headers=fields["headers"],
+            properties=fields["properties"],
+            delivery_info={
+                "exchange": fields.get("exchange", ""),
+                "routing_key": fields.get("routing_key", queue),
+                "redelivered": row.redelivered,
+                "consumer_tag": tag,
+            },
+        )
+        if damage:
+            self.errors.append(damage)
+        self.queue = queue
+        self.row = row
+        # None for a no_ack consumer, whose messages were deleted as they were read.
+        self.lease = lease
+        self._received_at = time.monotonic()
+        self._withheld: list[str] | None = None
+
+    @property
+    def is_task(self) -> bool:
+        return "task" in self.headers
+
+    @property
+    def is_stale(self) -> bool:
+        """Past its queue's time to live, or its own."""
+        expiration = self.properties.get("expiration")
+        return self.row.expired or (str(expiration).isdigit() and self.row.age * 1000 > int(expiration) > 0)
+
+    def ack(self, multiple: bool = False) -> None:
+        if self.lease is not None:
+            super().ack(multiple)
+
+    def ack_log_error(self, logger: logging.Logger, errors: Any, multiple: bool = False) -> None:
+        if self._withheld is not None:
+            self._withheld.append("ack")
+        elif not self.acknowledged:
+            self.ack(multiple)
+
+    def reject_log_error(self, logger: logging.Logger, errors: Any, requeue: bool = False) -> None:
+        if self._withheld is not None:
+            self._withheld.append("requeue" if requeue else "reject")
+        elif not self.acknowledged:
+            self.reject(requeue)
+
+    @contextlib.contextmanager
+    def withholding(self) -> Iterator[list[str]]:
+        """Collect Celery's verdicts ("ack", "reject", "requeue") without acting on them."""
+        outer, self._withheld = self._withheld, []
+        try:
+            yield self._withheld
+        finally:
+            self._withheld = outer
+
+    def hand_back(self, *, lost: bool = False) -> None:
+        """With ``lost``, the delivery counts towards ``max_deliveries``."""
+        if self.lease and not self.acknowledged:
+            self._state = "REQUEUED"
+            self.lease.release([self.row.id], lost=lost)
+            self.channel.settled(self.row.id)
+
+    def defer(self, limit_seconds: float) -> bool:
+        """Hand it back for later, spending no delivery. False once that has gone on for the limit."""
+        lease, row = self.lease, self.row
+        if lease is None or row.deferred_for >= limit_seconds:
+            return False
+        seconds = min(2 ** min(row.deferrals, 10), _LONGEST_DEFERRAL_SECONDS)
+        wake = lease.database.options.notify
+        self._settle("REQUEUED", lambda runner: claims.defer(runner, lease.id, row.id, seconds, wake=wake))
+        return True
+
+    def bury(self, cause: Cause) -> None:
+        """Make it a dead letter, whether or not it has been acked."""
+        lease, row = self.lease, self.row
+        if lease is None:
+            return
+        if not self.acknowledged:
+            self._settle("REJECTED", lambda runner: claims.bury(runner, lease.id, row.id, cause))
+        elif self._state == "ACK":
+            self._state = "REJECTED"
+            names = [self.headers.get(name) for name in ("task", "id", "contract_version")]
+            task, task_id, version = (None if name is None else str(name) for name in names)
+            copy = Outgoing(
+                "", self.queue, row.priority, None, task, task_id, version, row.envelope, row.body
+            )
+            age = row.age + time.monotonic() - self._received_at
+            lease.write(lambda runner: claims.bury_copy(runner, copy, age, cause))
+
+    def _settle(self, state: str, statement: Write) -> None:
+        if self.lease:
+            self._state = state
+            self.lease.write(statement, [self.row.id])
+            self.channel.settled(self.row.id)

@@ -1,0 +1,82 @@
+"""What becomes of a message once its task has failed."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+from billiard.einfo import ExceptionWithTraceback
+from billiard.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import Ignore, Reject, Retry
+from celery.utils.serialization import get_pickled_exception
+from celery.worker.request import Request
+from kombu.utils.encoding import safe_repr
+
+from celery_workhorse.store.claims import Cause
+from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.transport import dead_letters
+
+
+class DeadLettering(Request):
+    """Lets Celery store the outcome and reach its verdict first, and only then settles the message."""
+
+    consumer: Any
+    _failed = False
+
+    def on_accepted(self, pid: int, time_accepted: float) -> None:
+        super().on_accepted(pid, time_accepted)
+        lease = self.message.lease
+        if self.acknowledged and lease and pid == os.getpid() and self.consumer.runs_on_loop:
+            # The loop, which would send this early ack, is about to run the task.
+            lease.write(lease.flush_acks)
+
+    def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
+        handle = super().on_failure
+        error = exc_info.exception
+        error = get_pickled_exception(error.exc if isinstance(error, ExceptionWithTraceback) else error)
+        if isinstance(error, Retry | Ignore | Terminated):
+            return handle(exc_info, *args, **kwargs)
+        if exc_info.internal and isinstance(error, ConnectionLost):
+            # The outcome could not be stored, so the task is not over.
+            self.message.hand_back()
+        return self._judge(lambda: handle(exc_info, *args, **kwargs), error, exc_info.traceback)
+
+    def on_timeout(self, soft: bool, timeout: float) -> Any:
+        handle = super().on_timeout
+        if soft:
+            return handle(soft, timeout)
+        return self._judge(lambda: handle(soft, timeout), TimeLimitExceeded(timeout), None)
+
+    def send_event(self, type: str, **fields: Any) -> None:
+        # Celery's only sign that what began as a failure has ended otherwise.
+        if type in ("task-succeeded", "task-retried", "task-revoked", "task-cancelled"):
+            self._failed = False
+        if type == "task-cancelled":
+            self.message.hand_back()
+        super().send_event(type, **fields)
+
+    def _judge(self, handle: Callable[[], Any], error: BaseException, traceback: str | None) -> Any:
+        message = self.message
+        self._failed = not (self._already_revoked or self._already_cancelled)
+        try:
+            with message.withholding() as verdicts:
+                outcome = handle()
+        except BaseException:
+            message.hand_back(lost=True)
+            raise
+        died = isinstance(error, WorkerLostError | SystemExit | KeyboardInterrupt)
+        if "requeue" in verdicts:
+            self._requeue(lost=died or isinstance(error, TimeLimitExceeded))
+        elif self._failed:
+            reason = "killed_worker" if died else "rejected" if isinstance(error, Reject) else "failed"
+            message.bury(Cause(reason, safe_repr(error), traceback))
+        elif verdicts and not message.acknowledged:
+            message.ack()
+        return outcome
+
+    def _requeue(self, *, lost: bool) -> None:
+        message = self.message
+        deliveries = message.row.losses + 1
+        if lost and message.lease and deliveries >= message.lease.database.options.max_deliveries:
+            dead_letters.condemn_killer(self.consumer, message, deliveries)
+        else:
+            message.hand_back(lost=lost)

@@ -1,0 +1,216 @@
+"""What Kombu calls a connection: its declarations, its inbox and its lease."""
+
+import contextlib
+import dataclasses
+import logging
+import os
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from celery_workhorse.store import routing
+from celery_workhorse.store.claims import Cause, Claimed
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.transport import drivers
+from celery_workhorse.transport.inbox import Inbox, Source
+from celery_workhorse.transport.keeper import Keeper
+from celery_workhorse.transport.lease import Lease
+from celery_workhorse.transport.message import Message
+
+if TYPE_CHECKING:
+    from celery_workhorse.transport.channel import Channel
+
+logger = logging.getLogger(__name__)
+
+
+def _bury_killer(message: Message) -> None:
+    message.bury(Cause("killed_worker", f"Its consumer died on {message.row.losses} deliveries."))
+
+
+def _ignore(message: Message) -> None:
+    """Only a Celery worker has a notion of a revoked task."""
+
+
+@dataclasses.dataclass
+class Profile:
+    """What a Celery worker tells the transport about itself. The defaults suit any other consumer."""
+
+    hostname: str = dataclasses.field(default_factory=socket.gethostname)
+    tasks: Mapping[str, Any] | None = None
+    concurrency: int | None = None
+    # A task that runs on the loop's own thread would keep the others of its claim from idle workers.
+    one_at_a_time: bool = False
+    on_killer: Callable[[Message], None] = _bury_killer
+    on_revoked: Callable[[Message], None] = _ignore
+
+
+@dataclasses.dataclass
+class Declaration:
+    """Kept to declare a queue again, if it is removed while this session consumes it."""
+
+    message_ttl: float | None = None
+    idle_limit: float | None = None
+    auto_delete: bool = False
+    bindings: set[tuple[str, str]] = dataclasses.field(default_factory=set)
+
+
+class Session:
+    """Publishing shares the process's pool. Only a session that consumes has a connection of its own."""
+
+    _warned_of_priorities = False
+
+    def __init__(self, client: Any, database: Database) -> None:
+        self.client = client
+        self.database = database
+        self.profile = Profile()
+        self.declarations: defaultdict[str, Declaration] = defaultdict(Declaration)
+        self.channels: list[Channel] = []
+        self.inbox: Inbox | None = None
+        self.lease: Lease | None = None
+        self.waker: drivers.Waker | None = None
+        self.closed = False
+        self._driver: drivers.HubDriver | None = None
+        self._pid = os.getpid()
+
+    @property
+    def is_live(self) -> bool:
+        """A forked child must leave its parent's sockets and claims alone."""
+        return not self.closed and self._pid == os.getpid()
+
+    def attach(self, hub: Any) -> None:
+        self.detach()
+        self._driver = drivers.HubDriver(self, hub)
+        if self.inbox and self.waker:
+            self._driver.watch(self.inbox, self.waker)
+
+    def detach(self) -> None:
+        if self._driver:
+            self._driver.detach()
+            self._driver = None
+
+    def hold_lease(self) -> Lease:
+        if self.lease is None:
+            self.lease = Lease(self.database, self.profile.hostname, self.profile.tasks, self._queues())
+            Keeper.keep(self.lease)
+        return self.lease
+
+    def subscribe(self, source: Source) -> None:
+        if not self.is_live:
+            raise ConnectionLost("The connection to PostgreSQL is closed.")
+        (self.inbox or self._open_inbox()).add(source)
+        if self.lease:
+            self.lease.advertise(self._queues())
+        elif not source.no_ack:
+            self.hold_lease()
+
+    def unsubscribe(self, source: Source) -> None:
+        if not (self.is_live and self.inbox):
+            return
+        self.inbox.remove(source)
+        if not self.inbox.sources:
+            self._close_inbox()
+        if self.lease:
+            self.lease.advertise(self._queues())
+        if self.declarations[source.queue].auto_delete and source.queue not in self._queues():
+            del self.declarations[source.queue]
+            routing.retire_queue(self.database, source.queue)
+
+    def redeclare(self, queue: str) -> None:
+        declared = self.declarations[queue]
+        routing.declare_queue(self.database, queue, declared.message_ttl, declared.idle_limit)
+        for exchange, routing_key in declared.bindings:
+            routing.bind(self.database, queue, exchange, routing_key)
+
+    def admit(self, channel: "Channel", queue: str, row: Claimed, no_ack: bool, tag: str) -> Message | None:
+        """The message for a claimed row, or None if it is not to be delivered."""
+        message = Message(channel, queue, row, None if no_ack else self.lease, tag)
+        if message.lease:
+            message.lease.held.add(row.id)
+            channel.unacked[row.id] = message
+        if row.priority and self.database.options.priority_order is None:
+            self._warn_of_priorities()
+        if row.isolated:
+            self.profile.on_killer(message)
+            return None
+        if not message.is_task and message.is_stale:
+            message.ack()
+            return None
+        # Dropping a task would leave its result pending and hang its chord: the worker ends both.
+        if row.revoked or row.expired:
+            self.profile.on_revoked(message)
+        return message
+
+    def drain_events(self, timeout: float | None = None) -> None:
+        if not (self.inbox and self.waker):
+            time.sleep(self.database.options.poll_seconds if timeout is None else timeout)
+            raise TimeoutError
+        try:
+            drivers.drain(self.inbox, self.waker, timeout)
+        except ConnectionLost:
+            if self.lease or not self.is_live:
+                raise
+            # With no claims at stake there is nothing to sort out. And a green worker's remote
+            # control listens like this, with nobody to restart it.
+            sources = self.inbox.sources
+            inbox = self._open_inbox()
+            for source in sources:
+                inbox.add(source)
+            drivers.drain(inbox, self.waker, timeout)
+
+    def stop_claiming(self, running: Collection[int]) -> None:
+        """Hand back all claims but the running ones. The lease lasts until those are settled."""
+        self.detach()
+        self._close_inbox()
+        if self.lease:
+            self.lease.wind_down(running)
+
+    def close(self) -> None:
+        if self.is_live:
+            for channel in list(self.channels):
+                with contextlib.suppress(ConnectionLost):
+                    channel.close()
+            self.detach()
+            self.drop()
+            if self.lease:
+                self.lease.end()
+
+    def drop(self) -> None:
+        """Let go without a word to the server. A worker itself says which of its claims to keep."""
+        if self.is_live:
+            self._close_inbox()
+            if self.waker:
+                self.waker.close()
+            if self.lease and self.profile.tasks is None:
+                self.lease.wind_down(())
+        self.closed = True
+
+    def _open_inbox(self) -> Inbox:
+        inbox = Inbox(self)
+        self._close_inbox()
+        self.inbox = inbox
+        self.waker = self.waker or drivers.Waker()
+        if self._driver:
+            self._driver.watch(inbox, self.waker)
+        return inbox
+
+    def _close_inbox(self) -> None:
+        if self._driver:
+            self._driver.unwatch()
+        if self.inbox:
+            self.inbox.close()
+            self.inbox = None
+
+    def _queues(self) -> list[str]:
+        return sorted({source.queue for source in self.inbox.sources}) if self.inbox else []
+
+    @classmethod
+    def _warn_of_priorities(cls) -> None:
+        if not cls._warned_of_priorities:
+            cls._warned_of_priorities = True
+            logger.warning(
+                "Messages have priorities, and the transport option priority_order is not set. Higher "
+                'numbers run first, as on RabbitMQ. Set it to "high_first", or to "low_first" as on Redis.'
+            )

@@ -1,0 +1,38 @@
+"""Which tasks a worker will run to their end, whatever becomes of its connection.
+
+Celery has no public answer. Handing back a claim whose task runs on would deliver it twice.
+"""
+
+import time
+from typing import Any
+
+from celery.concurrency.asynpool import AsynPool
+from celery.worker import state
+
+from celery_workhorse.store.connection import wait_for_sockets
+
+# An idle child takes a task within moments; this only bounds the wait for one that is stuck.
+_HANDOVER_SECONDS = 2.0
+
+
+def unstoppable_requests(pool: Any) -> list[Any]:
+    processes = getattr(pool, "_pool", None)
+    if not isinstance(processes, AsynPool):
+        # Threads and greenlets keep their backlog when the consumer starts over.
+        return list(state.reserved_requests)
+    _await_handovers(processes)
+    return list(state.active_requests)
+
+
+def knows_request(message: Any) -> bool:
+    return any(request.message is message for request in list(state.requests.values()))
+
+
+def _await_handovers(processes: Any) -> None:
+    """A task that was written to a child runs, though the worker has not yet read the child's word on it."""
+    give_up_at = time.monotonic() + _HANDOVER_SECONDS
+    while time.monotonic() < give_up_at and any(
+        job._write_to and not job._accepted for job in list(processes._cache.values())
+    ):
+        for fd in wait_for_sockets(list(processes._fileno_to_outq), (), 0.05):
+            processes.handle_result_event(fd)

@@ -1,0 +1,20 @@
+"""Real threads in a process whose ``threading`` has been patched to make greenlets."""
+
+import _thread
+from typing import Any
+
+from kombu.utils.compat import detect_environment
+
+
+def native(name: str) -> Any:
+    """A function of ``_thread`` as it was before the patch. A greenlet would starve behind a busy task."""
+    environment = detect_environment()
+    if environment == "gevent":
+        from gevent.monkey import get_original
+
+        return get_original("_thread", name)
+    if environment == "eventlet":
+        from eventlet.patcher import original
+
+        return getattr(original("_thread"), name)
+    return getattr(_thread, name)

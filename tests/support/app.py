@@ -1,0 +1,17 @@
+"""What a worker process loads: the app that the test described in the environment."""
+
+import os
+import pickle
+
+from celery import signals
+
+from tests.support.site import DESCRIPTION, READY_FILE, build_app
+
+app = build_app(*pickle.loads(bytes.fromhex(os.environ[DESCRIPTION])))
+app.set_default()
+
+
+@signals.worker_ready.connect
+@signals.beat_init.connect
+def announce(**_):
+    open(os.environ[READY_FILE], "w").close()
