@@ -1,0 +1,100 @@
+"""From a call's arguments to a payload, and from a payload to a call of today's function."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+Payload = dict[str, Any]
+
+# The names of the positional arguments, in order. A last one that starts with * takes the rest, as a list.
+Parameters = tuple[str, ...]
+
+
+class Unbindable(Exception):
+    """The text says why, and quotes no value."""
+
+
+def are_parameters(names: object) -> bool:
+    return (
+        isinstance(names, list | tuple)
+        and all(isinstance(name, str) for name in names)
+        and not any(name.startswith("*") for name in names[:-1])
+        and len({name.removeprefix("*") for name in names}) == len(names)
+    )
+
+
+def bind(parameters: Parameters | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Payload:
+    if not args:
+        return dict(kwargs)
+    if parameters is None:
+        raise Unbindable(
+            "it has positional arguments, and nothing says what this version calls them. "
+            "Give the version parameters=[...], or pass them by keyword"
+        )
+    payload = dict(zip(parameters, args, strict=False))
+    if parameters and parameters[-1].startswith("*"):
+        if len(args) >= len(parameters):
+            del payload[parameters[-1]]
+            payload[parameters[-1][1:]] = list(args[len(parameters) - 1 :])
+    elif len(args) > len(parameters):
+        raise Unbindable(f"it has {len(args)} positional arguments, and this version takes {len(parameters)}")
+    if not payload.keys().isdisjoint(kwargs):
+        twice = next(name for name in payload if name in kwargs)
+        raise Unbindable(f"the argument {twice!r} is given both by position and by keyword")
+    payload.update(kwargs)
+    return payload
+
+
+class Function:
+    """What a task's function takes."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        every = inspect.signature(function).parameters.values()
+        self._positional = [p for p in every if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        self._positional_only = sum(p.kind is p.POSITIONAL_ONLY for p in every)
+        self._rest = next((p.name for p in every if p.kind is p.VAR_POSITIONAL), None)
+        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
+        self.names = frozenset(p.name for p in every if p.kind is not p.VAR_KEYWORD)
+        self.required = self.names.intersection(p.name for p in every if p.default is p.empty) - {self._rest}
+        self.parameters: Parameters = (
+            *(p.name for p in self._positional),
+            *([f"*{self._rest}"] if self._rest else []),
+        )
+
+    def takes(self, name: str) -> bool:
+        return self._takes_any or name in self.names
+
+    def misfit(
+        self, payload: Payload, nameable: Collection[str], pending: Collection[str] = ()
+    ) -> str | None:
+        """Why the function cannot be called with it. A key that is not ``nameable`` may be data."""
+        if not self.required <= payload.keys() and (missing := self.required.difference(payload, pending)):
+            return f"the function needs the argument {min(missing)!r}"
+        if not (self._takes_any or payload.keys() <= self.names):
+            known = [name for name in payload if name not in self.names and name in nameable]
+            return "the function does not take " + (repr(known[0]) if known else "one of its keys")
+        if self._rest in payload and not isinstance(payload[self._rest], list | tuple):
+            return f"{self._rest!r} stands for *{self._rest}, so it must be a list"
+        return None
+
+    def arrange(self, payload: Payload, by_position: Collection[str]) -> tuple[list[Any], Payload]:
+        """Arguments for the function. Those named in ``by_position`` stay positional where they can."""
+        kwargs = dict(payload)
+        rest = kwargs.pop(self._rest, ()) if self._rest else ()
+        if not (by_position or rest or self._positional_only):
+            return [], kwargs
+        forced = wanted = 0
+        for count, parameter in enumerate(self._positional, 1):
+            if rest or (count <= self._positional_only and parameter.name in kwargs):
+                forced = wanted = count
+            elif parameter.name in by_position:
+                wanted = count
+        args = []
+        for index, parameter in enumerate(self._positional[:wanted]):
+            if parameter.name in kwargs:
+                args.append(kwargs.pop(parameter.name))
+            elif index < forced and parameter.default is not parameter.empty:
+                args.append(parameter.default)
+            else:
+                break
+        return [*args, *rest], kwargs

@@ -1,0 +1,301 @@
+"""A contract together with its task's function: writes calls, migrates them, and converts results."""
+
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from celery_workhorse.contracts.binding import Function, Parameters, Payload, Unbindable, bind
+from celery_workhorse.contracts.definition import Contract, Version, unchanged
+from celery_workhorse.contracts.documents import Document, Policy
+from celery_workhorse.contracts.errors import (
+    ContractDefinitionError,
+    ContractValidationError,
+    MigrationError,
+    VersionName,
+    WorkhorseError,
+    redact_error,
+)
+from celery_workhorse.contracts.known import Call, KnownContract, Limits, Shape
+from celery_workhorse.contracts.label import Label, version_name
+from celery_workhorse.contracts.sensitive import NOTHING, Sensitive
+from celery_workhorse.contracts.view import copy_containers
+
+
+class Accepted(NamedTuple):
+    """A call in the last version's shape, ready for the function."""
+
+    args: list[Any]
+    kwargs: Payload
+    # The version whose result the caller expects.
+    result_version: VersionName
+
+
+class DeclaredContract(KnownContract):
+    """``policy`` adds what is stored. ``typing`` is Celery's option: check calls against the function."""
+
+    def __init__(
+        self,
+        task: str,
+        contract: Contract,
+        function: Function,
+        *,
+        limits: Limits = Limits(),  # noqa: B008
+        typing: bool = True,
+        policy: Policy | None = None,
+    ) -> None:
+        self.contract = contract
+        self.function = function
+        self.typing = typing
+        self.policy = policy
+        self.versions = {version.name: version for version in contract.versions}
+        self.last = contract.versions[-1].name
+        self._marked = Sensitive(
+            frozenset().union(*(version.sensitive_payload_keys for version in contract.versions)),
+            frozenset().union(*(version.sensitive_result_keys for version in contract.versions)),
+        )
+        shapes = [self._shape(version) for version in contract.versions]
+        sensitive = self._marked | (policy.sensitive if policy else NOTHING)
+        super().__init__(task, shapes, sensitive, default=self.last, enforce=contract.enforce, limits=limits)
+        self._keys = {
+            shape.name: {*shape.payload.names_under("properties"), *_plain(shape.parameters)}
+            for shape in shapes
+        }
+        self._nameable = function.names.union(*self._keys.values())
+        self.selected = self._select()
+        self._check_fit(shapes[-1])
+
+    def under(self, policy: Policy | None, limits: Limits) -> "DeclaredContract":
+        return DeclaredContract(
+            self.task, self.contract, self.function, limits=limits, typing=self.typing, policy=policy
+        )
+
+    def _stated_parameters(self, version: Version) -> Parameters | None:
+        if version.parameters is None and version.name == self.last:
+            return self.function.parameters
+        return version.parameters
+
+    def _shape(self, version: Version) -> Shape:
+        parameters = self._stated_parameters(version)
+        if parameters is None:
+            stored = self.policy.documents.get(version.name) if self.policy else None
+            parameters = tuple(stored["parameters"]) if stored and stored["parameters"] is not None else None
+        if parameters is None:
+            names = version.payload.names_under("properties")
+            parameters = names if names and not any(name.startswith("*") for name in names) else None
+        limits = (version.max_payload_bytes, version.max_result_bytes)
+        return Shape(version.name, version.payload, version.result, parameters, *limits)
+
+    def _select(self) -> VersionName:
+        pinned = self.policy.pinned if self.policy else None
+        if pinned is None:
+            return self.contract.current
+        # A pin is a ceiling, so code that does not reach it yet writes what it would have written.
+        if pinned not in self.shapes and not self._is_retired(pinned):
+            return self.contract.current
+        return pinned
+
+    def _is_retired(self, version: VersionName | None) -> bool:
+        order = list(self.policy.documents) if self.policy else []
+        return version in order and self.last in order[order.index(version) :]
+
+    def is_newer(self, label: Label) -> bool | None:
+        newer = super().is_newer(label)
+        return False if newer is None and self._is_retired(label.version) else newer
+
+    def _check_fit(self, shape: Shape) -> None:
+        start = f"Version {shape.name} of {self.task}, the last, does not fit the task's function:"
+        for name in (*shape.payload.names_under("required"), *_plain(shape.parameters)):
+            if not self.function.takes(name):
+                raise ContractDefinitionError(f"{start} it has {name!r}, which the function does not take.")
+        for name in sorted(self.function.required):
+            if self.typing and shape.payload.forbids_key(name):
+                raise ContractDefinitionError(f"{start} it forbids {name!r}, which the function needs.")
+
+    def as_policy(self) -> Policy:
+        """What this code would store."""
+        documents = {version.name: self._document(version) for version in self.contract.versions}
+        return Policy(self.task, documents, self.contract.current, self._marked)
+
+    def _document(self, version: Version) -> Document:
+        parameters = self.shapes[version.name].parameters
+        return {
+            "payload": version.payload.document,
+            "result": version.result.document,
+            "parameters": None if parameters is None else list(parameters),
+            "parameters_inferred": self._stated_parameters(version) is None,
+            "sensitive": Sensitive(version.sensitive_payload_keys, version.sensitive_result_keys).to_json(),
+            "max_payload_bytes": version.max_payload_bytes,
+            "max_result_bytes": version.max_result_bytes,
+            "migrates": version.migrate not in (None, unchanged),
+            "enforce": self.enforce,
+        }
+
+    def payload_error(
+        self, shape: Shape, payload: Payload, pending: Collection[str] = ()
+    ) -> WorkhorseError | None:
+        error = super().payload_error(shape, payload, pending)
+        if error is None and self.typing and shape.name == self.last:
+            reason = self.function.misfit(payload, self._nameable, pending)
+            if reason:
+                return ContractValidationError(self.task, shape.name, "payload", "", reason)
+        return error
+
+    def write(self, call: Call, version: VersionName | None = None) -> Call:
+        """Check a call, and bring it down to ``version`` (by default the selected one) if that is older."""
+        label = self.complete(call.label)
+        shape = self.shape_of(label)
+        target = self.selected if version is None else version
+        if target not in self.shapes:
+            raise self.unavailable(target, "Pin one of those, or lift the pin." if version is None else "")
+        payload = None if shape is None else self.bind(label, call.args, call.kwargs)
+        if shape is None or payload is None:
+            return Call(label, call.args, call.kwargs)
+        if shape.name == target or self.names.index(shape.name) < self.names.index(target):
+            self.refuse(self.payload_error(shape, payload))
+            return Call(label, call.args, call.kwargs)
+        payload, original = self._downgrade(payload, shape.name, target, label)
+        return Call(self.labels[target].hiding(label.sensitive), (), payload, original)
+
+    def _downgrade(
+        self, payload: Payload, start: VersionName, target: VersionName, label: Label
+    ) -> tuple[Payload, Payload | None]:
+        original = None
+        converted = False
+        for index in range(self.names.index(start), self.names.index(target), -1):
+            name, older = self.names[index], self.names[index - 1]
+            step = self.versions[name].downgrade
+            converted = step not in (None, unchanged)
+            if step is None:
+                continue
+            self.refuse(self.payload_error(self.shapes[name], payload))
+            original = original or {"version": name, "payload": payload}
+            payload = self._step(step, copy_containers(payload), name, older, label)
+        if not converted:
+            self.refuse(self.payload_error(self.shapes[target], payload) or self._excess(payload, target))
+        return payload, original
+
+    def _excess(self, payload: Payload, version: VersionName) -> WorkhorseError | None:
+        """An open schema lets through an argument that an old worker's function would choke on."""
+        shape, keys = self.shapes[version], self._keys[version]
+        excess = [name for name in payload if name not in keys]
+        if not excess or shape.payload.invites_other_keys or (not keys and shape.parameters is None):
+            return None
+        name = repr(excess[0]) if excess[0] in self._nameable else "one of its arguments"
+        reason = (
+            f"that version is the selected one and does not take {name}. Give the later version a downgrade"
+        )
+        return ContractValidationError(self.task, version, "payload", "", reason)
+
+    def as_sent(self, label: Label) -> Label:
+        """The complete label of a message that has arrived."""
+        return self.complete(label.but(version=self.contract.unversioned) if label.version is None else label)
+
+    def must_wait(self, call: Call) -> bool:
+        """Whether the message is for another worker, which may yet come."""
+        if call.label.version is None or call.label.version in self.shapes or self._original(call):
+            return False
+        newer = self.is_newer(call.label)
+        return newer is None or (newer and self.contract.on_newer == "defer")
+
+    def _original(self, call: Call) -> tuple[VersionName, Payload] | None:
+        if isinstance(call.original, dict) and isinstance(call.original.get("payload"), dict):
+            version = version_name(call.original.get("version"))
+            if version in self.shapes:
+                return version, call.original["payload"]
+        return None
+
+    def accept(self, call: Call, supplied: int = 0) -> Accepted:
+        """Validate and migrate a copy of the call. Its first ``supplied`` arguments are no part of the payload."""
+        label = self.as_sent(call.label)
+        assert label.version is not None
+        version, payload = self._original(call) or (label.version, None)
+        newer = version not in self.shapes
+        if newer and not (self.is_newer(label) and self.contract.on_newer == "run"):
+            raise self.unavailable(version, "Run it with code that has this version.")
+        if newer and label.parameters is None:
+            label = label.but(parameters=self.shapes[self.last].parameters)
+        if payload is None:
+            payload = self.bind(label, call.args, call.kwargs)
+        if payload is None:
+            return Accepted(list(call.args), dict(call.kwargs), self.last)
+        if newer:
+            version = self.last
+            payload = {name: value for name, value in payload.items() if self._reaches_function(name)}
+        pending = _plain(label.parameters)[:supplied]
+        self.refuse(self.payload_error(self.shapes[version], payload, pending))
+        payload = copy_containers(
+            {k: v for k, v in payload.items() if k not in pending} if pending else payload
+        )
+        leading = self.function.parameters[:supplied]
+        payload = self._migrate(payload, version, label, pending, leading)
+        payload.update(zip(leading, call.args, strict=False))
+        args, kwargs = self.function.arrange(payload, (label.parameters or ())[: len(call.args)])
+        expected = label.result_version
+        return Accepted(args, kwargs, expected if expected in self.shapes else version)
+
+    def _reaches_function(self, name: str) -> bool:
+        return self.function.takes(name) and not self.shapes[self.last].payload.forbids_key(name)
+
+    def _migrate(
+        self,
+        payload: Payload,
+        start: VersionName,
+        label: Label,
+        pending: Parameters = (),
+        leading: Parameters = (),
+    ) -> Payload:
+        for index in range(self.names.index(start) + 1, len(self.names)):
+            older, name = self.names[index - 1], self.names[index]
+            step = self.versions[name].migrate or unchanged
+            payload = self._step(step, payload, older, name, label, leading if name == self.last else pending)
+        return payload
+
+    def _step(
+        self,
+        step: Callable[[Payload], Payload],
+        payload: Payload,
+        start: VersionName,
+        end: VersionName,
+        label: Label,
+        pending: Parameters = (),
+    ) -> Payload:
+        converted = self._run(step, payload, start, end, label)
+        if not isinstance(converted, dict) or not all(isinstance(name, str) for name in converted):
+            reason = f"It must return the payload as a dict by name, and returned {type(converted).__name__}."
+            raise MigrationError(self.task, start, end, reason)
+        if error := self.payload_error(self.shapes[end], converted, pending):
+            self.refuse(MigrationError(self.task, start, end, str(error)))
+        return converted
+
+    def _run(
+        self, step: Callable[[Any], Any], value: Any, start: VersionName, end: VersionName, label: Label
+    ) -> Any:
+        try:
+            return step(value)
+        except Exception as error:
+            cause = redact_error(error) if self.sensitive or label.sensitive else error
+            reason = f"It raised {type(error).__name__}."
+        raise MigrationError(self.task, start, end, reason) from cause
+
+    def deliver(self, result: Any, version: VersionName, label: Label) -> Any:
+        """The function's result, converted for and checked against the version that the caller expects."""
+        for index in range(len(self.names) - 1, self.names.index(version), -1):
+            name = self.names[index]
+            if step := self.versions[name].downgrade_result:
+                result = self._run(step, result, name, self.names[index - 1], label)
+        self.refuse(self.result_error(self.shapes[version], result))
+        return result
+
+    def readings(self, call: Call) -> dict[VersionName, Any]:
+        readings = {}
+        for name, shape in self.shapes.items():
+            try:
+                payload = bind(shape.parameters, call.args, call.kwargs)
+                if self.payload_error(shape, payload) is None:
+                    readings[name] = self._migrate(copy_containers(payload), name, call.label)
+            except (Unbindable, MigrationError):
+                continue
+        return readings
+
+
+def _plain(parameters: Parameters | None) -> Parameters:
+    return tuple(name.removeprefix("*") for name in parameters or ())

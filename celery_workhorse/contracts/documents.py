@@ -1,0 +1,142 @@
+"""Stored contracts: a document for each version, the task's policy, and what a sync makes of them."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from celery_workhorse.contracts.binding import Unbindable, bind
+from celery_workhorse.contracts.errors import ContractConflictError, VersionName
+from celery_workhorse.contracts.known import Call, KnownContract, Limits, Shape, logger
+from celery_workhorse.contracts.profile import same_meaning
+from celery_workhorse.contracts.schema import Schema
+from celery_workhorse.contracts.sensitive import NOTHING, Sensitive, as_pointer
+
+# payload, result: schemas. parameters: a list or null. parameters_inferred: they are only the order of
+# the schema's properties. sensitive: {payload, result}. max_payload_bytes, max_result_bytes.
+# migrates: the step from the version before is more than ``unchanged``. enforce: false marks a draft.
+Document = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """All that is stored about one task."""
+
+    task: str
+    # Oldest first.
+    documents: Mapping[VersionName, Document]
+    deployed: VersionName
+    # Every key that any release has marked.
+    sensitive: Sensitive = NOTHING
+    pinned: VersionName | None = None
+    revision: int = 0
+
+    @property
+    def selected(self) -> VersionName:
+        return self.deployed if self.pinned is None else self.pinned
+
+
+def changes(stored: Document, declared: Document, sensitive: Sensitive | None = None) -> list[str]:
+    """The fields in which two documents differ in meaning. ``sensitive``: all that the code marks."""
+    found = [kind for kind in ("payload", "result") if not same_meaning(stored[kind], declared[kind])]
+    if not (stored["parameters_inferred"] or declared["parameters_inferred"]) and (
+        stored["parameters"] != declared["parameters"]
+    ):
+        found.append("parameters")
+    found += [
+        limit for limit in ("max_payload_bytes", "max_result_bytes") if stored[limit] != declared[limit]
+    ]
+    before = Sensitive.from_json(stored["sensitive"])
+    after = Sensitive.from_json(declared["sensitive"]) | (sensitive or NOTHING)
+    for kind in ("payload", "result"):
+        if not set(map(as_pointer, getattr(before, kind))) <= set(map(as_pointer, getattr(after, kind))):
+            found.append(f"sensitive_{kind}_keys")
+    return found
+
+
+def check_against(stored: Policy, declared: Policy) -> None:
+    """Raise ``ContractConflictError`` if the code has changed a stored version that is no draft."""
+    for name, document in declared.documents.items():
+        before = stored.documents.get(name)
+        if before and before["enforce"] and (found := changes(before, document, declared.sensitive)):
+            conflict = ContractConflictError(declared.task, name, found)
+            if document["enforce"]:
+                raise conflict
+            logger.warning("Let through, because the contract is not enforced: %s", conflict)
+
+
+def synced(stored: Policy | None, declared: Policy, *, may_go_back: bool) -> Policy:
+    """What is to be stored once the code's contract has been synced."""
+    if stored is None:
+        return declared
+    check_against(stored, declared)
+    documents = {**declared.documents, **stored.documents}
+    for name, document in declared.documents.items():
+        if not documents[name]["enforce"]:
+            documents[name] = _keeping_order(document, documents[name])
+        else:
+            documents[name] = _keeping_order(documents[name], document)
+    order = _merge(list(stored.documents), list(declared.documents))
+    advances = order.index(declared.deployed) > order.index(stored.deployed)
+    return dataclasses.replace(
+        stored,
+        documents={name: documents[name] for name in order},
+        deployed=declared.deployed if advances or may_go_back else stored.deployed,
+        sensitive=stored.sensitive | declared.sensitive,
+    )
+
+
+def _keeping_order(document: Document, other: Document) -> Document:
+    """An order of parameters that was only inferred gives way to one that is known."""
+    if document["parameters_inferred"] and not other["parameters_inferred"]:
+        return {**document, "parameters": other["parameters"], "parameters_inferred": False}
+    return document
+
+
+def _merge(stored: list[VersionName], declared: Sequence[VersionName]) -> list[VersionName]:
+    order = list(stored)
+    for index, name in enumerate(declared):
+        if name not in order:
+            later = [other for other in declared[index + 1 :] if other in order]
+            if isinstance(name, int):
+                later += [other for other in order if isinstance(other, int) and other > name]
+            order.insert(min(map(order.index, later), default=len(order)), name)
+    return order
+
+
+class StoredContract(KnownContract):
+    """For a process that has the documents but not the task, and so cannot run a step."""
+
+    def __init__(self, policy: Policy, limits: Limits) -> None:
+        shapes = [
+            Shape(
+                name,
+                Schema(document["payload"]),
+                Schema(document["result"]),
+                None if document["parameters"] is None else tuple(document["parameters"]),
+                document["max_payload_bytes"],
+                document["max_result_bytes"],
+            )
+            for name, document in policy.documents.items()
+        ]
+        enforce = policy.documents[policy.selected]["enforce"]
+        super().__init__(
+            policy.task, shapes, policy.sensitive, default=policy.selected, enforce=enforce, limits=limits
+        )
+        self._documents = policy.documents
+
+    def write(self, call: Call) -> Call:
+        self.check_partial(call, 0)
+        return Call(self.complete(call.label), call.args, call.kwargs)
+
+    def readings(self, call: Call) -> dict[VersionName, Any]:
+        readings = {}
+        steps = 0
+        for name, shape in self.shapes.items():
+            steps += self._documents[name]["migrates"]
+            try:
+                payload = bind(shape.parameters, call.args, call.kwargs)
+            except Unbindable:
+                continue
+            if self.payload_error(shape, payload) is None:
+                readings[name] = (steps, payload)
+        return readings

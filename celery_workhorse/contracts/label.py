@@ -1,0 +1,140 @@
+"""What a message's headers, or a signature's options, say about its contract.
+
+``contract_version`` is the version, and is for people and other programs to read and to set.
+``contract_label`` is JSON text that only this package writes. It is text because every serializer
+and broker carries that unchanged, a signature clones it for free, and its parse can be cached.
+"""
+
+import dataclasses
+import functools
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from celery_workhorse.contracts.binding import Parameters, are_parameters
+from celery_workhorse.contracts.errors import ContractValidationError, VersionName
+from celery_workhorse.contracts.sensitive import NOTHING, Sensitive
+
+VERSION = "contract_version"
+LABEL = "contract_label"
+# In the third part of a body: {"version": ..., "payload": ...}, the call as it was before a downgrade.
+ORIGINAL = "contract_original"
+
+_MAX_LABEL_CHARACTERS = 65536
+_INTEGER = re.compile("[0-9]{1,18}")
+_NAME = re.compile(r"(?![0-9]+\Z)\w[\w.+-]{0,63}", re.ASCII)
+
+NAME_RULE = (
+    "a version is a whole number from 0 up, or a name of at most 64 letters, digits, dots, hyphens and "
+    "underscores that is not all digits"
+)
+
+
+def version_name(given: object) -> VersionName | None:
+    """The version that a header, a column or a command's argument means, or None if it is not one."""
+    if type(given) is int:
+        return given if 0 <= given < 10**18 else None
+    if isinstance(given, str):
+        return int(given) if _INTEGER.fullmatch(given) else given if _NAME.fullmatch(given) else None
+    return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Label:
+    task: str
+    version: VersionName | None = None
+    parameters: Parameters | None = None
+    # The writer's versions before this one, where numbers alone do not give the order.
+    earlier: tuple[VersionName, ...] = ()
+    sensitive: Sensitive = NOTHING
+    # Set by a retry with new arguments: the caller still expects this version's result.
+    result_version: VersionName | None = None
+    # On a signature only: it is a part of work that was accepted before, so no longer a new call.
+    continues: bool = False
+
+    @functools.cached_property
+    def fields(self) -> Mapping[str, Any]:
+        """The headers or options that carry it."""
+        data = {
+            "task": self.task,
+            "version": self.version,
+            "parameters": self.parameters,
+            "earlier": self.earlier or None,
+            "sensitive": self.sensitive.to_json() or None,
+            "result_version": self.result_version,
+            "continues": self.continues or None,
+        }
+        text = json.dumps(
+            {key: value for key, value in data.items() if value is not None}, separators=(",", ":")
+        )
+        return {LABEL: text} if self.version is None else {VERSION: self.version, LABEL: text}
+
+    def but(self, **changes: Any) -> "Label":
+        return _changed(self, **changes)
+
+    def hiding(self, sensitive: Sensitive) -> "Label":
+        return self if self.sensitive.covers(sensitive) else self.but(sensitive=self.sensitive | sensitive)
+
+    @classmethod
+    def read(cls, task: str, fields: Mapping[str, Any] | None) -> "Label":
+        """Raises ``ContractValidationError`` for fields that are malformed."""
+        given, text = (fields.get(VERSION), fields.get(LABEL)) if fields else (None, None)
+        version = version_name(given)
+        if version is None and given is not None:
+            raise ContractValidationError(
+                task, None, "payload", "", f"its {VERSION} is malformed; {NAME_RULE}"
+            )
+        readable = text is None or (isinstance(text, str) and len(text) <= _MAX_LABEL_CHARACTERS)
+        label = _combine(task, version, text) if readable else None
+        if label is None:
+            raise ContractValidationError(task, version, "payload", "", f"its {LABEL} is malformed")
+        return label
+
+
+@functools.lru_cache(maxsize=1024)
+def _changed(label: Label, **changes: Any) -> Label:
+    """Cached so that the answer's ``fields`` are too."""
+    return dataclasses.replace(label, **changes)
+
+
+@functools.lru_cache(maxsize=1024)
+def _combine(task: str, version: VersionName | None, text: str | None) -> Label | None:
+    if text is None:
+        return Label(task, version)
+    try:
+        label = _parse(text)
+    except (ValueError, RecursionError):
+        return None
+    if label.task != task:
+        # Copied from another task's headers or options. A version that came with it means nothing here.
+        return Label(task, None if version == label.version else version, sensitive=label.sensitive)
+    if version is None or version == label.version or label.continues:
+        return label
+    return Label(task, version, sensitive=label.sensitive)
+
+
+def _parse(text: str) -> Label:
+    data = json.loads(text)
+    if not isinstance(data, dict):
+        raise ValueError
+    task, parameters, earlier = data.get("task"), data.get("parameters"), data.get("earlier", [])
+    version, result_version = data.get("version"), data.get("result_version")
+    if not (
+        isinstance(task, str)
+        and (parameters is None or are_parameters(parameters))
+        and isinstance(earlier, list)
+        and all(name is not None and version_name(name) == name for name in earlier)
+        and version_name(version) == version
+        and version_name(result_version) == result_version
+    ):
+        raise ValueError
+    return Label(
+        task,
+        version,
+        None if parameters is None else tuple(parameters),
+        tuple(earlier),
+        Sensitive.from_json(data.get("sensitive", {})),
+        result_version,
+        data.get("continues") is True,
+    )

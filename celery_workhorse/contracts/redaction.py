@@ -1,0 +1,150 @@
+"""What an observer may see of a message. Runs no validator and no migration, and never raises."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.documents import Policy
+from celery_workhorse.contracts.errors import WorkhorseError
+from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.sensitive import in_each_item
+
+# Adds to a label what the observer knows itself, from its code or from the stored documents.
+Knowledge = Callable[[Label], Label]
+
+# The tasks whose arguments hold another task's.
+CARRIERS = signatures.MAPS | {"celery.chord_unlock"}
+
+# A message can hold anything. Where it is not as expected, nothing of it is shown.
+_MALFORMED = (WorkhorseError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
+
+
+class Shown(NamedTuple):
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+def label_alone(label: Label) -> Label:
+    return label
+
+
+def stored_knowledge(policies: Callable[[str], Policy | None]) -> Knowledge:
+    """Covers messages from producers that wrote no label, and keys that were marked after they were sent."""
+
+    def complete(label: Label) -> Label:
+        policy = policies(label.task)
+        if policy is None:
+            return label
+        if label.parameters is None:
+            if label.version is None:
+                # Which version it counts as is up to the code, so trust only names that all agree on.
+                orders = [document["parameters"] or () for document in policy.documents.values()]
+                columns = list(zip(*orders, strict=False))
+                agreed = next((i for i, names in enumerate(columns) if len(set(names)) > 1), len(columns))
+                label = label.but(parameters=tuple(orders[0][:agreed]))
+            elif label.version in policy.documents:
+                label = label.but(parameters=tuple(policy.documents[label.version]["parameters"] or ()))
+        return label.hiding(policy.sensitive)
+
+    return complete
+
+
+def redact_call(
+    task: str, fields: Mapping[str, Any] | None, args: Any, kwargs: Any, know: Knowledge = label_alone
+) -> Shown:
+    """``fields`` are the message's headers or the signature's options."""
+    try:
+        return _call(know(Label.read(task, fields)), args or (), kwargs or {}, know)
+    except _MALFORMED:
+        return Shown((), {})
+
+
+def redact_signature(signature: Any, know: Knowledge = label_alone) -> Any:
+    """A signature, or a list of them, with every task in it redacted."""
+
+    def visit(task: signatures.Signature, _: object) -> signatures.Signature:
+        args, kwargs = redact_call(
+            task["task"], task.get("options"), task.get("args"), task.get("kwargs"), know
+        )
+        return {**task, "args": args, "kwargs": kwargs}
+
+    try:
+        return _without_shared_arguments(signatures.rewrite(signature, visit, None))
+    except _MALFORMED:
+        return None
+
+
+def redact_message(headers: Mapping[str, Any], body: Any, know: Knowledge = label_alone) -> dict[str, Any]:
+    """``headers``, ``args``, ``kwargs`` and ``embedded`` (callbacks, errbacks, chain, chord) of a decoded message."""
+    if isinstance(body, dict):
+        # Celery's first protocol, which has everything in the body.
+        task, body = body.get("task"), (body.get("args"), body.get("kwargs"), body)
+    else:
+        task = headers.get("task")
+    if not (isinstance(task, str) and isinstance(body, list | tuple) and len(body) == 3):
+        task, body = "", ((), {}, None)
+    args, kwargs = redact_call(task, headers, body[0], body[1], know)
+    embed = body[2] if isinstance(body[2], dict) else {}
+    return {
+        # A producer without this package wrote the reprs from the real values.
+        "headers": {key: value for key, value in headers.items() if key not in _VALUE_HEADERS},
+        "args": list(args),
+        "kwargs": dict(kwargs),
+        "embedded": {
+            field: redact_signature(embed[field], know)
+            for field in ("callbacks", "errbacks", "chain", "chord")
+            if embed.get(field)
+        },
+    }
+
+
+_VALUE_HEADERS = ("argsrepr", "kwargsrepr", "contract_original")
+
+
+def result_keys(label: Label, kwargs: Any, know: Knowledge) -> frozenset[str]:
+    """The sensitive keys of a task's result, also for Celery's own tasks that pass on others' results."""
+    keys = label.sensitive.result
+    if label.task in signatures.MAPS and signatures.is_signature(kwargs.get("task")):
+        return keys | in_each_item(know(signatures.label_of(kwargs["task"])).sensitive.result)
+    if label.task == "celery.accumulate":
+        passed = label.sensitive.inherited
+        return keys | passed | in_each_item(passed) | in_each_item(in_each_item(passed))
+    return keys
+
+
+def _call(label: Label, args: Any, kwargs: Any, know: Knowledge) -> Shown:
+    if not (isinstance(args, list | tuple) and isinstance(kwargs, Mapping)):
+        return Shown((), {})
+    if label.task in signatures.MAPS:
+        target = know(signatures.label_of(kwargs["task"]))
+        if target.sensitive:
+            calls = signatures.mapped_calls(label.task, kwargs)
+            items = [list(target.sensitive.redact_call(target.parameters, call, {})) for call in calls]
+            return Shown((), {**kwargs, "task": redact_signature(kwargs["task"], know), "it": items})
+    elif label.task == "celery.chord_unlock":
+        args = (args[0], redact_signature(args[1], know), *args[2:])
+    return Shown(*label.sensitive.redact_call(label.parameters, args, kwargs))
+
+
+def _without_shared_arguments(value: Any) -> Any:
+    """A chain, group or chord may hold arguments for its members, where no label tells what they are."""
+    if isinstance(value, list | tuple):
+        return [_without_shared_arguments(item) for item in value]
+    if not signatures.is_signature(value):
+        return value
+    shown = dict(value)
+    if value.get("subtask_type") in ("chain", "group", "chord"):
+        parts = {
+            field: value["kwargs"][field] for field in ("tasks", "header", "body") if field in value["kwargs"]
+        }
+        shown.update(
+            args=(), kwargs={field: _without_shared_arguments(part) for field, part in parts.items()}
+        )
+    shown["options"] = {
+        option: _without_shared_arguments(item)
+        if option in ("link", "link_error", "chord", "chain")
+        else item
+        for option, item in (value.get("options") or {}).items()
+        if option not in _VALUE_HEADERS
+    }
+    return shown

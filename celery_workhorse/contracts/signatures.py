@@ -1,0 +1,142 @@
+"""Walks over signatures in the form in which messages carry them: dicts inside dicts.
+
+Nothing here changes a signature. A walk returns a copy of what differs and shares the rest.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from celery_workhorse.contracts.label import LABEL, VERSION, Label
+
+Signature = Mapping[str, Any]
+
+# How many arguments will be put before a signature's own: 1 for a parent's result, None if unknown.
+Supplied = int | None
+Visitor = Callable[[Signature, Supplied], Signature]
+
+# Celery's own tasks that call the signature in their "task" argument for each of the items in "it".
+MAPS = frozenset({"celery.map", "celery.starmap", "celery.chunks"})
+
+_CONTAINERS = ("chain", "group", "chord")
+
+# Where a signature's options, and the third part of a message's body, hold further signatures.
+# An errback gets an id or three objects, depending on its function.
+_LINKS: dict[str, Supplied] = {"link": 1, "link_error": None, "chord": 1, "chain": 1}
+_EMBEDDED: dict[str, Supplied] = {"callbacks": 1, "errbacks": None, "chord": 1, "chain": 1}
+
+
+def is_signature(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("task"), str)
+
+
+def label_of(signature: Signature) -> Label:
+    return Label.read(signature["task"], signature.get("options"))
+
+
+def labelled(signature: Signature, label: Label) -> Signature:
+    options = signature.get("options") or {}
+    if options.get(LABEL) == label.fields[LABEL] and options.get(VERSION) == label.version:
+        return signature
+    return {**signature, "options": {**{k: v for k, v in options.items() if k != VERSION}, **label.fields}}
+
+
+def mapped_calls(name: str, kwargs: Mapping[str, Any]) -> list[Any]:
+    """The positional arguments of each call that one of ``MAPS`` makes."""
+    return [(item,) if name == "celery.map" else item for item in kwargs["it"]]
+
+
+def rewrite(value: Any, visit: Visitor, supplied: Supplied) -> Any:
+    """Replace each task in a signature or a list of them, however deep, by what ``visit`` makes of it."""
+    if isinstance(value, list | tuple):
+        return _each(value, lambda _, item: rewrite(item, visit, supplied))
+    if not is_signature(value):
+        return value
+    kind = value.get("subtask_type")
+    if kind not in _CONTAINERS:
+        value = visit(value, 0 if value.get("immutable") else supplied)
+    else:
+        kwargs = value["kwargs"]
+        if value.get("args") or value.get("immutable") or kwargs.get("kwargs"):
+            supplied = None
+        if kind == "chord":
+            kwargs = _rewrite_fields(kwargs, {"header": supplied, "body": 1}, visit)
+        elif kind == "group":
+            kwargs = _rewrite_fields(kwargs, {"tasks": supplied}, visit)
+        else:
+            steps = _each(
+                kwargs["tasks"], lambda index, step: rewrite(step, visit, _fed(kwargs, index, supplied))
+            )
+            kwargs = _with(kwargs, "tasks", steps)
+        value = _with(value, "kwargs", kwargs)
+    options = value.get("options")
+    return _with(value, "options", _rewrite_fields(options, _LINKS, visit)) if options else value
+
+
+def _fed(chain: Mapping[str, Any], index: int, supplied: Supplied) -> Supplied:
+    if index == 0:
+        return supplied
+    # Celery skips an empty group, so what follows one may be the first step.
+    before = chain["tasks"][index - 1]
+    return None if before.get("subtask_type") in ("chain", "group") and not before["kwargs"]["tasks"] else 1
+
+
+def rewrite_embedded(embed: Mapping[str, Any], visit: Visitor) -> Any:
+    return _rewrite_fields(embed, _EMBEDDED, visit)
+
+
+def rewrite_first(value: Any, visit: Callable[[Signature], Signature]) -> Any:
+    """Replace only the tasks that receive the signature's input."""
+    return _rewrite_edge(value, visit, first=True)
+
+
+def rewrite_last(value: Any, visit: Callable[[Signature], Signature]) -> Any:
+    """Replace only the tasks whose results are the signature's."""
+    return _rewrite_edge(value, visit, first=False)
+
+
+def _rewrite_edge(value: Any, visit: Callable[[Signature], Signature], *, first: bool) -> Any:
+    if isinstance(value, list | tuple):
+        return _each(value, lambda _, item: _rewrite_edge(item, visit, first=first))
+    if not is_signature(value):
+        return value
+    kind = value.get("subtask_type")
+    if kind not in _CONTAINERS:
+        return visit(value)
+    kwargs = value["kwargs"]
+    field = "tasks" if kind != "chord" else "header" if first else "body"
+    inner = kwargs.get(field)
+    if kind == "chain":
+        filled = [index for index, step in enumerate(inner) if next(tasks_in(step), None) is not None]
+        edge = filled[:1] if first else filled[-1:]
+        inner = _each(inner, lambda i, step: _rewrite_edge(step, visit, first=first) if i in edge else step)
+    else:
+        inner = _rewrite_edge(inner, visit, first=first)
+    return _with(value, "kwargs", _with(kwargs, field, inner))
+
+
+def tasks_in(value: Any) -> Iterator[Signature]:
+    """The tasks of a signature or a list of them, without their callbacks."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from tasks_in(item)
+    elif is_signature(value) and value.get("subtask_type") in _CONTAINERS:
+        yield from tasks_in([value["kwargs"].get(field) for field in ("tasks", "header", "body")])
+    elif is_signature(value):
+        yield value
+
+
+def _rewrite_fields(holder: Mapping[str, Any], fields: Mapping[str, Supplied], visit: Visitor) -> Any:
+    for field, supplied in fields.items():
+        value = holder.get(field)
+        if value is not None:
+            holder = _with(holder, field, rewrite(value, visit, supplied))
+    return holder
+
+
+def _with(holder: Mapping[str, Any], field: str, value: Any) -> Any:
+    return holder if holder.get(field) is value else {**holder, field: value}
+
+
+def _each(items: Any, change: Callable[[int, Any], Any]) -> Any:
+    changed = [change(index, item) for index, item in enumerate(items)]
+    return items if all(new is old for new, old in zip(changed, items, strict=True)) else changed
