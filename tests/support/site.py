@@ -1,6 +1,7 @@
 """One deployment under test: its apps, its workers and its commands."""
 
 import contextlib
+import functools
 import importlib
 import itertools
 import os
@@ -10,9 +11,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psycopg
 from celery import Celery
 
-from tests.support import wait_until
+from tests.support import libpq_url, wait_until
 
 ROOT = Path(__file__).parents[2]
 DESCRIPTION = "TEST_APP_DESCRIPTION"
@@ -24,6 +26,8 @@ def build_app(module, settings):
     """A new app, on which the module's ``register(app)`` has defined its tasks."""
     app = Celery("site")
     app.conf.update(settings)
+    # By default Celery adds a task to every later app of the process too.
+    app.task = functools.partial(app.task, shared=False)
     if module:
         importlib.import_module(module).register(app)
     return app
@@ -75,12 +79,23 @@ class Site:
     """``settings`` are Celery's, and apply to every app and process; each call can override them."""
 
     def __init__(self, url, folder, **settings):
+        self.url = url
         self.folder = folder
-        self.settings = {"broker_url": url, "result_backend": url, **settings}
+        self.settings = {"broker_url": url, "result_backend": url, "test_folder": str(folder), **settings}
         self.environment = {"C_FORCE_ROOT": "1", "PYTHONUNBUFFERED": "1"}
         self.processes = []
         self._apps = []
         self._numbers = itertools.count(1)
+
+    def query(self, statement, *params):
+        """Rows from the broker's database."""
+        with psycopg.connect(libpq_url(self.url), autocommit=True) as connection:
+            cursor = connection.execute(statement, params or None)
+            return cursor.fetchall() if cursor.description is not None else []
+
+    def count(self, rows, *params):
+        """As in ``count("message WHERE queue = %s", name)``."""
+        return self.query(f"SELECT count(*) FROM workhorse.{rows}", *params)[0][0]
 
     def app(self, module=None, **settings):
         self._apps.append(build_app(module, {**self.settings, **settings}))
@@ -108,8 +123,17 @@ class Site:
 
     def celery(self, module, *arguments, **settings):
         """Run a ``celery`` command to its end."""
+        return self._run([*CELERY, *map(str, arguments)], module, settings)
+
+    def python(self, module, script, **settings):
+        """Run a script to its end. It gets its app with ``from tests.support.app import app``."""
+        done = self._run([sys.executable, "-c", script], module, settings)
+        assert done.returncode == 0, done.stderr
+        return done
+
+    def _run(self, command, module, settings):
         return subprocess.run(
-            [*CELERY, *map(str, arguments)],
+            command,
             cwd=ROOT,
             env=self._environment(module, settings, self.folder / "command.ready"),
             stdin=subprocess.DEVNULL,
