@@ -125,6 +125,14 @@ def release_others(runner: Runner, holder: UUID, kept: Sequence[int], *, wake: b
     runner.run("SELECT workhorse.release($1, $2, true, false, $3)", holder, list(kept), wake)
 
 
+def identify(runner: Runner, message_id: int) -> dict[str, str]:
+    """The task's name and id, as headers, for a message whose envelope cannot be read."""
+    rows = runner.run(
+        "SELECT task, task_id FROM workhorse.message WHERE id = $1 AND task IS NOT NULL", message_id
+    )
+    return {"task": rows[0][0], "id": rows[0][1]} if rows else {}
+
+
 def isolate(runner: Runner, holder: UUID, message_id: int) -> None:
     runner.run(
         "UPDATE workhorse.message SET isolated = true WHERE id = $2 AND (consumer = $1) IS TRUE",

@@ -5,6 +5,7 @@ from typing import Any
 
 from billiard.exceptions import WorkerLostError
 from celery.app.task import Context
+from kombu.serialization import prepare_accept_content
 
 from celery_workhorse.store.claims import Cause
 from celery_workhorse.store.errors import ConnectionLost
@@ -46,17 +47,24 @@ def condemn_killer(consumer: Any, message: Message, deliveries: int) -> None:
 
 def _request_of(app: Any, message: Message) -> Any:
     fields = {**message.headers, **message.properties, "delivery_info": message.delivery_info}
+    if (call := _call_in(app, message)) is not None:
+        fields.update(call)
+    elif fields.get("group") and hasattr(app.backend, "chord_body"):
+        # The body names the chord; our backend keeps a copy for this case.
+        fields["chord"] = app.backend.chord_body(fields["group"])
+    return Context(fields)
+
+
+def _call_in(app: Any, message: Message) -> dict[str, Any] | None:
+    # It has outlived its own condemnation, so decoding it may be what kills.
+    if message.row.losses > message.channel.connection.database.options.max_deliveries + 1:
+        return None
+    message.accept = prepare_accept_content(app.conf.accept_content)
     try:
-        if message.accept is None:
-            message.accept = app.amqp.TaskConsumer(None).accept
         payload = message.decode()
         if isinstance(payload, dict):
-            fields.update(payload)
-        else:
-            args, kwargs, embedded = payload
-            fields.update(embedded or {}, args=args, kwargs=kwargs)
+            return payload if "task" in payload else None
+        args, kwargs, embedded = payload
+        return {**(embedded or {}), "args": args, "kwargs": kwargs}
     except Exception:
-        # The body names the chord; our backend keeps a copy for this case.
-        if fields.get("group") and hasattr(app.backend, "chord_body"):
-            fields["chord"] = app.backend.chord_body(fields["group"])
-    return Context(fields)
+        return None

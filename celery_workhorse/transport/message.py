@@ -28,7 +28,8 @@ class Message(kombu.message.Message):
         try:
             fields, damage = envelope.unpack(row.envelope), None
         except ValueError:
-            fields, damage = {"headers": {}, "properties": {}}, sys.exc_info()
+            damage = sys.exc_info()
+            fields = {"headers": claims.identify(channel.connection.database, row.id), "properties": {}}
         super().__init__(
             body=row.body,
             channel=channel,
@@ -80,11 +81,11 @@ class Message(kombu.message.Message):
             self.reject(requeue)
 
     @contextlib.contextmanager
-    def withholding(self) -> Iterator[list[str]]:
+    def withholding(self, verdicts: list[str]) -> Iterator[None]:
         """Collect Celery's verdicts ("ack", "reject", "requeue") without acting on them."""
-        outer, self._withheld = self._withheld, []
+        outer, self._withheld = self._withheld, verdicts
         try:
-            yield self._withheld
+            yield
         finally:
             self._withheld = outer
 

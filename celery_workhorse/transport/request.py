@@ -55,14 +55,20 @@ class DeadLettering(Request):
         super().send_event(type, **fields)
 
     def _judge(self, handle: Callable[[], Any], error: BaseException, traceback: str | None) -> Any:
-        message = self.message
         self._failed = not (self._already_revoked or self._already_cancelled)
+        verdicts: list[str] = []
         try:
-            with message.withholding() as verdicts:
-                outcome = handle()
-        except BaseException:
-            message.hand_back(lost=True)
+            with self.message.withholding(verdicts):
+                return handle()
+        except ConnectionLost:
+            # The failure could not be stored, so its caller still waits.
+            self.message.hand_back()
             raise
+        finally:
+            self._settle(verdicts, error, traceback)
+
+    def _settle(self, verdicts: list[str], error: BaseException, traceback: str | None) -> None:
+        message = self.message
         died = isinstance(error, WorkerLostError | SystemExit | KeyboardInterrupt)
         if "requeue" in verdicts:
             self._requeue(lost=died or isinstance(error, TimeLimitExceeded))
@@ -71,7 +77,6 @@ class DeadLettering(Request):
             message.bury(Cause(reason, safe_repr(error), traceback))
         elif verdicts and not message.acknowledged:
             message.ack()
-        return outcome
 
     def _requeue(self, *, lost: bool) -> None:
         message = self.message

@@ -116,22 +116,22 @@ CREATE FUNCTION workhorse.return_chord_part(
 ) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
-    chord record;
+    tally record;
     deadline timestamptz := now() + seconds * interval '1 s';
 BEGIN
     INSERT INTO workhorse.chord (group_id, expires_at) VALUES (chord_id, deadline) ON CONFLICT DO NOTHING;
-    SELECT state, size + added AS expected, returned INTO chord
+    SELECT state, size + added AS expected, returned INTO tally
     FROM workhorse.chord WHERE group_id = chord_id FOR NO KEY UPDATE;
-    IF chord.state <> 'open' THEN
+    IF tally.state <> 'open' THEN
         RETURN false;
     END IF;
-    INSERT INTO workhorse.chord_part VALUES (chord_id, member, place, chord.returned, new_state, new_value)
+    INSERT INTO workhorse.chord_part VALUES (chord_id, member, place, tally.returned, new_state, new_value)
     ON CONFLICT DO NOTHING;
     IF FOUND THEN
-        chord.returned := chord.returned + 1;
+        tally.returned := tally.returned + 1;
         -- The deadline moves in coarse steps, so that most of these updates touch no index.
         UPDATE workhorse.chord
-        SET returned = chord.returned,
+        SET returned = tally.returned,
             expires_at = CASE WHEN expires_at < deadline THEN deadline + seconds * interval '0.1 s'
                               ELSE expires_at END
         WHERE group_id = chord_id;
@@ -139,7 +139,7 @@ BEGIN
         UPDATE workhorse.chord_part SET state = new_state, value = new_value
         WHERE group_id = chord_id AND task_id = member AND state <> 'SUCCESS';
     END IF;
-    RETURN (chord.returned >= chord.expected) IS TRUE;
+    RETURN (tally.returned >= tally.expected) IS TRUE;
 END $$;
 
 -- One small batch of housekeeping. Returns true when there is more to do.

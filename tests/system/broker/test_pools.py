@@ -1,0 +1,48 @@
+import pytest
+from celery import chord, group
+
+from tests.support import wait_until
+from tests.system.broker.tasks import MODULE, open_gate, runs
+
+pytestmark = pytest.mark.parametrize("pool", ["prefork", "solo", "threads", "gevent"])
+
+
+def test_a_pool_runs_tasks_and_canvases_answers_a_ping_and_leaves_nothing(site, pool):
+    worker = site.worker(MODULE, f"--pool={pool}", task_acks_late=True)
+    app = site.app(MODULE)
+    add, total = app.tasks["add"], app.tasks["total"]
+
+    assert add.delay(1, 2).get(timeout=20) == 3
+    assert (add.s(1, 2) | add.s(3)).delay().get(timeout=20) == 6
+    assert group(add.s(n, n) for n in range(50)).delay().get(timeout=20) == list(range(0, 100, 2))
+    assert chord([add.s(n, n) for n in range(50)], total.s()).delay().get(timeout=20) == 2450
+    assert wait_until(lambda: app.control.ping([worker.hostname])) == [{worker.hostname: {"ok": "pong"}}]
+
+    assert worker.stop() == 0
+    assert site.count("message WHERE task IS NOT NULL") == 0
+    assert site.count("consumer") == site.count("dead_letter") == site.count("chord_part") == 0
+    assert "ERROR" not in worker.log
+    assert "WARNING" not in worker.log
+
+
+def test_a_warm_shutdown_under_load_neither_loses_nor_repeats_a_task(site, pool):
+    app = site.app(MODULE)
+    results = group(app.tasks["note"].s("load", n) for n in range(600)).delay()
+
+    first = site.worker(MODULE, f"--pool={pool}", task_acks_late=True)
+    wait_until(lambda: len(runs(site, "load")) > 30)
+    assert first.stop() == 0
+    assert site.count("message WHERE consumer IS NOT NULL") == 0
+    site.worker(MODULE, f"--pool={pool}", task_acks_late=True)
+
+    results.get(timeout=60)
+    assert sorted(map(int, runs(site, "load"))) == list(range(600))
+
+
+def test_an_early_ack_is_written_while_the_task_runs(site, pool):
+    site.worker(MODULE, f"--pool={pool}")
+    result = site.app(MODULE).tasks["gated"].delay("early")
+
+    wait_until(lambda: runs(site, "early") and not site.count("message WHERE task = 'gated'"))
+    open_gate(site, "early")
+    assert result.get(timeout=20) == "early"
