@@ -40,7 +40,7 @@ class Chords(base.Backend):
         spare_body = None
         with contextlib.suppress(EncodeError):
             spare_body = ensure_bytes(self.encode(dict(body)))
-        # A signature that is applied again runs again. A task that is delivered again must not end its chord twice.
+        # A signature that is applied again runs again, but a redelivered task must not end its chord twice.
         repeat = bool(current_task and (current_task.request.delivery_info or {}).get("redelivered"))
         self._persist(
             lambda: chords.begin(

@@ -26,7 +26,8 @@ RETURNING set_config('synchronous_commit', 'off', true),
 """
 
 _DEAD_LETTER_COLUMNS = """workhorse.dead_letter
-    (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, reason, error, traceback)"""
+    (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body,
+     reason, error, traceback)"""
 
 _BURY = f"""
 WITH moved AS (DELETE FROM workhorse.message WHERE id = $2 AND (consumer = $1) IS TRUE RETURNING *)

@@ -43,5 +43,6 @@ def connection_parameters(url: str) -> dict[str, str]:
             return parameters
         cause = "its host or port is malformed"
     raise ConfigurationError(
-        f"The {SCHEME} URL is not valid: {cause}. Percent-encode any of @ : / ? & % in a user name or password."
+        f"The {SCHEME} URL is not valid: {cause}. "
+        "Percent-encode any of @ : / ? & % in a user name or password."
     )

@@ -134,5 +134,5 @@ class Consumer(consumer.Consumer):
 
 
 def _versions_of(task: Any) -> list[Any] | None:
-    contract = getattr(task, "contract", None)
-    return [version.name for version in contract.versions] if hasattr(contract, "versions") else None
+    versions = getattr(getattr(task, "contract", None), "versions", None)
+    return None if versions is None else [version.name for version in versions]

@@ -50,7 +50,7 @@ class Source:
 
 
 class Inbox:
-    """A driver calls ``pump`` before it waits, until ``wake_at`` at most, and ``read`` when ``fd`` is ready."""
+    """A driver calls ``pump``, waits until ``wake_at`` at most, and calls ``read`` if ``fd`` is ready."""
 
     def __init__(self, session: "Session") -> None:
         self._session = session

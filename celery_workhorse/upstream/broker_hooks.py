@@ -19,7 +19,7 @@ def install(driver: str) -> None:
 
 
 def _mask_backend_url() -> None:
-    """``report`` and ``inspect conf`` use Kombu's parser, which shows ``?password=`` and fails on several hosts."""
+    """``report`` and ``inspect conf`` show ``?password=``, and fail on several hosts."""
     for name in ("sanitize_url", "maybe_sanitize_url"):
         if hasattr(celery.app.utils, name):
             setattr(celery.app.utils, name, _masking(getattr(celery.app.utils, name)))
