@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 from celery_workhorse.contracts.binding import Payload, are_parameters
-from celery_workhorse.contracts.errors import ContractDefinitionError, VersionName
+from celery_workhorse.contracts.errors import MAX_BYTES, ContractDefinitionError, VersionName
 from celery_workhorse.contracts.label import NAME_RULE, version_name
 from celery_workhorse.contracts.profile import same_meaning
 from celery_workhorse.contracts.schema import Schema, SchemaSource
 from celery_workhorse.contracts.sensitive import Keys, key_problem
-from celery_workhorse.contracts.view import MAX_BYTES
 
 T = TypeVar("T")
 

@@ -10,6 +10,9 @@ from typing import Literal
 Kind = Literal["payload", "result"]
 VersionName = int | str
 
+# The largest message, and so the highest that any limit can be set.
+MAX_BYTES = 64 * 1024 * 1024
+
 
 class WorkhorseError(Exception):
     """Base of every error that this package raises."""
@@ -74,10 +77,14 @@ class SizeLimitError(_DescribedError):
         self.max_bytes = max_bytes
 
     def __str__(self) -> str:
+        higher = (
+            f", or raise the version's max_{self.kind}_bytes or the setting workhorse_max_{self.kind}_bytes."
+            if self.max_bytes < MAX_BYTES
+            else ": no limit can be higher."
+        )
         return (
             f"The {self.kind} of {self.task} has at least {self.actual_bytes:,} bytes, and the limit is "
-            f"{self.max_bytes:,}. Pass a reference to the data, or raise the version's max_{self.kind}_bytes "
-            f"or the setting workhorse_max_{self.kind}_bytes."
+            f"{self.max_bytes:,}. Pass a reference to the data{higher}"
         )
 
 

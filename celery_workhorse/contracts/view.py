@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping
 from json.encoder import encode_basestring
 from typing import Any
 
+from celery_workhorse.contracts.errors import MAX_BYTES
+
 MAX_DEPTH = 128
 DEFAULT_MAX_BYTES = 1024 * 1024
-MAX_BYTES = 64 * 1024 * 1024
 
 # Past its limit a value is still counted, so that the error can give its size, but only this far:
 # one that holds the same list many times over is small in memory and endless as JSON.

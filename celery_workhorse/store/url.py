@@ -10,8 +10,8 @@ from celery_workhorse.store.errors import ConfigurationError
 
 SCHEME = "workhorse://"
 
-# Up to the last "@" before the path: a password that was not escaped is still a password.
-_USER_PASSWORD = re.compile(r"^([^:/]+://[^:/?]*):([^/]*)@")
+# A password with an "@" or a "/" that was not escaped is still a password.
+_USER_PASSWORD = re.compile(r"^([^:/]+://[^:/?]*):(?:[^/]*|(?!\d+[/,?])[^@]*)@")
 _QUERY_SECRET = re.compile(r"(?<=[?&])((?:ssl)?password|oauth_client_secret|scram_\w+_key)=([^&]*)")
 
 

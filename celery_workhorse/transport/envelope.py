@@ -8,10 +8,8 @@ from typing import Any
 from kombu.exceptions import EncodeError
 from kombu.utils import json as kombu_json
 
-from celery_workhorse.contracts.errors import SizeLimitError
+from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError
 from celery_workhorse.store.publishing import SELECTION, Outgoing
-
-MAX_MESSAGE_BYTES = 64 * 1024 * 1024
 
 _HIGHEST_PRIORITY = 255
 
@@ -40,8 +38,8 @@ def pack(message: Mapping[str, Any], exchange: str, routing_key: str) -> Outgoin
     body = body.encode(message["content_encoding"] or "utf-8") if isinstance(body, str) else bytes(body)
     call = message["headers"] if "task" in message["headers"] else _protocol_1_call(message, body)
     task = _text(call.get("task"))
-    if (size := len(body) + len(envelope)) > MAX_MESSAGE_BYTES:
-        raise SizeLimitError(task or routing_key, "payload", size, MAX_MESSAGE_BYTES)
+    if (size := len(body) + len(envelope)) > MAX_BYTES:
+        raise SizeLimitError(task or routing_key, "payload", size, MAX_BYTES)
     return Outgoing(
         exchange,
         routing_key,
