@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from celery_workhorse.store import publishing
+from celery_workhorse.store import joining, publishing
 from celery_workhorse.store.database import Database
 
 _BEGIN = """
@@ -56,6 +56,11 @@ class OpenChord(NamedTuple):
     parts: list[Part]
 
 
+def _producer(database: Database) -> publishing.Runner:
+    """A chord's count must roll back with its members, where they are in the caller's transaction."""
+    return joining.callers_runner(database, if_same=True) or database
+
+
 def begin(
     database: Database,
     group_id: str,
@@ -65,15 +70,15 @@ def begin(
     *,
     reopen: bool,
 ) -> None:
-    database.run(_BEGIN, group_id, keep_seconds, header, body, reopen)
+    _producer(database).run(_BEGIN, group_id, keep_seconds, header, body, reopen)
 
 
 def set_size(database: Database, group_id: str, keep_seconds: float, size: int) -> None:
-    database.run(_RESIZE, group_id, keep_seconds, size, 0)
+    _producer(database).run(_RESIZE, group_id, keep_seconds, size, 0)
 
 
 def add_member(database: Database, group_id: str, keep_seconds: float) -> None:
-    database.run(_RESIZE, group_id, keep_seconds, None, 1)
+    _producer(database).run(_RESIZE, group_id, keep_seconds, None, 1)
 
 
 def return_part(

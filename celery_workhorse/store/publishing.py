@@ -2,7 +2,8 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
@@ -10,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from celery_workhorse.store.connection import Row
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import StaleSelection
+from celery_workhorse.store.joining import Joined
 
 # The message property in which a producer states the policy revision that it chose a version from.
 SELECTION = "workhorse_selection"
@@ -47,18 +49,6 @@ class Runner(Protocol):
     """A pool, a connection, or an adapter over the caller's own connection."""
 
     def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]: ...
-
-
-# Set by ``publish_on``: given the broker's database, checks it and returns where tasks are written.
-callers_transaction: ContextVar[Callable[[Database], Runner] | None] = ContextVar(
-    "callers_transaction", default=None
-)
-
-
-def callers_runner(database: Database) -> Runner | None:
-    """Equal for as long as it stands for the same connection, so that a batch can tell."""
-    join = callers_transaction.get()
-    return join(database) if join else None
 
 
 def publish(
@@ -105,6 +95,36 @@ def publish_many(
         for chunk in chunked(messages)
         for (copies,) in runner.run(_PUBLISH_MANY, *map(list, zip(*chunk, strict=True)), wake, doubtful)
     ]
+
+
+def publish_joined(
+    joined: Joined, messages: Sequence[Outgoing], *, wake: str | None, selection: int | None = None
+) -> list[int]:
+    """Write messages in the caller's transaction. ``selection`` goes with a single one.
+
+    Under REPEATABLE READ the caller's snapshot can be older than a binding or a policy that this very
+    process has just written, so those are read on the package's own connection.
+    """
+    routes = {
+        (exchange, key): joined.database.run("SELECT workhorse.route($1, $2)", exchange, key)[0][0]
+        for exchange, key in {message[:2] for message in messages if message.exchange}
+    }
+    copies = [
+        [message._replace(exchange="", routing_key=queue) for queue in routes.get(message[:2], ())]
+        or [message]
+        for message in messages
+    ]
+    every = [copy for routed in copies for copy in routed]
+    if len(every) == 1:
+        try:
+            return [publish(joined, every[0], wake=wake, selection=selection)]
+        except StaleSelection:
+            # Nothing was written; the check below has the last word.
+            pass
+    if selection is not None:
+        check_selection(joined.database, messages[0].task, selection)
+    counts = iter(publish_many(joined, every, wake=wake))
+    return [sum(itertools.islice(counts, len(routed))) for routed in copies]
 
 
 class Outbox(Protocol):

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from celery_workhorse.store import publishing
+from celery_workhorse.store import joining, publishing
 from celery_workhorse.store.database import Database, persist
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.store.publishing import SELECTION, Outgoing
@@ -40,8 +40,10 @@ def publish(database: Database, message: Mapping[str, Any], exchange: str, routi
 
 
 def _publish_task(database: Database, task: Outgoing, selection: int | None) -> None:
-    if callers := publishing.callers_runner(database):
-        copies = publishing.publish(callers, task, wake=_wake(database, "always"), selection=selection)
+    if callers := joining.callers_runner(database):
+        (copies,) = publishing.publish_joined(
+            callers, [task], wake=_wake(database, "always"), selection=selection
+        )
     elif database.patient:
         copies = persist(lambda: _try_task(database, task, selection), database.patience)
     else:
@@ -86,13 +88,13 @@ class Outbox:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.messages: list[Outgoing] = []
-        self._callers = publishing.callers_runner(database)
+        self._callers = joining.callers_runner(database)
         self._selections: set[tuple[str | None, int]] = set()
         self._doubtful = False
 
     def add(self, message: Outgoing, selection: int | None) -> bool:
         """False for a message that belongs to another transaction than the batch does."""
-        if publishing.callers_runner(self.database) != self._callers:
+        if joining.callers_runner(self.database) != self._callers:
             return False
         if selection is not None and (message.task, selection) not in self._selections:
             publishing.check_selection(self.database, message.task, selection)
@@ -105,7 +107,7 @@ class Outbox:
         if not messages:
             return
         if self._callers:
-            copies = publishing.publish_many(self._callers, messages, wake=_wake(self.database, "always"))
+            copies = publishing.publish_joined(self._callers, messages, wake=_wake(self.database, "always"))
         else:
             self._doubtful = False
             copies = persist(lambda: self._write(messages), self.database.patience or _BATCH_RETRY_SECONDS)

@@ -1,0 +1,1 @@
+"""Integrations with other libraries. None of them is needed to import the package."""

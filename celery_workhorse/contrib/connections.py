@@ -1,0 +1,85 @@
+"""Finding the psycopg connection under a Django or SQLAlchemy one, without importing either library."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import psycopg
+
+from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.store.joining import Lender, Lent
+
+
+def lender_of(given: Any) -> Lender:
+    """Asked at each enqueue, because a session changes its connection at each commit."""
+    if isinstance(given, psycopg.Connection):
+        return functools.partial(Lent, given)
+    if _is(given, "django.utils.connection", "ConnectionProxy") and hasattr(given, "vendor"):
+        given = sys.modules["django.db"].connections[given.alias]
+    if _is(given, "django.db.backends.base.base", "BaseDatabaseWrapper"):
+        check_django(given)
+        return functools.partial(lend_django, given)
+    if _is(given, "sqlalchemy.orm", "scoped_session"):
+        given = given()
+    if _is(given, "sqlalchemy.orm", "Session"):
+        return lambda: _lend_sqlalchemy(given.connection())
+    if _is(given, "sqlalchemy.engine", "Connection"):
+        _check_sqlalchemy(given.dialect)
+        return functools.partial(_lend_sqlalchemy, given)
+    raise ConfigurationError(
+        "publish_on takes a psycopg 3 connection, a Django connection, or a SQLAlchemy session or "
+        f"connection, none of them asynchronous. It got {type(given).__module__}.{type(given).__qualname__}."
+    )
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    """A library that has not been imported cannot have made the value."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def check_django(wrapper: Any) -> None:
+    if wrapper.Database is not psycopg:
+        raise ConfigurationError(
+            f"Django's database {wrapper.alias!r} uses the driver {wrapper.Database.__name__}. A task can "
+            "join a transaction only on django.db.backends.postgresql with psycopg 3."
+        )
+
+
+def lend_django(wrapper: Any) -> Lent:
+    wrapper.validate_thread_sharing()
+    wrapper.validate_no_broken_transaction()
+    wrapper.ensure_connection()
+    return Lent(wrapper.connection, functools.partial(_as_django_does, wrapper))
+
+
+@contextlib.contextmanager
+def _as_django_does(wrapper: Any) -> Iterator[None]:
+    """Raise Django's errors, and do not let an ``atomic()`` that PostgreSQL has aborted seem to commit."""
+    from django.db import DatabaseError
+
+    try:
+        with wrapper.wrap_database_errors:
+            yield
+    except DatabaseError:
+        if wrapper.in_atomic_block:
+            wrapper.set_rollback(True)
+        raise
+
+
+def _check_sqlalchemy(dialect: Any) -> None:
+    if (dialect.name, dialect.driver) != ("postgresql", "psycopg") or dialect.is_async:
+        kind = "asynchronous " if dialect.is_async else ""
+        raise ConfigurationError(
+            f"The SQLAlchemy engine uses the {kind}driver {dialect.name}+{dialect.driver}. A task can join a "
+            "transaction only on a synchronous engine whose URL starts with postgresql+psycopg://."
+        )
+
+
+def _lend_sqlalchemy(connection: Any) -> Lent:
+    _check_sqlalchemy(connection.dialect)
+    if not connection.in_transaction():
+        # As a first statement would. Otherwise commit() does nothing, and the task is lost.
+        connection.begin()
+    return Lent(connection.connection.driver_connection)

@@ -1,0 +1,26 @@
+"""The Django app that makes each enqueue inside ``atomic()`` join that transaction."""
+
+from django.apps import AppConfig
+from django.db import DEFAULT_DB_ALIAS, connections
+
+from celery_workhorse.contrib.connections import check_django, lend_django
+from celery_workhorse.store import joining
+from celery_workhorse.upstream import transactions
+
+
+class WorkhorseConfig(AppConfig):
+    """An app rather than a Celery setting, which nothing would read if the broker were another one."""
+
+    name = "celery_workhorse.contrib.django"
+    label = "workhorse"
+    # The alias of the broker's database. A subclass can name another.
+    using = DEFAULT_DB_ALIAS
+
+    def ready(self) -> None:
+        check_django(connections[self.using])
+        transactions.install()
+        joining.default_lender = self._lend
+
+    def _lend(self) -> joining.Lent | None:
+        connection = connections[self.using]
+        return lend_django(connection) if connection.in_atomic_block else None

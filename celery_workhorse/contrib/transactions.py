@@ -1,0 +1,59 @@
+"""``publish_on``: enqueueing in the application's own transaction."""
+
+import contextlib
+import sys
+import threading
+from collections.abc import Iterator
+
+from celery_workhorse.contrib.connections import lender_of
+from celery_workhorse.store import joining
+from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.upstream import transactions
+
+
+@contextlib.contextmanager
+def publish_on(connection: object) -> Iterator[None]:
+    """Write the tasks that are enqueued inside the block on ``connection``, so that they commit with it.
+
+    It takes a psycopg connection, a Django connection, or a SQLAlchemy session or connection, and neither
+    begins nor commits a transaction. With ``None``, tasks are enqueued at once, whatever block is around.
+    """
+    transactions.install()
+    block = _Block(None if connection is None else lender_of(connection))
+    token = joining.chosen_lender.set(block.lend)
+    try:
+        yield
+    finally:
+        block.open = False
+        joining.chosen_lender.reset(token)
+
+
+class _Block:
+    """A thread, a greenlet or an asyncio task can copy the context, and with it this block."""
+
+    def __init__(self, lender: joining.Lender | None) -> None:
+        self.open = True
+        self._lender = lender
+        self._outer = joining.chosen_lender.get()
+        self._owner = _running()
+
+    def lend(self) -> joining.Lent | None:
+        if not self.open:
+            outer = self._outer or joining.default_lender
+            return outer() if outer else None
+        if self._lender is None:
+            return None
+        if _running() != self._owner:
+            # Joining would race with the commit, and not joining would break the block's promise in silence.
+            raise ConfigurationError(
+                "This thread or greenlet has copied the context of another one's `publish_on` block. Open a "
+                "block here: `publish_on(connection)` to join a transaction, `publish_on(None)` not to."
+            )
+        return self._lender()
+
+
+def _running() -> object:
+    greenlet = sys.modules.get("greenlet")
+    current = greenlet.getcurrent() if greenlet else None
+    # A thread's first greenlet is the thread, also if the library is imported in the middle of a block.
+    return threading.current_thread() if current is None or current.parent is None else current

@@ -1,0 +1,121 @@
+"""Running statements in a transaction that the application has opened on a connection of its own."""
+
+import contextlib
+import dataclasses
+import weakref
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import psycopg
+from psycopg.adapt import Transformer
+
+from celery_workhorse.store.connection import Row, qualify
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import ConfigurationError
+
+# The start time tells servers apart where the system identifier does not: a standby and a restored
+# copy share that. None of this can fail, so a refusal leaves the transaction usable.
+_IDENTIFY = """
+SELECT date_part('epoch', pg_postmaster_start_time()), current_database()::text, current_user::text,
+       (SELECT has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'INSERT')
+        FROM pg_namespace n JOIN pg_class c ON c.relnamespace = n.oid
+        WHERE n.nspname = $1 AND c.relname = 'message')
+"""
+
+
+class _Identity(NamedTuple):
+    started_at: float
+    name: str
+    role: str
+    # None where the snapshot is older than the schema.
+    may_enqueue: bool | None
+
+    def is_at(self, other: "_Identity") -> bool:
+        return (self.started_at, self.name) == (other.started_at, other.name)
+
+
+@dataclasses.dataclass(frozen=True)
+class Lent:
+    """The caller's connection. ``guard`` lets its framework see a statement fail."""
+
+    connection: psycopg.Connection[Any]
+    guard: Callable[[], contextlib.AbstractContextManager[object]] = dataclasses.field(
+        default=contextlib.nullcontext, compare=False
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class Joined:
+    """Never repeats a statement, and raises the driver's own errors, which the caller's retry loop knows."""
+
+    lent: Lent
+    database: Database
+
+    def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]:
+        connection = self.lent.connection
+        # Not connection.cursor(): query logs and tracers hook in there, and would record the payload.
+        with self.lent.guard(), psycopg.RawCursor(connection) as cursor:
+            # Whether to prepare is left to the connection, whose owner knows if there is a pooler.
+            cursor.execute(qualify(sql, self.database.options.schema), params, binary=True)
+            if connection.pgconn.pipeline_status:
+                with connection.pipeline() as pipeline:
+                    pipeline.sync()
+            result = cursor.pgresult
+            if result is None or not result.ntuples:
+                return []
+            # Past the caller's own loaders and row factory.
+            values = Transformer()
+            values.set_pgresult(result)
+            return values.load_rows(0, result.ntuples, tuple)
+
+
+Lender = Callable[[], Lent | None]
+
+# Set by ``publish_on``.
+chosen_lender: ContextVar[Lender | None] = ContextVar("chosen_lender", default=None)
+
+# Asked outside any ``publish_on``. The Django app sets it.
+default_lender: Lender | None = None
+
+_identities: weakref.WeakKeyDictionary[Database, _Identity] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakKeyDictionary[psycopg.Connection[Any], set[Database]] = weakref.WeakKeyDictionary()
+
+
+def callers_connection() -> Lent | None:
+    lender = chosen_lender.get() or default_lender
+    return lender() if lender else None
+
+
+def callers_runner(database: Database, *, if_same: bool = False) -> Joined | None:
+    """Equal for the same connection. One to another database raises, or with ``if_same`` gives None."""
+    lent = callers_connection()
+    if lent is None:
+        return None
+    joined = Joined(lent, database)
+    if database in _checked.get(lent.connection, ()):
+        return joined
+    known = _identities.get(database) or _identify(database)
+    callers = _Identity(*joined.run(_IDENTIFY, database.options.schema)[0])
+    # The server may have restarted since it was last asked.
+    if not (callers.is_at(known) or callers.is_at(known := _identify(database))):
+        if if_same:
+            return None
+        where = "on the same server" if callers.started_at == known.started_at else "on another server"
+        raise ConfigurationError(
+            f'The transaction is in the database "{callers.name}", but the broker is "{known.name}" {where}, '
+            "so no task can be a part of it. Point both at one database, or enqueue outside the "
+            "transaction with `publish_on(None)`."
+        )
+    if callers.may_enqueue is False:
+        raise ConfigurationError(
+            f'The transaction\'s role "{callers.role}" may not enqueue. Grant it USAGE on the schema '
+            f'"{database.options.schema}", and SELECT, INSERT and UPDATE on its tables.'
+        )
+    _checked.setdefault(lent.connection, set()).add(database)
+    return joined
+
+
+def _identify(database: Database) -> _Identity:
+    identity = _identities[database] = _Identity(*database.run(_IDENTIFY, database.options.schema)[0])
+    return identity

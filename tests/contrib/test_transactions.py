@@ -1,0 +1,328 @@
+import asyncio
+import contextlib
+import contextvars
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import greenlet
+import psycopg
+import pytest
+import redis
+import sqlalchemy
+from celery import chord, group
+from kombu import Exchange, Queue
+from psycopg.adapt import Loader
+from psycopg.rows import dict_row
+from psycopg.types.string import StrDumper
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
+
+from celery_workhorse.contrib.transactions import publish_on
+from celery_workhorse.embedded import Server
+from celery_workhorse.store.errors import ConfigurationError
+from tests.contrib.tasks import MODULE
+from tests.support import libpq_url
+
+
+@pytest.fixture
+def app(site):
+    return site.app(MODULE)
+
+
+@pytest.fixture
+def echo(app):
+    return app.tasks["echo"]
+
+
+@pytest.fixture
+def connection(site):
+    with contextlib.closing(psycopg.connect(libpq_url(site.url))) as connection:
+        yield connection
+
+
+@pytest.fixture
+def engine(site):
+    engine = sqlalchemy.create_engine(site.url.replace("workhorse://", "postgresql+psycopg://"))
+    yield engine
+    engine.dispose()
+
+
+@pytest.fixture(params=["psycopg", "session", "scoped_session", "sqlalchemy_connection"])
+def caller(request, connection, engine):
+    """Something to enqueue on, and what opens a savepoint in it."""
+    if request.param == "psycopg":
+        yield connection, connection.transaction
+        return
+    makers = {
+        "session": lambda: Session(engine),
+        "scoped_session": lambda: scoped_session(sessionmaker(engine)),
+        "sqlalchemy_connection": engine.connect,
+    }
+    with contextlib.closing(makers[request.param]()) as made:
+        yield made, made.begin_nested
+
+
+def queued(site):
+    rows = site.query("SELECT task_id FROM workhorse.message WHERE task IS NOT NULL ORDER BY id")
+    return [task_id for (task_id,) in rows]
+
+
+def test_a_task_exists_only_once_its_transaction_commits(site, echo, caller):
+    connection, _ = caller
+    with publish_on(connection):
+        first = echo.delay(1)
+        assert queued(site) == []
+        connection.commit()
+        assert queued(site) == [first.id]
+
+        echo.delay(2)
+        connection.rollback()
+        third = echo.delay(3)
+        connection.commit()
+    assert queued(site) == [first.id, third.id]
+
+
+def test_a_savepoint_takes_back_only_its_own_tasks(site, echo, caller):
+    connection, savepoint = caller
+    with publish_on(connection):
+        before = echo.delay(1)
+        with contextlib.suppress(ZeroDivisionError), savepoint():
+            echo.delay(2)
+            raise ZeroDivisionError
+        with savepoint():
+            after = echo.delay(3)
+    connection.commit()
+    assert queued(site) == [before.id, after.id]
+
+
+def test_canvases_commit_and_roll_back_whole_and_a_worker_runs_them(site, app, connection):
+    site.worker(MODULE, "--pool=solo")
+    add, total = app.tasks["add"], app.tasks["total"]
+
+    def send():
+        return [
+            (add.s(1, 2) | add.s(3)).delay(),
+            group(add.s(n, n) for n in range(3)).delay(),
+            chord([add.s(n, n) for n in range(3)], total.s()).delay(),
+            app.send_task("add", (4, 5), countdown=0.1),
+        ]
+
+    with publish_on(connection):
+        send()
+        connection.rollback()
+        results = send()
+    assert add.delay(0, 0).get(timeout=30) == 0
+    assert site.count("result WHERE state IS NOT NULL") == 1
+    assert site.count("chord") == 0
+
+    connection.commit()
+    assert [result.get(timeout=30) for result in results] == [6, [0, 2, 4], 6, 9]
+    assert site.count("chord") == 1
+
+
+def test_a_chord_works_with_its_results_in_another_database(site, postgres, connection):
+    backend = postgres.create_database("results_apart")
+    site.worker(MODULE, "--pool=solo", result_backend=backend)
+    tasks = site.app(MODULE, result_backend=backend).tasks
+    with connection.transaction(), publish_on(connection):
+        result = chord([tasks["add"].s(1, 1), tasks["add"].s(2, 2)], tasks["total"].s()).delay()
+    assert result.get(timeout=30) == 6
+
+
+@pytest.mark.parametrize(("how", "outcome"), [("retry", "again"), ("replace", "replaced"), ("add", [0, 3])])
+def test_a_task_that_rolls_back_around_its_own_follow_up_still_ends(site, app, how, outcome):
+    site.worker(MODULE, "--pool=solo")
+    call = app.tasks["rolls_back"].s(how)
+    if how == "add":
+        call = chord([call, app.tasks["add"].s(1, 2)], app.tasks["echo"].s())
+    assert call.delay().get(timeout=30) == outcome
+
+
+def test_none_enqueues_at_once_inside_a_block(site, echo, connection):
+    with publish_on(connection):
+        with publish_on(None):
+            alert = echo.delay("alert")
+        echo.delay("joined")
+    connection.rollback()
+    assert queued(site) == [alert.id]
+
+
+def test_the_schema_and_the_queue_outlast_the_rollback_of_the_first_enqueue(site, echo, connection):
+    with publish_on(connection):
+        echo.delay()
+    connection.rollback()
+    assert site.count("queue WHERE name = 'celery'") == 1
+
+
+def test_an_old_snapshot_routes_by_the_bindings_of_today(site, connection):
+    topic = Exchange("orders", type="topic")
+    queues = [Queue("all", topic, "#"), Queue("paid", topic, "*.paid")]
+    echo = site.app(MODULE, task_queues=queues).tasks["echo"]
+    connection.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
+    connection.execute("SELECT 1")
+    route = {"exchange": "orders", "exchange_type": "topic", "declare": queues}
+    with publish_on(connection):
+        echo.apply_async(routing_key="order.paid", **route)
+        echo.apply_async(routing_key="order.sent", **route)
+    connection.commit()
+    assert site.query("SELECT queue FROM workhorse.message ORDER BY 1") == [("all",), ("all",), ("paid",)]
+    assert site.count("dead_letter") == 0
+
+
+def test_the_callers_row_factory_adapters_and_pipeline_change_nothing(site, echo):
+    class Garbling(Loader):
+        format = psycopg.pq.Format.BINARY
+
+        def load(self, data):
+            return "garbled"
+
+    url = libpq_url(site.url)
+    with psycopg.connect(url, row_factory=dict_row, cursor_factory=psycopg.ClientCursor) as connection:
+        connection.adapters.register_dumper(str, StrDumper)
+        for name in ("int4", "text", "float8", "bool"):
+            connection.adapters.register_loader(name, Garbling)
+        with publish_on(connection), connection.pipeline():
+            results = [echo.delay("100%"), *group(echo.s(1), echo.s(2).set(countdown=9)).delay().results]
+    assert queued(site) == [result.id for result in results]
+
+
+def test_another_schema_is_used(site, connection):
+    echo = site.app(MODULE, broker_transport_options={"schema": "Jobs"}).tasks["echo"]
+    with connection.transaction(), publish_on(connection):
+        result = echo.delay()
+    assert site.query('SELECT task_id FROM "Jobs".message') == [(result.id,)]
+
+
+def test_threads_keep_to_their_own_transactions(site, echo):
+    together = threading.Barrier(6)
+
+    def work(number):
+        with contextlib.closing(psycopg.connect(libpq_url(site.url))) as connection, publish_on(connection):
+            together.wait(30)
+            ids = [echo.delay(number).id for _ in range(5)]
+            together.wait(30)
+            connection.commit() if number % 2 else connection.rollback()
+        return ids if number % 2 else []
+
+    with ThreadPoolExecutor(6) as pool:
+        committed = [task_id for ids in pool.map(work, range(6)) for task_id in ids]
+    assert sorted(queued(site)) == sorted(committed)
+
+
+def test_gevent_greenlets_keep_to_their_own_transactions(site):
+    script = """
+from gevent import monkey; monkey.patch_all()
+import gevent, psycopg
+from celery_workhorse.contrib.transactions import publish_on
+from tests.support import libpq_url
+from tests.support.app import app
+
+def work(number):
+    with psycopg.connect(libpq_url(app.conf.broker_url)) as connection, publish_on(connection):
+        for step in range(3):
+            app.send_task("echo", task_id=f"{number}-{step}")
+            gevent.sleep(0)
+        connection.commit() if number % 2 else connection.rollback()
+
+gevent.joinall([gevent.spawn(work, number) for number in range(10)], raise_error=True)
+"""
+    site.python(MODULE, script)
+    assert sorted(queued(site)) == [f"{number}-{step}" for number in (1, 3, 5, 7, 9) for step in range(3)]
+
+
+def in_thread(context, action):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(context.run, action).result()
+
+
+def in_greenlet(context, action):
+    return greenlet.greenlet(context.run).switch(action)
+
+
+@pytest.mark.parametrize("elsewhere", [in_thread, in_greenlet])
+def test_a_copied_context_is_refused_while_the_block_is_open_and_free_after(
+    site, echo, connection, elsewhere
+):
+    with publish_on(connection):
+        context = contextvars.copy_context()
+        with pytest.raises(ConfigurationError, match="copied the context"):
+            elsewhere(context, echo.delay)
+        unrelated = elsewhere(contextvars.Context(), echo.delay)
+    late = elsewhere(context, echo.delay)
+    assert queued(site) == [unrelated.id, late.id]
+
+
+def test_another_database_is_refused_and_its_transaction_stays_usable(site, postgres, echo):
+    with psycopg.connect(libpq_url(postgres.url())) as other, publish_on(other):
+        with pytest.raises(ConfigurationError, match=r'database "postgres", but the broker is "test\d+"'):
+            echo.delay()
+        assert other.execute("SELECT 1").fetchone() == (1,)
+    assert queued(site) == []
+
+
+def test_a_namesake_on_another_server_is_refused_but_a_restarted_server_is_not(site, connection):
+    with Server(settings={"fsync": "off"}) as server:
+        url = server.create_database(connection.info.dbname)
+        echo = site.app(MODULE, broker_url=url, result_backend=url).tasks["echo"]
+        with publish_on(connection), pytest.raises(ConfigurationError, match="on another server"):
+            echo.delay()
+
+        server.stop()
+        server.start()
+        with psycopg.connect(libpq_url(url)) as own, publish_on(own):
+            result = echo.delay()
+            assert own.execute("SELECT task_id FROM workhorse.message").fetchall() == [(result.id,)]
+
+
+def test_a_role_without_rights_is_told_what_to_grant_and_that_is_enough(site, app, connection):
+    echo = app.tasks["echo"]
+    site.query("CREATE ROLE web")
+    connection.execute("SET ROLE web")
+    with publish_on(connection):
+        with pytest.raises(ConfigurationError, match='role "web" may not enqueue'):
+            echo.delay()
+        connection.commit()
+        site.query("GRANT USAGE ON SCHEMA workhorse TO web")
+        site.query("GRANT SELECT, INSERT, UPDATE ON ALL TABLES IN SCHEMA workhorse TO web")
+        chord([echo.s(1), echo.s(2)], echo.s()).delay()
+    connection.commit()
+    assert len(queued(site)) == 2
+
+
+@pytest.mark.parametrize("protocol", [1, 2])
+def test_redis_is_refused_rather_than_published_to(site, redis_url, connection, protocol):
+    app = site.app(MODULE, broker_url=redis_url, result_backend=None, task_protocol=protocol)
+    echo = app.tasks["echo"]
+    with redis.Redis.from_url(redis_url) as client:
+        for send in (echo.delay, group(echo.s(), echo.s()).delay, lambda: app.send_task("elsewhere")):
+            with publish_on(connection), pytest.raises(ConfigurationError, match="The broker is redis"):
+                send()
+        assert client.llen("celery") == 0
+        echo.delay()
+        assert client.llen("celery") == 1
+
+
+def test_other_drivers_are_refused_by_name(site, echo, engine):
+    sqlite = sqlalchemy.create_engine("sqlite://")
+    asynchronous = asyncio.run(psycopg.AsyncConnection.connect(libpq_url(site.url)))
+    with sqlite.connect() as connection, Session(sqlite) as session:
+        for given, named in [
+            (connection, r"sqlite\+pysqlite"),
+            (session, r"sqlite\+pysqlite"),
+            (connection.connection.driver_connection, "sqlite3.Connection"),
+            (engine, "Engine"),
+            (asynchronous, "psycopg.AsyncConnection"),
+        ]:
+            with pytest.raises(ConfigurationError, match=named), publish_on(given):
+                echo.delay()
+    asyncio.run(asynchronous.close())
+    sqlite.dispose()
+    assert queued(site) == []
+
+
+def test_a_lost_connection_raises_and_nothing_is_published_around_it(site, echo, connection):
+    with publish_on(connection):
+        echo.delay()
+        site.query("SELECT pg_terminate_backend(%s, 30000)", connection.info.backend_pid)
+        with pytest.raises(psycopg.OperationalError):
+            echo.delay()
+    assert queued(site) == []
