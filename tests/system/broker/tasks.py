@@ -1,5 +1,6 @@
 """The tasks of the broker's whole-system tests. They leave traces in the folder named by a setting."""
 
+import ctypes
 import os
 import signal
 import time
@@ -52,6 +53,21 @@ def register(app):
         wait_until((folder / f"{name}.open").exists, 120)
         return name
 
+    @app.task(name="gated_by_run")
+    def gated_by_run(name):
+        """Its first run waits for the gate ``name1``, its second for ``name2``."""
+        earlier = folder / f"{name}.runs"
+        number = earlier.read_text().count("\n") + 1 if earlier.exists() else 1
+        trace(name)
+        wait_until((folder / f"{name}{number}.open").exists, 120)
+
+    @app.task(name="block")
+    def block(name, seconds):
+        """Sleeps in C, where neither gevent nor eventlet can switch."""
+        trace(name)
+        while seconds := ctypes.CDLL(None).sleep(seconds):
+            pass
+
     @app.task(name="nap")
     def nap(name, seconds):
         trace(name)
@@ -87,6 +103,12 @@ def register(app):
     @app.task(name="kill_worker")
     def kill_worker(name):
         trace(name)
+        os.killpg(0, signal.SIGKILL)
+
+    @app.task(name="kill_worker_acked_early", acks_late=False)
+    def kill_worker_acked_early(name, after_seconds):
+        trace(name)
+        time.sleep(after_seconds)
         os.killpg(0, signal.SIGKILL)
 
     @app.task(name="progress", bind=True)

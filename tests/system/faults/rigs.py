@@ -1,0 +1,117 @@
+"""What stands between a worker and PostgreSQL, and what can be done to either."""
+
+import contextlib
+import os
+import pwd
+import select
+import shutil
+import socket
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+from tests.support import accepts, free_port, wait_until
+
+
+def socket_of(server):
+    return str(server.folder / f".s.PGSQL.{server.settings['port']}")
+
+
+def drop_connections(site):
+    """Ends every other session of the site's database, and returns their number."""
+    return len(
+        site.query(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
+            "WHERE datname = current_database() AND backend_type = 'client backend' "
+            "AND pid <> pg_backend_pid()"
+        )
+    )
+
+
+class Proxy:
+    """Forwards a loopback port to a server. It can fall silent with its sockets open, as a network does."""
+
+    def __init__(self, server):
+        self._target = socket_of(server)
+        self._listener = socket.create_server(("127.0.0.1", 0), backlog=128)
+        self.port = self._listener.getsockname()[1]
+        self._peers = {}
+        self._silenced = []
+        self._silent = self._closing = False
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._forward)
+        self._thread.start()
+
+    def url(self, database):
+        return f"workhorse://postgres@127.0.0.1:{self.port}/{database}?sslmode=disable"
+
+    def fall_silent(self):
+        """No connection that exists now, or is made before ``resume``, ever carries another byte."""
+        with self._lock:
+            self._silent = True
+            self._silenced += self._peers
+            self._peers = {}
+
+    def resume(self):
+        self._silent = False
+
+    def close(self):
+        self._closing = True
+        self._thread.join()
+        for end in (self._listener, *self._peers, *self._silenced):
+            end.close()
+
+    def _forward(self):
+        while not self._closing:
+            readable, _, _ = select.select([self._listener, *self._peers.copy()], [], [], 0.05)
+            with self._lock:
+                for end in readable:
+                    if end is self._listener:
+                        self._accept()
+                    elif end in self._peers:
+                        self._relay(end)
+
+    def _accept(self):
+        client, _ = self._listener.accept()
+        if self._silent:
+            self._silenced.append(client)
+            return
+        server = socket.socket(socket.AF_UNIX)
+        server.connect(self._target)
+        self._peers.update({client: server, server: client})
+
+    def _relay(self, end):
+        with contextlib.suppress(OSError):
+            if data := end.recv(65536):
+                self._peers[end].sendall(data)
+                return
+        for side in (end, self._peers.pop(end)):
+            self._peers.pop(side, None)
+            side.close()
+
+
+@contextlib.contextmanager
+def pgbouncer(server, database, pool_size):
+    """Yields the URL of the database behind PgBouncer in transaction mode."""
+    program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
+    assert program, "This test needs PgBouncer: apt-get install pgbouncer"
+    port = free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        settings = Path(folder, "pgbouncer.ini")
+        settings.write_text(
+            f"[databases]\n{database} = host={server.folder} port={server.settings['port']} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
+            f"auth_type = any\npool_mode = transaction\ndefault_pool_size = {pool_size}\n"
+        )
+        # Like PostgreSQL, it refuses to run as root.
+        user = pwd.getpwnam("nobody").pw_uid if os.geteuid() == 0 else None
+        if user:
+            for path in (folder, settings):
+                os.chown(path, user, -1)
+        with subprocess.Popen([program, "-q", settings], user=user, cwd=folder) as process:
+            try:
+                wait_until(lambda: accepts(port), what="PgBouncer")
+                yield f"workhorse://postgres@127.0.0.1:{port}/{database}"
+            finally:
+                process.kill()
