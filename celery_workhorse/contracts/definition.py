@@ -4,12 +4,14 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
+from celery_workhorse.contracts import sources
 from celery_workhorse.contracts.binding import Payload, are_parameters
-from celery_workhorse.contracts.errors import MAX_BYTES, ContractDefinitionError, VersionName
+from celery_workhorse.contracts.errors import MAX_BYTES, ContractDefinitionError, Kind, VersionName
 from celery_workhorse.contracts.label import NAME_RULE, version_name
 from celery_workhorse.contracts.profile import same_meaning
-from celery_workhorse.contracts.schema import Schema, SchemaSource
+from celery_workhorse.contracts.schema import Schema
 from celery_workhorse.contracts.sensitive import Keys, key_problem
+from celery_workhorse.contracts.sources import SchemaSource
 
 T = TypeVar("T")
 
@@ -44,8 +46,8 @@ class Version:
         if name is None or version_name(name) != name:
             raise ContractDefinitionError(f"{name!r} cannot name a version: {NAME_RULE}.")
         self.name = name
-        self.payload = self._schema("payload", payload)
-        self.result = self._schema("result", result)
+        self.payload, payload_secrets = self._schema("payload", payload)
+        self.result, result_secrets = self._schema("result", result)
         for schema in self.payload.top_level():
             if "object" not in schema.get("type", "object"):
                 raise self._error("a payload is the call's arguments by name, so its type must be object.")
@@ -59,8 +61,12 @@ class Version:
         if parameters is not None and not are_parameters(parameters):
             raise self._error("parameters must be a list of different names; only the last may start with *.")
         self.parameters = None if parameters is None else tuple(parameters)
-        self.sensitive_payload_keys = self._keys("sensitive_payload_keys", sensitive_payload_keys)
-        self.sensitive_result_keys = self._keys("sensitive_result_keys", sensitive_result_keys)
+        self.sensitive_payload_keys = (
+            self._keys("sensitive_payload_keys", sensitive_payload_keys) | payload_secrets
+        )
+        self.sensitive_result_keys = (
+            self._keys("sensitive_result_keys", sensitive_result_keys) | result_secrets
+        )
         self.max_payload_bytes = self._limit("max_payload_bytes", max_payload_bytes)
         self.max_result_bytes = self._limit("max_result_bytes", max_result_bytes)
 
@@ -70,9 +76,10 @@ class Version:
     def _error(self, reason: str) -> ContractDefinitionError:
         return ContractDefinitionError(f"Version {self.name}: {reason}")
 
-    def _schema(self, kind: str, source: SchemaSource) -> Schema:
+    def _schema(self, kind: Kind, source: SchemaSource) -> tuple[Schema, Keys]:
         try:
-            return Schema.of(source)
+            document, secrets = sources.resolve(source, kind)
+            return Schema.of(document), secrets
         except ContractDefinitionError as error:
             raise self._error(f"the {kind} schema is refused {error}") from None
 

@@ -10,8 +10,6 @@ from celery_workhorse.contracts import profile
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.view import NotJSON, TooLarge, json_view
 
-SchemaSource = Mapping[str, Any] | bool
-
 
 class Violation(NamedTuple):
     """Made only of what the schema says: a validator's own message quotes the value."""
@@ -38,10 +36,12 @@ class Schema:
         return Schema, (self.document,)
 
     @classmethod
-    def of(cls, source: SchemaSource) -> "Schema":
-        """The one place where what a user gives as ``payload=`` or ``result=`` becomes a schema."""
+    def of(cls, source: object) -> "Schema":
+        """From a document that nothing has checked yet."""
         if not isinstance(source, Mapping | bool):
-            raise ContractDefinitionError(f"at its root: it must be a dict, not {type(source).__name__}.")
+            raise ContractDefinitionError(
+                f"at its root: it must be a dict, a type or a file's path, not {type(source).__name__}."
+            )
         try:
             document, _ = json_view(source)
         except NotJSON as error:

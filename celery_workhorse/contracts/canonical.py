@@ -1,0 +1,148 @@
+"""One spelling for a generated schema.
+
+A stored version never changes, but pydantic's output does: between its releases, and when a class is
+renamed or the members of a union change places. None of that may read as a change of the contract.
+"""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from celery_workhorse.contracts import profile
+from celery_workhorse.contracts.sensitive import Keys
+
+SECRET = {"format": "password", "writeOnly": True}
+
+_DEFINITIONS = "#/$defs/"
+_ONE = ("additionalProperties", "contains", "else", "if", "items", "not", "propertyNames", "then")
+_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
+_MAPS = ("patternProperties", "properties")
+# Whatever else a type adds is meant for other readers, such as OpenAPI tools.
+_PLAIN = {
+    *("const", "dependentRequired", "description", "enum", "exclusiveMaximum", "exclusiveMinimum", "format"),
+    *("maximum", "maxItems", "maxLength", "maxProperties", "minimum", "minItems", "minLength"),
+    *("minProperties", "multipleOf", "pattern", "required", "type", "uniqueItems", "writeOnly"),
+}
+
+
+def form(generated: dict[str, Any]) -> dict[str, Any]:
+    """Definitions are written out in place, except recursive ones, which get numbers for names."""
+    definitions = generated.get("$defs", {})
+    recursive = {name for name in definitions if name in _reached(definitions[name], definitions)}
+    numbers: dict[str, int] = {}
+
+    def visit(schema: Any) -> Any:
+        if not isinstance(schema, dict):
+            return schema
+        if len(schema.get("allOf", ())) == 1:
+            schema = {**schema["allOf"][0], **{k: v for k, v in schema.items() if k != "allOf"}}
+        name = schema.get("$ref", "").removeprefix(_DEFINITIONS)
+        if name in definitions and name not in recursive:
+            return visit({**definitions[name], **{k: v for k, v in schema.items() if k != "$ref"}})
+        kept = {keyword: value for keyword, value in schema.items() if keyword in _PLAIN}
+        if name in recursive:
+            kept["$ref"] = f"{_DEFINITIONS}{numbers.setdefault(name, len(numbers))}"
+        elif name:
+            # The profile refuses it, and says why.
+            kept["$ref"] = schema["$ref"]
+        kept.update({keyword: visit(schema[keyword]) for keyword in _ONE if keyword in schema})
+        kept.update({keyword: list(map(visit, schema[keyword])) for keyword in _LISTS if keyword in schema})
+        for keyword in _MAPS:
+            if keyword in schema:
+                visited = {key: visit(schema[keyword][key]) for key in sorted(schema[keyword])}
+                kept[keyword] = {key: visited[key] for key in schema[keyword]}
+        return _simplified(kept)
+
+    document: dict[str, Any] = visit(generated)
+    written: dict[str, Any] = {}
+    while len(written) < len(numbers):
+        written[str(len(written))] = visit(definitions[list(numbers)[len(written)]])
+    return {**document, "$defs": written} if written else document
+
+
+def _simplified(schema: dict[str, Any]) -> dict[str, Any]:
+    if "const" in schema:
+        schema["enum"] = [schema.pop("const")]
+    if "enum" in schema:
+        schema.pop("type", None)
+    for keyword in ("items", "propertyNames", "additionalProperties"):
+        if keyword in schema and _allows_anything(schema[keyword]):
+            # Beside properties it says that a model welcomes other keys, which a downgrade looks at.
+            if keyword == "additionalProperties" and "properties" in schema:
+                schema[keyword] = True
+            else:
+                del schema[keyword]
+    # Only later releases describe the keys of a dict, and a key is a string whatever its type.
+    if not _is_secret(schema.get("propertyNames")):
+        schema.pop("propertyNames", None)
+    if "anyOf" in schema:
+        members = [
+            member
+            for outer in schema["anyOf"]
+            for member in (outer["anyOf"] if list(outer) == ["anyOf"] else [outer])
+        ]
+        schema["anyOf"] = sorted(members, key=lambda one: json.dumps(profile.essence(one), sort_keys=True))
+    return schema
+
+
+def _allows_anything(schema: Any) -> bool:
+    return profile.essence(schema) is True and not _is_secret(schema)
+
+
+def _is_secret(schema: Any) -> bool:
+    return isinstance(schema, dict) and SECRET.items() <= schema.items()
+
+
+def _nodes(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _nodes(item)
+
+
+def _reached(schema: Any, definitions: dict[str, Any]) -> set[str]:
+    found: set[str] = set()
+    waiting = [schema]
+    while waiting:
+        for node in _nodes(waiting.pop()):
+            name = str(node.get("$ref")).removeprefix(_DEFINITIONS)
+            if name in definitions and name not in found:
+                found.add(name)
+                waiting.append(definitions[name])
+    return found
+
+
+def secret_keys(document: dict[str, Any]) -> Keys:
+    """Where a canonical schema has a secret. An empty key stands for the value as a whole."""
+    definitions = document.get("$defs", {})
+
+    def holds_secret(schema: Any) -> bool:
+        reached = [definitions[name] for name in _reached(schema, definitions)]
+        return any(map(_is_secret, _nodes([schema, *reached])))
+
+    def visit(schema: Any, path: profile.Path, entered: frozenset[str]) -> Iterator[profile.Path]:
+        if not isinstance(schema, dict):
+            return
+        name = schema.get("$ref", "").removeprefix(_DEFINITIONS)
+        # No finite list of keys follows a type into itself, so that branch is hidden whole.
+        if _is_secret(schema) or "propertyNames" in schema or (name in entered and holds_secret(schema)):
+            yield path
+            return
+        if name in definitions and name not in entered:
+            yield from visit(definitions[name], path, entered | {name})
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            for member in schema.get(keyword, ()):
+                yield from visit(member, path, entered)
+        any_key = (schema.get("items"), schema.get("additionalProperties"))
+        for step, child in (
+            *schema.get("properties", {}).items(),
+            *enumerate(schema.get("prefixItems", ())),
+            *(("*", child) for child in (*any_key, *schema.get("patternProperties", {}).values())),
+        ):
+            yield from visit(child, (*path, str(step)), entered)
+
+    return frozenset(
+        path[0] if len(path) == 1 and path[0].isidentifier() else profile.pointer(path)
+        for path in visit(document, (), frozenset())
+    )
