@@ -1,0 +1,1 @@
+"""``tox -e bench``. docs/performance.md has the method and the figures."""

@@ -1,0 +1,39 @@
+import argparse
+import os
+import platform
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+from benchmarks import endurance, peers, scale, servers
+
+PARTS = {
+    "peers": peers.compare,
+    "backlog": scale.backlog,
+    "size": scale.size,
+    "crowd": scale.crowd,
+    "snapshot": endurance.snapshot,
+    "expiry": endurance.expiry,
+    "idle": endurance.idle,
+    "steady": endurance.steady,
+}
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="tox -e bench --", description="Prints Markdown tables.")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--minutes", type=int, default=10, help="of the steady run")
+    parser.add_argument("--plot", type=Path, help="where to save a picture of the peers")
+    options = parser.parse_args()
+    print(f"{os.cpu_count()} cores, Python {platform.python_version()}, Celery {version('celery')}\n")
+    for part in options.only:
+        # A new server each time, so that no part pays for vacuuming after another.
+        with tempfile.TemporaryDirectory() as folder, servers.Postgres() as postgres:
+            print(
+                f"## {part} (PostgreSQL {(postgres.folder / 'PG_VERSION').read_text().strip()})\n", flush=True
+            )
+            PARTS[part](postgres, Path(folder), options)
+
+
+main()

@@ -1,0 +1,105 @@
+"""What a producer process measures. Each function returns one number."""
+
+import contextlib
+import os
+import statistics
+import time
+
+from celery import chord, group
+
+from benchmarks.tasks import ARGUMENTS, STAMP
+from tests.support.app import app
+
+# Nobody consumes this queue.
+_PARKED = "parked"
+
+
+def _seconds(action):
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def _median_ms(action, times):
+    action()
+    return 1000 * statistics.median(_seconds(action) for _ in range(times))
+
+
+def _purge_parked():
+    with app.connection_for_write() as connection:
+        connection.default_channel.queue_purge(_PARKED)
+
+
+def delay_rate(count, name="work"):
+    task = app.tasks[name]
+    # The first call connects and declares.
+    task.delay(**ARGUMENTS)
+
+    def publish():
+        for _ in range(count - 1):
+            task.delay(**ARGUMENTS)
+
+    seconds = _seconds(publish)
+    with app.producer_or_acquire() as producer:
+        getattr(producer.channel, "save", lambda: None)()
+    return (count - 1) / seconds
+
+
+def round_trip_ms(times):
+    return _median_ms(lambda: app.tasks["stored"].delay(**ARGUMENTS).get(timeout=60), times)
+
+
+def payload_ms(size, times):
+    payload = os.urandom(size // 2).hex()
+    return _median_ms(lambda: app.tasks["length"].delay(payload).get(timeout=60), times)
+
+
+def chord_ms(size, times):
+    def run(size):
+        members = [app.tasks["stored"].s(**ARGUMENTS) for _ in range(size)]
+        assert chord(members, app.tasks["length"].s()).delay().get(timeout=100) == size
+
+    run(4)
+    return 1000 * statistics.median(_seconds(lambda: run(size)) for _ in range(times))
+
+
+def group_rate(size, times):
+    def publish():
+        group([app.tasks["work"].s(**ARGUMENTS) for _ in range(size)]).apply_async(queue=_PARKED)
+
+    milliseconds = _median_ms(publish, times)
+    _purge_parked()
+    return 1000 * size / milliseconds
+
+
+def batch_rate(size, times):
+    def publish():
+        with app.producer_or_acquire() as producer, producer.batch():
+            for _ in range(size):
+                app.tasks["work"].apply_async(kwargs=ARGUMENTS, producer=producer, queue=_PARKED)
+
+    milliseconds = _median_ms(publish, times)
+    _purge_parked()
+    return 1000 * size / milliseconds
+
+
+def crowd_rate(producers, seconds):
+    """Many processes publish at once."""
+    task, (reader, writer) = app.tasks["work"], os.pipe()
+    start = time.monotonic() + 2
+    for _ in range(producers):
+        if os.fork() == 0:
+            task.delay(**ARGUMENTS)
+            time.sleep(max(0, start - time.monotonic()))
+            count = 0
+            while time.monotonic() < start + seconds:
+                task.delay(**ARGUMENTS)
+                count += 1
+            os.write(writer, STAMP.pack(count))
+            os._exit(0)
+    with contextlib.suppress(ChildProcessError):
+        while os.wait():
+            pass
+    counts = [count for (count,) in STAMP.iter_unpack(os.read(reader, producers * STAMP.size))]
+    assert len(counts) == producers
+    return sum(counts) / seconds

@@ -1,0 +1,102 @@
+"""The same work on each broker, in turns."""
+
+import contextlib
+
+from benchmarks import servers
+from benchmarks.report import Samples, print_ratios
+from benchmarks.rig import Rig
+
+OURS, CONTRACT, FLOOR = "workhorse", "workhorse, contract", "No broker"
+REDIS, DURABLE_REDIS, RABBITMQ, PGMQ = "Redis", "Redis, fsync always", "RabbitMQ", "PGMQ"
+
+DELAY, DRAIN, STORING = "`delay()`/s", "drain/s", "drain/s, results stored"
+TRIP, CHORD, GROUP, BATCH = (
+    "`delay().get()`, ms",
+    "chord of 200, ms",
+    "group of 1,000, tasks/s",
+    "`Producer.batch`, tasks/s",
+)
+
+_TASKS = 3000
+
+_PANELS = {
+    DRAIN: "Tasks drained a second (more is better)",
+    DELAY: "delay() calls a second (more is better)",
+    TRIP: "delay().get(), in ms (less is better)",
+    CHORD: "A chord of 200, in ms (less is better)",
+}
+
+
+def _rigs(stack, postgres, folder):
+    def started(server):
+        return stack.enter_context(server)
+
+    durable = ("--appendonly", "yes", "--appendfsync", "always")
+    no_backend = {"result_backend": None, "worker_enable_remote_control": False}
+    rigs = {
+        OURS: Rig(folder, postgres.create_database("plain")),
+        CONTRACT: Rig(folder, postgres.create_database("contract"), bench_release=1),
+        REDIS: Rig(folder, started(servers.redis(folder))),
+        DURABLE_REDIS: Rig(folder, started(servers.redis(folder, *durable))),
+        RABBITMQ: Rig(folder, started(servers.rabbitmq(folder)), result_backend="rpc://"),
+        PGMQ: Rig(
+            folder, servers.pgmq(postgres), broker_transport_options={"init_extension": False}, **no_backend
+        ),
+        FLOOR: Rig(
+            folder,
+            "localhost",
+            broker_transport="benchmarks.floor:Transport",
+            broker_transport_options={"file": str(folder / "floor")},
+            **no_backend,
+        ),
+    }
+    return {name: started(contextlib.closing(rig)) for name, rig in rigs.items()}
+
+
+def _turn(samples, name, rig):
+    samples.add(DELAY, name, rig.measure("delay_rate", _TASKS))
+    with rig.working():
+        samples.add(DRAIN, name, rig.drain_rate(_TASKS))
+        if name in (OURS, REDIS, DURABLE_REDIS, RABBITMQ):
+            samples.add(TRIP, name, rig.measure("round_trip_ms", 300))
+        if name in (OURS, REDIS, DURABLE_REDIS):
+            samples.add(CHORD, name, rig.measure("chord_ms", 200, 3))
+    if name in (OURS, REDIS, DURABLE_REDIS):
+        rig.measure("delay_rate", _TASKS, "stored")
+        with rig.working():
+            samples.add(STORING, name, rig.drain_rate(_TASKS))
+    if name in (OURS, REDIS):
+        samples.add(GROUP, name, rig.measure("group_rate", 1000, 3))
+        samples.add(BATCH, name, rig.measure("batch_rate", 1000, 3))
+
+
+def compare(postgres, folder, options):
+    samples = Samples()
+    with contextlib.ExitStack() as stack:
+        rigs = _rigs(stack, postgres, folder)
+        for number in range(options.rounds):
+            # Back and forth, so that no peer always follows the same one.
+            for name in list(rigs)[:: -1 if number % 2 else 1]:
+                _turn(samples, name, rigs[name])
+    samples.print_medians()
+    ratio = samples.ratio
+    print_ratios(
+        [
+            ("drain, to Redis", ratio(DRAIN, OURS, REDIS), (">=", 2)),
+            ("drain, to RabbitMQ", ratio(DRAIN, OURS, RABBITMQ), (">=", 1.1)),
+            ("drain, to PGMQ", ratio(DRAIN, OURS, PGMQ), (">=", 3)),
+            ("drain with results stored, to Redis", ratio(STORING, OURS, REDIS), None),
+            ("`delay()`, to Redis with fsync always", ratio(DELAY, OURS, DURABLE_REDIS), (">=", 1.2)),
+            ("`delay()`, to PGMQ", ratio(DELAY, OURS, PGMQ), (">=", 3)),
+            ("`delay()`, to Redis", ratio(DELAY, OURS, REDIS), None),
+            ("`delay()`, to RabbitMQ", ratio(DELAY, OURS, RABBITMQ), None),
+            ("round trip's time, to Redis", ratio(TRIP, OURS, REDIS), ("<=", 1.1)),
+            ("chord's time, to Redis", ratio(CHORD, OURS, REDIS), ("<=", 1.0)),
+            ("group, to the group on Redis", ratio(GROUP, OURS, REDIS), (">=", 1.3)),
+            ("`Producer.batch`, to the group on Redis", ratio(BATCH, OURS, REDIS, GROUP), (">=", 1.3)),
+            ("`delay()` with a contract, to without", ratio(DELAY, CONTRACT, OURS), (">=", 0.9)),
+            ("drain with a contract, to without", ratio(DRAIN, CONTRACT, OURS), (">=", 0.9)),
+        ]
+    )
+    if options.plot:
+        samples.plot(options.plot, _PANELS, OURS)

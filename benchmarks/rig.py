@@ -1,0 +1,67 @@
+"""One peer's producer and worker, each in a fresh process."""
+
+import contextlib
+import io
+import json
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.tasks import MODULE, STAMP
+from tests.support.site import Site
+
+# Off for all, since not every peer can do them.
+_QUIET = ("--without-gossip", "--without-heartbeat", "--loglevel=WARNING")
+
+
+class Rig(Site):
+    def __init__(self, folder, url, **settings):
+        super().__init__(url, Path(tempfile.mkdtemp(dir=folder)), task_acks_late=True, **settings)
+        self._stamps = self.folder / "stamps"
+
+    def measure(self, name, *arguments):
+        """Call a function of ``client`` in a producer process."""
+        script = f"from benchmarks import client; print(client.{name}(*{arguments!r}))"
+        return json.loads(self.python(MODULE, script).stdout.splitlines()[-1])
+
+    @contextlib.contextmanager
+    def working(self):
+        self.forget_starts()
+        release = 2 if self.settings.get("bench_release") else None
+        worker = self.worker(MODULE, *_QUIET, bench_release=release)
+        try:
+            yield worker
+            if "ERROR" in worker.log or not worker.alive:
+                raise SystemExit(f"The worker failed:\n{worker.log[-3000:]}")
+            worker.stop()
+        finally:
+            worker.kill()
+
+    def forget_starts(self):
+        self._stamps.write_bytes(b"")
+
+    @property
+    def started(self):
+        return self._stamps.stat().st_size // STAMP.size
+
+    def starts(self, count=0, seconds=300):
+        """When each task began, once ``count`` of them have."""
+        deadline = time.monotonic() + seconds
+        while self.started < count:
+            if time.monotonic() > deadline:
+                raise SystemExit(
+                    f"Only {self.started} of {count} tasks ran:\n{self.processes[-1].log[-3000:]}"
+                )
+            time.sleep(0.1)
+        return sorted(moment for (moment,) in STAMP.iter_unpack(self._stamps.read_bytes()))
+
+    def drain_rate(self, count):
+        return rate(self.starts(count)[:count])
+
+    def close(self):
+        with contextlib.redirect_stdout(io.StringIO()):
+            super().close()
+
+
+def rate(moments):
+    return (len(moments) - 1) / (moments[-1] - moments[0])

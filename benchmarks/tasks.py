@@ -1,0 +1,63 @@
+"""The tasks that every peer runs."""
+
+import os
+import struct
+import time
+
+MODULE = __name__
+
+STAMP = struct.Struct("d")
+
+# Eight fields, and about 300 bytes as JSON.
+ARGUMENTS = {
+    "order_id": 123456,
+    "customer": "customer-0000000042",
+    "email": "someone@example.com",
+    "amount": 19.99,
+    "currency": "EUR",
+    "express": False,
+    "note": "n" * 90,
+    "token": "t" * 40,
+}
+
+_TYPES = {int: "integer", str: "string", float: "number", bool: "boolean"}
+_PAYLOAD = {
+    "type": "object",
+    "properties": {name: {"type": _TYPES[type(value)]} for name, value in ARGUMENTS.items()},
+    "required": list(ARGUMENTS),
+    "additionalProperties": False,
+}
+_RESULT = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}
+
+
+def _contract_options(release):
+    """Producers run release 1 and workers release 2, so every message is migrated."""
+    if not release:
+        return {}
+    # Imported here, so that the other peers run without any of this package's hooks.
+    from celery_workhorse import Contract, ContractTask, Version
+
+    shared = {"payload": _PAYLOAD, "result": _RESULT, "sensitive_payload_keys": ["token"]}
+    versions = [
+        Version(1, **shared),
+        Version(2, migrate=lambda payload: {**payload, "currency": payload["currency"].lower()}, **shared),
+    ]
+    return {"base": ContractTask, "contract": Contract(*versions[:release])}
+
+
+def register(app):
+    stamps = os.open(f"{app.conf.test_folder}/stamps", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+
+    @app.task(name="work", ignore_result=True, **_contract_options(app.conf.get("bench_release")))
+    def work(order_id, customer, email, amount, currency, express, note, token):
+        os.write(stamps, STAMP.pack(time.monotonic()))
+        return {"ok": True}
+
+    @app.task(name="stored")
+    def stored(**arguments):
+        os.write(stamps, STAMP.pack(time.monotonic()))
+        return {"ok": True}
+
+    @app.task(name="length")
+    def length(value):
+        return len(value)
