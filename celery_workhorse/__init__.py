@@ -1,1 +1,59 @@
 """Versioned task contracts, a PostgreSQL broker and a PostgreSQL result backend for Celery."""
+
+# Kombu imports this package while it is itself being imported, so nothing may load before it is asked for.
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from celery_workhorse.contracts.definition import Contract, Version, unchanged
+    from celery_workhorse.contracts.errors import (
+        ContractConflictError,
+        ContractDefinitionError,
+        ContractUnavailableError,
+        ContractValidationError,
+        MigrationError,
+        RedactedTaskError,
+        SizeLimitError,
+        WorkhorseError,
+    )
+    from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, SchemaError
+    from celery_workhorse.task import ContractTask, sync_contracts
+
+__all__ = [
+    "ConfigurationError",
+    "ConnectionLost",
+    "Contract",
+    "ContractConflictError",
+    "ContractDefinitionError",
+    "ContractTask",
+    "ContractUnavailableError",
+    "ContractValidationError",
+    "MigrationError",
+    "RedactedTaskError",
+    "SchemaError",
+    "SizeLimitError",
+    "Version",
+    "WorkhorseError",
+    "sync_contracts",
+    "unchanged",
+]
+
+# Searched in this order, the cheapest to import first.
+_HOMES = ("contracts.errors", "store.errors", "contracts.definition", "task")
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        if name == "Contract":
+            # Its hooks must be in place to notice a contract on a task that is no ContractTask.
+            importlib.import_module(f"{__name__}.task")
+        for home in _HOMES:
+            module = importlib.import_module(f"{__name__}.{home}")
+            if hasattr(module, name):
+                return globals().setdefault(name, getattr(module, name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

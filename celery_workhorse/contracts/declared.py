@@ -204,7 +204,7 @@ class DeclaredContract(KnownContract):
         return None
 
     def accept(self, call: Call, supplied: int = 0) -> Accepted:
-        """Validate and migrate a copy of the call. Its first ``supplied`` arguments are no part of the payload."""
+        """Validate and migrate a copy of the call. The first ``supplied`` arguments are not payload."""
         label = self.as_sent(call.label)
         assert label.version is not None
         version, payload = self._original(call) or (label.version, None)
@@ -231,6 +231,25 @@ class DeclaredContract(KnownContract):
         args, kwargs = self.function.arrange(payload, (label.parameters or ())[: len(call.args)])
         expected = label.result_version
         return Accepted(args, kwargs, expected if expected in self.shapes else version)
+
+    def rewrite(self, sent: Call, accepted: Accepted, stated: Label, args: Any, kwargs: Any) -> Call:
+        """The call of a retry that gives new ``args``, new ``kwargs`` or both."""
+        label = self.complete(stated).hiding(sent.label.sensitive)
+        shape = self.shape_of(label)
+        if args is None or kwargs is None:
+            # By name, because a migration may have moved an argument from one half to the other.
+            migrated = bind(self.function.parameters, accepted.args, accepted.kwargs)
+            given_by_position = _plain(sent.label.parameters)[: len(sent.args)]
+            replaced = given_by_position if kwargs is None else sent.kwargs
+            kept = {name: value for name, value in migrated.items() if name not in replaced}
+            new = self.bind(label, args or (), kwargs or {})
+            args, kwargs = (args or (), kept) if new is None else ((), {**kept, **new})
+        payload = self.bind(label, args, kwargs)
+        if shape is not None and payload is not None:
+            self.refuse(self.payload_error(shape, payload))
+        if accepted.result_version != label.version:
+            label = label.but(result_version=accepted.result_version)
+        return Call(label, args, kwargs)
 
     def _reaches_function(self, name: str) -> bool:
         return self.function.takes(name) and not self.shapes[self.last].payload.forbids_key(name)

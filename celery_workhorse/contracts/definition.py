@@ -145,7 +145,7 @@ class Contract:
 def _check_steps(before: Version, after: Version) -> None:
     if after.migrate is None:
         raise ContractDefinitionError(
-            f"Version {after.name} does not say how a payload of version {before.name} becomes one of its own. "
+            f"Version {after.name} does not say how a payload of version {before.name} becomes its own. "
             "Give it migrate=<function>, or migrate=unchanged if old payloads already fit."
         )
     if after.downgrade_result is None and not (

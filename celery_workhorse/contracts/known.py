@@ -104,8 +104,8 @@ class KnownContract:
         oldest, *others = readings
         if any(readings[name] != readings[oldest] for name in others):
             reason = (
-                f"the schedule {schedule!r} does not say its version, fits {list(readings)}, and would not mean "
-                "the same in each. Add the one that it was written for to its headers, as in "
+                f"the schedule {schedule!r} does not say its version, fits {list(readings)}, and does not "
+                "mean the same in each. Add the one that it was written for to its headers, as in "
                 + json.dumps({VERSION: oldest})
             )
             self.refuse(ContractValidationError(self.task, None, "payload", "", reason))

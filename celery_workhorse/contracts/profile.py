@@ -113,7 +113,7 @@ def _vet_against_metaschema(document: Any) -> None:
 
     try:
         # Without formats: Python's re is not the judge of patterns.
-        jsonschema.Draft202012Validator.check_schema(document, format_checker=None)
+        jsonschema.Draft202012Validator.check_schema(document, format_checker=jsonschema.FormatChecker(()))
     except jsonschema.SchemaError as error:
         raise _refusal(error.absolute_path, f"{error.message}.") from None
     except RecursionError:

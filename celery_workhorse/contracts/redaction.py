@@ -4,16 +4,20 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.binding import Parameters
 from celery_workhorse.contracts.documents import Policy
 from celery_workhorse.contracts.errors import WorkhorseError
-from celery_workhorse.contracts.label import Label
-from celery_workhorse.contracts.sensitive import in_each_item
+from celery_workhorse.contracts.label import ORIGINAL, Label
+from celery_workhorse.contracts.profile import split_pointer
+from celery_workhorse.contracts.sensitive import as_pointer, in_each_item
 
 # Adds to a label what the observer knows itself, from its code or from the stored documents.
 Knowledge = Callable[[Label], Label]
 
 # The tasks whose arguments hold another task's.
 CARRIERS = signatures.MAPS | {"celery.chord_unlock"}
+
+_VALUE_HEADERS = ("argsrepr", "kwargsrepr", ORIGINAL)
 
 # A message can hold anything. Where it is not as expected, nothing of it is shown.
 _MALFORMED = (WorkhorseError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
@@ -50,32 +54,61 @@ def stored_knowledge(policies: Callable[[str], Policy | None]) -> Knowledge:
 
 
 def redact_call(
-    task: str, fields: Mapping[str, Any] | None, args: Any, kwargs: Any, know: Knowledge = label_alone
+    task: str,
+    fields: Mapping[str, Any] | None,
+    args: Any,
+    kwargs: Any,
+    know: Knowledge = label_alone,
+    supplied: signatures.Supplied = 0,
 ) -> Shown:
     """``fields`` are the message's headers or the signature's options."""
     try:
-        return _call(know(Label.read(task, fields)), args or (), kwargs or {}, know)
+        label = know(Label.read(task, fields))
+        if supplied != 0:
+            label = label.but(parameters=_own_parameters(label, len(args or ()), supplied))
+    except _MALFORMED:
+        return Shown((), {})
+    return redact_labelled(label, args, kwargs, know)
+
+
+def redact_labelled(label: Label, args: Any, kwargs: Any, know: Knowledge = label_alone) -> Shown:
+    try:
+        return _call(label, args or (), kwargs or {}, know)
     except _MALFORMED:
         return Shown((), {})
 
 
-def redact_signature(signature: Any, know: Knowledge = label_alone) -> Any:
+def _own_parameters(label: Label, count: int, supplied: signatures.Supplied) -> Parameters | None:
+    """The names of a partial signature's own arguments. None if a secret could be among them unnoticed."""
+    names = label.parameters or ()
+    open_ended = any(name.startswith("*") for name in names)
+    if supplied is not None and not open_ended:
+        return names[supplied:]
+    if count >= len(names) and not open_ended:
+        return names
+    marked = {split_pointer(as_pointer(key))[0] for key in label.sensitive.payload}
+    return names if marked.isdisjoint({"*", *(name.removeprefix("*") for name in names)}) else None
+
+
+def redact_signature(
+    signature: Any, know: Knowledge = label_alone, supplied: signatures.Supplied = None
+) -> Any:
     """A signature, or a list of them, with every task in it redacted."""
 
-    def visit(task: signatures.Signature, _: object) -> signatures.Signature:
-        args, kwargs = redact_call(
-            task["task"], task.get("options"), task.get("args"), task.get("kwargs"), know
+    def visit(task: signatures.Signature, supplied: signatures.Supplied) -> signatures.Signature:
+        shown = redact_call(
+            task["task"], task.get("options"), task.get("args"), task.get("kwargs"), know, supplied
         )
-        return {**task, "args": args, "kwargs": kwargs}
+        return {**task, **shown._asdict()}
 
     try:
-        return _without_shared_arguments(signatures.rewrite(signature, visit, None))
+        return _without_shared_arguments(signatures.rewrite(signature, visit, supplied))
     except _MALFORMED:
         return None
 
 
 def redact_message(headers: Mapping[str, Any], body: Any, know: Knowledge = label_alone) -> dict[str, Any]:
-    """``headers``, ``args``, ``kwargs`` and ``embedded`` (callbacks, errbacks, chain, chord) of a decoded message."""
+    """The ``headers``, ``args``, ``kwargs`` and ``embedded`` signatures of a decoded message."""
     if isinstance(body, dict):
         # Celery's first protocol, which has everything in the body.
         task, body = body.get("task"), (body.get("args"), body.get("kwargs"), body)
@@ -91,21 +124,18 @@ def redact_message(headers: Mapping[str, Any], body: Any, know: Knowledge = labe
         "args": list(args),
         "kwargs": dict(kwargs),
         "embedded": {
-            field: redact_signature(embed[field], know)
-            for field in ("callbacks", "errbacks", "chain", "chord")
+            field: redact_signature(embed[field], know, supplied)
+            for field, supplied in signatures.EMBEDDED.items()
             if embed.get(field)
         },
     }
 
 
-_VALUE_HEADERS = ("argsrepr", "kwargsrepr", "contract_original")
-
-
 def result_keys(label: Label, kwargs: Any, know: Knowledge) -> frozenset[str]:
     """The sensitive keys of a task's result, also for Celery's own tasks that pass on others' results."""
     keys = label.sensitive.result
-    if label.task in signatures.MAPS and signatures.is_signature(kwargs.get("task")):
-        return keys | in_each_item(know(signatures.label_of(kwargs["task"])).sensitive.result)
+    if label.task in signatures.MAPS and "task" in kwargs:
+        return keys | in_each_item(know(signatures.label_of(signatures.map_target(kwargs))).sensitive.result)
     if label.task == "celery.accumulate":
         passed = label.sensitive.inherited
         return keys | passed | in_each_item(passed) | in_each_item(in_each_item(passed))
@@ -116,13 +146,13 @@ def _call(label: Label, args: Any, kwargs: Any, know: Knowledge) -> Shown:
     if not (isinstance(args, list | tuple) and isinstance(kwargs, Mapping)):
         return Shown((), {})
     if label.task in signatures.MAPS:
-        target = know(signatures.label_of(kwargs["task"]))
+        target = know(signatures.label_of(signatures.map_target(kwargs)))
         if target.sensitive:
             calls = signatures.mapped_calls(label.task, kwargs)
             items = [list(target.sensitive.redact_call(target.parameters, call, {})) for call in calls]
             return Shown((), {**kwargs, "task": redact_signature(kwargs["task"], know), "it": items})
     elif label.task == "celery.chord_unlock":
-        args = (args[0], redact_signature(args[1], know), *args[2:])
+        args = (args[0], redact_signature(args[1], know, 1), *args[2:])
     return Shown(*label.sensitive.redact_call(label.parameters, args, kwargs))
 
 

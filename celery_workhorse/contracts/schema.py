@@ -119,7 +119,7 @@ class Schema:
 
     @property
     def invites_other_keys(self) -> bool:
-        """Whether it says that keys beyond its ``properties`` are welcome, rather than not forbidding them."""
+        """Whether it welcomes keys beyond its ``properties`` in so many words."""
         return any(
             "patternProperties" in schema or schema.get("additionalProperties", False) is not False
             for schema in self.top_level()

@@ -22,15 +22,26 @@ _CONTAINERS = ("chain", "group", "chord")
 # Where a signature's options, and the third part of a message's body, hold further signatures.
 # An errback gets an id or three objects, depending on its function.
 _LINKS: dict[str, Supplied] = {"link": 1, "link_error": None, "chord": 1, "chain": 1}
-_EMBEDDED: dict[str, Supplied] = {"callbacks": 1, "errbacks": None, "chord": 1, "chain": 1}
+EMBEDDED: dict[str, Supplied] = {"callbacks": 1, "errbacks": None, "chord": 1, "chain": 1}
 
 
 def is_signature(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("task"), str)
 
 
+def stated_label(task: str, options: Mapping[str, Any] | None) -> Label:
+    """The label that a call's options give it, directly or through their ``headers``."""
+    label = Label.read(task, options)
+    headers = options and options.get("headers")
+    # Headers with a label were copied from another message, and say nothing about this call.
+    if isinstance(headers, dict) and VERSION in headers and LABEL not in headers and not label.continues:
+        stated = Label.read(task, headers)
+        return label if stated.version in (None, label.version) else stated.hiding(label.sensitive)
+    return label
+
+
 def label_of(signature: Signature) -> Label:
-    return Label.read(signature["task"], signature.get("options"))
+    return stated_label(signature["task"], signature.get("options"))
 
 
 def labelled(signature: Signature, label: Label) -> Signature:
@@ -38,6 +49,14 @@ def labelled(signature: Signature, label: Label) -> Signature:
     if options.get(LABEL) == label.fields[LABEL] and options.get(VERSION) == label.version:
         return signature
     return {**signature, "options": {**{k: v for k, v in options.items() if k != VERSION}, **label.fields}}
+
+
+def map_target(kwargs: Mapping[str, Any]) -> Signature:
+    """The signature that one of ``MAPS`` calls."""
+    target: str | Signature = kwargs["task"]
+    if isinstance(target, dict):
+        return target
+    return {"task": getattr(target, "name", target), "args": (), "kwargs": {}, "options": {}}
 
 
 def mapped_calls(name: str, kwargs: Mapping[str, Any]) -> list[Any]:
@@ -81,7 +100,7 @@ def _fed(chain: Mapping[str, Any], index: int, supplied: Supplied) -> Supplied:
 
 
 def rewrite_embedded(embed: Mapping[str, Any], visit: Visitor) -> Any:
-    return _rewrite_fields(embed, _EMBEDDED, visit)
+    return _rewrite_fields(embed, EMBEDDED, visit)
 
 
 def rewrite_first(value: Any, visit: Callable[[Signature], Signature]) -> Any:
@@ -92,6 +111,25 @@ def rewrite_first(value: Any, visit: Callable[[Signature], Signature]) -> Any:
 def rewrite_last(value: Any, visit: Callable[[Signature], Signature]) -> Any:
     """Replace only the tasks whose results are the signature's."""
     return _rewrite_edge(value, visit, first=False)
+
+
+def first_tasks(value: Any) -> list[Signature]:
+    return _edge(value, first=True)
+
+
+def last_tasks(value: Any) -> list[Signature]:
+    return _edge(value, first=False)
+
+
+def _edge(value: Any, *, first: bool) -> list[Signature]:
+    found = []
+
+    def note(task: Signature) -> Signature:
+        found.append(task)
+        return task
+
+    _rewrite_edge(value, note, first=first)
+    return found
 
 
 def _rewrite_edge(value: Any, visit: Callable[[Signature], Signature], *, first: bool) -> Any:

@@ -1,0 +1,150 @@
+"""``ContractTask``: the base class that gives a task's ``contract`` its effect."""
+
+import inspect
+from typing import Any, ClassVar
+
+from celery import Task
+from celery.exceptions import MaxRetriesExceededError, Retry
+
+from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.binding import Function
+from celery_workhorse.contracts.declared import DeclaredContract
+from celery_workhorse.contracts.definition import Contract
+from celery_workhorse.contracts.errors import ContractDefinitionError
+from celery_workhorse.contracts.label import ORIGINAL, VERSION
+from celery_workhorse.task import execution, sending
+from celery_workhorse.task.catalog import Catalog
+from celery_workhorse.task.failures import RedactedAndExpected
+from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
+from celery_workhorse.upstream.sending import renew_sender
+
+
+class ContractTask(Task):
+    """With no ``contract`` it is a plain task, so it can be the app's ``task_cls``."""
+
+    contract: ClassVar[Contract | None] = None
+    typing: ClassVar[bool | None]
+    throws: ClassVar[Any]
+
+    _declared_contract: ClassVar[DeclaredContract | None] = None
+    _checks_function: ClassVar[bool | None] = None
+
+    @classmethod
+    def bind(cls, app: Any) -> Any:
+        super().bind(app)
+        if cls.contract is None:
+            cls._declared_contract = None
+        elif vars(cls).get("_declared_contract") is None:
+            cls._declare(app, cls.contract)
+        renew_sender(app)
+        return app
+
+    @classmethod
+    def _declare(cls, app: Any, contract: Contract) -> None:
+        # A class-based task may have its name only as an instance, or none until it is registered.
+        name = cls.name or next((key for key, task in app.tasks.items() if type(task) is cls), None)
+        if name is None:
+            return
+        if not isinstance(contract, Contract):
+            raise ContractDefinitionError(f"The contract of {name} must be a Contract, not {contract!r}.")
+        if cls._checks_function is None:
+            cls._checks_function = bool(cls.typing)
+        run = inspect.getattr_static(cls, "run")
+        function = Function(run.__get__(cls, cls) if hasattr(run, "__get__") else run)
+        cls._declared_contract = DeclaredContract(name, contract, function, typing=cls._checks_function)
+        # Celery would hold every call to today's function, whatever its version.
+        cls.typing = False
+        if cls.throws:
+            cls.throws = (
+                *(cls.throws if isinstance(cls.throws, tuple) else [cls.throws]),
+                RedactedAndExpected,
+            )
+        execution.enforce_on(cls)
+
+    def signature(self, args: Any = None, *starargs: Any, **starkwargs: Any) -> Any:
+        signature = super().signature(args, *starargs, **starkwargs)
+        if self._declared_contract is not None:
+            label = signatures.stated_label(self.name, signature.options)
+            if not label.continues:
+                signature.options.update(execution.contract_of(self).complete(label).fields)
+        return signature
+
+    subtask = signature
+
+    def apply_async(self, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any) -> Any:
+        if self._declared_contract is not None and self._declared_contract.sensitive.payload:
+            options = {"argsrepr": sending.REPR_TO_COME, "kwargsrepr": sending.REPR_TO_COME, **options}
+        return super().apply_async(args, kwargs, *starargs, **options)
+
+    def apply(self, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any) -> Any:
+        if self._declared_contract is not None:
+            stated = sending.stated_call(self.name, args, kwargs, options)
+            call, _ = sending.prepare(Catalog.of(self.app), None, stated, options)
+            args, kwargs = call.args, call.kwargs
+            options["headers"] = {**sending.without_own_fields(options.get("headers")), **call.label.fields}
+            if call.original is not None:
+                options["headers"][ORIGINAL] = call.original
+        return super().apply(args, kwargs, *starargs, **options)
+
+    def retry(self, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any) -> Any:
+        attempt: Attempt | None = self.request.workhorse_attempt
+        if attempt is None:
+            return super().retry(args, kwargs, *starargs, **options)
+        if args is not None or kwargs is not None:
+            # Checked here, because Celery turns an error in the publish of a retry into a rejection.
+            stated = signatures.stated_label(self.name, {VERSION: options.pop(VERSION, None)})
+            call = attempt.contract.rewrite(attempt.call, attempt.accepted, stated, args, kwargs)
+            args, kwargs = call.args, call.kwargs
+            options.update(call.label.but(continues=True).fields)
+        try:
+            attempt.retry = super().retry(args, kwargs, *starargs, **options)
+        except Retry as retry:
+            attempt.retry = retry
+            raise
+        except MaxRetriesExceededError as error:
+            if attempt.call.label.sensitive:
+                # Celery's text and fields hold the arguments.
+                error.args = (f"Can't retry {self.name}[{self.request.id}]",)
+                error.task_args, error.task_kwargs = (), {}
+            raise
+        return attempt.retry
+
+    def signature_from_request(
+        self, request: Any = None, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any
+    ) -> Any:
+        request = self.request if request is None else request
+        if self._declared_contract is None or request.id is None:
+            return super().signature_from_request(request, args, kwargs, *starargs, **options)
+        contract = execution.contract_of(self)
+        if args is None and kwargs is None:
+            call = call_of(self.name, request)
+            args, kwargs = call.args, call.kwargs
+            options.update(contract.as_sent(call.label).but(continues=True).fields)
+            if call.original is not None:
+                options[ORIGINAL] = call.original
+        options["headers"] = sending.without_own_fields(
+            options["headers"] if "headers" in options else request.as_execution_options()["headers"]
+        )
+        return super().signature_from_request(request, args, kwargs, *starargs, **options)
+
+    subtask_from_request = signature_from_request
+
+    def update_state(self, task_id: Any = None, state: Any = None, meta: Any = None, **kwargs: Any) -> None:
+        # Inside a task the backend's hook does this, from the request.
+        if self._declared_contract is not None and self.request.called_directly:
+            meta = execution.contract_of(self).sensitive.redact_progress(meta)
+        super().update_state(task_id, state, meta, **kwargs)
+
+    def send_event(self, type_: str, retry: bool = True, retry_policy: Any = None, **fields: Any) -> Any:
+        if sensitive := sensitive_of(self.app, self.request):
+            fields = sensitive.redact_progress(fields)
+        return super().send_event(type_, retry, retry_policy, **fields)
+
+
+def refuse_idle_contract(cls: Any) -> None:
+    """Celery takes any option as an attribute, so a forgotten base class would go unnoticed."""
+    if isinstance(getattr(cls, "contract", None), Contract) and not issubclass(cls, ContractTask):
+        raise ContractDefinitionError(
+            f"{cls.name or cls.__name__} has a contract but is no ContractTask. "
+            "Pass base=ContractTask, or give the app task_cls=ContractTask."
+        )

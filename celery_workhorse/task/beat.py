@@ -1,0 +1,96 @@
+"""Beat: which schedules are of unknown age, and keeping their arguments out of its log."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from celery import current_app
+
+from celery_workhorse.contracts.errors import ContractConflictError
+from celery_workhorse.contracts.label import LABEL, VERSION
+from celery_workhorse.contracts.view import NotJSON, TooLarge, json_view
+from celery_workhorse.task.catalog import Catalog
+from celery_workhorse.task.sending import Firing, firing
+
+logger = logging.getLogger(__name__)
+
+
+def sync_at_start(sender: Any, **_: Any) -> None:
+    """For ``beat_init``. A conflict stops only that task's schedules, each time that they fire."""
+    catalog = Catalog.of(sender.app)
+    for contract in catalog.all_declared():
+        try:
+            catalog.selection(catalog.database, contract.task)
+        except ContractConflictError as conflict:
+            logger.error("%s", conflict)
+
+
+def fire(original: Any, scheduler: Any, entry: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps ``Scheduler.apply_async``."""
+    coded = (scheduler.app.conf.beat_schedule or {}).get(entry.name) or {}
+    in_code = _is_same_call(coded, entry)
+    # A scheduler that copies the code's schedule to a database drops the options that it does not know.
+    version = (coded.get("options") or {}).get(VERSION) if in_code else None
+    token = firing.set(Firing(entry.task, entry.name, in_code, version))
+    try:
+        return original(scheduler, entry, *args, **kwargs)
+    finally:
+        firing.reset(token)
+
+
+def _is_same_call(coded: Mapping[str, Any], entry: Any) -> bool:
+    if not isinstance(coded, Mapping):
+        return False
+    written = (coded.get("task"), coded.get("args") or (), coded.get("kwargs") or {})
+    try:
+        return json_view(written) == json_view((entry.task, entry.args or (), entry.kwargs or {}))
+    except (NotJSON, TooLarge):
+        # Such as a BeatLazyFunc, which only code can hold.
+        return bool(written[0] == entry.task)
+
+
+def _may_be_sensitive(app: Any, task: str) -> bool:
+    catalog = Catalog.of(app)
+    contract = catalog.declared(task)
+    return bool(contract.sensitive.payload) if contract else not catalog.is_plain(task)
+
+
+def entry_repr(original: Any, entry: Any) -> str:
+    """Beat logs its whole schedule. An entry's version may be unknown, so none of its arguments is shown."""
+    if entry.app is not None and _may_be_sensitive(entry.app, entry.task):
+        return f"<{type(entry).__name__}: {entry.name} {entry.task}(...) {entry.schedule}>"
+    return str(original(entry))
+
+
+def settings_table(original: Any, settings: Any, with_defaults: bool = False, censored: bool = True) -> Any:
+    """What ``inspect conf`` and ``celery report`` show."""
+    table = original(settings, with_defaults, censored)
+    for key, schedule in table.items():
+        if censored and key.lower().endswith("beat_schedule") and isinstance(schedule, Mapping):
+            table[key] = {
+                name: {field: value for field, value in entry.items() if field not in ("args", "kwargs")}
+                if isinstance(entry, Mapping) and _may_be_sensitive(current_app, str(entry.get("task")))
+                else entry
+                for name, entry in schedule.items()
+            }
+    return table
+
+
+def add_periodic_task(
+    original: Any,
+    app: Any,
+    schedule: Any,
+    sig: Any,
+    args: Any = (),
+    kwargs: Any = (),
+    name: Any = None,
+    **options: Any,
+) -> Any:
+    """An entry is named by its signature's repr, and two that differ only in a hidden value would be one."""
+    if name is None and LABEL in getattr(sig, "options", ()):
+        calls = vars(app).setdefault("_workhorse_periodic_calls", {}).setdefault(repr(sig), [])
+        if (sig.args, sig.kwargs) not in calls:
+            calls.append((sig.args, sig.kwargs))
+        if number := calls.index((sig.args, sig.kwargs)):
+            name = f"{sig!r} #{number + 1}"
+    return original(app, schedule, sig, args, kwargs, name, **options)

@@ -1,0 +1,194 @@
+"""What one app knows about contracts: those that its tasks declare, and a cache of the stored ones."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from celery_workhorse.contracts import documents
+from celery_workhorse.contracts.declared import DeclaredContract
+from celery_workhorse.contracts.definition import is_size_limit
+from celery_workhorse.contracts.documents import Policy, StoredContract
+from celery_workhorse.contracts.errors import (
+    ContractUnavailableError,
+    ContractValidationError,
+    MigrationError,
+    SizeLimitError,
+)
+from celery_workhorse.contracts.known import KnownContract, Limits
+from celery_workhorse.contracts.label import Label
+from celery_workhorse.store import audit, contracts
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.store.outages import persist
+
+T = TypeVar("T")
+
+# The attribute of a task class that holds its ``DeclaredContract``.
+DECLARED = "_declared_contract"
+
+REFUSALS = (ContractUnavailableError, ContractValidationError, MigrationError, SizeLimitError)
+
+# An enqueue verifies only its own task's selection. That of an embedded signature is read again this often.
+EMBEDDED_SECONDS = 5.0
+
+# Task names are data to send_task, so their number has no bound of its own.
+_MAX_SELECTIONS = 10_000
+
+
+class Selection(NamedTuple):
+    contract: KnownContract | None
+    # None where nothing is stored: on another broker, or for a plain task.
+    revision: int | None = None
+    read_at: float = 0.0
+
+
+def database_of(connection: Any) -> Database | None:
+    transport = connection.transport
+    return transport.database if transport.driver_type == "workhorse" else None
+
+
+class Catalog:
+    def __init__(self, app: Any) -> None:
+        self.app = app
+        self._declared: dict[Any, DeclaredContract] = {}
+        self._selections: dict[tuple[Database, str], Selection] = {}
+
+    @staticmethod
+    def of(app: Any) -> "Catalog":
+        try:
+            catalog: Catalog = app._workhorse_catalog
+        except AttributeError:
+            catalog = app._workhorse_catalog = Catalog(app)
+        return catalog
+
+    @functools.cached_property
+    def limits(self) -> Limits:
+        return Limits(self._limit("workhorse_max_payload_bytes"), self._limit("workhorse_max_result_bytes"))
+
+    def _limit(self, setting: str) -> int | None:
+        limit: int | None = self.app.conf.get(setting)
+        if limit is not None and not is_size_limit(limit):
+            raise ConfigurationError(
+                f"{setting} must be a whole number of bytes up to 64 MiB, not {limit!r}."
+            )
+        return limit
+
+    @functools.cached_property
+    def database(self) -> Database | None:
+        """That of the app's broker, if it is ours."""
+        return database_of(self.app.connection_for_write())
+
+    @property
+    def tasks(self) -> Mapping[str, Any]:
+        tasks: Mapping[str, Any] = self.app.tasks if self.app.finalized or self.app.autofinalize else {}
+        return tasks
+
+    def is_plain(self, name: str) -> bool:
+        """Whether this process has the task, and it has no contract."""
+        task = self.tasks.get(name)
+        return task is not None and getattr(task, DECLARED, None) is None
+
+    def declared(self, name: str) -> DeclaredContract | None:
+        """The code's contract, with what has been read of the stored one. Never asks the database."""
+        written: DeclaredContract | None = getattr(self.tasks.get(name), DECLARED, None)
+        if written is None:
+            return None
+        if written not in self._declared:
+            self._declared[written] = written.under(None, self.limits)
+        return self._declared[written]
+
+    def all_declared(self) -> list[DeclaredContract]:
+        return [contract for name in sorted(self.tasks) if (contract := self.declared(name))]
+
+    def know(self, label: Label) -> Label:
+        """The label of a message that has arrived, with what the code adds to it."""
+        contract = self.declared(label.task)
+        return label if contract is None else contract.as_sent(label)
+
+    def selection(self, database: Database | None, name: str, max_age: float | None = None) -> Selection:
+        if database is None or self.is_plain(name):
+            return Selection(self.declared(name))
+        cached = self._selections.get((database, name))
+        if cached is None or (max_age is not None and time.monotonic() - cached.read_at > max_age):
+            return self.refresh(database, name)
+        if isinstance(cached.contract, DeclaredContract) or self.declared(name) is None:
+            return cached
+        # The task was imported after its first use by name.
+        del self._selections[database, name]
+        return self.refresh(database, name)
+
+    def refresh(self, database: Database, name: str) -> Selection:
+        policy = persist(lambda: self._load(database, name), database.patience)
+        return self._adopt(database, name, policy)
+
+    def _load(self, database: Database, name: str) -> Policy | None:
+        written = getattr(self.tasks.get(name), DECLARED, None)
+        if written is None:
+            return contracts.read(database, name)
+        declared = written.as_policy()
+        if (database, name) in self._selections:
+            # Not a sync, which would undo an operator's step backwards at the very next enqueue.
+            stored = contracts.read(database, name)
+            if stored is not None and declared.documents.keys() <= stored.documents.keys():
+                documents.check_against(stored, declared)
+                return stored
+        return contracts.sync(database, declared)
+
+    def _adopt(self, database: Database, name: str, policy: Policy | None) -> Selection:
+        cached = self._selections.get((database, name))
+        revision = policy.revision if policy else 0
+        written = getattr(self.tasks.get(name), DECLARED, None)
+        if cached is not None and cached.revision == revision:
+            contract = cached.contract
+        elif written is not None:
+            contract = self._declared[written] = written.under(policy, self.limits)
+        else:
+            contract = None if policy is None else StoredContract(policy, self.limits)
+        if len(self._selections) >= _MAX_SELECTIONS:
+            kept = list(self._selections.items())
+            self._selections = {key: selection for key, selection in kept if selection.contract}
+        selection = self._selections[database, name] = Selection(contract, revision, time.monotonic())
+        return selection
+
+    def consult(
+        self,
+        database: Database | None,
+        name: str,
+        judge: Callable[[KnownContract | None], T],
+        max_age: float | None = None,
+    ) -> tuple[T, int | None]:
+        """The judge's answer and the revision that it rests on. A refusal stands only if that is current."""
+        selection = self.selection(database, name, max_age)
+        try:
+            return judge(selection.contract), selection.revision
+        except REFUSALS:
+            if database is None or selection.revision is None:
+                raise
+            fresh = self.refresh(database, name)
+            if fresh.revision == selection.revision:
+                raise
+        return judge(fresh.contract), fresh.revision
+
+    def sync(self, actor: str) -> list[Policy]:
+        if self.database is None:
+            raise ConfigurationError(
+                "Contracts are stored only on a workhorse:// broker, and this app has another."
+            )
+        declared = [
+            getattr(self.tasks[contract.task], DECLARED).as_policy() for contract in self.all_declared()
+        ]
+        # All are compared first, so that a conflict leaves no deploy half made.
+        for policy in declared:
+            if stored := contracts.read(self.database, policy.task):
+                documents.check_against(stored, policy)
+        synced = [contracts.sync(self.database, policy, actor=actor) for policy in declared]
+        for policy in synced:
+            self._adopt(self.database, policy.task, policy)
+        return synced
+
+
+def sync_contracts(app: Any) -> None:
+    """Store the contracts of the app's tasks, and make each one's ``current`` the deployed version."""
+    app.loader.import_default_modules()
+    Catalog.of(app).sync(audit.local_actor())

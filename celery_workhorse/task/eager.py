@@ -1,0 +1,58 @@
+"""Eager mode: results are redacted as a backend would, but only once no later step needs them."""
+
+import dataclasses
+from contextvars import ContextVar
+from typing import Any
+
+from celery.result import EagerResult
+
+from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.sensitive import Keys, Sensitive, remove
+from celery_workhorse.task.requests import fields_of, sensitive_of, shown_call
+from celery_workhorse.upstream.canvas import set_eager_value
+from celery_workhorse.upstream.sending import represent
+
+
+@dataclasses.dataclass
+class _Run:
+    """The outermost eager call, with all that runs inside it."""
+
+    results: dict[int, Any] = dataclasses.field(default_factory=dict)
+    keys: dict[str, Keys] = dataclasses.field(default_factory=dict)
+    all_keys: Keys = frozenset()
+
+
+_run: ContextVar[_Run | None] = ContextVar("eager_run", default=None)
+
+
+def apply(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps ``apply`` of tasks, chains and chords, which read one step's result to call the next."""
+    outer = _run.get()
+    run = outer or _Run()
+    token = _run.set(run)
+    try:
+        result = original(*args, **kwargs)
+    finally:
+        _run.reset(token)
+    if isinstance(result, EagerResult) and result.id in run.keys:
+        run.results[id(result)] = result
+    if outer is None:
+        for each in run.results.values():
+            if each.successful():
+                set_eager_value(each, remove(run.keys[each.id], each.result))
+    return result
+
+
+def start(task: Any, request: Any) -> None:
+    """Do for an eager task what a producer does for a message."""
+    run = _run.get() or _Run()
+    if run.all_keys:
+        label = Label.read(task.name, fields_of(request)).hiding(Sensitive(inherited=run.all_keys))
+        vars(request).update(label.fields)
+    sensitive = sensitive_of(task.app, request)
+    if sensitive is None:
+        return
+    request.argsrepr, request.kwargsrepr = represent(task.app, *shown_call(task.app, request))
+    if sensitive.result:
+        run.keys[request.id] = sensitive.result | run.keys.get(request.id, frozenset())
+        run.all_keys |= sensitive.result

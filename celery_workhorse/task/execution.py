@@ -1,0 +1,129 @@
+"""Running a contracted task: migration before it, and the check of its result after it.
+
+These surround the methods of each task's own class, so they hold whatever its bases override.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from celery import Task, current_task
+from celery.exceptions import Retry
+
+from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.declared import DeclaredContract
+from celery_workhorse.contracts.errors import ContractValidationError, MigrationError, SizeLimitError
+from celery_workhorse.contracts.known import Call
+from celery_workhorse.contracts.label import LABEL
+from celery_workhorse.task.catalog import DECLARED, Catalog
+from celery_workhorse.task.failures import retry_attempt, shielded
+from celery_workhorse.task.requests import Attempt, call_of
+from celery_workhorse.upstream.wrapping import surround
+
+# For each hook, the position of ``args`` among its arguments; ``kwargs`` comes next.
+_HOOKS = {"on_success": 2, "on_retry": 2, "on_failure": 2, "after_return": 3}
+
+
+def enforce_on(cls: Any) -> None:
+    surround(cls, "before_start", _before_start)
+    surround(cls, "__call__", _call)
+    for name, position in _HOOKS.items():
+        if getattr(cls, name) is not getattr(Task, name):
+            surround(cls, name, functools.partial(_hook, position))
+
+
+def contract_of(task: Any) -> DeclaredContract:
+    contract: DeclaredContract = Catalog.of(task.app).declared(task.name) or getattr(task, DECLARED)
+    return contract
+
+
+def _guarded(task: Any, call: Call, action: Callable[[], Any]) -> Any:
+    return shielded(task, action) if call.label.sensitive else action()
+
+
+def _before_start(before_start: Any, task: Any, args: Any, kwargs: Any) -> Any:
+    request = task.request
+    if request.called_directly or request.workhorse_attempt is not None:
+        return before_start(*args, **kwargs)
+    contract = contract_of(task)
+    sent = call_of(task.name, request)
+    call = Call(contract.as_sent(sent.label), sent.args, sent.kwargs, sent.original)
+
+    def start() -> None:
+        accepted = contract.accept(call)
+        attempt = request.workhorse_attempt = Attempt(contract, call, accepted)
+        request.args, request.kwargs = accepted.args, accepted.kwargs
+        before_start(request.id, accepted.args, accepted.kwargs)
+        attempt.due = True
+
+    return _guarded(task, call, start)
+
+
+def _hook(position: int, hook: Any, task: Any, args: Any, kwargs: Any) -> Any:
+    attempt: Attempt | None = task.request.workhorse_attempt
+    if attempt is not None and len(args) > position + 1:
+        args = (*args[:position], attempt.accepted.args, attempt.accepted.kwargs, *args[position + 2 :])
+    if (attempt.call.label if attempt else contract_of(task)).sensitive:
+        return shielded(task, lambda: hook(*args, **kwargs))
+    return hook(*args, **kwargs)
+
+
+def _call(function: Any, task: Any, args: Any, kwargs: Any) -> Any:
+    attempt: Attempt | None = task.request.workhorse_attempt
+    if attempt is not None and attempt.due:
+        attempt.due = False
+        return _guarded(task, attempt.call, lambda: _attempt(function, task, attempt))
+    if current_task and current_task.name in signatures.MAPS and not current_task.request.workhorse_mapping:
+        return _call_for_map(function, task, current_task.request, args)
+    return function(*args, **kwargs)
+
+
+def _attempt(function: Any, task: Any, attempt: Attempt) -> Any:
+    accepted = attempt.accepted
+    result = function(*accepted.args, **accepted.kwargs)
+    if isinstance(result, Retry):
+        raise result
+    try:
+        return attempt.contract.deliver(result, accepted.result_version, attempt.call.label)
+    except (ContractValidationError, MigrationError, SizeLimitError) as error:
+        failure = error
+    if attempt.retry is not None:
+        # After retry(throw=False) the next attempt is on its way already.
+        raise attempt.retry
+    return retry_attempt(task, failure)
+
+
+def _call_for_map(function: Any, task: Any, carrier: Any, args: Any) -> Any:
+    """``map``, ``starmap`` and ``chunks`` call their task directly, with the arguments of its version."""
+    target = signatures.map_target(carrier.kwargs)
+    if target["task"] != task.name:
+        return function(*args)
+    carrier.workhorse_mapping = True
+    try:
+        return _call_directly(function, task, Call(signatures.label_of(target), args, {}))
+    finally:
+        carrier.workhorse_mapping = False
+
+
+def call_signature(original: Any, signature: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps ``Signature.__call__``, by which Celery runs an errback that takes the request and the error."""
+    if LABEL in signature.options and getattr(signature.type, DECLARED, None) is not None:
+        label = signatures.label_of(signature)
+        if label.continues:
+            args, kwargs = ((), {}) if signature.immutable else (args, kwargs)
+            call = Call(label, (*args, *signature.args), {**signature.kwargs, **kwargs})
+            return _call_directly(signature.type, signature.type, call, len(args))
+    return original(signature, *args, **kwargs)
+
+
+def _call_directly(function: Any, task: Any, call: Call, supplied: int = 0) -> Any:
+    contract = contract_of(task)
+    call = call._replace(label=contract.as_sent(call.label))
+
+    def run() -> Any:
+        accepted = contract.accept(call, supplied)
+        return contract.deliver(
+            function(*accepted.args, **accepted.kwargs), accepted.result_version, call.label
+        )
+
+    return _guarded(task, call, run)

@@ -1,0 +1,178 @@
+"""Groups and chords: all members are enqueued or none, and a body is told what it must hide."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+from celery import group
+from celery.canvas import maybe_signature
+
+from celery_workhorse.contracts import redaction, signatures
+from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.sensitive import Keys
+from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied
+from celery_workhorse.store import publishing
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.task import continuations, sending
+from celery_workhorse.task.catalog import EMBEDDED_SECONDS, Catalog
+from celery_workhorse.upstream import canvas
+
+# True while the members of an enclosing group are being sent, after they have all been checked.
+_checked: ContextVar[bool] = ContextVar("checked", default=False)
+
+
+class _Members:
+    """The members of a group, with what the group passes to each."""
+
+    def __init__(self, app: Any, tasks: Any, args: Any, kwargs: Any, options: Mapping[str, Any]) -> None:
+        self.catalog = Catalog.of(app)
+        self.database: Database | None = None if app.conf.task_always_eager else self.catalog.database
+        self.tasks = tasks.tasks if isinstance(tasks, group) else tasks
+        self.args, self.kwargs, self.options = tuple(args or ()), dict(kwargs or {}), options
+        self.streaming = canvas.is_streaming(self.tasks) and not self._has_contract(
+            canvas.produced(self.tasks)
+        )
+        if not self.streaming:
+            # Producing them all at once also keeps a generator's own code out of the batch.
+            len(self.tasks)
+
+    def _has_contract(self, members: Any) -> bool:
+        for task in signatures.tasks_in(members):
+            name = signatures.map_target(task["kwargs"])["task"] if task["task"] in MAPS else task["task"]
+            if self.catalog.selection(self.database, name, EMBEDDED_SECONDS).contract is not None:
+                return True
+        return False
+
+    def send(self, publish: Callable[[], Any], check_late: Callable[[list[Any]], object]) -> Any:
+        if self.streaming:
+            canvas.reroute(self.tasks, lambda members: self._until_contract(members, check_late))
+            return publish()
+        if self.database is not None:
+            with publishing.batch():
+                return publish()
+        if not _checked.get():
+            self.check(self.tasks)
+        token = _checked.set(True)
+        try:
+            return publish()
+        finally:
+            _checked.reset(token)
+
+    def _until_contract(self, members: Iterator[Any], check: Callable[[list[Any]], object]) -> Iterator[Any]:
+        for member in members:
+            if self._has_contract(member):
+                rest = [member, *members]
+                check(rest)
+                yield from rest
+                return
+            yield member
+
+    def check(self, members: Any) -> None:
+        """Raise what publishing them would, for where a publish cannot be taken back."""
+        first = {id(task) for task in signatures.first_tasks(members)}
+        seal = continuations.sealer(self.catalog, self.database)
+
+        def visit(task: Signature, supplied: Supplied) -> Signature:
+            if id(task) not in first or supplied is None:
+                seal(task, supplied)
+                return task
+            args, kwargs = task.get("args") or (), task.get("kwargs") or {}
+            if not task.get("immutable"):
+                args, kwargs = (*self.args, *args), {**kwargs, **self.kwargs}
+            options = {**(task.get("options") or {}), **self.options}
+            call = sending.stated_call(task["task"], args, kwargs, options)
+            sending.prepare(self.catalog, self.database, call, options)
+            return task
+
+        signatures.rewrite(members, visit, len(self.args))
+
+    def result_keys(self, members: Any) -> Keys:
+        def know(label: Label) -> Label:
+            # A sealed label has what is stored, and a worker that continues a canvas asks no database.
+            database = None if label.continues else self.database
+            contract = self.catalog.selection(database, label.task, EMBEDDED_SECONDS).contract
+            return label if contract is None else label.hiding(contract.sensitive)
+
+        return frozenset(
+            key
+            for task in signatures.last_tasks(members)
+            for key in redaction.result_keys(know(signatures.label_of(task)), task.get("kwargs") or {}, know)
+        )
+
+
+def apply_group_async(
+    original: Any, self: Any, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
+) -> Any:
+    if self.app.conf.task_always_eager:
+        return original(self, args, kwargs, *more, **options)
+    members = _Members(self.app, self.tasks, args, kwargs, {**self.options, **options})
+    return members.send(lambda: original(self, args, kwargs, *more, **options), members.check)
+
+
+def apply_group(original: Any, self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+    members = _Members(self.app, list(self.tasks), args, kwargs, {**self.options, **options})
+    members.check(members.tasks)
+    return original(self, args, kwargs, **options)
+
+
+def run_chord(
+    original: Any,
+    self: Any,
+    header: Any,
+    body: Any,
+    partial_args: Any,
+    app: Any = None,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    app = app or self.app
+    members = _Members(
+        app, header, partial_args, options.get("kwargs"), {**header.options, **self.options, **options}
+    )
+
+    def checked_keys(tasks: Any) -> Keys:
+        keys = members.result_keys(tasks)
+        if keys:
+            _require_real_results(app.backend, tasks)
+        return keys
+
+    def check_late(rest: list[Any]) -> None:
+        checked_keys(rest)
+        members.check(rest)
+
+    if members.streaming:
+        # The body leaves with the first member, before the others are known.
+        keys = frozenset(key for known in members.catalog.all_declared() for key in known.sensitive.result)
+    else:
+        keys = checked_keys(members.tasks)
+    # Sealed here, once, because a backend keeps a copy of the body or sends it as an argument.
+    sealed = signatures.rewrite(body, continuations.sealer(members.catalog, members.database), 1)
+    if keys:
+        sealed = continuations.feed(sealed, keys)
+    if sealed is not body:
+        body = maybe_signature(sealed, app=app)
+    return members.send(lambda: original(self, header, body, partial_args, app, *more, **options), check_late)
+
+
+def _require_real_results(backend: Any, members: Any) -> None:
+    """Most backends build a body's argument from the stored results, which lack the sensitive keys."""
+    if hasattr(type(backend), "database"):
+        return
+    is_redis = any(cls.__module__ == "celery.backends.redis" for cls in type(backend).__mro__)
+    if not is_redis or any(map(_ends_in_group, members)):
+        cause = ", because a member ends in a group" if is_redis else ""
+        raise ConfigurationError(
+            f"A member of this chord has sensitive result keys, and {type(backend).__name__} would give "
+            f"the body its result without them{cause}. Use the workhorse:// result backend."
+        )
+
+
+def _ends_in_group(member: Any, nested: bool = False) -> bool:
+    kind, parts = member.get("subtask_type"), member.get("kwargs")
+    if kind == "chord":
+        return _ends_in_group(parts["body"], nested=True)
+    if kind == "chain":
+        return bool(parts["tasks"]) and _ends_in_group(parts["tasks"][-1], nested=True)
+    # A group that is itself a member is unrolled into the header.
+    return kind == "group" and (nested or any(map(_ends_in_group, parts["tasks"])))

@@ -1,0 +1,51 @@
+"""The app's size limits, for tasks that have no contract."""
+
+import pickle
+from typing import Any
+
+from celery_workhorse.contracts.errors import Kind, SizeLimitError
+from celery_workhorse.contracts.view import NotJSON, TooLarge, json_view
+from celery_workhorse.task.catalog import Catalog
+from celery_workhorse.task.failures import retry_attempt
+from celery_workhorse.upstream.wrapping import surround
+
+
+def size_error(task: str, kind: Kind, value: Any, limit: int) -> SizeLimitError | None:
+    try:
+        _, size = json_view(value, limit)
+    except TooLarge as error:
+        size = error.size
+    except NotJSON:
+        # A plain task may pass whatever its serializer takes, and that then has the last word.
+        try:
+            size = len(pickle.dumps(value))
+        except Exception:
+            return None
+    return SizeLimitError(task, kind, size, limit) if size > limit else None
+
+
+def is_limited(catalog: Catalog, name: str) -> bool:
+    # The bookkeeping of a large chord is no payload of the user's.
+    return name != "celery.chord_unlock" and catalog.declared(name) is None
+
+
+def limit_results(sender: Any, **_: Any) -> None:
+    """For ``worker_init``."""
+    catalog = Catalog.of(sender.app)
+    if catalog.limits.result is not None:
+        for name, task in catalog.tasks.items():
+            if is_limited(catalog, name):
+                surround(type(task), "__call__", _call_within_limit)
+
+
+def _call_within_limit(call: Any, task: Any, args: Any, kwargs: Any) -> Any:
+    request = task.request
+    limit = Catalog.of(task.app).limits.result
+    if limit is None or request.called_directly or request.workhorse_measured:
+        return call(*args, **kwargs)
+    # A direct call from inside the task sees the same request.
+    request.workhorse_measured = True
+    result = call(*args, **kwargs)
+    if error := size_error(task.name, "result", result, limit):
+        retry_attempt(task, error)
+    return result

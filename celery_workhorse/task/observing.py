@@ -1,0 +1,102 @@
+"""Redaction for everyone but the handler: logs, events, ``inspect`` and the result backend."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+from celery import current_task, states
+from kombu.utils.functional import reprcall
+
+from celery_workhorse.contracts import redaction
+from celery_workhorse.contracts.errors import ContractValidationError
+from celery_workhorse.contracts.label import LABEL, VERSION, Label
+from celery_workhorse.task.catalog import DECLARED, Catalog
+from celery_workhorse.task.requests import sensitive_of, shown_call
+from celery_workhorse.upstream.observers import set_reprs
+from celery_workhorse.upstream.sending import represent
+
+
+def fields_of_message(message: Any) -> Mapping[str, Any]:
+    """A worker without this package publishes a signature's options as properties."""
+    headers: Mapping[str, Any] = message.headers or {}
+    if LABEL not in headers and LABEL in (message.properties or ()):
+        properties: Mapping[str, Any] = message.properties
+        return properties
+    return headers
+
+
+def init_request(original: Any, request: Any, message: Any, *args: Any, **kwargs: Any) -> None:
+    """Complete the label in the worker's main process, which has read the stored contract."""
+    original(request, message, *args, **kwargs)
+    name, fields = request.type, fields_of_message(message)
+    if not (LABEL in fields or name in redaction.CARRIERS or getattr(request.task, DECLARED, None)):
+        return
+    know = Catalog.of(request.app).know
+    try:
+        sent = Label.read(name, fields)
+    except ContractValidationError:
+        request.request_dict.update({field: fields.get(field) for field in (VERSION, LABEL)})
+        set_reprs(request, "()", "{}")
+        return
+    label = know(sent)
+    if label.version is not None or label.sensitive:
+        request.request_dict.update(label.fields)
+    written_with_care = fields is message.headers and sent.sensitive.covers(label.sensitive)
+    if name in redaction.CARRIERS or not written_with_care:
+        shown = redaction.redact_labelled(label, request.args, request.kwargs, know)
+        set_reprs(request, *represent(request.app, *shown))
+
+
+def request_info(original: Any, request: Any, safe: bool = False) -> Any:
+    """What ``inspect`` reports of a task."""
+    info = original(request, safe)
+    if not safe and (LABEL in request.request_dict or request.type in redaction.CARRIERS):
+        know = Catalog.of(request.app).know
+        args, kwargs = redaction.redact_call(
+            request.type, request.request_dict, request.args, request.kwargs, know
+        )
+        info.update(args=list(args), kwargs=kwargs)
+    return info
+
+
+def shown_result(result: Any) -> Any:
+    task = current_task._get_current_object()
+    sensitive = task and sensitive_of(task.app, task.request)
+    return sensitive.redact_result(result) if sensitive else result
+
+
+def store_result(
+    original: Any,
+    backend: Any,
+    task_id: str,
+    result: Any,
+    state: str,
+    traceback: Any = None,
+    request: Any = None,
+    **options: Any,
+) -> Any:
+    # A subclass's method is wrapped as well as the one that it extends.
+    sensitive = None if getattr(request, "workhorse_redacted", None) else sensitive_of(backend.app, request)
+    if sensitive is not None:
+        if state == states.SUCCESS:
+            result = sensitive.redact_result(result)
+        elif not isinstance(result, BaseException):
+            result = sensitive.redact_progress(result)
+        args, kwargs = shown_call(backend.app, request)
+        request = copy.copy(request)
+        vars(request).update(args=args, kwargs=kwargs, workhorse_redacted=True)
+    return original(backend, task_id, result, state, traceback=traceback, request=request, **options)
+
+
+def signature_repr(original: Any, signature: Any, /, *args: Any, **kwargs: Any) -> str:
+    if LABEL not in signature.options:
+        return str(original(signature, *args, **kwargs))
+    supplied = 0 if signature.immutable else None
+    shown = redaction.redact_call(
+        signature.task,
+        signature.options,
+        (*args, *signature.args),
+        {**signature.kwargs, **kwargs},
+        supplied=supplied,
+    )
+    return str(reprcall(signature.task, *shown))

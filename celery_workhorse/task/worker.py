@@ -1,0 +1,131 @@
+"""A worker's main process: the checks at its start, and handing back what is meant for newer code."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from celery.backends.base import Backend
+
+from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.errors import ContractValidationError
+from celery_workhorse.contracts.known import Call
+from celery_workhorse.contracts.label import ORIGINAL, Label
+from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.task.catalog import Catalog, database_of
+from celery_workhorse.task.observing import fields_of_message
+
+logger = logging.getLogger(__name__)
+
+_DEFER_SECONDS = 3600
+_LONGEST_DEFERRAL_SECONDS = 15
+
+# On other brokers, how often a message has been handed back.
+_DEFERRALS = "contract_deferrals"
+_KEPT_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
+
+
+def start_strategy(original: Any, task: Any, app: Any, consumer: Any, **kwargs: Any) -> Any:
+    """Wraps ``Task.start_strategy``: the worker has connected, and an error here still stops it."""
+    handle = original(task, app, consumer, **kwargs)
+    catalog = Catalog.of(app)
+    _ = catalog.limits  # A bad setting stops the worker now, not at its first task.
+    if catalog.declared(task.name) is not None:
+        contract = catalog.selection(database_of(consumer.connection), task.name).contract
+        if contract is not None and contract.sensitive.result:
+            _require_result_redaction(task)
+    elif task.name not in signatures.MAPS:
+        return handle
+
+    def handle_or_defer(message: Any, *args: Any, **kwargs: Any) -> Any:
+        label = _awaited_version(catalog, task.name, message)
+        if label is None or not _defer(consumer, message):
+            return handle(message, *args, **kwargs)
+        logger.info(
+            "This worker has no version %s of %s[%s]; deferred for one that has.",
+            label.version,
+            label.task,
+            message.headers.get("id"),
+        )
+        return None
+
+    return handle_or_defer
+
+
+def _require_result_redaction(task: Any) -> None:
+    backend = task.backend
+    if not isinstance(backend, Backend) or type(backend).mark_as_done is not Backend.mark_as_done:
+        raise ConfigurationError(
+            f"{task.name} has sensitive result keys, and {type(backend).__name__} has its own mark_as_done, "
+            "which may store them. Override store_result instead, or use another result backend."
+        )
+    conf = task.app.conf
+    if conf.worker_deduplicate_successful_tasks and (task.acks_late or conf.task_acks_late):
+        raise ConfigurationError(
+            f"{task.name} has sensitive result keys, and worker_deduplicate_successful_tasks would "
+            "continue its chain from the stored result, which lacks them. Turn that setting off."
+        )
+
+
+def _awaited_version(catalog: Catalog, name: str, message: Any) -> Label | None:
+    """The message's label, if its version is one that another worker may have."""
+    try:
+        if name in signatures.MAPS:
+            label = signatures.label_of(signatures.map_target(message.payload[1]))
+        else:
+            label = Label.read(name, fields_of_message(message))
+        contract = catalog.declared(label.task)
+        if contract is None or label.version is None or label.version in contract.shapes:
+            return None
+        body = message.payload
+        original = body[2].get(ORIGINAL) if isinstance(body, list | tuple) and body[2] else None
+    except (ContractValidationError, AttributeError, LookupError, TypeError):
+        # Malformed. It fails in its turn, where its caller is told.
+        return None
+    return label if contract.must_wait(Call(label, (), {}, original)) else None
+
+
+def _defer(consumer: Any, message: Any) -> bool:
+    defer: Callable[[float], bool] | None = getattr(message, "defer", None)
+    if defer is not None:
+        return defer(consumer.app.conf.get("workhorse_defer_seconds", _DEFER_SECONDS))
+    deferrals = message.headers.get(_DEFERRALS)
+    deferrals = deferrals if type(deferrals) is int and deferrals > 0 else 0
+    seconds = min(2 ** min(deferrals, 10), _LONGEST_DEFERRAL_SECONDS)
+    # Held as Celery holds a task with an ETA: unacknowledged, and outside the prefetch count.
+    consumer.qos.increment_eventually()
+    consumer.timer.call_after(seconds, _send_back, (consumer, consumer.connection, message, deferrals + 1))
+    return True
+
+
+def _send_back(consumer: Any, connection: Any, message: Any, deferrals: int) -> None:
+    """As a new message, because a broker may count each requeue towards a limit of deliveries."""
+    if consumer.connection is not connection:
+        return  # The broker took it back when that connection ended.
+    consumer.qos.decrement_eventually()
+    # Kombu has already decompressed the body.
+    headers = {name: value for name, value in message.headers.items() if name != "compression"}
+    properties = {
+        name: value for name in _KEPT_PROPERTIES if (value := message.properties.get(name)) is not None
+    }
+    try:
+        with consumer.app.producer_or_acquire() as producer:
+            producer.publish(
+                message.body,
+                exchange=message.delivery_info.get("exchange") or "",
+                routing_key=message.delivery_info.get("routing_key"),
+                content_type=message.content_type,
+                content_encoding=message.content_encoding,
+                headers={**headers, **_label_fields(message), _DEFERRALS: deferrals},
+                **properties,
+            )
+    except Exception as error:
+        logger.warning(
+            "Could not defer task %s (%s); requeueing it.", headers.get("id"), type(error).__name__
+        )
+        consumer.call_soon(message.reject_log_error, logger, consumer.connection_errors, True)
+    else:
+        consumer.call_soon(message.ack_log_error, logger, consumer.connection_errors)
+
+
+def _label_fields(message: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields_of_message(message).items() if name.startswith("contract_")}

@@ -1,0 +1,39 @@
+"""The inside of a lazy group, and the classes behind ``chain`` and ``chord``.
+
+A group that was given a generator sends each member as it is produced. Looking at its members through
+the public interface would produce them early, and reading them twice at once skips some in Celery 5.5.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from celery.canvas import _chain as Chain
+from celery.canvas import _chord as Chord
+from celery.utils.functional import _regen
+
+__all__ = ["Chain", "Chord", "is_streaming", "produced", "reroute", "set_eager_value"]
+
+_SAMPLES: tuple[Any, ...] = ([], (), range(0), set(), {}, {}.values(), {}.items())
+_IN_MEMORY = tuple(type(iter(sample)) for sample in _SAMPLES)
+
+
+def is_streaming(members: Any) -> bool:
+    """False also for a generator expression over a list or a range, which has nothing to wait for."""
+    if not isinstance(members, _regen) or members._regen__done:
+        return False
+    frame = getattr(members._regen__it, "gi_frame", None)
+    return not (frame and isinstance(frame.f_locals.get(".0"), _IN_MEMORY))
+
+
+def produced(members: Any) -> list[Any]:
+    return list(members._regen__consumed)
+
+
+def reroute(members: Any, through: Callable[[Iterator[Any]], Iterator[Any]]) -> None:
+    """Pass the members that are still to come through a generator, with no added look-ahead."""
+    members._regen__it = through(iter(members._regen__it))
+
+
+def set_eager_value(result: Any, value: Any) -> None:
+    """An ``EagerResult`` has no setter."""
+    result._result = value

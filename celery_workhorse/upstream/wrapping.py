@@ -1,0 +1,58 @@
+"""Wrapping Celery's methods where it offers no hook, or only a signal, which cannot refuse anything."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+# Takes the wrapped function, then that function's own arguments.
+Wrapper = Callable[..., Any]
+
+
+def wrap(owner: Any, name: str, wrapper: Wrapper) -> None:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    setattr(owner, name, wrapped)
+
+
+def on_subclass(base: Any, callback: Callable[[Any], None]) -> None:
+    """Call back with each class that is derived from ``base`` from now on."""
+    own = vars(base).get("__init_subclass__")
+
+    def __init_subclass__(cls: Any, /, **options: Any) -> None:
+        (own.__get__(None, cls) if own else super(base, cls).__init_subclass__)(**options)
+        callback(cls)
+
+    base.__init_subclass__ = classmethod(__init_subclass__)
+
+
+def wrap_everywhere(base: Any, name: str, wrapper: Wrapper) -> None:
+    """Also in every subclass that overrides the method, whenever it is defined."""
+
+    def wrap_own(cls: Any) -> None:
+        if name in vars(cls):
+            wrap(cls, name, wrapper)
+
+    family = [base]
+    for cls in family:
+        family.extend(child for child in cls.__subclasses__() if child not in family)
+        wrap_own(cls)
+    on_subclass(base, wrap_own)
+
+
+def surround(cls: Any, name: str, wrapper: Wrapper) -> None:
+    """Wrap a method for one class. An inherited one is found at each call: a worker swaps ``__call__``."""
+    own = vars(cls).get(name)
+    if getattr(own, "surrounded", False):
+        return
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inner = getattr(super(cls, self), name) if own is None else own.__get__(self, type(self))
+        return wrapper(inner, self, args, kwargs)
+
+    method.__name__ = name
+    method.surrounded = True  # type: ignore[attr-defined]
+    setattr(cls, name, method)
