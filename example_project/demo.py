@@ -1,0 +1,129 @@
+"""Queues a task with release 1 and runs it with release 2. What it shows, it reads back and checks."""
+
+import contextlib
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import psycopg
+from celery import Celery
+
+HERE = Path(__file__).parent
+CELERY = [sys.executable, "-m", "celery"]
+TOKEN = f"secret-{secrets.token_hex(8)}"
+
+
+def step(title: str) -> None:
+    print(f"\n{title}", flush=True)
+
+
+def show(label: str, found: object, *, ok: bool) -> None:
+    print(f"   {label}: {found}", flush=True)
+    if not ok:
+        sys.exit(f"That is not what should have happened ({label}).")
+
+
+def expect(label: str, found: object, expected: object) -> None:
+    show(label, found, ok=found == expected)
+
+
+@contextlib.contextmanager
+def running(*arguments: str, **options: Any) -> Iterator["subprocess.Popen[str]"]:
+    # In a session of its own, so that Ctrl-C stops the worker first and the database second.
+    with subprocess.Popen([*CELERY, *arguments], text=True, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def checkout(release: int, *arguments: str) -> str:
+    """The task's id, or the first line of the error."""
+    command = [sys.executable, "-m", "shop.checkout", *arguments]
+    done = subprocess.run(command, cwd=HERE / f"release_{release}", capture_output=True, text=True)
+    return (done.stdout or done.stderr).partition("\n")[0]
+
+
+def enqueue_with_release_1(database: psycopg.Connection[Any]) -> str:
+    def orders_and_tasks() -> Any:
+        counts = "SELECT (SELECT count(*) FROM orders), (SELECT count(*) FROM workhorse.message)"
+        return database.execute(counts).fetchone()
+
+    step("2. Release 1 takes an order, and queues its receipt in the same transaction.")
+    task_id = checkout(1, "ada@example.com", "1")
+    queued = database.execute("SELECT task_id, task, contract_version FROM workhorse.message").fetchall()
+    expect("queued (id, task, version)", queued, [(task_id, "receipts.send", "1")])
+
+    step("3. A bad payload is refused in the caller, and nothing is written.")
+    refusal = checkout(1, "not an address", "1")
+    show(
+        "error", refusal, ok=refusal.startswith("ContractValidationError") and "not an address" not in refusal
+    )
+    expect("orders and tasks", orders_and_tasks(), (1, 1))
+
+    step("4. An order that rolls back takes its task with it.")
+    refusal = checkout(1, "grace@example.com", "99")
+    show("error", refusal, ok=refusal.startswith("CheckViolation"))
+    expect("orders and tasks", orders_and_tasks(), (1, 1))
+    return task_id
+
+
+def run_with_release_2(database: psycopg.Connection[Any], url: str, task_id: str) -> None:
+    step("5. A worker starts on release 2, whose function has a new argument in the middle.")
+    client = Celery(backend=url)
+    worker = ["-A", "shop", "worker", "--concurrency=2", "--without-mingle", "--loglevel=DEBUG"]
+    with tempfile.TemporaryFile("w+") as file:
+        with running(*worker, cwd=HERE / "release_2", stdout=file, stderr=file):
+            old = client.AsyncResult(task_id)
+            old.get(timeout=60)
+            client.AsyncResult(checkout(2, "emmy@example.com", "1", "de")).get(timeout=60)
+        file.seek(0)
+        log = file.read()
+    sent = database.execute("SELECT recipient, subject, access_token = %s FROM mail ORDER BY id", [TOKEN])
+    first, second, third = sent.fetchall()
+    expect(
+        "the old task, migrated (to, subject, got its token)",
+        first,
+        ("ada@example.com", "Your order 1", True),
+    )
+    expect("a new task", third, ("emmy@example.com", "Ihre Bestellung 4", True))
+
+    step("6. The provider's first answer had no message id. That result was refused, and the task retried.")
+    retry = next((line.partition("retry: ")[2] for line in log.splitlines() if "retry: " in line), "")
+    show("the worker's log", retry, ok="ContractValidationError" in retry and second == first)
+    expect("retries", old.retries, 1)
+
+    step("7. The handler got the token and returned another. Nobody else sees either.")
+    expect("stored result", old.result, {"message_id": "mail-2"})
+    stored = database.execute(
+        "SELECT string_agg(encode(meta, 'escape'), '') FROM workhorse.result"
+    ).fetchall()
+    expect("secrets in the result table", stored[0][0].count("secret-"), 0)
+    expect(f"secrets in the worker's {len(log.splitlines())} lines of DEBUG log", log.count("secret-"), 0)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    step("1. `celery workhorse devdb` starts a private PostgreSQL.")
+    with running("workhorse", "devdb", stdout=subprocess.PIPE, stderr=subprocess.PIPE) as devdb:
+        assert devdb.stdout and devdb.stderr  # noqa: PT018
+        url = devdb.stdout.readline().strip() or sys.exit(devdb.stderr.read())
+        os.environ.update(DATABASE_URL=url.replace("workhorse://", "postgresql://"), MAIL_TOKEN=TOKEN)
+        with psycopg.connect(os.environ["DATABASE_URL"], autocommit=True) as database:
+            version = database.info.server_version // 10000
+            show(f"PostgreSQL {version}", url, ok=version >= 15)
+            database.execute((HERE / "schema.sql").read_bytes())
+            run_with_release_2(database, url, enqueue_with_release_1(database))
+    step("8. The worker and the database have stopped.")
+    expect("the database's exit code", devdb.returncode, 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""A shop that mails a receipt for each order."""

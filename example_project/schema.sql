@@ -1,0 +1,16 @@
+CREATE TABLE stock (units integer NOT NULL CONSTRAINT in_stock CHECK (units >= 0));
+INSERT INTO stock VALUES (10);
+
+CREATE TABLE orders (
+    id integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    email text NOT NULL,
+    units integer NOT NULL
+);
+
+-- What the stand-in for a mail provider was asked to send.
+CREATE TABLE mail (
+    id integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    recipient text NOT NULL,
+    subject text NOT NULL,
+    access_token text NOT NULL
+);
