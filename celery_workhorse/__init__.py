@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         SizeLimitError,
         WorkhorseError,
     )
+    from celery_workhorse.contrib.transactions import publish_on
     from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, SchemaError
     from celery_workhorse.task import ContractTask, sync_contracts
 
@@ -35,12 +36,13 @@ __all__ = [
     "SizeLimitError",
     "Version",
     "WorkhorseError",
+    "publish_on",
     "sync_contracts",
     "unchanged",
 ]
 
 # Searched in this order, the cheapest to import first.
-_HOMES = ("contracts.errors", "store.errors", "contracts.definition", "task")
+_HOMES = ("contracts.errors", "store.errors", "contracts.definition", "task", "contrib.transactions")
 
 
 def __getattr__(name: str) -> Any:

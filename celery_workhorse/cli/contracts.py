@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from celery_workhorse.cli.context import app_of, database_of
+from celery_workhorse.cli.scaffold import scaffold
 from celery_workhorse.contracts.documents import Policy
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.label import NAME_RULE, version_name
@@ -24,6 +25,9 @@ def _version(ctx: click.Context, param: click.Parameter, text: str) -> VersionNa
 @click.group()
 def contracts() -> None:
     """Stored contracts, and which version new calls are written in."""
+
+
+contracts.add_command(scaffold)
 
 
 @contracts.command("list")

@@ -48,6 +48,7 @@ class Version:
         self.name = name
         self.payload, payload_secrets = self._schema("payload", payload)
         self.result, result_secrets = self._schema("result", result)
+        self.has_types = sources.is_type(payload) or sources.is_type(result)
         for schema in self.payload.top_level():
             if "object" not in schema.get("type", "object"):
                 raise self._error("a payload is the call's arguments by name, so its type must be object.")
@@ -133,6 +134,7 @@ class Contract:
         if not isinstance(enforce, bool):
             raise ContractDefinitionError(f"enforce must be True or False, not {enforce!r}.")
         self.versions = versions
+        self.has_types = any(version.has_types for version in versions)
         self.current = names[-1] if current is None else current
         self.unversioned = names[0] if unversioned is None else unversioned
         self.on_newer = on_newer

@@ -14,11 +14,15 @@ from celery_workhorse.contracts.sensitive import Keys
 SchemaSource = object
 
 
+def is_type(source: SchemaSource) -> bool:
+    return isinstance(source, type) or typing.get_origin(source) is not None
+
+
 def resolve(source: SchemaSource, kind: Kind) -> tuple[Any, Keys]:
     """The schema that the source stands for, and the keys that its types make sensitive."""
     if isinstance(source, str | os.PathLike):
         return _read(Path(source)), frozenset()
-    if not (isinstance(source, type) or typing.get_origin(source)):
+    if not is_type(source):
         return source, frozenset()
     if importlib.util.find_spec("pydantic") is None:
         raise ContractDefinitionError(

@@ -12,12 +12,14 @@ from celery.worker.request import Request
 from kombu.utils.json import JSONEncoder
 
 from celery_workhorse.contracts import view
+from celery_workhorse.contracts.instances import open_up
 from celery_workhorse.task import (
     beat,
     continuations,
     eager,
     execution,
     groups,
+    instances,
     limits,
     observing,
     requests,
@@ -26,7 +28,7 @@ from celery_workhorse.task import (
 )
 from celery_workhorse.task.base import ContractTask, refuse_idle_contract
 from celery_workhorse.task.catalog import sync_contracts
-from celery_workhorse.upstream import observers
+from celery_workhorse.upstream import models, observers
 from celery_workhorse.upstream.canvas import Chain, Chord
 from celery_workhorse.upstream.sending import intercept
 from celery_workhorse.upstream.wrapping import on_subclass, wrap, wrap_everywhere
@@ -37,7 +39,8 @@ __all__ = ["ContractTask", "install", "sync_contracts"]
 @functools.cache
 def install() -> None:
     """Hook into Celery for the whole process: a message has its contract also where the task is unknown."""
-    view.converters.append(_as_kombu_encodes)
+    view.converters.extend([_as_kombu_encodes, open_up])
+    models.intercept_returned_model(instances.dump_result)
     on_subclass(Task, refuse_idle_contract)
 
     intercept(sending.send)

@@ -1,6 +1,8 @@
 """``ContractTask``: the base class that gives a task's ``contract`` its effect."""
 
+import contextlib
 import inspect
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from celery import Task
@@ -12,7 +14,7 @@ from celery_workhorse.contracts.declared import DeclaredContract
 from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.label import ORIGINAL, VERSION
-from celery_workhorse.task import execution, sending
+from celery_workhorse.task import execution, instances, sending
 from celery_workhorse.task.catalog import Catalog
 from celery_workhorse.task.failures import RedactedAndExpected
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
@@ -64,6 +66,9 @@ class ContractTask(Task):
     def signature(self, args: Any = None, *starargs: Any, **starkwargs: Any) -> Any:
         signature = super().signature(args, *starargs, **starkwargs)
         if self._declared_contract is not None:
+            signature["args"], signature["kwargs"] = instances.flat_call(
+                self, signature.args, signature.kwargs, signature.options, partial=not signature.immutable
+            )
             label = signatures.stated_label(self.name, signature.options)
             if not label.continues:
                 signature.options.update(execution.contract_of(self).complete(label).fields)
@@ -74,10 +79,12 @@ class ContractTask(Task):
     def apply_async(self, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any) -> Any:
         if self._declared_contract is not None and self._declared_contract.sensitive.payload:
             options = {"argsrepr": sending.REPR_TO_COME, "kwargsrepr": sending.REPR_TO_COME, **options}
+        args, kwargs = instances.flat_call(self, args, kwargs, options)
         return super().apply_async(args, kwargs, *starargs, **options)
 
     def apply(self, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any) -> Any:
         if self._declared_contract is not None:
+            args, kwargs = instances.flat_call(self, args, kwargs, options)
             stated = sending.stated_call(self.name, args, kwargs, options)
             call, _ = sending.prepare(Catalog.of(self.app), None, stated, options)
             args, kwargs = call.args, call.kwargs
@@ -129,16 +136,28 @@ class ContractTask(Task):
 
     subtask_from_request = signature_from_request
 
-    def update_state(self, task_id: Any = None, state: Any = None, meta: Any = None, **kwargs: Any) -> None:
-        # Inside a task the backend's hook does this, from the request.
-        if self._declared_contract is not None and self.request.called_directly:
-            meta = execution.contract_of(self).sensitive.redact_progress(meta)
-        super().update_state(task_id, state, meta, **kwargs)
+    def update_state(self, *args: Any, **kwargs: Any) -> None:
+        with self._labelled_request():
+            super().update_state(*args, **kwargs)
 
     def send_event(self, type_: str, retry: bool = True, retry_policy: Any = None, **fields: Any) -> Any:
-        if sensitive := sensitive_of(self.app, self.request):
-            fields = sensitive.redact_progress(fields)
+        with self._labelled_request():
+            if sensitive := sensitive_of(self.app, self.request):
+                fields = sensitive.redact_progress(fields)
         return super().send_event(type_, retry, retry_policy, **fields)
+
+    @contextlib.contextmanager
+    def _labelled_request(self) -> Iterator[None]:
+        """The request of a direct call, as ``map`` makes one, does not even say which task it is for."""
+        if self._declared_contract is None or not self.request.called_directly:
+            yield
+            return
+        contract = execution.contract_of(self)
+        self.push_request(task=self.name, **contract.labels[contract.last].fields)
+        try:
+            yield
+        finally:
+            self.pop_request()
 
 
 def refuse_idle_contract(cls: Any) -> None:

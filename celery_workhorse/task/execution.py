@@ -17,6 +17,7 @@ from celery_workhorse.contracts.known import Call
 from celery_workhorse.contracts.label import LABEL
 from celery_workhorse.task.catalog import DECLARED, Catalog
 from celery_workhorse.task.failures import retry_attempt, shielded
+from celery_workhorse.task.instances import flat_result
 from celery_workhorse.task.requests import Attempt, call_of
 from celery_workhorse.upstream.wrapping import surround
 
@@ -80,7 +81,7 @@ def _call(function: Any, task: Any, args: Any, kwargs: Any) -> Any:
 
 def _attempt(function: Any, task: Any, attempt: Attempt) -> Any:
     accepted = attempt.accepted
-    result = function(*accepted.args, **accepted.kwargs)
+    result = flat_result(task, attempt.contract, function(*accepted.args, **accepted.kwargs))
     if isinstance(result, Retry):
         raise result
     try:
@@ -122,8 +123,7 @@ def _call_directly(function: Any, task: Any, call: Call, supplied: int = 0) -> A
 
     def run() -> Any:
         accepted = contract.accept(call, supplied)
-        return contract.deliver(
-            function(*accepted.args, **accepted.kwargs), accepted.result_version, call.label
-        )
+        result = flat_result(task, contract, function(*accepted.args, **accepted.kwargs))
+        return contract.deliver(result, accepted.result_version, call.label)
 
     return _guarded(task, call, run)

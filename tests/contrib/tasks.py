@@ -4,7 +4,7 @@ import contextlib
 
 import psycopg
 
-from celery_workhorse.contrib.transactions import publish_on
+from celery_workhorse import Contract, ContractTask, Version, publish_on, unchanged
 from tests.support import libpq_url
 
 MODULE = __name__
@@ -22,6 +22,13 @@ def register(app):
     @app.task(name="total")
     def total(values):
         return sum(values)
+
+    order = {"type": "object", "properties": {"number": {"type": "integer"}}, "required": ["number"]}
+    contract = Contract(Version(1, payload=order), Version(2, payload=order, migrate=unchanged))
+
+    @app.task(name="ship", base=ContractTask, contract=contract)
+    def ship(number):
+        return number
 
     @app.task(name="rolls_back", bind=True)
     def rolls_back(self, how):

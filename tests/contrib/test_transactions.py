@@ -16,9 +16,8 @@ from psycopg.rows import dict_row
 from psycopg.types.string import StrDumper
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
-from celery_workhorse.contrib.transactions import publish_on
+from celery_workhorse import ConfigurationError, ContractValidationError, publish_on
 from celery_workhorse.embedded import Server
-from celery_workhorse.store.errors import ConfigurationError
 from tests.contrib.tasks import MODULE
 from tests.support import libpq_url
 
@@ -94,6 +93,34 @@ def test_a_savepoint_takes_back_only_its_own_tasks(site, echo, caller):
     assert queued(site) == [before.id, after.id]
 
 
+def test_a_bad_payload_raises_inside_the_transaction_and_leaves_it_usable(site, app, caller):
+    connection, _ = caller
+    ship = app.tasks["ship"]
+    with publish_on(connection):
+        before = ship.delay(1)
+        for send in (ship.s("two").delay, group(ship.s(3), ship.s("four")).delay):
+            with pytest.raises(ContractValidationError):
+                send()
+        after = ship.delay(5)
+    connection.commit()
+    assert queued(site) == [before.id, after.id]
+
+
+@pytest.mark.parametrize("level", ["READ_COMMITTED", "REPEATABLE_READ", "SERIALIZABLE"])
+def test_a_contract_that_is_synced_or_pinned_during_the_transaction_is_followed(site, app, connection, level):
+    ship = app.tasks["ship"]
+    connection.isolation_level = psycopg.IsolationLevel[level]
+    connection.execute("SELECT 1")
+    with publish_on(connection):
+        ship.delay(1)
+        site.query("UPDATE workhorse.contract_policy SET pinned = '1', revision = revision + 1")
+        ship.delay(2)
+        group(ship.s(3), ship.s(4)).delay()
+    connection.commit()
+    versions = site.query("SELECT contract_version FROM workhorse.message ORDER BY id")
+    assert versions == [("2",), ("1",), ("1",), ("1",)]
+
+
 def test_canvases_commit_and_roll_back_whole_and_a_worker_runs_them(site, app, connection):
     site.worker(MODULE, "--pool=solo")
     add, total = app.tasks["add"], app.tasks["total"]
@@ -146,10 +173,12 @@ def test_none_enqueues_at_once_inside_a_block(site, echo, connection):
     assert queued(site) == [alert.id]
 
 
-def test_the_schema_and_the_queue_outlast_the_rollback_of_the_first_enqueue(site, echo, connection):
+def test_what_the_first_enqueue_installs_and_syncs_outlasts_its_rollback(site, app, connection):
     with publish_on(connection):
-        echo.delay()
+        app.tasks["ship"].delay(1)
     connection.rollback()
+    assert site.count("message") == 0
+    assert site.count("contract_version") == 2
     assert site.count("queue WHERE name = 'celery'") == 1
 
 
@@ -212,7 +241,7 @@ def test_gevent_greenlets_keep_to_their_own_transactions(site):
     script = """
 from gevent import monkey; monkey.patch_all()
 import gevent, psycopg
-from celery_workhorse.contrib.transactions import publish_on
+from celery_workhorse import publish_on
 from tests.support import libpq_url
 from tests.support.app import app
 
@@ -326,3 +355,19 @@ def test_a_lost_connection_raises_and_nothing_is_published_around_it(site, echo,
         with pytest.raises(psycopg.OperationalError):
             echo.delay()
     assert queued(site) == []
+
+
+def test_it_needs_neither_django_nor_sqlalchemy(site):
+    script = """
+import sys
+sys.modules["django"] = sys.modules["sqlalchemy"] = sys.modules["greenlet"] = None
+import psycopg
+from celery_workhorse import publish_on
+from tests.support import libpq_url
+from tests.support.app import app
+
+with psycopg.connect(libpq_url(app.conf.broker_url)) as connection, publish_on(connection):
+    app.send_task("echo", task_id="sent")
+"""
+    site.python(None, script)
+    assert queued(site) == ["sent"]

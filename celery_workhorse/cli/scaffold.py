@@ -1,0 +1,25 @@
+"""``celery workhorse contracts scaffold``."""
+
+import difflib
+
+import click
+
+from celery_workhorse.cli.context import app_of
+from celery_workhorse.contracts import scaffold as scaffolding
+
+
+@click.command()
+@click.argument("task")
+@click.pass_context
+def scaffold(ctx: click.Context, task: str) -> None:
+    """Print a first contract for TASK, from its signature and type hints."""
+    app = app_of(ctx)
+    app.loader.import_default_modules()
+    if task not in app.tasks:
+        names = [name for name in app.tasks if not name.startswith("celery.")]
+        close = [name for name in names if name.endswith(f".{task}")] or difflib.get_close_matches(
+            task, names
+        )
+        cure = f"Did you mean {close[0]}?" if close else "Name the app that has it with `celery -A APP`."
+        raise click.ClickException(f"The app has no task {task}. {cure}")
+    click.echo(scaffolding.scaffold(task, app.tasks[task].run))

@@ -1,0 +1,56 @@
+"""Runs the manual's Python blocks. ``tests/support/examples.py`` has the rules."""
+
+import multiprocessing
+
+import pytest
+
+from tests.support import examples
+from tests.support.site import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+# Saves each example a second of imports.
+processes = multiprocessing.get_context("forkserver")
+processes.set_forkserver_preload(["celery.app.base", "celery.worker", "jsonschema", "psycopg", "pytest"])
+
+
+@pytest.fixture
+def run(request, tmp_path, database_url):
+    def run(example):
+        redis_url = request.getfixturevalue("redis_url") if example.mentions("redis://") else None
+        process = processes.Process(target=examples.run, args=(example, tmp_path, database_url, redis_url))
+        process.start()
+        process.join(150)
+        exit_code = process.exitcode
+        process.kill()
+        return exit_code, (tmp_path / "output").read_text()
+
+    return run
+
+
+@pytest.mark.parametrize("example", [one for page in PAGES for one in examples.examples_in(page)], ids=str)
+def test_the_manuals_code_runs(example, run):
+    exit_code, output = run(example)
+    assert exit_code == 0, output
+
+
+def test_a_wrong_block_fails_at_its_line_in_the_page(tmp_path, run):
+    page = tmp_path / "page.md"
+    page.write_text("""\
+```python
+from celery import Celery
+
+app = Celery(broker="workhorse://app@db/shop", backend="workhorse://app@db/shop")
+@app.task
+def add(a, b): return a + b
+```
+Some words.
+```python
+assert add.delay(1, 2).get(timeout=60) == 3
+assert add.delay(2, 2).get(timeout=60) == 5
+```
+""")
+    (example,) = examples.examples_in(page)
+    exit_code, output = run(example)
+    assert exit_code == 1
+    assert 'page.md", line 11' in output
