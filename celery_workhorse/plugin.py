@@ -9,11 +9,11 @@ from celery import signals
 
 from celery_workhorse import task
 from celery_workhorse.backend.backend import Backend
-from celery_workhorse.store import housekeeping
+from celery_workhorse.store import housekeeping, outages
 from celery_workhorse.store.database import Database
 from celery_workhorse.transport import consumer
 from celery_workhorse.transport.transport import DRIVER, Transport
-from celery_workhorse.upstream import broker_hooks
+from celery_workhorse.upstream import broker_hooks, flower_broker
 
 __all__ = ["Backend", "Transport"]
 
@@ -45,11 +45,23 @@ def _be_patient(**_: Any) -> None:
     Database.patient = True
 
 
+def _start_being_patient(**_: Any) -> None:
+    outages.set_stopping(False)
+    _be_patient()
+
+
+def _lose_patience(**_: Any) -> None:
+    outages.set_stopping(True)
+
+
 task.install()
 broker_hooks.install(DRIVER)
+flower_broker.install()
 signals.worker_init.connect(consumer.adapt)
 signals.worker_ready.connect(_start_housekeeping)
 signals.worker_shutdown.connect(_stop_housekeeping)
 # Not worker_init: with another broker, this module loads only after that.
 signals.worker_process_init.connect(_be_patient)
-signals.worker_ready.connect(_be_patient)
+signals.worker_ready.connect(_start_being_patient)
+signals.worker_shutting_down.connect(_lose_patience)
+signals.worker_shutdown.connect(_lose_patience)

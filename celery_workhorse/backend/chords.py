@@ -15,8 +15,9 @@ from kombu.exceptions import EncodeError, OperationalError
 from kombu.utils.encoding import ensure_bytes
 
 from celery_workhorse.store import chords, publishing
-from celery_workhorse.store.database import Database, persist
+from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.store.outages import persist
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,6 @@ import base64
 import contextlib
 import json
 import os
-import queue
 import threading
 import time
 import uuid
@@ -12,13 +11,13 @@ from collections.abc import Iterable
 from typing import ClassVar
 
 from celery_workhorse.store import results
-from celery_workhorse.store.connection import Connection, wait_for_sockets
+from celery_workhorse.store.connection import Connection, Queue, wait_for_sockets
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
 
 # A task id, the number of its store, and its meta if that fitted the notification. None: read again.
 News = tuple[str, int, bytes | None] | None
-Mailbox = queue.SimpleQueue[News]
+Mailbox = Queue[News]
 
 # A process that waits now and then does not keep a connection for it.
 _IDLE_SECONDS = 60.0

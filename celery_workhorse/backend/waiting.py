@@ -46,7 +46,11 @@ class Waiting(base.Backend):
     ) -> Any:
         self._ensure_not_eager()
         self.remove_pending_result(result)
-        fulfil(result, self.wait_for(result.id, **options))
+        meta = self.wait_for(result.id, **options)
+        fulfil(result, meta)
+        if meta["status"] in states.PROPAGATE_STATES and (on_interval := options.get("on_interval")):
+            # This is how `get` raises the error of a parent, such as a chord's member, ahead of its echo.
+            on_interval()
         return result.maybe_throw(callback=callback, propagate=propagate)
 
     def wait_for(self, task_id: str, **options: Any) -> Meta:

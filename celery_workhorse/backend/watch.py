@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from celery_workhorse.backend.listener import Listener, Mailbox, News
 from celery_workhorse.store import results
+from celery_workhorse.store.connection import new_queue
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.results import Stored
 
@@ -21,8 +22,9 @@ class Watch:
         self._database = database
         self._only_ready = only_ready
         self._listener = Listener.of(database)
-        self._mailbox: Mailbox = queue.SimpleQueue()
+        self._mailbox: Mailbox = new_queue()
         self._revisions: dict[str, int] = {}
+        self._digests: dict[str, int] = {}
         self._unread: set[str] = set()
         self._pause = _FIRST_POLL_SECONDS
         self._poll_at = time.monotonic() + self._pause
@@ -43,6 +45,7 @@ class Watch:
         if self._revisions.pop(task_id, None) is not None:
             self._listener.unsubscribe((task_id,), self._mailbox)
             self._unread.discard(task_id)
+            self._digests.pop(task_id, None)
 
     def close(self) -> None:
         self._listener.unsubscribe(self._revisions, self._mailbox)
@@ -55,10 +58,14 @@ class Watch:
             self._unread.update(self._revisions)
         if self._unread and not stores:
             stores = self._read()
+            # The table has the last word: a failover, an expiry or `forget` can set its count back.
+            for task_id, revision, meta in stores:
+                if task_id in self and hash(meta) != self._digests.get(task_id):
+                    self._revisions[task_id] = revision - 1
         fresh = []
         for task_id, revision, meta in stores:
             if revision > self._revisions.get(task_id, revision):
-                self._revisions[task_id] = revision
+                self._revisions[task_id], self._digests[task_id] = revision, hash(meta)
                 fresh.append((task_id, meta))
         return fresh
 

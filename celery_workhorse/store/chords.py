@@ -40,7 +40,8 @@ WITH ended AS (
 ), emptied AS (
     DELETE FROM workhorse.chord_part WHERE group_id = $1 AND EXISTS (SELECT FROM ended)
 )
-SELECT FROM ended
+-- A worker that is stopped or cut off before its commit must not keep the chord locked.
+SELECT set_config('idle_in_transaction_session_timeout', $4, true) FROM ended
 """
 
 
@@ -119,5 +120,5 @@ def end(
 ) -> None:
     """End the chord and enqueue what follows it, in one transaction; or neither, if it has ended."""
     with database.transaction() as connection:
-        if connection.run(_END, group_id, state, keep_seconds):
+        if connection.run(_END, group_id, state, keep_seconds, f"{connection.deadline:f}s"):
             publishing.publish_many(connection, messages, wake="always" if database.options.notify else None)

@@ -8,9 +8,11 @@ import contextlib
 import functools
 import math
 import os
+import queue
 import select
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import psycopg
 from psycopg import pq
@@ -20,6 +22,8 @@ from celery_workhorse.store.errors import ConnectionLost, StatementError
 
 Row = tuple[Any, ...]
 
+T = TypeVar("T")
+
 _DEFAULTS = {
     "fallback_application_name": "celery-workhorse",
     # Finds a dead peer on a connection that only listens, where no deadline is running.
@@ -28,8 +32,9 @@ _DEFAULTS = {
     "keepalives_count": "3",
 }
 
-# Connection trouble, too many connections, shutdown, and a server that has become read-only.
-_LOST = ("08", "53300", "57P", "25006")
+# What passes: connection trouble, a full disk, no memory, too many connections, shutdown,
+# a server that has become read-only, and a transaction that was ended for standing idle.
+_LOST = ("08", "53100", "53200", "53300", "57P", "25006", "25P03")
 
 _OK = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK, pq.ExecStatus.EMPTY_QUERY)
 
@@ -52,6 +57,19 @@ def wait_for_sockets(readers: Sequence[int], writers: Sequence[int], seconds: fl
     for fd in writers:
         poller.register(fd, select.POLLIN | select.POLLOUT)
     return [fd for fd, _ in poller.poll(seconds * 1000)]
+
+
+class Queue(Protocol[T]):
+    def put(self, item: T) -> None: ...
+
+    def get(self, *, timeout: float) -> T: ...
+
+    def get_nowait(self) -> T: ...
+
+
+def new_queue() -> Queue[Any]:
+    """Eventlet leaves the faster ``SimpleQueue`` unpatched, so waiting on one would stop every greenlet."""
+    return queue.Queue() if "eventlet" in sys.modules else queue.SimpleQueue()
 
 
 class Connection:
@@ -80,7 +98,11 @@ class Connection:
         self.direct = False
         self.direct = self.run("SELECT pg_backend_pid()")[0][0] == self._pg.backend_pid
         if self.direct:
-            self.run("SET default_transaction_isolation = 'read committed'")
+            # With the timeout, a client that stops reading a large reply does not keep its row locks.
+            self.run_script(
+                "SET default_transaction_isolation = 'read committed'; "
+                f"SET tcp_user_timeout = {min(math.ceil(4000 * deadline), 2**31 - 1)}"
+            )
 
     def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]:
         """Run one statement. Use ``prepare`` only where the plan does not depend on a table's size."""
@@ -178,7 +200,8 @@ class Connection:
 
     def _await_socket(self, *, write: bool = False) -> None:
         readers, writers = ((), (self.fd,)) if write else ((self.fd,), ())
-        if not wait_for_sockets(readers, writers, self.deadline):
+        # Twice: when a greenlet has kept the process busy, the timer can fire ahead of a waiting reply.
+        if not (wait_for_sockets(readers, writers, self.deadline) or wait_for_sockets(readers, writers, 0)):
             raise self.timed_out()
 
     def timed_out(self) -> ConnectionLost:
@@ -205,6 +228,11 @@ class Connection:
         """The (channel, payload) pairs that earlier reads took in."""
         while not self.closed and (note := self._pg.notifies()):
             yield note.relname.decode(), note.extra.decode()
+
+    @property
+    def is_idle(self) -> bool:
+        """Open, with no statement in flight and no transaction."""
+        return not self.closed and self._pg.transaction_status == pq.TransactionStatus.IDLE
 
     def is_usable(self) -> bool:
         """An idle connection has nothing to say, unless the server is ending it."""

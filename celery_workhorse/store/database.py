@@ -2,22 +2,18 @@
 
 import atexit
 import contextlib
-import logging
+import math
 import os
 import queue
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, ClassVar, TypeVar
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
 
-from celery_workhorse.store import schema
-from celery_workhorse.store.connection import Connection, Row
+from celery_workhorse.store import outages, schema
+from celery_workhorse.store.connection import Connection, Queue, Row, new_queue
 from celery_workhorse.store.errors import ConnectionLost, StatementError
 from celery_workhorse.store.options import Options
 from celery_workhorse.store.url import connection_parameters
-
-logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 # Statements take well under a millisecond, so four connections serve any number of threads.
 POOL_SIZE = 4
@@ -30,13 +26,15 @@ class Database:
 
     _shared: ClassVar[dict[object, "Database"]] = {}
 
-    # Set in a worker, where a task's outcome and its follow-ups must outlast a restart of the server.
+    # Set in a worker, where a task's outcome and its follow-ups must outlast any outage.
+    # Celery would take giving up for the failure of a task that has in fact succeeded.
     patient: ClassVar[bool] = False
 
     def __init__(self, parameters: Mapping[str, str], options: Options) -> None:
         self.parameters = parameters
         self.options = options
         self._schema_checked = False
+        self._silent_until = 0.0
         self._reset()
 
     @classmethod
@@ -51,14 +49,14 @@ class Database:
     def _reset(self) -> None:
         self._pid = os.getpid()
         self._idle: list[Connection] = []
-        self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._permits: Queue[None] = new_queue()
         for _ in range(POOL_SIZE):
             self._permits.put(None)
 
     @property
     def patience(self) -> float:
         """How long to keep trying a write through an outage."""
-        return self.options.patience_seconds if self.patient else 0.0
+        return math.inf if self.patient else 0.0
 
     def is_same(self, other: "Database") -> bool:
         """Whether one transaction can span both."""
@@ -66,9 +64,17 @@ class Database:
 
     def connect(self, deadline: float | None = None, *, check_schema: bool = True) -> Connection:
         """A connection outside the pool, for listening or for long statements. The caller closes it."""
-        connection = Connection(
-            self.parameters, self.options.schema, deadline or self.options.deadline_seconds
-        )
+        started = time.monotonic()
+        # A shutdown has a dozen farewells to write, and must not sit out a timeout for each.
+        if started < self._silent_until and outages.is_stopping():
+            raise ConnectionLost("PostgreSQL did not answer a moment ago, and the worker is shutting down.")
+        try:
+            connection = Connection(
+                self.parameters, self.options.schema, deadline or self.options.deadline_seconds
+            )
+        except ConnectionLost:
+            self._silent_until = 2 * time.monotonic() - started
+            raise
         if check_schema and not self._schema_checked:
             try:
                 schema.ensure(connection, install=self.options.auto_migrate)
@@ -100,7 +106,9 @@ class Database:
             raise
 
     def _release(self, connection: Connection) -> None:
-        if connection.closed:
+        if not connection.is_idle:
+            # A time limit can strike between any two lines. The next user would write in this transaction.
+            connection.close()
             # What ended one connection has most likely ended the others, maybe in silence.
             self.close()
         else:
@@ -152,19 +160,3 @@ atexit.register(Database.close_all)
 
 # A forked child must never close its parent's connections: that would end the parent's sessions.
 _inherited: list[Connection] = []
-
-
-def persist(action: Callable[[], T], seconds: float) -> T:
-    """Repeat an idempotent action through an outage: once at once, then for up to ``seconds``."""
-    give_up_at = time.monotonic() + seconds
-    pause = 0.0
-    while True:
-        try:
-            return action()
-        except ConnectionLost as error:
-            if pause and time.monotonic() + pause > give_up_at:
-                raise
-            if not pause:
-                logger.warning("%s Trying again.", error)
-        time.sleep(pause)
-        pause = min(1.0, 2 * pause or 0.05)

@@ -70,7 +70,7 @@ class Options:
 
     @property
     def patience_seconds(self) -> float:
-        """How long a worker keeps trying to write a task's outcome: enough for a restart or a failover."""
+        """How long a wait for a result bears with an outage: enough for a restart or a failover."""
         return max(60.0, 4 * self.lease_seconds)
 
 

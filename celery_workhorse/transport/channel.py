@@ -197,12 +197,14 @@ class Channel(base.StdChannel):
     def basic_recover(self, requeue: bool = True) -> None:
         self.hand_back(list(self.unacked.values()))
 
-    def hand_back(self, messages: Iterable[Message]) -> None:
+    def hand_back(self, messages: Iterable[Message], *, lost: bool = False) -> None:
         ids = [message.row.id for message in messages if message.lease]
-        if self.connection.lease:
-            self.connection.lease.release(ids)
+        # Before the release, after which another thread can claim the same ids for this channel.
         for message_id in ids:
-            self.settled(message_id)
+            self.unacked.pop(message_id, None)
+        if self.connection.lease:
+            self.connection.lease.release(ids, lost=lost)
+        self._wake()
 
     def settled(self, message_id: int) -> None:
         self.unacked.pop(message_id, None)

@@ -17,7 +17,7 @@ from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.request import DeadLettering
 from celery_workhorse.transport.session import Profile, Session
 from celery_workhorse.transport.transport import DRIVER
-from celery_workhorse.upstream import pools
+from celery_workhorse.upstream import green_control, pools
 
 logger = logging.getLogger(__name__)
 
@@ -38,6 +38,7 @@ class Consumer(consumer.Consumer):
         self._sessions: list[Session] = []
         super().__init__(*args, **kwargs)
         self.runs_on_loop = isinstance(self.pool, solo.TaskPool)
+        green_control.keep_listening(self)
 
     def connect(self) -> Any:
         connection = super().connect()
@@ -47,6 +48,7 @@ class Consumer(consumer.Consumer):
             tasks={name: _versions_of(task) for name, task in self.app.tasks.items()},
             concurrency=self.pool.num_processes,
             one_at_a_time=self.runs_on_loop,
+            count_unfinished=lambda: len(state.reserved_requests),
             on_killer=lambda message: dead_letters.condemn_killer(self, message, message.row.losses),
             on_revoked=lambda message: state.revoked.add(message.headers.get("id")),
         )
@@ -58,7 +60,7 @@ class Consumer(consumer.Consumer):
 
     def on_close(self) -> None:
         """Celery forgets its prefetched tasks here, at a lost connection and at shutdown."""
-        running = {request.message.row.id for request in pools.unstoppable_requests(self.pool)}
+        running = [request.message for request in pools.unstoppable_requests(self.pool)]
         super().on_close()
         for session in self._sessions[-1:]:
             session.stop_claiming(running)

@@ -1,5 +1,6 @@
 """Between Kombu's messages and the rows that hold them."""
 
+import contextlib
 import json
 from collections.abc import Mapping
 from datetime import datetime, timezone
@@ -21,19 +22,18 @@ def pack(message: Mapping[str, Any], exchange: str, routing_key: str) -> Outgoin
     properties = message["properties"]
     if SELECTION in properties:
         properties = {name: value for name, value in properties.items() if name != SELECTION}
+    fields = {
+        "content_type": message["content_type"],
+        "content_encoding": message["content_encoding"],
+        "headers": message["headers"],
+        "properties": properties,
+        "exchange": exchange,
+        "routing_key": routing_key,
+    }
     try:
-        envelope = _encode(
-            {
-                "content_type": message["content_type"],
-                "content_encoding": message["content_encoding"],
-                "headers": message["headers"],
-                "properties": properties,
-                "exchange": exchange,
-                "routing_key": routing_key,
-            }
-        )
-    except (TypeError, ValueError) as error:
-        raise EncodeError(f"A header or a property of the message is not JSON: {error}") from None
+        envelope = _encode(fields)
+    except (TypeError, ValueError):
+        envelope = _encode_without_strays(fields)
     body = message["body"]
     body = body.encode(message["content_encoding"] or "utf-8") if isinstance(body, str) else bytes(body)
     call = message["headers"] if "task" in message["headers"] else _protocol_1_call(message, body)
@@ -51,6 +51,19 @@ def pack(message: Mapping[str, Any], exchange: str, routing_key: str) -> Outgoin
         envelope,
         body,
     )
+
+
+def _encode_without_strays(fields: dict[str, Any]) -> str:
+    """Any option that Celery does not know becomes a property. RabbitMQ drops those, whatever they hold."""
+    properties = {}
+    for name, value in fields["properties"].items():
+        with contextlib.suppress(TypeError, ValueError):
+            _encode(value)
+            properties[name] = value
+    try:
+        return str(_encode({**fields, "properties": properties}))
+    except (TypeError, ValueError) as error:
+        raise EncodeError(f"A header of the message is not JSON: {error}") from None
 
 
 def unpack(envelope: str) -> dict[str, Any]:

@@ -31,6 +31,8 @@ _LINGER_SECONDS = 0.01
 # Claims skip the dead index entries behind them; this often they look there for messages that came back.
 _FLOOR_SECONDS = 0.1
 
+_QUARANTINE_SECONDS = 0.1
+
 
 @dataclasses.dataclass
 class Source:
@@ -76,6 +78,9 @@ class Inbox:
     def wake_at(self) -> float:
         if self.is_busy:
             return min(self._reply_by, time.monotonic() + self._options.poll_seconds)
+        if self._quarantine.is_active:
+            # Nothing announces the end of a task that was acked early.
+            return min(self._peek_at, time.monotonic() + _QUARANTINE_SECONDS)
         return min(self._peek_at, self._linger_until or self._peek_at)
 
     def add(self, source: Source) -> None:
@@ -114,7 +119,7 @@ class Inbox:
             if self.is_busy:
                 raise self._connection.timed_out()
         if lease and self._quarantine.is_active and not (self.is_busy or self.arrived):
-            self._run_apart(self._quarantine.next_to_run(lease, now))
+            self._run_apart(self._quarantine.next_to_run(lease, self._session.profile, now))
         if self.is_busy or self.arrived:
             return
         if now >= self._peek_at:
@@ -193,7 +198,7 @@ class Inbox:
 
     def _ack_and_claim(self, now: float) -> None:
         lease = self._session.lease
-        source, wanted = self._next_source()
+        source, wanted = self._next_source(now)
         if source is None and not (lease and lease.acks):
             self._linger_until = None
             return
@@ -237,13 +242,13 @@ class Inbox:
             return False
         return held > concurrency and (source is None or 2 * held > source.channel.prefetch_count)
 
-    def _next_source(self) -> tuple[Source | None, int]:
+    def _next_source(self, now: float) -> tuple[Source | None, int]:
         ready = [source for source in self.sources if source.ready]
         for source in ready:
             if source.no_ack:
                 return source, source.limit
             channel = source.channel
-            if channel.room > 0 and not self._quarantine.is_active:
+            if channel.room > 0 and not self._quarantine.stops_claims(now):
                 rivals = sum(other.channel is channel for other in ready)
                 share = -(-(channel.prefetch_count or CLAIM_LIMIT) // rivals)
                 return source, min(channel.room, share, source.limit)

@@ -1,5 +1,6 @@
 """The thread that renews a process's leases, whatever its tasks and its event loop are doing."""
 
+import atexit
 import logging
 import os
 import time
@@ -15,39 +16,66 @@ logger = logging.getLogger(__name__)
 # A round with nothing due runs no query. Two rounds bound the wait of an ack while the loop is busy.
 _ROUND_SECONDS = 0.1
 
+# Well inside the half lease that the others wait after an outage, and no flood for a starting server.
+_RETRY_SECONDS = 0.25
+
 
 class Keeper:
-    """One for each database, with a connection of its own, so that no other work can starve it."""
+    """One for each database, with a connection of its own, so that no other work can starve it.
 
-    _running: ClassVar[dict[tuple[int, Database], "Keeper"]] = {}
+    With no lease to keep, the thread parks on a lock. It never ends, and it is parked before the
+    process exits: under gevent, a thread that stirs while the interpreter shuts down crashes it.
+    """
+
+    _all: ClassVar[dict[Database, "Keeper"]] = {}
     _lock = native("allocate_lock")()
 
     @classmethod
     def keep(cls, lease: Lease) -> None:
-        key = (os.getpid(), lease.database)
         with cls._lock:
-            if key in cls._running:
-                cls._running[key]._leases.append(lease)
-            else:
-                cls._running[key] = cls(lease)
-                native("start_new_thread")(cls._running[key]._run, ())
+            keeper = cls._all.get(lease.database) or cls._all.setdefault(lease.database, cls(lease.database))
+            keeper._leases.append(lease)
+            if keeper._wanted.locked():
+                keeper._wanted.release()
 
     @classmethod
     def _after_fork(cls) -> None:
-        cls._lock = native("allocate_lock")()
+        # The parent's keepers stay referenced, so that their connections are left alone.
+        _inherited.extend(cls._all.values())
+        cls._all, cls._lock = {}, native("allocate_lock")()
 
-    def __init__(self, lease: Lease) -> None:
-        self._database = lease.database
-        self._leases = [lease]
+    @classmethod
+    def _park_all(cls) -> None:
+        for keeper in list(cls._all.values()):
+            with cls._lock:
+                keeper._leases = []
+            if keeper._working.acquire(timeout=keeper._database.options.deadline_seconds):
+                keeper._working.release()
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._leases: list[Lease] = []
         self._connection: Connection | None = None
         self._reap_from = 0.0
+        self._wanted, self._working = native("allocate_lock")(), native("allocate_lock")()
+        self._wanted.acquire()
+        native("start_new_thread")(self._run, ())
 
     def _run(self) -> None:
+        while self._wanted.acquire():
+            with self._working:
+                self._keep_leases()
+                if self._connection:
+                    self._connection.close()
+                    self._connection = None
+
+    def _keep_leases(self) -> None:
         failing = False
         while leases := self._live_leases():
             try:
-                connection = self._connected()
-                for lease in leases:
+                connection = self._connected(after_trouble=failing)
+                # The newest first: it is the one that claims, whatever trouble an older one is in.
+                for lease in reversed(leases):
                     lease.maintain(connection, reap=time.monotonic() >= self._reap_from)
             except Exception as error:
                 if not failing:
@@ -55,26 +83,26 @@ class Keeper:
                 failing = True
             else:
                 failing = False
-            time.sleep(_ROUND_SECONDS)
-        if self._connection:
-            self._connection.close()
+            time.sleep(_RETRY_SECONDS if failing else _ROUND_SECONDS)
 
     def _live_leases(self) -> list[Lease]:
         with self._lock:
             self._leases = [lease for lease in self._leases if not lease.over]
-            if not self._leases:
-                del self._running[os.getpid(), self._database]
             return list(self._leases)
 
-    def _connected(self) -> Connection:
+    def _connected(self, *, after_trouble: bool) -> Connection:
         if self._connection is None:
             self._connection = self._database.connect()
         elif not self._connection.is_usable():
             self._connection.close()
-            self._connection = self._database.connect()
+            self._connection, after_trouble = self._database.connect(), True
+        if after_trouble:
             # What cut this consumer off may have cut the others off too: give them time to return.
             self._reap_from = time.monotonic() + self._database.options.lease_seconds / 2
         return self._connection
 
 
+_inherited: list[Keeper] = []
+
 os.register_at_fork(after_in_child=Keeper._after_fork)
+atexit.register(Keeper._park_all)

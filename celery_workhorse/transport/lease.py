@@ -37,7 +37,7 @@ class Lease:
         self._options = database.options
         self._owed: deque[Write] = deque()
         self._lingering: int | None = None
-        self._winding_down = False
+        self.winding_down = False
         now = time.monotonic()
         claims.register(database, self.id, hostname, queues, tasks, self._options.lease_seconds)
         self._valid_until = now + self._options.lease_seconds
@@ -81,8 +81,10 @@ class Lease:
     def release(self, ids: Collection[int], *, lost: bool = False) -> None:
         ids = list(ids)
         if ids:
+            # First: once they are released, the loop can claim the same ids again.
+            self.held.difference_update(ids)
             wake = self._options.notify
-            self.write(lambda runner: claims.release(runner, self.id, ids, lost=lost, wake=wake), ids)
+            self.write(lambda runner: claims.release(runner, self.id, ids, lost=lost, wake=wake))
 
     def wind_down(self, running: Collection[int]) -> None:
         """Hand back all claims but the running ones, and end once those are settled. Never blocks."""
@@ -96,7 +98,7 @@ class Lease:
         self.queues = []
         self._owed.append(release_others)
         self._renew_at = 0
-        self._winding_down = True
+        self.winding_down = True
 
     def end(self) -> None:
         """Write what is owed and hand back the rest. In an outage, the keeper goes on trying."""
@@ -113,7 +115,7 @@ class Lease:
         """The keeper's round."""
         if time.monotonic() >= self._renew_at:
             self._renew(runner, reap=reap)
-        settled = self._winding_down and not self.held
+        settled = self.winding_down and not self.held
         # The loop sends acks with its next claim. One that is still here a round later finds it busy.
         oldest = next(iter(self.acks.copy()), None)
         if self._owed or settled or (oldest is not None and oldest == self._lingering):
@@ -131,7 +133,11 @@ class Lease:
                 return
             try:
                 statement(runner)
-            except BaseException:
+            except BaseException as error:
+                if isinstance(error, StatementError) and not error.is_conflict:
+                    # It would fail again, and hold up all the others. Its claim returns when the lease ends.
+                    logger.error("PostgreSQL refused to settle a message: %s", error)
+                    continue
                 self._owed.appendleft(statement)
                 raise
 
@@ -146,6 +152,8 @@ class Lease:
         )
         if not held:
             self.over = True
+            # It may have claimed more since it was reaped.
+            self._unregister(runner)
             return
         self._valid_until = started + seconds
         # Renewing is also what reaps, so be there when another consumer's lease runs out.

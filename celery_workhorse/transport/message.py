@@ -93,8 +93,7 @@ class Message(kombu.message.Message):
         """With ``lost``, the delivery counts towards ``max_deliveries``."""
         if self.lease and not self.acknowledged:
             self._state = "REQUEUED"
-            self.lease.release([self.row.id], lost=lost)
-            self.channel.settled(self.row.id)
+            self.channel.hand_back([self], lost=lost)
 
     def defer(self, limit_seconds: float) -> bool:
         """Hand it back for later, spending no delivery. False once that has gone on for the limit."""

@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from celery_workhorse.store import joining, publishing
-from celery_workhorse.store.database import Database, persist
+from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.store.outages import persist
 from celery_workhorse.store.publishing import SELECTION, Outgoing
 from celery_workhorse.transport import envelope, revoking
 

@@ -1,16 +1,21 @@
 """Telling a message that kills its worker from those that were only prefetched beside it."""
 
 from collections import deque
+from typing import TYPE_CHECKING
 
 from celery_workhorse.store import claims
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
 
+if TYPE_CHECKING:
+    from celery_workhorse.transport.session import Profile
+
 
 class Quarantine:
     """A message on its last delivery runs alone, so that one more death is surely its own doing.
 
-    Each wait ends after a lease at most: one long task must not idle the whole worker.
+    One long task must not idle the whole worker, so after a lease of waiting a suspect may share it with
+    other tasks. It never shares it with another suspect, and is never marked before it can start.
     """
 
     def __init__(self, max_deliveries: int, patience: float) -> None:
@@ -30,16 +35,24 @@ class Quarantine:
 
     @property
     def is_active(self) -> bool:
-        """While it is, nothing else is claimed."""
         return bool(self.waiting) or self._running is not None
 
-    def next_to_run(self, lease: Lease, now: float) -> Message | None:
-        if len(lease.held) > len(self.waiting) and now < self._until:
-            return None
-        self._running = self.waiting.popleft() if self.waiting else None
+    def stops_claims(self, now: float) -> bool:
+        return now < self._until if self._running is not None else bool(self.waiting)
+
+    def next_to_run(self, lease: Lease, profile: "Profile", now: float) -> Message | None:
         if self._running is not None:
-            self._until = now + self._patience
-            # Those that ran before it must not come back marked, should this one kill the worker.
-            lease.flush_acks(lease.database)
-            claims.isolate(lease.database, lease.id, self._running.row.id)
+            if self._running.row.id in lease.held:
+                return None
+            self._running, self._until = None, now + self._patience
+        if not self.waiting:
+            return None
+        # Tasks that were acked early are in the pool, and no longer held.
+        others = max(len(lease.held) - len(self.waiting), profile.count_unfinished())
+        if others and (now < self._until or others >= (profile.concurrency or others + 1)):
+            return None
+        # Those that ran before it must not come back marked, should this one kill the worker.
+        lease.flush_acks(lease.database)
+        claims.isolate(lease.database, lease.id, self.waiting[0].row.id)
+        self._running, self._until = self.waiting.popleft(), now + self._patience
         return self._running

@@ -70,7 +70,9 @@ class DeadLettering(Request):
     def _settle(self, verdicts: list[str], error: BaseException, traceback: str | None) -> None:
         message = self.message
         died = isinstance(error, WorkerLostError | SystemExit | KeyboardInterrupt)
-        if "requeue" in verdicts:
+        # Celery acks a task whose process died after storing its result, maybe before telling its chord.
+        chord_in_doubt = died and not self._failed and self.chord and "ack" in verdicts
+        if "requeue" in verdicts or chord_in_doubt:
             self._requeue(lost=died or isinstance(error, TimeLimitExceeded))
         elif self._failed:
             reason = "killed_worker" if died else "rejected" if isinstance(error, Reject) else "failed"

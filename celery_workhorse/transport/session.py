@@ -43,6 +43,7 @@ class Profile:
     concurrency: int | None = None
     # A task that runs on the loop's own thread would keep the others of its claim from idle workers.
     one_at_a_time: bool = False
+    count_unfinished: Callable[[], int] = lambda: 0
     on_killer: Callable[[Message], None] = _bury_killer
     on_revoked: Callable[[Message], None] = _ignore
 
@@ -160,12 +161,13 @@ class Session:
                 inbox.add(source)
             drivers.drain(inbox, self.waker, timeout)
 
-    def stop_claiming(self, running: Collection[int]) -> None:
+    def stop_claiming(self, running: Collection[Message]) -> None:
         """Hand back all claims but the running ones. The lease lasts until those are settled."""
         self.detach()
         self._close_inbox()
-        if self.lease:
-            self.lease.wind_down(running)
+        if self.lease and not self.lease.winding_down:
+            # A task from an earlier lease can have the id of a claim that this one has only prefetched.
+            self.lease.wind_down({message.row.id for message in running if message.lease is self.lease})
 
     def close(self) -> None:
         if self.is_live:

@@ -312,7 +312,9 @@ LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = 
 BEGIN
     SET LOCAL synchronous_commit = off;
     IF except_ids THEN
-        ids := ARRAY(SELECT id FROM workhorse.message WHERE consumer = holder AND id <> ALL (ids) ORDER BY id);
+        -- A dead holder's last statement may still lock some. Housekeeping comes back for those.
+        ids := ARRAY(
+            SELECT id FROM workhorse.message WHERE consumer = holder AND id <> ALL (ids) FOR UPDATE SKIP LOCKED);
     END IF;
     DECLARE
         target text;

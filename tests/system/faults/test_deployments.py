@@ -154,4 +154,5 @@ def test_flower_sees_workers_and_tasks_and_controls_them(site):
     call(f"api/task/revoke/{stuck.id}?terminate=true", b"")
     wait_until(lambda: call(f"api/task/info/{stuck.id}").get("state") == "REVOKED")
     assert worker.hostname in call(f"worker/{worker.hostname}")
-    assert "Broker" in call("broker")
+    assert 'id="celery"' in call("broker")
+    assert call("api/queues/length")["active_queues"][0]["consumers"] == 1

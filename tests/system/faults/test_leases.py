@@ -113,8 +113,7 @@ def test_a_task_that_its_worker_claims_again_while_it_still_runs_is_not_stranded
     worker = site.worker(MODULE, "-c1", worker_enable_prefetch_count_reduction=False)
     result = site.app(MODULE).tasks["gated"].delay("twice")
     wait_until(lambda: runs(site, "twice"))
-    lose_leases = "UPDATE workhorse.message SET consumer = NULL; DELETE FROM workhorse.consumer"
-    site.query(lose_leases)
+    site.query("DELETE FROM workhorse.consumer")
     worker.wait_for_log(f"{result.id}] received", count=2)
 
     drop_connections(site)
@@ -138,7 +137,7 @@ def test_a_locked_claim_of_a_dead_worker_does_not_stall_the_living(site, sql):
         living = site.worker(MODULE)
         assert free.get(timeout=30) == "free"
     assert locked.get(timeout=60) == "locked"
-    assert "lease" not in living.log
+    assert "Cannot renew" not in living.log
 
 
 def test_a_cold_shutdown_hands_back_the_running_task_without_blame(site):

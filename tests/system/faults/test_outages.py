@@ -8,6 +8,7 @@ from celery import chord, group
 from kombu.exceptions import OperationalError
 
 from celery_workhorse.embedded import Server
+from celery_workhorse.store import publishing
 from tests.support import wait_until
 from tests.support.site import Site
 from tests.system.broker.tasks import MODULE, open_gate, runs
@@ -22,7 +23,9 @@ def assert_recovered(site, app, worker, prefetch):
     # Celery gives the prefetch back step by step, as tasks finish.
     assert group(app.tasks["echo"].s(n) for n in range(20)).delay().get(timeout=60) == list(range(20))
     wait_until_empty(site)
-    results = group(app.tasks["gated"].s("refill") for _ in range(20)).delay()
+    # All at once: with its pool full, a gevent worker's loop stands still and claims no more.
+    with publishing.batch():
+        results = group(app.tasks["gated"].s("refill") for _ in range(20)).delay()
     wait_until(lambda: claimed(site) == prefetch, what=f"a prefetch of {prefetch}")
     open_gate(site, "refill")
     results.get(timeout=60)
@@ -131,17 +134,22 @@ def test_a_green_workers_remote_control_outlives_a_refused_reconnect(site):
     worker = site.worker(MODULE, "--pool=gevent", "--without-gossip", broker_url=url, result_backend=url)
     app = site.app(MODULE)
     wait_for_pong(app, worker)
-    # Remote control listens on the second of the two connections that poll.
-    polling = f"FROM pg_stat_activity WHERE usename = '{role}' AND query LIKE '%peek%'"
-    sessions = wait_until(lambda: len(rows := site.query(f"SELECT pid {polling}")) == 2 and rows)
+    # Two connections poll. Remote control has the older one, since the other is opened anew here.
+    app.control.cancel_consumer("celery")
+    wait_until(lambda: site.count("consumer WHERE queues = '{}'"))
+    app.control.add_consumer("celery")
+    polling = (
+        f"SELECT pid FROM pg_stat_activity WHERE usename = '{role}' AND query ~ 'peek' ORDER BY backend_start"
+    )
+    sessions = wait_until(lambda: len(rows := site.query(polling)) == 2 and rows)
 
-    for (pid,) in sessions:
-        site.query(f"ALTER ROLE {role} NOLOGIN")
-        refusals = worker.log.count("not permitted to log in")
-        if site.query("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE pid = %s", pid):
-            worker.wait_for_log("not permitted to log in", count=refusals + 1)
-        site.query(f"ALTER ROLE {role} LOGIN")
-        wait_for_pong(app, worker)
+    site.query(f"ALTER ROLE {role} NOLOGIN")
+    site.query("SELECT pg_terminate_backend(%s)", sessions[0][0])
+    worker.wait_for_log("not permitted to log in")
+    site.query(f"ALTER ROLE {role} LOGIN")
+
+    wait_for_pong(app, worker)
+    assert "Connection to broker lost" not in worker.log
 
 
 @pytest.fixture
@@ -180,9 +188,7 @@ def test_sigterm_ends_a_worker_whose_connections_are_silent(own_site, proxy, poo
     assert site.app(MODULE).tasks["add"].delay(1, 2).get(timeout=30) == 3
 
     proxy.fall_silent()
-    started = time.monotonic()
     assert worker.stop(90) == 0
-    print("STOPPED IN", time.monotonic() - started)
 
 
 def test_a_producer_on_a_silent_connection_gets_an_error(own_site, proxy):
@@ -202,6 +208,7 @@ def test_work_resumes_on_a_promoted_replica_that_the_url_lists(server, tmp_path,
     with contextlib.closing(replica), contextlib.closing(Site(url, tmp_path)) as site:
         copy = ("--host", server.folder, "--username=postgres", "--checkpoint=fast", "--write-recovery-conf")
         server.run("pg_basebackup", *copy, "--no-sync", "--pgdata", replica.folder)
+        (replica.folder / ".s.PGSQL.5432.lock").unlink()
         replica.start()
         site.query("ALTER SYSTEM SET synchronous_standby_names = '*'")
         site.query("SELECT pg_reload_conf()")

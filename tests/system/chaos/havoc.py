@@ -1,0 +1,66 @@
+"""The workers of a chaos run, and the faults that it can inflict."""
+
+import contextlib
+import signal
+import threading
+import time
+
+import psutil
+
+from tests.system.chaos.tasks import MODULE
+from tests.system.faults.rigs import drop_connections
+
+POOLS = ("prefork", "prefork", "threads", "gevent")
+FAULTS = ("kill_worker", "kill_child", "stop_worker", "drop_connections", "crash_server")
+
+
+class Havoc:
+    """A fault returns while its damage lasts, so that the next one can land on top of it."""
+
+    def __init__(self, site, server, random, lease_seconds):
+        self._site = site
+        self._server = server
+        self._random = random
+        self._lease_seconds = lease_seconds
+        self._timers = []
+        self.workers = [self._start(number, wait=True) for number in range(len(POOLS))]
+
+    def _start(self, number, *, wait):
+        arguments = (f"--pool={POOLS[number]}", f"--hostname=chaos{number}@test", "--loglevel=WARNING")
+        return self._site.worker(MODULE, *arguments, wait=wait)
+
+    def kill_worker(self):
+        number = self._random.randrange(len(POOLS))
+        assert self.workers[number].alive, "A worker has ended by itself."
+        self.workers[number].kill()
+        self.workers[number] = self._start(number, wait=False)
+
+    def kill_child(self):
+        """Returns False when neither prefork worker has a child yet."""
+        place = self._random.randrange(4)
+        children = [child for worker in self.workers[:2] for child in psutil.Process(worker.pid).children()]
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if children:
+                children[place % len(children)].kill()
+                return True
+        return False
+
+    def stop_worker(self):
+        """For half a lease to two leases."""
+        worker = self._random.choice(self.workers)
+        worker.signal_all(signal.SIGSTOP)
+        seconds = self._random.uniform(0.5, 2) * self._lease_seconds
+        self._timers.append(threading.Timer(seconds, worker.signal_all, [signal.SIGCONT]))
+        self._timers[-1].start()
+
+    def drop_connections(self):
+        drop_connections(self._site)
+
+    def crash_server(self):
+        self._server.stop("immediate")
+        time.sleep(self._random.uniform(0, 2))
+        self._server.start()
+
+    def close(self):
+        for timer in self._timers:
+            timer.join()
