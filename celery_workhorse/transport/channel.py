@@ -46,7 +46,7 @@ class Channel(base.StdChannel):
             if not routing.has_exchange(self._database, exchange):
                 raise _not_found("exchange", exchange)
         elif (type or "direct") in EXCHANGE_TYPES:
-            routing.declare_exchange(self._database, exchange, type or "direct")
+            self._declare(routing.declare_exchange, exchange, type or "direct")
         else:
             raise ConfigurationError(
                 f"The exchange {exchange!r} has the type {type!r}. This broker has direct, topic and fanout."
@@ -83,13 +83,16 @@ class Channel(base.StdChannel):
             declared.idle_limit = max(
                 (expires_ms or 0) / 1000, options.lease_seconds, 3 * options.poll_seconds
             )
-        ready = routing.declare_queue(self._database, queue, declared.message_ttl, declared.idle_limit)
+        ready = self._declare(routing.declare_queue, queue, declared.message_ttl, declared.idle_limit)
         return queue_declare_ok_t(queue, ready, 0)
 
     def queue_bind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
         if exchange:
             self.connection.declarations[queue].bindings.add((exchange, routing_key or ""))
-            routing.bind(self._database, queue, exchange, routing_key or "")
+            self._declare(routing.bind, queue, exchange, routing_key or "")
+
+    def _declare(self, statement: Callable[..., Any], *arguments: Any) -> Any:
+        return outbox.patiently(self._database, lambda: statement(self._database, *arguments))
 
     def queue_unbind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
         self.connection.declarations[queue].bindings.discard((exchange, routing_key or ""))

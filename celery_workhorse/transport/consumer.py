@@ -9,7 +9,7 @@ from celery.concurrency import solo
 from celery.exceptions import InvalidTaskError, NotRegistered
 from celery.utils.imports import symbol_by_name
 from celery.worker import consumer, state
-from kombu.exceptions import ContentDisallowed, DecodeError
+from kombu.exceptions import ContentDisallowed, DecodeError, OperationalError
 
 from celery_workhorse.store import routing
 from celery_workhorse.transport import dead_letters
@@ -57,6 +57,13 @@ class Consumer(consumer.Consumer):
             routing.purge_queue(session.database, self.app.control.mailbox.get_queue(self.hostname).name)
         self._sessions = [old for old in self._sessions if old.lease and not old.lease.over] + [session]
         return connection
+
+    def ensure_connected(self, conn: Any) -> Any:
+        try:
+            return super().ensure_connected(conn)
+        except OperationalError:
+            state.maybe_shutdown()
+            raise
 
     def on_close(self) -> None:
         """Celery forgets its prefetched tasks here, at a lost connection and at shutdown."""

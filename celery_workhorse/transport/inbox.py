@@ -33,6 +33,9 @@ _FLOOR_SECONDS = 0.1
 
 _QUARANTINE_SECONDS = 0.1
 
+# All workers wake when a deferred message is due. One that has been deferring gives the others this long.
+_HEAD_START_SECONDS = 0.25
+
 
 @dataclasses.dataclass
 class Source:
@@ -63,6 +66,7 @@ class Inbox:
         self._queues_by_channel: dict[str, str] = {}
         self._follow_ups: deque[float] = deque()
         self._peek_at = 0.0
+        self._give_way_until = 0.0
         self._linger_until: float | None = None
         self._on_reply: Callable[[list[Row]], None] | None = None
         self._reply_by = 0.0
@@ -102,6 +106,10 @@ class Inbox:
             source.channel.hand_back(undelivered)
         if self.sources:
             self._listen()
+
+    def give_way(self, seconds: float) -> None:
+        """Let other workers be first to what comes due within ``seconds``; this one could always win."""
+        self._give_way_until = max(self._give_way_until, time.monotonic() + seconds + _HEAD_START_SECONDS)
 
     def close(self) -> None:
         self._connection.close()
@@ -192,7 +200,10 @@ class Inbox:
                 self._session.redeclare(queue)
             if ready:
                 self._mark_ready(queue)
-            if due_in is not None:
+            if due_in is not None and time.monotonic() + due_in < self._give_way_until:
+                # Even if that puts off the poll, which would otherwise fall into the head start.
+                pause = max(due_in, 0) + _HEAD_START_SECONDS if due_in < pause else pause
+            elif due_in is not None:
                 pause = min(pause, due_in)
         self._peek_at = time.monotonic() + max(pause, _SHORTEST_POLL_SECONDS)
 

@@ -102,6 +102,8 @@ class Message(kombu.message.Message):
             return False
         seconds = min(2 ** min(row.deferrals, 10), _LONGEST_DEFERRAL_SECONDS)
         wake = lease.database.options.notify
+        if inbox := self.channel.connection.inbox:
+            inbox.give_way(seconds)
         self._settle("REQUEUED", lambda runner: claims.defer(runner, lease.id, row.id, seconds, wake=wake))
         return True
 

@@ -1,8 +1,10 @@
 """Where a published message goes: to the database at once, to a batch, or to the caller's transaction."""
 
 import logging
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+from celery import current_task
 
 from celery_workhorse.store import joining, publishing
 from celery_workhorse.store.database import Database
@@ -13,6 +15,8 @@ from celery_workhorse.transport import envelope, revoking
 
 logger = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 _TRANSIENT = 1
 
 # Kombu retries a single publish by its own policy, but knows nothing of a batch's final write.
@@ -21,6 +25,11 @@ _BATCH_RETRY_SECONDS = 2.0
 # Tasks whose publish lost its reply. A second try must first look whether the first one landed.
 _doubtful: set[str | None] = set()
 _DOUBTFUL_LIMIT = 100_000
+
+
+def patiently(database: Database, action: Callable[[], T]) -> T:
+    """For the steps before a publish. In a task they wait out an outage, as the publish itself does."""
+    return persist(action, database.patience) if database.patient and current_task else action()
 
 
 def publish(database: Database, message: Mapping[str, Any], exchange: str, routing_key: str) -> None:

@@ -5,12 +5,14 @@ import os
 from typing import Any
 
 import psycopg
+from kombu.exceptions import OperationalError
 from kombu.transport import base
 
-from celery_workhorse.store import url
+from celery_workhorse.store import outages, url
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError, ConnectionLost
 from celery_workhorse.store.options import Options
+from celery_workhorse.transport import outbox
 from celery_workhorse.transport.channel import EXCHANGE_TYPES, Channel
 from celery_workhorse.transport.session import Session
 
@@ -53,7 +55,13 @@ class Transport(base.Transport):
         return url.SCHEME + mask if self.client.alt else url.mask(uri, mask)
 
     def establish_connection(self) -> Session:
-        self.database.check()
+        try:
+            outbox.patiently(self.database, self.database.check)
+        except ConnectionLost as error:
+            if outages.is_stopping():
+                # Not a connection error to Kombu, which retries a heartbeat or a reply without end.
+                raise OperationalError(str(error)) from None
+            raise
         return Session(self.client, self.database)
 
     def verify_connection(self, connection: Session) -> bool:

@@ -114,7 +114,8 @@ def test_a_task_that_its_worker_claims_again_while_it_still_runs_is_not_stranded
     result = site.app(MODULE).tasks["gated"].delay("twice")
     wait_until(lambda: runs(site, "twice"))
     site.query("DELETE FROM workhorse.consumer")
-    worker.wait_for_log(f"{result.id}] received", count=2)
+    worker.wait_for_log("Connected to", count=2)
+    wait_until(lambda: f"{result.id}] received" in worker.log.rpartition("Connected to")[2])
 
     drop_connections(site)
     worker.wait_for_log("Connected to", count=3)

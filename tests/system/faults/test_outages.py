@@ -67,7 +67,7 @@ def test_a_worker_recovers_from_a_restart_with_its_prefetch_full(server, own_sit
     # The running tasks finish while there is nowhere to store their results.
     for n in range(12):
         open_gate(site, f"task{n}")
-    worker.wait_for_log("Trying again")
+    worker.wait_for_log("Trying again.")
     server.start()
 
     assert results.get(timeout=90) == [f"task{n}" for n in range(12)]
@@ -90,7 +90,7 @@ def test_an_outage_of_many_leases_turns_no_finished_task_into_a_failure(server, 
     server.stop()
     open_gate(site, "outage")
     # Each of the two says so every half minute: this is longer than anything else waits.
-    worker.wait_for_log("Trying again", count=8, seconds=150)
+    worker.wait_for_log("Trying again.", count=8, seconds=150)
     server.start()
 
     assert [result.get(timeout=90) for result in results] == [["outage"], "outage"]
@@ -113,6 +113,14 @@ def test_a_warm_shutdown_during_an_outage_ends_and_the_task_comes_again(server, 
 
     assert result.get(timeout=60) == "unstored"
     assert (len(runs(site, "unstored")), site.count("dead_letter")) == (2, 0)
+
+
+@every_pool
+def test_sigterm_ends_a_worker_that_is_waiting_for_the_server(server, own_site, pool):
+    worker = own_site.worker(MODULE, f"--pool={pool}", "--heartbeat-interval=1")
+    server.stop()
+    worker.wait_for_log("Cannot connect")
+    assert worker.stop() == 0
 
 
 def test_a_producer_gets_an_error_in_an_outage_and_works_again_after_it(server, own_site):
@@ -246,7 +254,7 @@ def test_a_server_that_turns_read_only_counts_as_lost(own_site):
     site.query("SELECT pg_reload_conf()")
     worker.wait_for_log("read-only")
     open_gate(site, "frozen")
-    worker.wait_for_log("Trying again")
+    worker.wait_for_log("Trying again.")
     site.query("ALTER SYSTEM RESET default_transaction_read_only")
     site.query("SELECT pg_reload_conf()")
 
