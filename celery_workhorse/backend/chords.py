@@ -61,6 +61,9 @@ class Chords(base.Backend):
         raw = self._persist(lambda: chords.read_body(self.database, group_id))
         return raw and self.decode(raw)
 
+    def chord_needs(self, group_id: str, task_id: str) -> bool:
+        return self._persist(lambda: chords.needs(self.database, group_id, task_id))
+
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         if not (request.group and request.id):
             return

@@ -30,6 +30,12 @@ SELECT task_id, state, value, NULL, group_index, arrival FROM workhorse.chord_pa
 ORDER BY group_index, arrival
 """
 
+_NEEDS = """
+SELECT FROM workhorse.chord WHERE group_id = $1 AND state = 'open' AND (
+    returned >= size + added
+    OR NOT EXISTS (SELECT FROM workhorse.chord_part WHERE group_id = $1 AND task_id = $2))
+"""
+
 _END = """
 WITH ended AS (
     UPDATE workhorse.chord
@@ -109,6 +115,11 @@ def read_open(database: Database, group_id: str) -> OpenChord | None:
 def read_body(database: Database, group_id: str) -> bytes | None:
     rows = database.run("SELECT body FROM workhorse.chord WHERE group_id = $1", group_id)
     return rows[0][0] if rows else None
+
+
+def needs(database: Database, group_id: str, task_id: str) -> bool:
+    """Whether the chord is open, and lacks either this member's part or only its end."""
+    return bool(database.run(_NEEDS, group_id, task_id))
 
 
 def end(

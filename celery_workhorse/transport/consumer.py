@@ -131,6 +131,8 @@ class Consumer(consumer.Consumer):
         handle = super().create_task_handler(*args, **kwargs)
 
         def on_task_received(message: Message) -> None:
+            if message.row.redelivered and self.app.conf.worker_deduplicate_successful_tasks:
+                self._revive_chord_member(message.headers.get("group"), message.headers.get("id"))
             try:
                 handle(message)
             except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -140,6 +142,12 @@ class Consumer(consumer.Consumer):
                 self.on_invalid_task(None, message, InvalidTaskError(f"Not a call ({type(error).__name__})"))
 
         return on_task_received
+
+    def _revive_chord_member(self, group_id: str | None, task_id: str) -> None:
+        """Celery would skip a member that stored its result and died, and its chord would wait for ever."""
+        backend = self.app.backend
+        if group_id and hasattr(backend, "chord_needs") and backend.chord_needs(str(group_id), str(task_id)):
+            backend.forget(task_id)
 
 
 def _versions_of(task: Any) -> list[Any] | None:

@@ -31,6 +31,10 @@ def test_every_serializer_and_compression_arrives_whole(app, serializer, compres
     assert result.get(timeout=20) == value
 
 
+def test_an_unknown_option_that_is_not_json_is_dropped_as_on_rabbitmq(app):
+    assert app.tasks["add"].apply_async([1, 2], stray=object()).get(timeout=20) == 3
+
+
 def test_the_first_message_protocol_runs_and_waits_in_the_table(shared_site, worker):
     add = shared_site.app(MODULE, task_protocol=1).tasks["add"]
     later = add.apply_async([1, 2], countdown=3600)

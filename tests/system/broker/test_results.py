@@ -98,6 +98,25 @@ def test_a_failed_first_step_in_a_header_fails_the_chord_once(shared_site, app, 
     assert "chord_unlock[" not in worker.log
 
 
+def test_get_raises_the_failed_members_own_error_as_on_redis(app):
+    result = chord([app.tasks["fail"].s().set(countdown=0.1)], app.tasks["total"].s()).delay()
+    with pytest.raises(ValueError, match="as asked"):
+        result.get(timeout=20, interval=3600)
+
+
+def test_a_waiter_hears_of_a_result_whose_earlier_state_has_vanished(shared_site, app):
+    """As in a failover to a replica that had not yet received it."""
+    app.backend.store_result("vanishing", None, states.STARTED)
+    polling = shared_site.app(MODULE, broker_transport_options={"poll_seconds": 0.05})
+
+    def on_message(meta):
+        if meta["status"] == states.STARTED:
+            app.backend.forget("vanishing")
+            app.backend.store_result("vanishing", "done", states.SUCCESS)
+
+    assert polling.AsyncResult("vanishing").get(timeout=20, on_message=on_message) == "done"
+
+
 def test_a_member_that_is_delivered_twice_counts_once(site):
     app = site.app(MODULE)
     note = app.tasks["note"]

@@ -29,6 +29,9 @@ class Havoc:
         arguments = (f"--pool={POOLS[number]}", f"--hostname=chaos{number}@test", "--loglevel=WARNING")
         return self._site.worker(MODULE, *arguments, wait=wait)
 
+    def _is_ready(self, worker):
+        return (self._site.folder / worker.hostname.replace("@test", ".ready")).exists()
+
     def kill_worker(self):
         number = self._random.randrange(len(POOLS))
         assert self.workers[number].alive, "A worker has ended by itself."
@@ -36,12 +39,12 @@ class Havoc:
         self.workers[number] = self._start(number, wait=False)
 
     def kill_child(self):
-        """Returns False when neither prefork worker has a child yet."""
-        place = self._random.randrange(4)
-        children = [child for worker in self.workers[:2] for child in psutil.Process(worker.pid).children()]
+        """False until a prefork worker is ready: Celery gives up when a child dies during its start."""
+        ready = [worker for worker in self.workers[:2] if self._is_ready(worker)]
+        children = [child for worker in ready for child in psutil.Process(worker.pid).children()]
         with contextlib.suppress(psutil.NoSuchProcess):
             if children:
-                children[place % len(children)].kill()
+                children[-1].kill()
                 return True
         return False
 

@@ -77,7 +77,9 @@ def test_a_suspect_is_not_blamed_for_what_outlasts_a_lease_beside_it(site, neigh
         innocent = app.tasks["nap"].apply_async(["innocent", 0], queue="aside")
         worker = site.worker(MODULE, *arguments)
         wait_until(lambda: runs(site, "killer"))
-        site.query("UPDATE workhorse.message SET losses = 1, queue = 'celery' WHERE task_id = %s", innocent.id)
+        site.query(
+            "UPDATE workhorse.message SET losses = 1, queue = 'celery' WHERE task_id = %s", innocent.id
+        )
         worker.popen.wait(60)
 
     supervise(site, lambda: not site.count("message WHERE task IS NOT NULL"), *arguments)

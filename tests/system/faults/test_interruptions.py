@@ -1,0 +1,89 @@
+"""Deaths and stalls at the worst moment: between two steps that belong together."""
+
+import os
+import signal
+import threading
+
+import pytest
+from celery import chord
+
+from celery_workhorse.store import chords
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.store.options import Options
+from tests.support import wait_until
+from tests.system.broker.tasks import MODULE, open_gate, runs
+from tests.system.faults.helpers import late_ack, wait_until_empty
+
+BLOCKED = "FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("deduplicate", [False, True])
+@pytest.mark.parametrize("victim", ["child", "worker"])
+def test_a_member_that_dies_after_storing_its_result_still_ends_its_chord(site, sql, victim, deduplicate):
+    late_ack(site)
+    site.settings.update(task_reject_on_worker_lost=True, worker_deduplicate_successful_tasks=deduplicate)
+    worker = site.worker(MODULE)
+    app = site.app(MODULE)
+    result = chord([app.tasks["gated"].s("member")], app.tasks["echo"].s()).delay()
+    (child,) = wait_until(lambda: runs(site, "member"))
+
+    with sql.transaction():
+        sql.execute("SELECT FROM workhorse.chord FOR UPDATE")
+        open_gate(site, "member")
+        ((session,),) = wait_until(lambda: site.query(f"SELECT pid {BLOCKED}"))
+        assert site.count("result WHERE state = 'SUCCESS'") == 1
+        if victim == "child":
+            os.kill(int(child), signal.SIGKILL)
+        else:
+            worker.kill()
+        site.query("SELECT pg_terminate_backend(%s, 10000)", session)
+    if victim == "worker":
+        site.worker(MODULE)
+
+    assert result.get(timeout=60) == ["member"]
+    wait_until_empty(site)
+
+
+@pytest.mark.faults
+def test_a_worker_that_stalls_while_ending_a_chord_does_not_keep_it_locked(site):
+    database = Database.at(site.url, Options(lease_seconds=1))
+    chords.set_size(database, "group", 60, 1)
+    stalled, resume, errors = threading.Event(), threading.Event(), []
+
+    class Stalling(list):
+        def __iter__(self):
+            stalled.set()
+            resume.wait(60)
+            return super().__iter__()
+
+    def end():
+        try:
+            chords.end(database, "group", "succeeded", 60, Stalling())
+        except ConnectionLost as error:
+            errors.append(error)
+
+    thread = threading.Thread(target=end)
+    thread.start()
+    try:
+        assert stalled.wait(30)
+        wait_until(
+            lambda: site.count(
+                "chord WHERE ctid IN (SELECT ctid FROM workhorse.chord FOR UPDATE SKIP LOCKED)"
+            )
+        )
+    finally:
+        resume.set()
+        thread.join()
+    assert len(errors) == 1
+    assert site.count("chord WHERE state = 'open'") == 1
+
+
+def test_a_connection_that_is_left_in_a_transaction_is_never_used_again(site):
+    """As when a soft time limit strikes right after BEGIN."""
+    echo = site.app(MODULE).tasks["echo"]
+    echo.delay()
+    Database.at(site.url).run("BEGIN")
+    echo.delay()
+    assert site.count("message") == 2
