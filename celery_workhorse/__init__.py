@@ -1,4 +1,7 @@
-"""Versioned task contracts, a PostgreSQL broker and a PostgreSQL result backend for Celery."""
+"""Versioned task contracts, a PostgreSQL broker and a PostgreSQL result backend for Celery.
+
+PYTEST_DONT_REWRITE: Kombu may import this package before pytest finds its plugin, and pytest would warn.
+"""
 
 # Kombu imports this package while it is itself being imported, so nothing may load before it is asked for.
 

@@ -1,30 +1,21 @@
 """``celery workhorse contracts``."""
 
-import json
-from typing import Any
+from pathlib import Path
 
 import click
 
-from celery_workhorse.cli.context import app_of, database_of
+from celery_workhorse.admin import contracts as api
+from celery_workhorse.admin import downgrade as downgrading
+from celery_workhorse.admin import gate, lockfile, usage
+from celery_workhorse.admin.text import counted
+from celery_workhorse.cli import options, output
+from celery_workhorse.cli.context import admin_of, app_of
 from celery_workhorse.cli.scaffold import scaffold
-from celery_workhorse.contracts.documents import Policy
-from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.label import NAME_RULE, version_name
-from celery_workhorse.store import audit
-from celery_workhorse.store import contracts as stored
-from celery_workhorse.task.catalog import Catalog
-
-
-def _version(ctx: click.Context, param: click.Parameter, text: str) -> VersionName:
-    name = version_name(text)
-    if name is None:
-        raise click.BadParameter(f"{NAME_RULE}.")
-    return name
 
 
 @click.group()
 def contracts() -> None:
-    """Stored contracts, and which version new calls are written in."""
+    """Stored contracts, the deploy gate and rollbacks."""
 
 
 contracts.add_command(scaffold)
@@ -32,41 +23,58 @@ contracts.add_command(scaffold)
 
 @contracts.command("list")
 @click.argument("task", required=False)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON, with each version's document.")
+@options.as_json
 @click.pass_context
-def list_contracts(ctx: click.Context, task: str | None, as_json: bool) -> None:
-    """Show the stored versions of every task, or of TASK."""
-    policies = [policy for policy in stored.read_all(database_of(ctx)) if task in (None, policy.task)]
-    if task is not None and not policies:
-        raise click.ClickException(f"No contract is stored for {task}.")
+def list_(ctx: click.Context, task: str | None, as_json: bool) -> None:
+    """Each stored version, what carries it, and whether it is safe to retire."""
+    found = usage.listing(admin_of(ctx), task)
     if as_json:
-        click.echo(json.dumps([_as_json(policy) for policy in policies], indent=2))
-    elif policies:
-        _print_table(policies)
-    else:
-        click.echo("No contract is stored. Start a worker, or run `celery -A APP workhorse contracts sync`.")
+        output.print_json({"contracts": found})
+        return
+    output.table(
+        ("task", "version", "policy", "queued", "scheduled", "embedded", "dead", "workers", "safe to retire"),
+        (
+            (
+                *(contract.task, str(use.version)),
+                [role for role in ("deployed", "pinned") if getattr(contract, role) == use.version],
+                *(use.queued, use.scheduled, use.embedded, use.dead),
+                use.workers if len(use.workers) < 4 else [use.workers[0], f"and {len(use.workers) - 1} more"],
+                "yes" if use.safe_to_retire else f"no: {use.needed_because}",
+            )
+            for contract in found
+            for use in contract.versions
+        ),
+        empty="No contract is stored. Start a worker, or run `celery -A APP workhorse contracts sync`.",
+    )
 
 
 @contracts.command()
 @click.pass_context
 def sync(ctx: click.Context) -> None:
-    """Store the app's contracts, and deploy each one's current version, even if it is an older one."""
-    app = app_of(ctx)
-    app.loader.import_default_modules()
-    policies = Catalog.of(app).sync(audit.local_actor())
-    if not policies:
-        raise click.ClickException("No task has a contract. Put `-A APP` before the word `workhorse`.")
-    _print_table(policies)
+    """Store the app's contracts, and deploy each one's current version, even an older one."""
+    output.table(
+        ("task", "versions", "deployed", "pinned"),
+        (
+            (
+                p.task,
+                [str(name) for name in p.documents],
+                str(p.deployed),
+                None if p.pinned is None else str(p.pinned),
+            )
+            for p in api.sync(admin_of(ctx))
+        ),
+        empty="",
+    )
 
 
 @contracts.command()
 @click.argument("task")
-@click.argument("version", callback=_version)
+@click.argument("version")
 @click.pass_context
-def pin(ctx: click.Context, task: str, version: VersionName) -> None:
+def pin(ctx: click.Context, task: str, version: str) -> None:
     """Make every producer write new calls of TASK in VERSION, whatever is deployed."""
-    stored.pin(database_of(ctx), task, version, audit.local_actor())
-    click.echo(f"{task} is pinned to version {version}.")
+    policy = api.pin(admin_of(ctx), task, version)
+    output.say(f"{task} is pinned to version {policy.pinned}.")
 
 
 @contracts.command()
@@ -74,40 +82,83 @@ def pin(ctx: click.Context, task: str, version: VersionName) -> None:
 @click.pass_context
 def unpin(ctx: click.Context, task: str) -> None:
     """Let each producer of TASK write its own code's current version again."""
-    policy = stored.pin(database_of(ctx), task, None, audit.local_actor())
-    click.echo(f"{task} is not pinned. Its deployed version is {policy.deployed}.")
+    policy = api.unpin(admin_of(ctx), task)
+    output.say(f"{task} is not pinned. Its deployed version is {policy.deployed}.")
 
 
 @contracts.command()
 @click.argument("task")
-@click.argument("version", callback=_version)
+@click.argument("version")
 @click.pass_context
-def forget(ctx: click.Context, task: str, version: VersionName) -> None:
-    """Delete a stored VERSION that no queued task or dead letter carries, so that it can be redefined."""
-    stored.forget(database_of(ctx), task, version, audit.local_actor())
-    click.echo(f"Version {version} of {task} is forgotten.")
+def forget(ctx: click.Context, task: str, version: str) -> None:
+    """Delete a stored VERSION that nothing carries, so that it can be redefined."""
+    api.forget(admin_of(ctx), task, version)
+    output.say(f"Version {version} of {task} is forgotten.")
 
 
-def _as_json(policy: Policy) -> dict[str, Any]:
-    return {
-        "task": policy.task,
-        "deployed": policy.deployed,
-        "pinned": policy.pinned,
-        "sensitive": policy.sensitive.to_json(),
-        "versions": [{"version": name, "document": document} for name, document in policy.documents.items()],
-    }
+@contracts.command()
+@click.option(
+    "--lock",
+    type=click.Path(dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Compare with this file, and use no database.",
+)
+@click.option("--update", is_flag=True, help="With --lock: write the file from the code.")
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="PATTERN",
+    help="Tasks of other apps that share the database, as in 'billing.*'. May be repeated.",
+)
+@options.as_json
+@click.pass_context
+def check(
+    ctx: click.Context, lock: Path | None, update: bool, ignore: tuple[str, ...], as_json: bool
+) -> None:
+    """The gate before a deploy. Exits 1 if this code would break a contract or a waiting task."""
+    if (update and not lock) or (ignore and lock):
+        raise click.UsageError("--update goes with --lock FILE, and --ignore does not.")
+    if lock is None:
+        verdict = gate.check(admin_of(ctx), ignore, output.progress)
+    else:
+        verdict = (lockfile.update if update else lockfile.check)(app_of(ctx), lock)
+    if as_json:
+        output.print_json(verdict)
+    elif update:
+        for problem in verdict.problems:
+            change = "recorded" if problem.kind == "unlocked" else problem.kind
+            output.say(f"{change}: version {problem.version} of {problem.task}")
+        output.say(f"{lock} is up to date.")
+    elif verdict.problems:
+        for problem in verdict.problems:
+            output.say(f"{problem.kind}: {problem.reason}")
+            if problem.ids:
+                output.say(f"  As in: {' '.join(problem.ids)}")
+    elif lock:
+        output.say(f"The contracts match {lock}.")
+    else:
+        output.say(f"Safe to deploy. Tried {counted(verdict.tried, 'queued call')}.")
+    ctx.exit(output.TROUBLE if verdict.problems and not update else 0)
 
 
-def _print_table(policies: list[Policy]) -> None:
-    rows = [("TASK", "VERSIONS", "DEPLOYED", "PINNED")] + [
-        (
-            p.task,
-            ", ".join(map(str, p.documents)),
-            str(p.deployed),
-            "-" if p.pinned is None else str(p.pinned),
-        )
-        for p in policies
-    ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+@contracts.command()
+@click.argument("task")
+@click.option("--to", "version", required=True, metavar="VERSION", help="The version that old code knows.")
+@options.dry_run
+@options.as_json
+@click.pass_context
+def downgrade(ctx: click.Context, task: str, version: str, dry_run: bool, as_json: bool) -> None:
+    """Replace TASK's queued newer messages, for a rollback. Exits 1 if any is left."""
+    report = downgrading.downgrade(admin_of(ctx), task, version, dry_run=dry_run, meter=output.progress)
+    if as_json:
+        output.print_json({**report._asdict(), "dry_run": dry_run})
+    else:
+        done = "Would downgrade" if dry_run else "Downgraded"
+        output.say(f"{done} {counted(report.downgraded, 'message')} to version {version}.")
+        output.left(report.left, report.reasons, dry_run)
+        if report.dead:
+            output.say(
+                f"{counted(report.dead, 'dead letter')} of a newer version stayed as it was. To run one on old "
+                "code, redrive it and run this again."
+            )
+    ctx.exit(output.TROUBLE if report.left else 0)

@@ -15,24 +15,24 @@ Path = tuple[str, ...]
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
-_HOLDS_ONE = {
+HOLDS_ONE = {
     *("additionalProperties", "contains", "contentSchema", "else", "if", "items", "not", "propertyNames"),
     *("then", "unevaluatedItems", "unevaluatedProperties"),
 }
-_HOLDS_LIST = {"allOf", "anyOf", "oneOf", "prefixItems"}
-_HOLDS_MAP = {"$defs", "dependentSchemas", "patternProperties", "properties"}
+HOLDS_LIST = {"allOf", "anyOf", "oneOf", "prefixItems"}
+HOLDS_MAP = {"$defs", "dependentSchemas", "patternProperties", "properties"}
 # These apply their subschemas to the value itself, not to a part of it.
-_IN_PLACE = {"allOf", "anyOf", "dependentSchemas", "else", "if", "not", "oneOf", "then"}
+IN_PLACE = {"allOf", "anyOf", "dependentSchemas", "else", "if", "not", "oneOf", "then"}
 _ANNOTATIONS = {
     *("$comment", "$id", "$schema", "contentEncoding", "contentMediaType", "contentSchema", "default"),
     *("deprecated", "description", "examples", "format", "readOnly", "title", "writeOnly"),
 }
-_ASSERTIONS = {
+ASSERTIONS = {
     *("$anchor", "$ref", "const", "dependentRequired", "enum", "exclusiveMaximum", "exclusiveMinimum"),
     *("maxContains", "maximum", "maxItems", "maxLength", "maxProperties", "minContains", "minimum"),
     *("minItems", "minLength", "minProperties", "multipleOf", "pattern", "required", "type", "uniqueItems"),
 }
-_KEYWORDS = _HOLDS_ONE | _HOLDS_LIST | _HOLDS_MAP | _ANNOTATIONS | _ASSERTIONS
+_KEYWORDS = HOLDS_ONE | HOLDS_LIST | HOLDS_MAP | _ANNOTATIONS | ASSERTIONS
 _DYNAMIC = {"$dynamicAnchor", "$dynamicRef", "$recursiveAnchor", "$recursiveRef", "$vocabulary"}
 _RENAMED = {"additionalItems": "items", "definitions": "$defs", "dependencies": "dependentRequired"}
 
@@ -55,7 +55,7 @@ def vet(document: Any) -> None:
     """Raise ``ContractDefinitionError``, naming the place, unless the document is within the profile."""
     if isinstance(document, bool):
         return
-    schemas = dict(_subschemas(document, ()))
+    schemas = dict(subschemas(document, ()))
     for path, schema in schemas.items():
         if isinstance(schema, dict):
             _vet_keywords(schema, path)
@@ -77,18 +77,18 @@ def _children(schema: Any) -> Iterator[tuple[Path, Any]]:
     if not isinstance(schema, dict):
         return
     for keyword, value in schema.items():
-        if keyword in _HOLDS_ONE:
+        if keyword in HOLDS_ONE:
             yield (keyword,), value
-        elif keyword in _HOLDS_LIST and isinstance(value, list):
+        elif keyword in HOLDS_LIST and isinstance(value, list):
             yield from (((keyword, str(index)), item) for index, item in enumerate(value))
-        elif keyword in _HOLDS_MAP and isinstance(value, dict):
+        elif keyword in HOLDS_MAP and isinstance(value, dict):
             yield from (((keyword, name), item) for name, item in value.items())
 
 
-def _subschemas(schema: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def subschemas(schema: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     yield path, schema
     for step, child in _children(schema):
-        yield from _subschemas(child, path + step)
+        yield from subschemas(child, path + step)
 
 
 def _vet_keywords(schema: dict[str, Any], path: Path) -> None:
@@ -127,7 +127,7 @@ def _vet_references(schemas: dict[Path, Any], objects: dict[Path, dict[str, Any]
             raise _refusal((*path, "$anchor"), "another subschema has the same anchor.")
     applies: dict[Path, list[Path]] = {}
     for path, schema in objects.items():
-        applies[path] = [path + step for step, _ in _children(schema) if step[0] in _IN_PLACE]
+        applies[path] = [path + step for step, _ in _children(schema) if step[0] in IN_PLACE]
         if "$ref" not in schema:
             continue
         reference = schema["$ref"]
@@ -165,11 +165,11 @@ def essence(schema: Any) -> Any:
     for keyword, value in schema.items():
         if keyword in _ANNOTATIONS:
             continue
-        if keyword in _HOLDS_ONE:
+        if keyword in HOLDS_ONE:
             value = essence(value)
-        elif keyword in _HOLDS_LIST:
+        elif keyword in HOLDS_LIST:
             value = [essence(item) for item in value]
-        elif keyword in _HOLDS_MAP:
+        elif keyword in HOLDS_MAP:
             value = {name: essence(item) for name, item in value.items()}
         elif keyword in ("enum", "required", "type"):
             items = value if isinstance(value, list) else [value]

@@ -62,6 +62,11 @@ class Catalog:
             catalog = app._workhorse_catalog = Catalog(app)
         return catalog
 
+    @staticmethod
+    def reset(app: Any) -> None:
+        """For an app that has been given another broker."""
+        app._workhorse_catalog = Catalog(app)
+
     @functools.cached_property
     def limits(self) -> Limits:
         return Limits(self._limit("workhorse_max_payload_bytes"), self._limit("workhorse_max_result_bytes"))

@@ -60,12 +60,12 @@ def signup_versions():
 
 def register(app):
     release = app.conf.test_release
-    options = {"bind": True, "shared": False, "default_retry_delay": 0}
+    options = {"shared": False, "default_retry_delay": 0}
 
-    def contracted(name, versions):
+    def contracted(name, versions, bind=True):
         kept = versions[app.conf.get("test_oldest", 1) - 1 : release]
         contract = Contract(*kept, **app.conf.get("test_contract", {}))
-        return app.task(name=name, base=ContractTask, contract=contract, **options)
+        return app.task(name=name, base=ContractTask, contract=contract, bind=bind, **options)
 
     def welcome(task, **payload):
         note(app, task.name, {**payload, "release": release, "retries": task.request.retries})
@@ -101,18 +101,22 @@ def register(app):
         note(app, "charge", amount)
         return amount
 
+    from_celery = {"request": True, "exc": True, "traceback": True}
     alarm = contracted(
         "alarm",
         [
-            Version(1, payload=record(team=STRING), parameters=["request", "exc", "traceback", "team"]),
-            Version(2, payload=record(teams={"type": "array"}), migrate=lambda old: {"teams": [old["team"]]}),
+            Version(1, payload=record(**from_celery, team=STRING)),
+            Version(
+                2, payload=record(**from_celery, teams=True), migrate=lambda old: {"teams": [old["team"]]}
+            ),
         ],
+        bind=False,
     )
 
-    def alarm_1(self, request, exc, traceback, team):
+    def alarm_1(request, exc, traceback, team):
         note(app, "alarm", (repr(exc), team))
 
-    def alarm_2(self, request, exc, traceback, teams):
+    def alarm_2(request, exc, traceback, teams):
         note(app, "alarm", (repr(exc), teams))
 
     alarm(alarm_1 if release == 1 else alarm_2)

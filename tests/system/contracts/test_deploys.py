@@ -11,14 +11,6 @@ from tests.system.contracts.journal import noted
 from tests.system.contracts.releases import MODULE
 
 
-@pytest.fixture(params=["postgres", "redis"])
-def anywhere(request, site):
-    if request.param == "redis":
-        url = request.getfixturevalue("redis_url")
-        site.settings.update(broker_url=url, result_backend=url)
-    return site
-
-
 def release(site, number, **contract):
     return site.app(MODULE, test_release=number, test_contract=contract)
 

@@ -1,0 +1,131 @@
+import pickle
+
+import jsonschema
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from celery_workhorse import ContractDefinitionError, Version
+from celery_workhorse.contracts.profile import same_meaning
+from celery_workhorse.contracts.schema import Schema
+from tests.contracts.strategies import SCHEMAS, VALUES, seeded
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        (
+            {"properties": {"a": {"requierd": []}}},
+            "/properties/a/requierd: unknown keyword. Did you mean 'required'",
+        ),
+        ({"definitions": {}}, r"Did you mean '\$defs'"),
+        ({"$ref": "other.json"}, r"/\$ref: a reference must stay inside"),
+        ({"items": {"$ref": "#/$defs/gone"}}, r"/items/\$ref: .* leads to no subschema"),
+        ({"const": {"$ref": "other.json"}, "$ref": "#/const"}, "leads to no subschema"),
+        ({"$dynamicRef": "#a"}, "dynamic references"),
+        ({"$schema": "http://json-schema.org/draft-07/schema#"}, "the only dialect"),
+        ({"items": {"$id": "inner"}}, r"/items/\$id"),
+        ({"allOf": [{"$ref": "#"}]}, "without end"),
+        ({"pattern": r"(a)\1"}, "/pattern: .* linear time"),
+        ({"patternProperties": {"(?=a)": True}}, "linear time"),
+        ({"minimum": "3"}, "/minimum: '3' is not of type 'number'"),
+        ({"items": [{}]}, "/items"),
+        ({"maximum": float("inf")}, "infinity"),
+    ],
+)
+def test_a_schema_outside_the_profile_is_refused_with_its_place(schema, message):
+    with pytest.raises(ContractDefinitionError, match=f"Version 1: the result schema .*{message}"):
+        Version(1, result=schema)
+
+
+def test_references_anchors_and_keyword_like_names_are_allowed():
+    schema = Schema.of(
+        {
+            "$id": "urn:example:tree",
+            "$defs": {"a b": {"$anchor": "leaf", "type": "integer"}},
+            "properties": {
+                "$ref": {"$ref": "#leaf"},
+                "requierd": {"$ref": "#/$defs/a%20b"},
+                "more": {"$ref": "#"},
+            },
+        }
+    )
+    assert schema.violation({"$ref": 1, "more": {"requierd": 2}}) is None
+    assert schema.violation({"more": {"requierd": "2"}}).schema_path == "/$defs/a b/type"
+    assert pickle.loads(pickle.dumps(schema)).violation({"$ref": "1"}) is not None
+
+
+def test_a_pattern_that_would_backtrack_for_ever_gives_its_verdict():
+    assert Schema.of({"pattern": "^(a+)+$"}).violation("a" * 100_000 + "!").schema_path == "/pattern"
+
+
+@seeded(400)
+@given(SCHEMAS, st.lists(VALUES, min_size=4, max_size=4))
+def test_verdicts_agree_with_jsonschema(document, values):
+    schema, oracle = Schema.of(document), jsonschema.Draft202012Validator(document)
+    assert [schema.violation(value) is None for value in values] == [
+        oracle.is_valid(value) for value in values
+    ]
+
+
+@pytest.mark.parametrize(
+    ("document", "value", "valid_here"),
+    [
+        ({"multipleOf": 0.01}, 19.99, True),
+        ({"pattern": "^a$"}, "a\n", False),
+        ({"pattern": r"^\d$"}, "٣", False),
+        ({"pattern": r"^\w$"}, "é", False),
+    ],
+)
+def test_known_differences_from_jsonschema(document, value, valid_here):
+    assert (Schema.of(document).violation(value) is None) is valid_here
+    assert jsonschema.Draft202012Validator(document).is_valid(value) is not valid_here
+
+
+@seeded(200)
+@given(SCHEMAS)
+def test_a_violation_holds_no_key_or_value_of_the_instance(document):
+    schema = Schema.of(document)
+    for value in ("secret", ["secret", "secret"], {"secret": "secret", "a": {"secret": ["secret"]}}):
+        assert "secret" not in str(schema.violation(value))
+
+
+KEYWORDS = st.sampled_from(
+    [
+        *("$ref", "$defs", "$anchor", "$id", "$schema", "type", "properties", "items", "allOf", "not"),
+        *("pattern", "patternProperties", "required", "enum", "multipleOf", "minLength", "dependentRequired"),
+    ]
+)
+JUNK = st.sampled_from(
+    ["#", "#/", "#/$defs/a", "#/not", "#a", "#%", "#/allOf/00", "(", "[", "\0", "\ud800", "object"]
+)
+FUZZED = st.recursive(
+    VALUES | JUNK | st.sampled_from([10**30, 1e300, -1]),
+    lambda inner: st.dictionaries(KEYWORDS | st.just("a"), inner, max_size=3) | st.lists(inner, max_size=2),
+    max_leaves=5,
+)
+
+
+@seeded(600)
+@given(st.dictionaries(KEYWORDS, FUZZED, min_size=1, max_size=2), VALUES)
+def test_any_schema_is_refused_at_definition_or_gives_verdicts(document, value):
+    try:
+        schema = Version(1, payload=document).payload
+    except ContractDefinitionError:
+        return
+    violation = schema.violation(value)
+    assert violation is None or violation.reason
+    assert same_meaning(schema.document, schema.document)
+
+
+def test_annotations_and_order_do_not_change_the_meaning():
+    plain = {"properties": {"title": {"type": "string"}, "b": {}}, "required": ["title", "b"]}
+    described = {
+        "description": "A page",
+        "required": ["b", "title"],
+        "properties": {"b": True, "title": {"type": ["string"], "format": "email", "default": "x"}},
+    }
+    assert same_meaning(plain, described)
+    assert not same_meaning(plain, {**plain, "properties": {"b": {}}})
+    assert not same_meaning({"const": 1}, {"const": True})
+    assert not same_meaning({"const": {"title": "a"}}, {"const": {"title": "b"}})

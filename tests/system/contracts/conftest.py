@@ -1,0 +1,16 @@
+import pytest
+
+
+@pytest.fixture
+def redis_site(redis_url, site):
+    site.settings.update(broker_url=redis_url, result_backend=redis_url)
+    yield site
+    # A result unsubscribes when it is collected, which may be after its server has gone.
+    for app in site._apps:
+        app.backend.result_consumer.stop()
+        app.backend.result_consumer._pubsub = None
+
+
+@pytest.fixture(params=["site", "redis_site"])
+def anywhere(request):
+    return request.getfixturevalue(request.param)
