@@ -14,15 +14,8 @@ from celery_workhorse.contracts.sensitive import Keys
 SECRET = {"format": "password", "writeOnly": True}
 
 _DEFINITIONS = "#/$defs/"
-_ONE = ("additionalProperties", "contains", "else", "if", "items", "not", "propertyNames", "then")
-_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
-_MAPS = ("patternProperties", "properties")
 # Whatever else a type adds is meant for other readers, such as OpenAPI tools.
-_PLAIN = {
-    *("const", "dependentRequired", "description", "enum", "exclusiveMaximum", "exclusiveMinimum", "format"),
-    *("maximum", "maxItems", "maxLength", "maxProperties", "minimum", "minItems", "minLength"),
-    *("minProperties", "multipleOf", "pattern", "required", "type", "uniqueItems", "writeOnly"),
-}
+_PLAIN = (profile.ASSERTIONS - {"$anchor", "$ref"}) | {"description", *SECRET}
 
 
 def form(generated: dict[str, Any]) -> dict[str, Any]:
@@ -45,12 +38,15 @@ def form(generated: dict[str, Any]) -> dict[str, Any]:
         elif name:
             # The profile refuses it, and says why.
             kept["$ref"] = schema["$ref"]
-        kept.update({keyword: visit(schema[keyword]) for keyword in _ONE if keyword in schema})
-        kept.update({keyword: list(map(visit, schema[keyword])) for keyword in _LISTS if keyword in schema})
-        for keyword in _MAPS:
-            if keyword in schema:
-                visited = {key: visit(schema[keyword][key]) for key in sorted(schema[keyword])}
-                kept[keyword] = {key: visited[key] for key in schema[keyword]}
+        # In sorted order, which decides the numbers.
+        for keyword, value in sorted(schema.items()):
+            if keyword in profile.HOLDS_ONE - {"contentSchema"}:
+                kept[keyword] = visit(value)
+            elif keyword in profile.HOLDS_LIST:
+                kept[keyword] = [visit(item) for item in value]
+            elif keyword in profile.HOLDS_MAP - {"$defs"}:
+                visited = {key: visit(value[key]) for key in sorted(value)}
+                kept[keyword] = {key: visited[key] for key in value}
         return _simplified(kept)
 
     document: dict[str, Any] = visit(generated)

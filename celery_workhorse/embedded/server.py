@@ -53,9 +53,15 @@ class Server:
 
     def create_database(self, name: str) -> str:
         """Returns the new database's URL."""
-        with psycopg.connect(self.url().replace(SCHEME, "postgresql://", 1), autocommit=True) as connection:
-            connection.execute(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(name)))
+        self._administer(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(name)))
         return self.url(name)
+
+    def drop_database(self, name: str) -> None:
+        self._administer(sql.SQL("DROP DATABASE {} WITH (FORCE)").format(sql.Identifier(name)))
+
+    def _administer(self, statement: sql.Composed) -> None:
+        with psycopg.connect(self.url().replace(SCHEME, "postgresql://", 1), autocommit=True) as connection:
+            connection.execute(statement)
 
     def start(self) -> None:
         if len(os.fsencode(self.folder)) > _LONGEST_SOCKET_FOLDER or {",", '"', "\n"} & set(str(self.folder)):

@@ -1,0 +1,124 @@
+"""``Broker``: an app on a test database, through the same code as in production."""
+
+import contextlib
+import os
+from typing import Any
+from unittest import mock
+
+from celery_workhorse.store import joining
+from celery_workhorse.store import testing as stored
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.store.options import Options
+from celery_workhorse.task import limits
+from celery_workhorse.task.catalog import Catalog
+from celery_workhorse.testing import enqueued
+from celery_workhorse.testing.enqueued import Enqueued
+from celery_workhorse.transport.consumer import Consumer
+from celery_workhorse.upstream import embedding
+
+# Celery lets these outrank every setting. They also keep other apps and child processes off the real broker.
+_VARIABLES = (
+    "CELERY_BROKER_URL",
+    "CELERY_BROKER_READ_URL",
+    "CELERY_BROKER_WRITE_URL",
+    "CELERY_RESULT_BACKEND",
+)
+
+# Not the app's own schema, so that a URL that is wrong by mistake cannot empty a real queue.
+_SCHEMA = "workhorse_test"
+
+
+class Broker:
+    """Inside its ``with`` block, the app's broker and result backend are a new schema at ``url``."""
+
+    def __init__(self, app: Any, url: str) -> None:
+        self.app = embedding.real_app(app)
+        self.url = url
+        self._options = {**(self.app.conf.broker_transport_options or {}), "schema": _SCHEMA}
+        self._database = Database.at(url, Options.parse(self._options))
+        self._cleanup = contextlib.ExitStack()
+
+    def __enter__(self) -> "Broker":
+        stored.start_afresh(self._database)
+        settings = {
+            "broker_transport_options": self._options,
+            "broker_use_ssl": False,
+            "result_backend_transport_options": {},
+            "task_always_eager": False,
+        }
+        with contextlib.ExitStack() as cleanup:
+            # A test database cannot be dropped while it has connections.
+            cleanup.callback(Database.close_all)
+            cleanup.callback(Catalog.reset, self.app)
+            cleanup.enter_context(mock.patch.dict(os.environ, dict.fromkeys(_VARIABLES, self.url)))
+            cleanup.enter_context(embedding.reconfigured(self.app, settings))
+            Catalog.reset(self.app)
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def enqueued(self, task: Any = None, /, **payload: Any) -> list[Enqueued]:
+        """The tasks that wait, oldest first: all, or those of a task (or name) that have these arguments."""
+        name = getattr(task, "name", task)
+        rows = [row for row in stored.read(self._database) if name in (None, row.task)]
+        calls = [enqueued.read(self.app, row) for row in rows]
+        return [call for call in calls if payload.items() <= call.payload.items()]
+
+    def assert_enqueued(self, task: Any, /, **payload: Any) -> Enqueued:
+        """Exactly one such task waits. Returns it."""
+        __tracebackhide__ = True
+        return self._expect(1, task, payload)[0]
+
+    def assert_not_enqueued(self, task: Any, /, **payload: Any) -> None:
+        __tracebackhide__ = True
+        self._expect(0, task, payload)
+
+    def _expect(self, count: int, task: Any, payload: dict[str, Any]) -> list[Enqueued]:
+        __tracebackhide__ = True
+        found = self.enqueued(task, **payload)
+        if len(found) != count:
+            every = "".join(f"\n  {call.task} {call.payload}" for call in self.enqueued()) or " nothing"
+            raise AssertionError(
+                f"Expected {count} of {getattr(task, 'name', task)}{f' with {payload}' if payload else ''}, "
+                f"found {len(found)}. Enqueued:{every}"
+            )
+        return found
+
+    def drain(
+        self, *, scheduled: bool = True, allow_failures: bool = False, limit: int = 1000
+    ) -> list[Enqueued]:
+        """Run what waits, and what that enqueues, in this thread. Returns what was delivered, in order.
+
+        With ``scheduled``, tasks and retries that are due later run too, in their turn and without the wait.
+        """
+        __tracebackhide__ = True
+        if joining.callers_connection():
+            raise ConfigurationError(
+                "No worker sees a task before its transaction commits, so call drain() after the block. "
+                "In Django, use TransactionTestCase, or pytest-django's transactional_db."
+            )
+        self.app.loader.import_default_modules()
+        limits.limit_results(self)
+        before = stored.last_dead_letter(self._database)
+        delivered: list[Enqueued] = []
+        with embedding.inline_worker(self.app, Consumer) as (channel, run):
+            while queue := stored.make_next_ready(self._database, scheduled=scheduled):
+                if len(delivered) >= limit:
+                    raise AssertionError(
+                        f"{limit} tasks have run, and more are waiting. If one enqueues itself for later, "
+                        "pass scheduled=False; otherwise raise limit."
+                    )
+                if message := channel.basic_get(queue):
+                    call = message.headers if message.is_task else message.payload
+                    row = stored.Waiting(
+                        call["id"], call["task"], queue, message.row.envelope, message.row.body
+                    )
+                    delivered.append(enqueued.read(self.app, row))
+                    run(message)
+        failures = stored.failures_after(self._database, before)
+        if failures and not allow_failures:
+            raise AssertionError("\n".join(f"{task}[{id}] failed: {cause}" for task, id, cause in failures))
+        return delivered

@@ -1,0 +1,63 @@
+"""``check_migrations``: payloads that old versions allow, through today's migrations."""
+
+from typing import Any
+
+from celery_workhorse.contracts.declared import DeclaredContract
+from celery_workhorse.contracts.errors import VersionName, WorkhorseError
+from celery_workhorse.contracts.known import Call
+from celery_workhorse.contracts.label import Label
+from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.task.catalog import Catalog
+
+try:
+    import hypothesis
+
+    from celery_workhorse.testing.payloads import payloads
+except ModuleNotFoundError as error:
+    raise ConfigurationError(
+        f"check_migrations needs {error.name}. Run `pip install 'celery-workhorse[testing]'`."
+    ) from None
+
+
+def check_migrations(task: Any, *, examples: int = 100) -> None:
+    """Raise ``AssertionError`` if a payload that an old version allows does not reach the last version.
+
+    It generates the same payloads on every run, needs no database, and never calls the task's function.
+    """
+    __tracebackhide__ = True
+    declared = Catalog.of(task.app).declared(task.name)
+    if declared is None:
+        raise ConfigurationError(f"{task.name} has no contract, so it has no migrations to check.")
+    contract = declared.under(None, declared.limits)
+    contract.enforce = True
+    for version in contract.names[:-1]:
+        _check(contract, version, examples)
+
+
+def _check(contract: DeclaredContract, version: VersionName, examples: int) -> None:
+    __tracebackhide__ = True
+    shape = contract.shapes[version]
+
+    @hypothesis.settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(payloads(shape).filter(lambda payload: not contract.payload_error(shape, payload)))
+    def migrates(payload: dict[str, Any]) -> None:
+        __tracebackhide__ = True
+        try:
+            contract.accept(Call(Label(contract.task, version), (), payload))
+        except WorkhorseError as error:
+            raise AssertionError(f"Version {version} allows the payload {payload!r}. {error}") from error
+
+    try:
+        migrates()
+    except (hypothesis.errors.InvalidArgument, hypothesis.errors.Unsatisfiable) as error:
+        raise AssertionError(
+            f"No payload could be generated for version {version} of {contract.task}, so nothing was checked."
+        ) from error

@@ -1,0 +1,83 @@
+"""Generating payloads from a schema. hypothesis-jsonschema reads draft 7, so this translates to that."""
+
+from typing import Any
+from urllib.parse import unquote
+
+from hypothesis import strategies
+from hypothesis_jsonschema import from_schema
+
+from celery_workhorse.contracts import profile
+from celery_workhorse.contracts.known import Shape
+
+# Draft 7 has nothing for these. The real validator filters what is generated without them.
+_LEFT_OUT = {"$anchor", "$defs", "$ref", "contentSchema", "dependentRequired", "maxContains", "minContains"}
+_LEFT_OUT |= {"unevaluatedItems", "unevaluatedProperties"}
+
+# How often a recursive reference is followed. The generator takes none, and each level multiplies the schema.
+_RECURSIONS = 2
+
+
+def payloads(shape: Shape) -> strategies.SearchStrategy[Any]:
+    schema = _Draft7(shape.payload.document).of(shape.payload.document, ())
+    formats = {"uuid": strategies.uuids().map(str)}
+    generated: strategies.SearchStrategy[Any] = from_schema(
+        {"allOf": [{"type": "object"}, schema]}, custom_formats=formats
+    )
+    if shape.payload.invites_other_keys:
+        return generated
+    # An open schema allows any key, but no caller could have passed one that the function did not take.
+    named = _names(schema) | {name.removeprefix("*") for name in shape.parameters or ()}
+    return generated.map(lambda payload: {key: payload[key] for key in payload if key in named})
+
+
+def _names(schema: Any) -> set[str]:
+    if not isinstance(schema, dict):
+        return set()
+    parts = [part for keyword in ("allOf", "anyOf", "oneOf") for part in schema.get(keyword, ())]
+    parts += [schema.get(keyword) for keyword in ("if", "then", "else")]
+    return {*schema.get("properties", ()), *schema.get("required", ())}.union(*map(_names, parts))
+
+
+class _Draft7:
+    def __init__(self, document: Any) -> None:
+        self._schemas = dict(profile.subschemas(document, ()))
+
+    def of(self, schema: Any, followed: tuple[str, ...], *, whole: bool = True) -> Any:
+        """``whole``: no other subschema describes the keys of the same value."""
+        if not isinstance(schema, dict):
+            return schema
+        new = {}
+        applied = schema.keys() & (profile.IN_PLACE | {"$ref"})
+        delegates = whole and "properties" not in schema and applied in ({"anyOf"}, {"$ref"})
+        for keyword, value in schema.items():
+            if keyword in _LEFT_OUT:
+                continue
+            alone = delegates or keyword not in profile.IN_PLACE
+            if keyword in profile.ASSERTIONS or keyword == "format":
+                new[keyword] = value
+            elif keyword in profile.HOLDS_ONE:
+                new[keyword] = self.of(value, followed, whole=alone)
+            elif keyword in profile.HOLDS_LIST:
+                new[keyword] = [self.of(item, followed, whole=alone) for item in value]
+            elif keyword in profile.HOLDS_MAP:
+                new[keyword] = {name: self.of(item, followed, whole=alone) for name, item in value.items()}
+        if whole and not applied and "properties" in new and "patternProperties" not in new:
+            # Keys that nothing describes take most of the generator's time, and tell nothing.
+            new["properties"] = {**dict.fromkeys(new.get("required", ()), True), **new["properties"]}
+            new.setdefault("additionalProperties", False)
+        if "prefixItems" in new:
+            new["additionalItems"], new["items"] = new.get("items", True), new.pop("prefixItems")
+        if dependencies := {**schema.get("dependentRequired", {}), **new.pop("dependentSchemas", {})}:
+            new["dependencies"] = dependencies
+        if reference := schema.get("$ref"):
+            if followed.count(reference) >= _RECURSIONS:
+                return False
+            target = self.of(self._target(unquote(reference[1:])), (*followed, reference), whole=delegates)
+            return {"allOf": [target, new]} if new else target
+        return new
+
+    def _target(self, fragment: str) -> Any:
+        if fragment[:1] in ("", "/"):
+            return self._schemas[profile.split_pointer(fragment)]
+        objects = (schema for schema in self._schemas.values() if isinstance(schema, dict))
+        return next(schema for schema in objects if schema.get("$anchor") == fragment)
