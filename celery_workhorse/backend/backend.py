@@ -1,6 +1,7 @@
 """The class that Celery loads for ``workhorse://``."""
 
 import functools
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from celery import states
@@ -78,6 +79,23 @@ class Backend(Waiting, Chords):
         )
         return result
 
+    def mark_as_failure(
+        self,
+        task_id: str,
+        exc: BaseException,
+        traceback: str | None = None,
+        request: Any = None,
+        store_result: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().mark_as_failure(task_id, exc, traceback, request, store_result, *args, **kwargs)
+        chain = getattr(request, "chain", None)
+        # Celery fails the later steps of a chain, but leaves those inside a group pending for ever.
+        for step in chain if store_result and isinstance(chain, list) else ():
+            for member_id in _member_ids(step):
+                self.store_result(member_id, exc, states.FAILURE, traceback=traceback)
+
     def _encode_meta(self, meta: Meta) -> bytes:
         encoded: bytes = ensure_bytes(self.encode(meta))
         if len(encoded) > MAX_RESULT_BYTES:
@@ -106,3 +124,13 @@ class Backend(Waiting, Chords):
     def cleanup(self) -> None:
         while housekeeping.tidy_results(self.database):
             pass
+
+
+def _member_ids(step: Mapping[str, Any]) -> Iterator[str]:
+    if step.get("subtask_type") in ("group", "chain"):
+        tasks = step["kwargs"]["tasks"]
+        # A group that was made from a group holds that one, not a list.
+        for member in [tasks] if isinstance(tasks, Mapping) else tasks:
+            if task_id := member["options"].get("task_id"):
+                yield task_id
+            yield from _member_ids(member)

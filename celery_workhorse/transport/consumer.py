@@ -68,7 +68,8 @@ class Consumer(consumer.Consumer):
     def on_close(self) -> None:
         """Celery forgets its prefetched tasks here, at a lost connection and at shutdown."""
         running = [request.message for request in pools.unstoppable_requests(self.pool)]
-        super().on_close()
+        with pools.keeping_running_jobs(self.pool):
+            super().on_close()
         for session in self._sessions[-1:]:
             session.stop_claiming(running)
 

@@ -24,7 +24,7 @@ def label(message: Message) -> str:
 def condemn(consumer: Any, message: Message, reason: str, error: Exception) -> None:
     """For a message that does not reach, or must not again reach, its task."""
     logger.error("%s is now a dead letter: %r", label(message), error)
-    request = _request_of(consumer.app, message)
+    request = request_of(consumer.app, message)
     if request.id:
         task = consumer.app.tasks.get(str(request.task))
         try:
@@ -45,7 +45,7 @@ def condemn_killer(consumer: Any, message: Message, deliveries: int) -> None:
     condemn(consumer, message, "killed_worker", error)
 
 
-def _request_of(app: Any, message: Message) -> Any:
+def request_of(app: Any, message: Message) -> Any:
     fields = {**message.headers, **message.properties, "delivery_info": message.delivery_info}
     if (call := _call_in(app, message)) is not None:
         fields.update(call)

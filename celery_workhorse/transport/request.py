@@ -21,6 +21,7 @@ class DeadLettering(Request):
 
     consumer: Any
     _failed = False
+    _failure_announced = False
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         super().on_accepted(pid, time_accepted)
@@ -50,6 +51,8 @@ class DeadLettering(Request):
         # Celery's only sign that what began as a failure has ended otherwise.
         if type in ("task-succeeded", "task-retried", "task-revoked", "task-cancelled"):
             self._failed = False
+        if type == "task-failed":
+            self._failure_announced = True
         if type == "task-cancelled":
             self.message.hand_back()
         super().send_event(type, **fields)
@@ -59,13 +62,22 @@ class DeadLettering(Request):
         verdicts: list[str] = []
         try:
             with self.message.withholding(verdicts):
-                return handle()
+                handle()
+            if isinstance(error, Reject) and "requeue" not in verdicts and not self._failure_announced:
+                self._fail_rejected(error, traceback)
         except ConnectionLost:
             # The failure could not be stored, so its caller still waits.
             self.message.hand_back()
             raise
         finally:
             self._settle(verdicts, error, traceback)
+
+    def _fail_rejected(self, error: Reject, traceback: str | None) -> None:
+        """Celery leaves it pending: 5.5 always, 5.7 when it asks to be requeued but was acked early."""
+        if self._failed and (self.acknowledged or not error.requeue):
+            request = dead_letters.request_of(self.app, self.message)
+            self.task.backend.mark_as_failure(self.id, error, request=request, store_result=self.store_errors)
+            self.send_event("task-failed", exception=safe_repr(error), traceback=traceback)
 
     def _settle(self, verdicts: list[str], error: BaseException, traceback: str | None) -> None:
         message = self.message

@@ -3,7 +3,9 @@
 Celery has no public answer. Handing back a claim whose task runs on would deliver it twice.
 """
 
+import contextlib
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from celery.concurrency.asynpool import AsynPool
@@ -22,6 +24,19 @@ def unstoppable_requests(pool: Any) -> list[Any]:
         return list(state.reserved_requests)
     _await_handovers(processes)
     return list(state.active_requests)
+
+
+@contextlib.contextmanager
+def keeping_running_jobs(pool: Any) -> Iterator[None]:
+    """Celery 5.5 forgets them at a lost connection. Their late acks would never come, nor their claims end."""
+    processes = getattr(pool, "_pool", None)
+    jobs = dict(processes._cache) if isinstance(processes, AsynPool) else {}
+    yield
+    for number, job in jobs.items():
+        if job._accepted and not job.ready() and number not in processes._cache:
+            processes._cache[number] = job
+            if job._write_to and job._write_to._is_alive():
+                processes._busy_workers.add(job._write_to.inqW_fd)
 
 
 def knows_request(message: Any) -> bool:

@@ -51,6 +51,14 @@ def test_a_rejected_task_is_kept(shared_site, app):
         result.get(timeout=20)
 
 
+def test_a_requeue_that_comes_after_an_early_ack_fails_the_task_and_keeps_it(site):
+    site.worker(MODULE, "--pool=solo")
+    result = site.app(MODULE).tasks["reject"].delay(requeue=True)
+    with pytest.raises(Reject):
+        result.get(timeout=20)
+    assert dead_letter(site, result)[0] == "rejected"
+
+
 def test_a_task_that_kills_its_process_fails_and_is_kept(shared_site, app):
     result = app.tasks["die"].delay("died")
     with pytest.raises(WorkerLostError):

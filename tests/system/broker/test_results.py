@@ -104,6 +104,12 @@ def test_get_raises_the_failed_members_own_error_as_on_redis(app):
         result.get(timeout=20, interval=3600)
 
 
+def test_a_failure_reaches_the_group_that_ends_its_chain(app):
+    add = app.tasks["add"]
+    result = (app.tasks["fail"].s() | group(add.s(1), add.s(2) | add.s(3))).delay()
+    assert [type(error) for error in result.get(timeout=20, propagate=False)] == [ValueError] * 2
+
+
 def test_a_waiter_hears_of_a_result_whose_earlier_state_has_vanished(shared_site, app):
     """As in a failover to a replica that had not yet received it."""
     app.backend.store_result("vanishing", None, states.STARTED)
