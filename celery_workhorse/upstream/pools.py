@@ -28,8 +28,8 @@ def unstoppable_requests(pool: Any) -> list[Any]:
 
 @contextlib.contextmanager
 def keeping_running_jobs(pool: Any) -> Iterator[None]:
-    """Celery 5.5 forgets them at a lost connection. Their late acks would never come, nor their claims end."""
-    processes = getattr(pool, "_pool", None)
+    """Celery 5.5 forgets them at a lost connection, so their late acks would never come."""
+    processes: Any = getattr(pool, "_pool", None)
     jobs = dict(processes._cache) if isinstance(processes, AsynPool) else {}
     yield
     for number, job in jobs.items():

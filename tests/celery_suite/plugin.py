@@ -8,7 +8,7 @@ from celery.app.backends import BACKEND_ALIASES
 
 from tests.celery_suite.exceptions import EXCEPTIONS
 
-# The gates ask whether the backend's URL starts with "redis". Celery strips "alias+" before the backend sees it.
+# The gates ask whether the backend's URL starts with "redis". The backend never sees the "alias+".
 ALIAS = "redis-gates-open"
 BACKEND_ALIASES[ALIAS] = "celery_workhorse.plugin:Backend"
 

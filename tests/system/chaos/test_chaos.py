@@ -1,6 +1,6 @@
 """Late-ack tasks and chords, sent and run while workers and the server are being killed.
 
-The seed fixes the load, and the order, the victims and the lengths of the faults; the scheduler does the rest.
+The seed fixes the load and the order, victims and lengths of the faults. The scheduler does the rest.
 CHAOS_SEED and CHAOS_TASKS change the seed and the size.
 """
 
@@ -10,7 +10,6 @@ import json
 import os
 import random
 import time
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -56,15 +55,14 @@ class Producer:
     def send_round(self):
         for _ in range(CHORDS_PER_ROUND):
             values = [self._random.randrange(1000) for _ in range(MEMBERS)]
-            header = [self._work.s(value, self._random.choice([0, 0.05])) for value in values]
-            self.chords[self._insist(self._send_chord, header)] = values
+            calls = [(value, self._random.choice([0, 0.05])) for value in values]
+            self.chords[self._insist(self._send_chord, calls)] = values
             for _ in range(TASKS // (ROUNDS * CHORDS_PER_ROUND)):
                 value, seconds = len(self.tasks), 0.2 if self._random.random() < 0.01 else 0
                 self.tasks[self._insist(self._work.delay, value, seconds)] = value
 
-    def _send_chord(self, header):
-        body = self._body.s().set(task_id=str(uuid.uuid4()))
-        return chord([self._work.s(*member.args) for member in header], body).delay()
+    def _send_chord(self, calls):
+        return chord([self._work.s(*call) for call in calls], self._body.s()).delay()
 
     def _insist(self, send, *arguments):
         give_up_at = time.monotonic() + 300
