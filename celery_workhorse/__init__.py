@@ -48,16 +48,19 @@ __all__ = [
 _HOMES = ("contracts.errors", "store.errors", "contracts.definition", "task", "contrib.transactions")
 
 
-def __getattr__(name: str) -> Any:
-    if name in __all__:
-        if name == "Contract":
-            # Its hooks must be in place to notice a contract on a task that is no ContractTask.
-            importlib.import_module(f"{__name__}.task")
-        for home in _HOMES:
-            module = importlib.import_module(f"{__name__}.{home}")
-            if hasattr(module, name):
-                return globals().setdefault(name, getattr(module, name))
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+# Hidden from type checkers, which would otherwise accept any misspelt name.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in __all__:
+            if name == "Contract":
+                # Its hooks must be in place to notice a contract on a task that is no ContractTask.
+                importlib.import_module(f"{__name__}.task")
+            for home in _HOMES:
+                module = importlib.import_module(f"{__name__}.{home}")
+                if hasattr(module, name):
+                    return globals().setdefault(name, getattr(module, name))
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

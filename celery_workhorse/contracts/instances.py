@@ -41,8 +41,9 @@ def open_up(value: Any, **options: Any) -> Any:
         return to_jsonable_python(value.get_secret_value())
     if not _is_record(value):
         raise TypeError(type(value))
+    cls: type = type(value)
     if dataclasses.is_dataclass(value):
-        dump = functools.partial(_adapter(type(value)).dump_python, value)
+        dump = functools.partial(_adapter(cls).dump_python, value)
     else:
         dump = value.model_dump
     # Pydantic's warnings quote the value.

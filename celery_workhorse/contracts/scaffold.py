@@ -127,7 +127,8 @@ class _Hints:
         if origin is typing.Literal:
             return {"enum": json_view(arguments)[0]}
         if isinstance(hint, enum.EnumMeta):
-            return {"enum": json_view([member.value for member in hint.__members__.values()])[0]}
+            members: list[Any] = list(hint)
+            return {"enum": json_view([member.value for member in members])[0]}
         if origin is tuple and arguments and arguments[-1] is not ...:
             items = [self._schema(argument) for argument in arguments]
             return {"type": "array", "prefixItems": items, "minItems": len(items), "maxItems": len(items)}

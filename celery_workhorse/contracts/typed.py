@@ -109,7 +109,8 @@ def _portable(annotation: Any, within: tuple[Any, ...] = ()) -> Any:
         fields = {}
         for name, hint in hints.items():
             field = _portable(hint, (*within, annotation))
-            marked = typing.get_origin(hint) in (typing_extensions.Required, typing_extensions.NotRequired)
+            qualifier: object = typing.get_origin(hint)
+            marked = qualifier in (typing_extensions.Required, typing_extensions.NotRequired)
             optional = not marked and name in annotation.__optional_keys__
             fields[name] = operator.getitem(typing_extensions.NotRequired, field) if optional else field
         make: Any = typing_extensions.TypedDict

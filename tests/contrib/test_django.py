@@ -61,6 +61,14 @@ def test_with_the_app_installed_redis_is_refused_inside_atomic(environment, redi
     play("another_broker", {**environment, "TEST_BROKER": redis_url})
 
 
+def test_djangos_test_runner_gets_a_broker_in_its_own_database(site, environment):
+    command = [sys.executable, "-m", "django", "test", f"{PROJECT}.cases"]
+    done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=150)
+    assert done.returncode == 0, done.stderr
+    assert "Ran 3 tests" in done.stderr
+    assert site.query("SELECT FROM pg_namespace WHERE nspname IN ('jobs', 'workhorse_test')") == []
+
+
 def test_a_worker_sees_the_rows_of_the_request_and_retries_out_of_a_rollback(site, environment):
     command = [sys.executable, "-m", "celery", "-A", f"{PROJECT}.tasks", "worker", "-c1", "--without-mingle"]
     site.processes.append(Process(command, environment, site.folder / "worker.log"))
