@@ -9,8 +9,14 @@ from celery_workhorse.contracts.errors import WorkhorseError
 
 _COMMANDS = {
     "contracts": "contracts:contracts",
+    "dashboard": "dashboard:dashboard",
+    "dead": "dead:dead",
     "devdb": "devdb:devdb",
+    "doctor": "status:doctor",
     "migrate": "migrate:migrate",
+    "queues": "queues:queues",
+    "status": "status:status",
+    "tasks": "tasks:tasks",
 }
 
 
@@ -28,9 +34,17 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except WorkhorseError as error:
-            raise click.ClickException(str(error)) from None
+            from celery_workhorse.cli.output import failure
+
+            raise failure(error) from None
 
 
 @click.group(cls=_Commands)
-def workhorse() -> None:
+@click.option("--schema", metavar="NAME", help="The PostgreSQL schema, where no app says which.")
+@click.pass_context
+def workhorse(ctx: click.Context, /, schema: str | None, **_preload_options: Any) -> None:
     """Look after task contracts and the PostgreSQL broker."""
+    if schema is not None:
+        from celery_workhorse.cli.context import use_schema
+
+        use_schema(ctx, schema)

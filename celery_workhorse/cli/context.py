@@ -4,6 +4,7 @@ from typing import Any
 
 import click
 
+from celery_workhorse.admin.handle import Admin
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.store.url import SCHEME, is_workhorse_url
@@ -26,3 +27,15 @@ def database_of(ctx: click.Context) -> Database:
             "Put `-A APP` or `-b URL` before the word `workhorse`."
         )
     return database
+
+
+def admin_of(ctx: click.Context) -> Admin:
+    return Admin.of(app_of(ctx))
+
+
+def use_schema(ctx: click.Context, schema: str) -> None:
+    app = app_of(ctx)
+    for setting in ("broker_transport_options", "result_backend_transport_options"):
+        # In a namespace, such as Django's CELERY, the prefixed name wins.
+        key = f"{app.namespace}_{setting}".upper() if app.namespace else setting
+        app.conf[key] = {**(app.conf[setting] or {}), "schema": schema}

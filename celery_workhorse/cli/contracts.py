@@ -158,7 +158,7 @@ def downgrade(ctx: click.Context, task: str, version: str, dry_run: bool, as_jso
         output.left(report.left, report.reasons, dry_run)
         if report.dead:
             output.say(
-                f"{counted(report.dead, 'dead letter')} of a newer version stayed as it was. To run one on old "
-                "code, redrive it and run this again."
+                f"Not changed: {counted(report.dead, 'dead letter')} of a newer version. "
+                "To run one on old code, redrive it and run this again."
             )
     ctx.exit(output.TROUBLE if report.left else 0)

@@ -1,0 +1,105 @@
+"""The calls that a stored message carries: its own, and those in the signatures inside it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from kombu.compression import decompress
+from kombu.serialization import loads, prepare_accept_content
+
+from celery_workhorse.admin import decoding
+from celery_workhorse.admin.dead_letters import Progress
+from celery_workhorse.admin.handle import Admin
+from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.errors import ContractValidationError
+from celery_workhorse.contracts.known import Call
+from celery_workhorse.contracts.label import ORIGINAL, Label
+from celery_workhorse.store.admin import carriers
+from celery_workhorse.store.admin.carriers import Carrier, Table
+
+Decoder = Callable[[dict[str, Any], bytes], Any]
+
+MALFORMED = (AttributeError, LookupError, RecursionError, TypeError)
+
+
+class Opened(NamedTuple):
+    envelope: dict[str, Any]
+    call: Call
+    embed: dict[str, Any]
+
+
+class Embedded(NamedTuple):
+    call: Call
+    # How many arguments are yet to be put before its own; None if that is not known.
+    supplied: signatures.Supplied
+
+
+def as_a_worker(app: Any) -> Decoder:
+    """For commands that run the app's own steps, which must get the values that a worker would give them."""
+    accept = prepare_accept_content(app.conf.accept_content)
+
+    def decode(envelope: dict[str, Any], body: bytes) -> Any:
+        content_type, compression = envelope.get("content_type"), envelope["headers"].get("compression")
+        try:
+            data = decompress(body, compression) if compression else body
+            return loads(data, content_type, envelope.get("content_encoding"), accept=accept)
+        except Exception as error:
+            # The decoder's own words can quote the body.
+            cause = type(error).__name__
+        raise decoding.Unreadable(f"This app cannot decode it as {content_type} ({cause}).")
+
+    return decode
+
+
+def rows(
+    admin: Admin, table: Table, found: Sequence[tuple[int, int]], progress: Progress = int
+) -> Iterator[Carrier]:
+    for batch in carriers.batches(found):
+        yield from carriers.fetch(admin.database, table, batch)
+        progress(len(batch))
+
+
+def open_message(row: Carrier, decode: Decoder) -> Opened:
+    envelope = decoding.envelope_of(row.envelope)
+    args, kwargs, embed = decoding.parts_of(decode(envelope, row.body))
+    if not (isinstance(args, list | tuple) and isinstance(kwargs, dict)):
+        raise decoding.Unreadable("It is not a call of a task.")
+    try:
+        label = Label.read(row.task, envelope["headers"])
+    except ContractValidationError as error:
+        raise decoding.Unreadable(str(error)) from None
+    return Opened(envelope, Call(label, args, kwargs, embed.get(ORIGINAL)), embed)
+
+
+def embedded(message: Opened) -> list[Embedded]:
+    found: list[Embedded] = []
+
+    def note(signature: signatures.Signature, supplied: signatures.Supplied) -> signatures.Signature:
+        call = call_of(signature)
+        found.extend([Embedded(call, supplied), *mapped(call)])
+        return signature
+
+    try:
+        signatures.rewrite_embedded(message.embed, note)
+        found += mapped(message.call)
+        if message.call.label.task == "celery.chord_unlock":
+            signatures.rewrite(message.call.args[1], note, 1)
+    except (ContractValidationError, *MALFORMED):
+        raise decoding.Unreadable("A signature in it is malformed.") from None
+    return found
+
+
+def call_of(signature: signatures.Signature) -> Call:
+    original = (signature.get("options") or {}).get(ORIGINAL)
+    return Call(
+        signatures.label_of(signature), signature.get("args") or (), signature.get("kwargs") or {}, original
+    )
+
+
+def mapped(call: Call) -> list[Embedded]:
+    """The calls that ``map``, ``starmap`` or ``chunks`` will make."""
+    if call.label.task not in signatures.MAPS:
+        return []
+    label = signatures.label_of(signatures.map_target(call.kwargs))
+    return [
+        Embedded(Call(label, args, {}), 0) for args in signatures.mapped_calls(call.label.task, call.kwargs)
+    ]

@@ -1,0 +1,83 @@
+"""Changing and comparing stored contracts. The store writes each change to the audit."""
+
+import difflib
+import json
+
+from celery_workhorse.admin import usage
+from celery_workhorse.admin.errors import BadRequest, NotFound, Refused
+from celery_workhorse.admin.handle import Admin
+from celery_workhorse.admin.text import counted
+from celery_workhorse.contracts.declared import DeclaredContract
+from celery_workhorse.contracts.documents import Document, Policy
+from celery_workhorse.contracts.errors import VersionName
+from celery_workhorse.contracts.label import NAME_RULE, version_name
+from celery_workhorse.store import contracts
+from celery_workhorse.task.catalog import Catalog
+
+_COMPARED = ("parameters", "payload", "result", "sensitive", "max_payload_bytes", "max_result_bytes")
+
+
+def declared_by(app: object) -> dict[str, DeclaredContract]:
+    """Imports the app's tasks, and asks no database."""
+    catalog = Catalog.of(app)
+    catalog.app.loader.import_default_modules()
+    if all(name.startswith("celery.") for name in catalog.tasks):
+        raise BadRequest(
+            "This needs the app's tasks, and there are none. Put `-A APP` before the word `workhorse`."
+        )
+    return {contract.task: contract.under(None, catalog.limits) for contract in catalog.all_declared()}
+
+
+def stored_version(policy: Policy, given: str) -> VersionName:
+    name = version_name(given)
+    if name is None:
+        raise BadRequest(f"{given!r} is not a version: {NAME_RULE}.")
+    if name not in policy.documents:
+        raise NotFound(f"{policy.task} has no stored version {name}; it has {list(policy.documents)}.")
+    return name
+
+
+def sync(admin: Admin) -> list[Policy]:
+    if not declared_by(admin.app):
+        raise BadRequest("No task of this app has a contract.")
+    return Catalog.of(admin.app).sync(admin.actor)
+
+
+def pin(admin: Admin, task: str, version: str) -> Policy:
+    return contracts.pin(
+        admin.database, task, stored_version(usage.policy_of(admin, task), version), admin.actor
+    )
+
+
+def unpin(admin: Admin, task: str) -> Policy:
+    return contracts.pin(admin.database, usage.policy_of(admin, task).task, None, admin.actor)
+
+
+def forget(admin: Admin, task: str, version: str) -> None:
+    name = stored_version(usage.policy_of(admin, task), version)
+    if holders := usage.embedded(admin, None)[0][task, name]:
+        raise Refused(
+            f"Version {name} of {task} is still carried by a chain step, chord body or callback inside "
+            f"{counted(holders, 'message')}. Let them run, or cancel and discard them, first."
+        )
+    contracts.forget(admin.database, task, name, admin.actor)
+
+
+def diff(admin: Admin, task: str, older: str, newer: str) -> list[tuple[str, str]]:
+    """Every line of both documents, marked with "-", "+" or " "."""
+    policy = usage.policy_of(admin, task)
+    before, after = (_lines(policy.documents[stored_version(policy, given)]) for given in (older, newer))
+    # Without its comma, a line does not differ only because another now follows it.
+    bare = [[line.rstrip(",") for line in side] for side in (before, after)]
+    matcher = difflib.SequenceMatcher(None, bare[0], bare[1], autojunk=False)
+    lines: list[tuple[str, str]] = []
+    for change, start, end, new_start, new_end in matcher.get_opcodes():
+        if change != "equal":
+            lines += [("-", line) for line in before[start:end]]
+        lines += [(" " if change == "equal" else "+", line) for line in after[new_start:new_end]]
+    return lines
+
+
+def _lines(document: Document) -> list[str]:
+    shown = {field: document[field] for field in _COMPARED if document[field] not in (None, {})}
+    return json.dumps(shown, indent=2, ensure_ascii=False).split("\n")

@@ -1,0 +1,133 @@
+"""Troubles, each with its cure."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from celery_workhorse.admin.dead_letters import version_of
+from celery_workhorse.admin.handle import Admin
+from celery_workhorse.admin.text import command, counted, duration
+from celery_workhorse.store.admin import carriers, health, queues, statements
+
+# Each task leaves dead rows behind, which claims must step over until vacuum may remove them.
+# Below both of these, that is not yet felt.
+_BLOCKED_TRANSACTIONS = 10_000
+_BLOCKED_SECONDS = 300
+
+_NOTIFICATION_SECONDS = 5
+
+# When it is full, every publish fails.
+_NOTIFICATION_BACKLOG = 0.25
+
+_BLOCKERS = {
+    "session": ("The transaction of process {}", "End it: SELECT pg_terminate_backend({});"),
+    "standby": (
+        "A query on the standby served by process {}",
+        "End it there, or turn hot_standby_feedback off.",
+    ),
+    "prepared": ("The prepared transaction {!r}", "End it with COMMIT PREPARED or ROLLBACK PREPARED."),
+    "slot": (
+        "The replication slot {!r}",
+        "Bring its standby back, or drop it with pg_drop_replication_slot.",
+    ),
+}
+
+
+class Finding(NamedTuple):
+    check: str
+    trouble: str
+    cure: str
+
+
+def examine(admin: Admin) -> list[Finding]:
+    """A schema that is behind is reported alone: the other checks need the current one."""
+    for database in dict.fromkeys((admin.database, admin.results)):
+        with contextlib.closing(database.connect(check_schema=False)) as connection:
+            if problem := statements.schema_problem(connection):
+                return [Finding("schema", *problem)]
+    return [*_queues(admin), *_unknown_code(admin), *_notifications(admin), *_vacuum(admin)]
+
+
+def _queues(admin: Admin) -> Iterator[Finding]:
+    for queue in queues.queues(admin.database):
+        waiting = counted(queue.ready + queue.scheduled, "message")
+        if queue.ready + queue.scheduled and not queue.consumers:
+            yield Finding(
+                "no_consumer",
+                f"The queue {queue.queue!r} holds {waiting}, and nothing consumes it.",
+                "Start a worker with that queue in its -Q option, or correct the task's route.",
+            )
+        if queue.paused and queue.ready:
+            yield Finding(
+                "paused",
+                f"The queue {queue.queue!r} is paused, and holds {waiting}.",
+                f"Run {command('queues', 'resume', queue.queue)}.",
+            )
+
+
+def _unknown_code(admin: Admin) -> Iterator[Finding]:
+    serving = collections.defaultdict(list)
+    for worker in queues.workers(admin.database):
+        for queue in worker.queues:
+            serving[queue].append(worker.tasks)
+    names: collections.Counter[tuple[str, str]] = collections.Counter()
+    for row in sorted(carriers.tally(admin.database, dead=False), key=str):
+        # A queue with no worker at all has its own finding.
+        if row.queue is None or row.queue not in serving:
+            continue
+        total, version = row.queued + row.scheduled, version_of(row.version)
+        known = [tasks[row.task] or () for tasks in serving[row.queue] if row.task in tasks]
+        if not known:
+            names[row.task, row.queue] += total
+        elif version is not None and not any(version in versions for versions in known):
+            yield Finding(
+                "unknown_version",
+                f"No live worker of the queue {row.queue!r} knows version {version} of {row.task}, "
+                f"which it holds {counted(total, 'message')} of.",
+                "Start a worker whose code has that version. After a rollback, pin the old version and run "
+                "`celery -A APP workhorse contracts downgrade` with the newer code.",
+            )
+    for (task, queue), total in names.items():
+        yield Finding(
+            "unknown_task",
+            f"No live worker of the queue {queue!r} knows the task {task}, "
+            f"which it holds {counted(total, 'message')} of.",
+            "Start a worker whose code has that task, or cancel them: "
+            f"{command('tasks', 'list', f'--task={task}')} gives their ids.",
+        )
+
+
+def _notifications(admin: Admin) -> Iterator[Finding]:
+    database = admin.database
+    if database.options.notify and not health.notification_arrives(database, _NOTIFICATION_SECONDS):
+        yield Finding(
+            "notifications",
+            "Notifications do not arrive through this URL, so a task can wait a whole poll before it starts.",
+            "Connect workers straight to PostgreSQL, not through a pooler such as PgBouncer. To keep the "
+            'pooler and its latency, set the transport option "notify" to False.',
+        )
+    if (used := health.notification_backlog(database)) >= _NOTIFICATION_BACKLOG:
+        yield Finding(
+            "notifications",
+            f"The server's notification queue is {used:.0%} full. When it is full, publishing fails.",
+            "End the session that listens and does not read. The server's log names it.",
+        )
+
+
+def _vacuum(admin: Admin) -> Iterator[Finding]:
+    for blocker in health.vacuum_blockers(admin.database, _BLOCKED_TRANSACTIONS, _BLOCKED_SECONDS):
+        subject, cure = (text.format(blocker.name) for text in _BLOCKERS[blocker.kind])
+        since = "" if blocker.seconds is None else f" and {duration(blocker.seconds)}"
+        yield Finding(
+            "vacuum_blocked",
+            f"{subject} ({blocker.description}) has blocked vacuum for "
+            f"{counted(blocker.transactions, 'transaction')}{since}. Claims slow down until it ends.",
+            cure,
+        )
+    if not health.autovacuum_runs(admin.database):
+        yield Finding(
+            "autovacuum_off",
+            "Autovacuum does not run on the message table, so it grows and claims slow down.",
+            "Turn on the server's autovacuum and track_counts, and the table's autovacuum_enabled.",
+        )

@@ -1,0 +1,40 @@
+"""Where an operator is looking, and who is acting."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from celery_workhorse.contracts.redaction import Knowledge, stored_knowledge
+from celery_workhorse.store import audit, contracts
+from celery_workhorse.store.admin.statements import ExistingDatabase
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.store.url import SCHEME, is_workhorse_url
+
+
+@dataclasses.dataclass(frozen=True)
+class Admin:
+    app: Any
+    database: Database
+    # The same object as ``database``, unless the app keeps its results in another one.
+    results: Database
+    actor: str
+
+    @classmethod
+    def of(cls, app: Any) -> "Admin":
+        """The app may be one that has nothing but a URL."""
+        if not is_workhorse_url(app.conf.broker_write_url):
+            raise ConfigurationError(
+                f"The broker is not a {SCHEME} URL. Put `-A APP` or `-b URL` before the word `workhorse`."
+            )
+        database = results = ExistingDatabase.like(app.connection_for_write().transport.database)
+        if is_workhorse_url(app.conf.result_backend) and not app.backend.database.is_same(database):
+            results = ExistingDatabase.like(app.backend.database)
+        return cls(app, database, results, audit.local_actor())
+
+    def acting_as(self, actor: str) -> "Admin":
+        return dataclasses.replace(self, actor=actor)
+
+    def knowledge(self) -> Knowledge:
+        """For one read only: a key may be marked sensitive at any time."""
+        return stored_knowledge(functools.cache(functools.partial(contracts.read, self.database)))

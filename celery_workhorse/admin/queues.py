@@ -1,0 +1,55 @@
+"""The state of the whole broker, and pausing a queue."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from celery_workhorse.admin.errors import NotFound
+from celery_workhorse.admin.handle import Admin
+from celery_workhorse.admin.text import command
+from celery_workhorse.store import audit
+from celery_workhorse.store.admin import dead_letters, history, statements
+from celery_workhorse.store.admin import queues as stored
+
+_RECENT_ACTIONS = 5
+
+
+class Status(NamedTuple):
+    queues: list[stored.Queue]
+    workers: list[stored.Worker]
+    recent_actions: list[history.Action]
+
+
+def status(admin: Admin) -> Status:
+    return Status(listing(admin), workers(admin), history.latest(admin.database, _RECENT_ACTIONS))
+
+
+def listing(admin: Admin) -> list[stored.Queue]:
+    return stored.queues(admin.database)
+
+
+def workers(admin: Admin) -> list[stored.Worker]:
+    """Without Celery's own tasks, which every worker has."""
+    return [
+        worker._replace(
+            tasks={name: versions for name, versions in sorted(worker.tasks.items()) if name[:7] != "celery."}
+        )
+        for worker in stored.workers(admin.database)
+    ]
+
+
+def failures_by_hour(admin: Admin, hours: int) -> list[tuple[datetime, int]]:
+    """Of the dead letters that are still kept."""
+    return dead_letters.by_hour(admin.database, hours)
+
+
+def set_paused(admin: Admin, queue: str, paused: bool) -> bool:
+    """False if it was so already. A paused queue still takes messages; claimed ones still run."""
+    with statements.transaction(admin.database) as connection:
+        if not stored.exists(connection, queue):
+            raise NotFound(f"There is no queue {queue!r}. {command('queues', 'list')} names them all.")
+        changed = stored.set_paused(connection, queue, paused)
+        if changed:
+            audit.record(connection, admin.actor, "pause" if paused else "resume", queue)
+            if not paused and admin.database.options.notify:
+                stored.wake(connection, queue)
+    return changed

@@ -1,0 +1,173 @@
+"""What an operator may see of a stored call, result or error. Everything that holds a value passes here."""
+
+import contextlib
+import re
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from celery import states
+
+from celery_workhorse.admin import decoding
+from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.binding import Unbindable, bind
+from celery_workhorse.contracts.errors import ContractValidationError
+from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.redaction import CARRIERS, Knowledge, redact_call, redact_message
+from celery_workhorse.store.admin.tasks import Result
+
+# Their text is this package's or Celery's own, and quotes no value.
+_VALUE_FREE_ERRORS = {
+    *("ContractConflictError", "ContractUnavailableError", "ContractValidationError", "MigrationError"),
+    *("NotRegistered", "RedactedTaskError", "SizeLimitError", "TimeLimitExceeded", "WorkerLostError"),
+}
+
+# Not the others: an app's own header can hold a token that no contract names.
+_HEADERS = ("retries", "eta", "expires", "root_id", "parent_id", "group", "origin")
+
+_FOLLOWERS = {"chain": "chain", "chord": "chord", "callbacks": "callback", "errbacks": "errback"}
+
+
+class Follower(NamedTuple):
+    """A task that the message carries along, to be sent when its own has ended."""
+
+    kind: str
+    task: str
+    id: Any
+    version: Any
+
+
+class Call(NamedTuple):
+    # The arguments by name, and those positional ones that nothing names. None if unreadable.
+    payload: dict[str, Any] | None
+    args: list[Any] | None
+    hidden_keys: list[str]
+    unreadable: str | None
+    headers: dict[str, Any]
+    followers: list[Follower]
+
+
+class Outcome(NamedTuple):
+    state: str
+    stored_at: datetime
+    value: Any
+    hidden_keys: list[str]
+    unreadable: str | None
+    error: str | None
+    traceback: str | None
+
+
+class Failure(NamedTuple):
+    error: str | None
+    traceback: str | None
+
+
+def label_of(task: str | None, envelope: str | None, know: Knowledge) -> Label | None:
+    """None if there is no telling which keys are sensitive."""
+    try:
+        headers = decoding.envelope_of(envelope)["headers"] if envelope is not None else None
+        return know(Label.read(task or "", headers))
+    except (decoding.Unreadable, ContractValidationError):
+        return None
+
+
+def call(task: str | None, envelope: str, body: bytes, know: Knowledge) -> Call:
+    label = label_of(task, envelope, know)
+    headers: dict[str, Any] = {}
+    try:
+        fields = decoding.envelope_of(envelope)
+        headers = {name: value for name in _HEADERS if (value := fields["headers"].get(name)) is not None}
+        if task is None:
+            raise decoding.Unreadable("It is not a call of a task.")
+        if label is None:
+            raise decoding.Unreadable(
+                "Its contract headers are malformed, so any part of it may be sensitive."
+            )
+        decoded = decoding.body_of(fields, body)
+        decoding.parts_of(decoded)
+    except decoding.Unreadable as error:
+        return Call(None, None, _payload_keys(label), str(error), decoding.showable(headers), [])
+    shown = redact_message(fields["headers"], decoded, know)
+    followers = [
+        _follower(kind, signature)
+        for field, kind in _FOLLOWERS.items()
+        for signature in _tasks_in(shown["embedded"].get(field), backwards=field == "chain")
+    ]
+    payload, args = _named(label, shown["args"], shown["kwargs"])
+    return Call(payload, args, _payload_keys(label), None, decoding.showable(headers), followers)
+
+
+def extended_call(result: Result, know: Knowledge) -> Call | None:
+    """The arguments that ``result_extended`` keeps beside a result."""
+    with contextlib.suppress(decoding.Unreadable):
+        meta = decoding.result_of(result.content_type, result.meta)
+        if result.task and (meta.get("args") is not None or meta.get("kwargs") is not None):
+            label = know(Label(result.task))
+            args, kwargs = redact_call(result.task, None, meta.get("args"), meta.get("kwargs"), know)
+            return Call(*_named(label, list(args), dict(kwargs)), _payload_keys(label), None, {}, [])
+    return None
+
+
+def outcome(result: Result, label: Label | None) -> Outcome:
+    """Stored results are redacted already, but not of keys that were marked later."""
+    hidden = sorted(label.sensitive.result) if label else []
+    blank = Outcome(result.state, result.stored_at, None, hidden, None, None, None)
+    try:
+        meta = decoding.result_of(result.content_type, result.meta)
+    except decoding.Unreadable as error:
+        return blank._replace(unreadable=str(error))
+    value = meta.get("result")
+    if result.state in states.EXCEPTION_STATES:
+        error_text, traceback = failure(_error_text(value), meta.get("traceback"), label)
+        return blank._replace(error=error_text, traceback=traceback)
+    if label is None:
+        return blank._replace(unreadable="There is no telling which of its keys are sensitive.")
+    redact = (
+        label.sensitive.redact_result if result.state == states.SUCCESS else label.sensitive.redact_progress
+    )
+    return blank._replace(value=decoding.showable(redact(value)))
+
+
+def failure(error: str | None, traceback: object, label: Label | None) -> Failure:
+    """A worker that did not know of a sensitive key, or knew of none yet, stored the error as it was."""
+    whole = Failure(error, traceback if isinstance(traceback, str) else None)
+    if error is None or (label is not None and not label.sensitive and label.task not in CARRIERS):
+        return whole
+    kind = re.match(r"(\w+)\(", error, re.ASCII)
+    if kind and kind[1] in _VALUE_FREE_ERRORS:
+        # The traceback of any other may go on to the error that caused it.
+        return whole if kind[1] == "RedactedTaskError" else Failure(error, None)
+    return Failure(
+        f"{kind[1] if kind else 'An error'}; its text is withheld, as it may quote a sensitive key.", None
+    )
+
+
+def _error_text(stored: Any) -> str | None:
+    if not isinstance(stored, dict):
+        return None
+    message = stored.get("exc_message")
+    parts = list(message) if isinstance(message, list | tuple) else [message]
+    kind = str(stored.get("exc_type"))
+    # The rest is the stack, which the traceback has.
+    parts = parts[:1] if kind == "RedactedTaskError" else parts
+    return f"{kind}({', '.join(map(repr, decoding.showable(parts)))})"
+
+
+def _payload_keys(label: Label | None) -> list[str]:
+    return sorted(label.sensitive.payload | label.sensitive.inherited) if label else []
+
+
+def _named(label: Label, args: list[Any], kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
+    with contextlib.suppress(Unbindable):
+        args, kwargs = [], bind(label.parameters, args, kwargs)
+    return decoding.showable(kwargs), decoding.showable(args)
+
+
+def _tasks_in(value: Any, *, backwards: bool) -> list[signatures.Signature]:
+    """Celery stores the rest of a chain with its last step first."""
+    return list(signatures.tasks_in(value[::-1] if backwards and isinstance(value, list) else value))
+
+
+def _follower(kind: str, signature: signatures.Signature) -> Follower:
+    options = signature["options"]
+    task_id, version = (decoding.showable(options.get(name)) for name in ("task_id", "contract_version"))
+    return Follower(kind, signature["task"], task_id, version)

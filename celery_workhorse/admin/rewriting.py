@@ -1,0 +1,150 @@
+"""One stored message, with every call of a task in it brought down to an older version."""
+
+import json
+from typing import Any, NoReturn
+
+from kombu.compression import compress
+from kombu.serialization import dumps, registry
+
+from celery_workhorse.admin import carrying
+from celery_workhorse.admin.decoding import Unreadable
+from celery_workhorse.admin.errors import Refused
+from celery_workhorse.contracts import redaction, signatures
+from celery_workhorse.contracts.binding import Payload
+from celery_workhorse.contracts.declared import DeclaredContract
+from celery_workhorse.contracts.definition import unchanged
+from celery_workhorse.contracts.errors import VersionName
+from celery_workhorse.contracts.known import Call
+from celery_workhorse.contracts.label import ORIGINAL, Label
+from celery_workhorse.contracts.view import copy_containers
+from celery_workhorse.store.admin.carriers import Carrier
+from celery_workhorse.upstream.sending import represent
+
+
+class _ParentsResult:
+    """Stands for a value that does not exist yet. A step may move it, but not look at it."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise TypeError
+
+    __bool__ = __eq__ = __format__ = __repr__ = __getattribute__ = _refuse
+    __hash__ = None  # type: ignore[assignment]
+
+
+class Rewriter:
+    def __init__(self, app: Any, contract: DeclaredContract, target: VersionName) -> None:
+        self._app = app
+        self._contract = contract
+        self._target = target
+        self._decode = carrying.as_a_worker(app)
+
+    def is_newer(self, task: str, version: VersionName | None) -> bool:
+        names = self._contract.names
+        if task != self._contract.task or version is None:
+            return False
+        if version not in names:
+            return self._contract.is_newer(Label(task, version)) is not False
+        return names.index(version) > names.index(self._target)
+
+    def rewrite(self, row: Carrier) -> Carrier | None:
+        """None if it holds no newer call. Raises ``WorkhorseError`` or ``Unreadable`` with the obstacle."""
+        message = carrying.open_message(row, self._decode)
+        call, headers = message.call, message.envelope["headers"]
+        newer = [inner for inner in carrying.embedded(message) if self._concerns(inner.call)]
+        if not (newer or self._concerns(call)):
+            return None
+        embed = signatures.rewrite_embedded(message.embed, self._signature)
+        if call.label.task == "celery.chord_unlock":
+            call = call._replace(
+                args=[call.args[0], signatures.rewrite(call.args[1], self._signature, 1), *call.args[2:]]
+            )
+        self._refuse_maps(call)
+        if self._concerns(call):
+            call = self._whole(call)
+            shown = redaction.redact_call(row.task, call.label.fields, call.args, call.kwargs)
+            reprs = dict(zip(("argsrepr", "kwargsrepr"), represent(self._app, *shown), strict=True))
+            headers = {**headers, **call.label.fields, **reprs}
+            embed = embed if call.original is None else {**embed, ORIGINAL: call.original}
+            row = row._replace(version=str(call.label.version))
+        envelope = {**message.envelope, "headers": headers}
+        body = _encode(envelope, (call.args, call.kwargs, embed))
+        return row._replace(envelope=json.dumps(envelope, separators=(",", ":")), body=body)
+
+    def _concerns(self, call: Call) -> bool:
+        return self.is_newer(call.label.task, call.label.version)
+
+    def _whole(self, call: Call) -> Call:
+        written = self._contract.write(call, self._target)
+        if written.label.version != self._target:
+            raise self._contract.unavailable(call.label.version or "", "Downgrade it with code that has it.")
+        label = written.label.but(continues=call.label.continues)
+        # The newest shape that it ever had, for a worker that knows it.
+        return written._replace(label=label, original=call.original or written.original)
+
+    def _signature(
+        self, signature: signatures.Signature, supplied: signatures.Supplied
+    ) -> signatures.Signature:
+        call = carrying.call_of(signature)
+        self._refuse_maps(call)
+        if not self._concerns(call):
+            return signature
+        if supplied is None:
+            raise Refused("It holds an errback, or a step whose first arguments are not known yet.")
+        call = self._partial(call) if supplied else self._whole(call)
+        signature = signatures.labelled({**signature, "args": call.args, "kwargs": call.kwargs}, call.label)
+        original = {} if call.original is None else {ORIGINAL: call.original}
+        return {**signature, "options": {**signature["options"], **original}}
+
+    def _refuse_maps(self, call: Call) -> None:
+        if any(self._concerns(inner.call) for inner in carrying.mapped(call)):
+            raise Refused("It holds a map, starmap or chunks of the task.")
+
+    def _partial(self, call: Call) -> Call:
+        """A step that waits for its parent's result, which becomes its first argument."""
+        contract, pending = self._contract, _ParentsResult()
+        label = contract.complete(call.label)
+        payload = contract.bind(label, [pending, *call.args], call.kwargs)
+        if payload is None or label.version not in contract.shapes:
+            raise Refused("It holds a later step in a shape that this code does not know.")
+        payload, converted = self._steps(payload, contract.names.index(label.version))
+        first = [name for name, value in payload.items() if value is pending]
+        if len(first) != 1:
+            raise Refused(
+                "It holds a later step whose downgrade needs the result of a task that has not run."
+            )
+        shape = contract.shapes[self._target]
+        taken = {*shape.payload.names_under("properties"), *(shape.parameters or ())}
+        if not (converted or shape.payload.invites_other_keys or payload.keys() <= taken):
+            raise Refused(
+                f"It holds a later step with an argument that version {self._target} does not take."
+            )
+        label = contract.labels[self._target].hiding(label.sensitive).but(parameters=(first[0],))
+        kwargs = {name: value for name, value in payload.items() if value is not pending}
+        contract.check_partial(Call(label, (), kwargs), 1)
+        return Call(label.but(continues=call.label.continues), (), kwargs)
+
+    def _steps(self, payload: Payload, start: int) -> tuple[Payload, bool]:
+        """The payload after each downgrade, and whether the last of them was more than ``unchanged``."""
+        names, step = self._contract.names, None
+        for name in names[start : names.index(self._target) : -1]:
+            step = self._contract.versions[name].downgrade
+            try:
+                payload = dict(step(copy_containers(payload))) if step else payload
+            except Exception as error:
+                raise Refused(
+                    f"It holds a later step whose downgrade from version {name} raised "
+                    f"{type(error).__name__}. It may need the result of a task that has not run."
+                ) from None
+        return payload, step not in (None, unchanged)
+
+
+def _encode(envelope: dict[str, Any], value: Any) -> bytes:
+    """With the serializer and the compression that it came in."""
+    try:
+        _, encoding, data = dumps(value, serializer=registry.type_to_name[envelope["content_type"]])
+        body: bytes = data.encode(encoding) if isinstance(data, str) else data
+        if compression := envelope["headers"].get("compression"):
+            body = compress(body, compression)[0]
+    except Exception as error:
+        raise Unreadable(f"Its older shape cannot be encoded ({type(error).__name__}).") from None
+    return body

@@ -1,0 +1,176 @@
+"""Listing tasks, telling one task's story, and cancelling."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from celery import states
+
+from celery_workhorse.admin import dead_letters, paging, redacting
+from celery_workhorse.admin.dead_letters import version_of
+from celery_workhorse.admin.errors import BadRequest, NotFound, Refused
+from celery_workhorse.admin.handle import Admin
+from celery_workhorse.admin.text import command
+from celery_workhorse.contracts.errors import VersionName
+from celery_workhorse.store import revocations
+from celery_workhorse.store.admin import dead_letters as stored_letters
+from celery_workhorse.store.admin import statements
+from celery_workhorse.store.admin import tasks as stored
+
+_FINISHED = {"succeeded": states.SUCCESS, "failed": states.FAILURE, "revoked": states.REVOKED}
+_STATE_OF = {state: name for name, state in _FINISHED.items()}
+
+STATES = (*stored.LIVE_STATES, *_FINISHED)
+
+
+class Filter(NamedTuple):
+    task: str | None = None
+    queue: str | None = None
+    # None: every live state.
+    state: str | None = None
+    version: str | None = None
+
+
+class Task(NamedTuple):
+    """A result does not record its task's message, so a finished task has only some of these."""
+
+    id: str | None
+    task: str | None
+    state: str
+    version: VersionName | None = None
+    queue: str | None = None
+    priority: int | None = None
+    enqueued_at: datetime | None = None
+    due_at: datetime | None = None
+    finished_at: datetime | None = None
+    worker: str | None = None
+    deferrals: int = 0
+    cancelled: bool = False
+
+
+class Page(NamedTuple):
+    tasks: list[Task]
+    next: str | None
+
+
+class Death(NamedTuple):
+    reason: str
+    died_at: datetime
+    error: str | None
+    traceback: str | None
+
+
+class Story(NamedTuple):
+    """``task.state`` may also be "dead", or "running" for one that was acked early and has reported."""
+
+    task: Task
+    call: redacting.Call | None
+    dead_letter: Death | None
+    result: redacting.Outcome | None
+
+
+def page(admin: Admin, chosen: Filter, after: str | None = None, limit: int = paging.DEFAULT_LIMIT) -> Page:
+    """Live tasks oldest first; finished ones newest first."""
+    if chosen.state not in (None, *STATES):
+        raise BadRequest(f"{chosen.state!r} is not a state. They are: {', '.join(STATES)}.")
+    if chosen.state is None or chosen.state not in _FINISHED:
+        found = stored.live_page(
+            admin.database, **chosen._asdict(), after=paging.row_id(after), limit=limit + 1
+        )
+        rows, cursor = paging.cut(found, limit, lambda row: row.message_id)
+        return Page([_live(row) for row in rows], cursor)
+    if chosen.queue is not None or chosen.version is not None:
+        raise BadRequest(
+            "A result records no queue and no version, so finished tasks can be filtered only by name. "
+            "Dead letters have both."
+        )
+    ended = stored.finished_page(
+        admin.results,
+        task=chosen.task,
+        state=_FINISHED[chosen.state],
+        after=paging.timed_key(after),
+        limit=limit + 1,
+    )
+    results, cursor = paging.cut(ended, limit, lambda row: paging.timed_cursor(row.stored_at, row.task_id))
+    return Page(
+        [Task(row.task_id, row.task, chosen.state, finished_at=row.stored_at) for row in results], cursor
+    )
+
+
+def _live(row: stored.Live) -> Task:
+    return Task(
+        row.task_id,
+        row.task,
+        row.state,
+        version_of(row.version),
+        row.queue,
+        row.priority,
+        row.enqueued_at,
+        row.due_at,
+        None,
+        row.worker,
+        row.deferrals,
+        row.cancelled,
+    )
+
+
+def show(admin: Admin, task_id: str) -> Story:
+    """Reads in the order in which a task moves, so that one which moves meanwhile is not missed."""
+    know = admin.knowledge()
+    task = call = death = envelope = None
+    for row in stored.live(admin.database, [task_id])[-1:]:
+        if content := stored.content(admin.database, row.message_id):
+            task, envelope = _live(row), content[0]
+            call = redacting.call(row.task, *content, know)
+    for letter in stored_letters.page(admin.database, dead_letters.with_ids([task_id]), before=None, limit=1):
+        if kept := stored_letters.content(admin.database, letter.letter_id):
+            if task is None:
+                version, envelope = version_of(letter.version), kept.envelope
+                task = Task(task_id, letter.task, "dead", version, letter.queue, None, letter.enqueued_at)
+                task = task._replace(finished_at=letter.died_at)
+                call = redacting.call(letter.task, kept.envelope, kept.body, know)
+            label = redacting.label_of(letter.task, kept.envelope, know)
+            death = Death(
+                letter.reason, letter.died_at, *redacting.failure(kept.error, kept.traceback, label)
+            )
+    result = stored.result(admin.results, task_id)
+    if task is None:
+        if result is None:
+            raise NotFound(
+                f"There is no message, dead letter or result with the id {task_id!r}. A task leaves no trace "
+                "while it runs after an early ack, once its result has expired, or if its result is ignored."
+            )
+        state = _STATE_OF.get(result.state, "running")
+        task = Task(task_id, result.task, state, finished_at=result.stored_at if state in _FINISHED else None)
+        call = redacting.extended_call(result, know)
+    outcome = result and redacting.outcome(result, redacting.label_of(task.task, envelope, know))
+    return Story(task, call, death, outcome or None)
+
+
+def show_dead(admin: Admin, task_id: str) -> Story:
+    story = show(admin, task_id)
+    if story.dead_letter is None:
+        raise NotFound(f"There is no dead letter with the id {task_id!r}. Its state is: {story.task.state}.")
+    return story
+
+
+def cancel(admin: Admin, task_ids: Sequence[str]) -> list[Task]:
+    """All or none. A worker ends each as revoked, with its chord. One that has begun is not stopped."""
+    with statements.transaction(admin.database) as connection:
+        rows = {row.task_id: row for row in stored.live(connection, task_ids)}
+        missing = [task_id for task_id in task_ids if task_id not in rows]
+        if not missing:
+            revocations.revoke(connection, task_ids)
+            dead_letters.record(admin, connection, "cancel", list(dict.fromkeys(task_ids)))
+    if missing:
+        state = show(admin, missing[0]).task.state
+        cure = (
+            f" {command('dead', 'discard', missing[0])} removes its dead letter." if state == "dead" else ""
+        )
+        raise Refused(
+            f"The task {missing[0]!r} is not queued; its state is: {state}. Nothing was cancelled.{cure}"
+        )
+    # Read again: a claim may have come before the revocation did. A worker looks only as it claims.
+    if claimed := [row.task_id for row in stored.live(admin.database, task_ids) if row.state == "claimed"]:
+        admin.app.control.revoke(claimed)
+    return [_live(row)._replace(cancelled=True) for row in rows.values()]

@@ -1,0 +1,84 @@
+"""Users' text, times and records, made fit to show."""
+
+import json
+import math
+import re
+import shlex
+import unicodedata
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+from celery_workhorse.admin.errors import BadRequest
+
+_UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
+
+
+def printable(text: str, *, lines: bool = False) -> str:
+    """Escapes whatever could steer a terminal, reorder a line or hide in it."""
+    if text.isprintable():
+        return text
+    return "".join(
+        character
+        if character.isprintable() or (lines and character == "\n") or unicodedata.category(character) == "Zs"
+        else character.encode("unicode_escape").decode()
+        for character in text
+    )
+
+
+def command(*words: object) -> str:
+    """A command for a message to suggest. Pasted into a shell, a name in it is still only a name."""
+    return f"`celery workhorse {shlex.join(map(str, words))}`"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in _UNITS.items():
+        if seconds >= 2 * size:
+            return f"{int(seconds // size)}{unit}"
+    return f"{int(seconds)}s"
+
+
+def moment(when: datetime) -> str:
+    return when.astimezone(timezone.utc).strftime("%Y-%m-%d %H:%M:%SZ")
+
+
+def relative(when: datetime) -> str:
+    seconds = (datetime.now(timezone.utc) - when).total_seconds()
+    return f"{duration(seconds)} ago" if seconds >= 0 else f"in {duration(-seconds)}"
+
+
+def parse_since(text: str) -> datetime:
+    """An age, or a time that says its zone."""
+    try:
+        if age := re.fullmatch(r"([0-9]+) ?([dhms])", text):
+            return datetime.now(timezone.utc) - timedelta(seconds=int(age[1]) * _UNITS[age[2]])
+        when = datetime.fromisoformat(text.replace("Z", "+00:00"))
+        if when.tzinfo:
+            return when.astimezone(timezone.utc)
+    except (OverflowError, ValueError):
+        pass
+    raise BadRequest(
+        f"{text!r} is neither an age, such as 90m, 2h or 7d, nor a time with its zone, "
+        "such as 2026-03-01T14:00Z."
+    )
+
+
+def as_json(value: Any, *, indent: int | None = 2, ascii_only: bool = True) -> str:
+    return json.dumps(_plain(value), indent=indent, ensure_ascii=ascii_only)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, datetime):
+        return value.astimezone(timezone.utc).isoformat()
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    return value

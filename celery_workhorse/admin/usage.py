@@ -1,0 +1,115 @@
+"""Which stored versions are still in use, and by what."""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from celery_workhorse.admin import carrying, decoding
+from celery_workhorse.admin.dead_letters import version_of
+from celery_workhorse.admin.errors import NotFound
+from celery_workhorse.admin.handle import Admin
+from celery_workhorse.admin.text import command
+from celery_workhorse.contracts.documents import Policy
+from celery_workhorse.contracts.errors import VersionName
+from celery_workhorse.store import contracts
+from celery_workhorse.store.admin import carriers, queues
+
+# Finding the signatures in a message takes decoding it. This many take a few tenths of a second.
+_OPENED = 5000
+
+Counts = collections.Counter[tuple[str, VersionName | None]]
+
+
+class Use(NamedTuple):
+    """Tasks that were sent without a version count towards the first."""
+
+    version: VersionName
+    queued: int
+    scheduled: int
+    # Chain steps, chord bodies and callbacks that wait inside other messages and dead letters.
+    embedded: int
+    dead: int
+    total: int
+    workers: list[str]
+    safe_to_retire: bool
+    needed_because: str | None
+
+
+class Contract(NamedTuple):
+    task: str
+    selected: VersionName
+    deployed: VersionName
+    pinned: VersionName | None
+    versions: list[Use]
+
+
+def policy_of(admin: Admin, task: str) -> Policy:
+    policy = contracts.read(admin.database, task)
+    if policy is None:
+        raise NotFound(f"No contract is stored for {task}. {command('contracts', 'list')} names them all.")
+    return policy
+
+
+def listing(admin: Admin, task: str | None = None) -> list[Contract]:
+    policies = contracts.read_all(admin.database) if task is None else [policy_of(admin, task)]
+    if not policies:
+        return []
+    counts: dict[str, Counts] = {kind: collections.Counter() for kind in ("queued", "scheduled", "dead")}
+    for row in carriers.tally(admin.database, dead=True):
+        for kind, counter in counts.items():
+            counter[row.task, version_of(row.version)] += getattr(row, kind)
+    counts["embedded"], complete = embedded(admin, _OPENED)
+    workers = queues.workers(admin.database)
+    return [_contract(policy, counts, workers, complete) for policy in policies]
+
+
+def embedded(admin: Admin, limit: int | None) -> tuple[Counts, bool]:
+    """The messages that hold a signature of each version, and whether all that might were read."""
+    counts: Counts = collections.Counter()
+    complete = True
+    tables: Sequence[carriers.Table] = ("message", "dead_letter")
+    for table in tables:
+        found = carriers.find(admin.database, table, limit=limit)
+        complete &= len(found) != limit
+        for row in carrying.rows(admin, table, found):
+            try:
+                inside = carrying.embedded(carrying.open_message(row, decoding.body_of))
+            except decoding.Unreadable as error:
+                # A damaged one will never send what it holds; a pickled one may.
+                complete &= not isinstance(error, decoding.Unsafe)
+            else:
+                counts.update({(call.label.task, call.label.version) for call, _ in inside})
+    return counts, complete
+
+
+def _contract(
+    policy: Policy, counts: dict[str, Counts], workers: list[queues.Worker], complete: bool
+) -> Contract:
+    task = policy.task
+    known = {worker.hostname: versions for worker in workers if (versions := worker.tasks.get(task))}
+    uses: list[Use] = []
+    for name in policy.documents:
+        own = {kind: count[task, name] + (0 if uses else count[task, None]) for kind, count in counts.items()}
+        total = sum(own.values())
+        reasons = {
+            "it is pinned": name == policy.pinned,
+            "it is the deployed version": name == policy.deployed,
+            "tasks carry it": total > own["dead"],
+            "dead letters carry it": total,
+            "it is the last version of a live worker": any(
+                versions[-1] == name for versions in known.values()
+            ),
+            "older tasks migrate through it": any(use.total for use in uses) and _precedes(policy, name),
+            "not every message could be searched for it; `contracts check` reads them all": not complete,
+        }
+        reason = next((reason for reason, holds in reasons.items() if holds), None)
+        able = [hostname for hostname, versions in known.items() if name in versions]
+        uses.append(
+            Use(name, **own, total=total, workers=able, safe_to_retire=not reason, needed_because=reason)
+        )
+    return Contract(task, policy.selected, policy.deployed, policy.pinned, uses)
+
+
+def _precedes(policy: Policy, name: VersionName) -> bool:
+    order = list(policy.documents)
+    return order.index(name) < order.index(policy.deployed)

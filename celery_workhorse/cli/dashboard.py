@@ -1,0 +1,74 @@
+"""``celery workhorse dashboard``."""
+
+import ipaddress
+import os
+import signal
+import socket
+
+import click
+
+from celery_workhorse.cli import output
+from celery_workhorse.cli.context import admin_of, app_of
+
+# Not an option: any user of the machine can read a command line.
+_PASSWORD = "WORKHORSE_DASHBOARD_PASSWORD"
+
+
+@click.command(epilog=f"The password comes from the environment variable {_PASSWORD}.")
+@click.option("--port", type=click.IntRange(0, 65535), default=5656, show_default=True, metavar="N")
+@click.option(
+    "--host",
+    default="127.0.0.1",
+    show_default=True,
+    metavar="ADDRESS",
+    help="Where to listen. Anything but loopback needs a password.",
+)
+@click.option(
+    "--allow-host",
+    "allowed_hosts",
+    multiple=True,
+    metavar="NAME",
+    help="A name that browsers reach it by. Needs a password. May be repeated.",
+)
+@click.option("--read-only", is_flag=True, help="Offer no actions, and refuse them.")
+@click.pass_context
+def dashboard(
+    ctx: click.Context, port: int, host: str, allowed_hosts: tuple[str, ...], read_only: bool
+) -> None:
+    """Serve the dashboard and /metrics."""
+    try:
+        from waitress.server import create_server
+
+        from celery_workhorse.dashboard import create_app
+    except ModuleNotFoundError as error:
+        raise click.ClickException(
+            f"The dashboard needs {error.name}. Install the extra: celery-workhorse[dashboard]."
+        ) from None
+    password = os.environ.get(_PASSWORD) or None
+    if password is None and (allowed_hosts or not _is_loopback(host)):
+        raise click.UsageError(
+            f"Others could reach the dashboard at {(*allowed_hosts, host)[0]!r}, so it needs a "
+            f"password. Set {_PASSWORD}."
+        )
+    admin_of(ctx).database.check()
+    application = create_app(
+        app_of(ctx), password=password, read_only=read_only, allowed_hosts=[host, *allowed_hosts]
+    )
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except OSError as error:
+        raise click.ClickException(f"Cannot listen on {host!r}, port {port}: {error.strerror}.") from None
+    server = create_server(application, sockets=[listener])
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    output.say(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/")
+    output.say("The dashboard is running. Press Ctrl-C to stop it.", aside=True)
+    server.run()
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

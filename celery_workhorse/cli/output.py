@@ -1,0 +1,114 @@
+"""What the commands print, and how they end. No text reaches the terminal except through here."""
+
+import contextlib
+import sys
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import datetime
+from typing import Any
+
+import click
+
+from celery_workhorse.admin import text
+from celery_workhorse.admin.errors import BadRequest, NotFound
+from celery_workhorse.contracts.errors import WorkhorseError
+from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, SchemaError
+
+# The exit codes. Click itself ends with 2 for wrong usage.
+TROUBLE = 1
+USAGE = 2
+UNAVAILABLE = 3
+NOT_FOUND = 4
+
+_EXIT_CODES = {
+    BadRequest: USAGE,
+    ConfigurationError: USAGE,
+    ConnectionLost: UNAVAILABLE,
+    SchemaError: UNAVAILABLE,
+    NotFound: NOT_FOUND,
+}
+
+
+def failure(error: WorkhorseError) -> click.ClickException:
+    problem = click.ClickException(text.printable(str(error).replace("\n\t", " "), lines=True))
+    problem.exit_code = _EXIT_CODES.get(type(error), TROUBLE)  # type: ignore[misc]
+    return problem
+
+
+def say(line: str = "", *, aside: bool = False) -> None:
+    """An aside goes to stderr, so that a pipe gets only the answer."""
+    click.echo(text.printable(line), err=aside)
+
+
+def block(title: str, lines: str) -> None:
+    say()
+    say(title)
+    for line in lines.rstrip("\n").split("\n"):
+        say(f"  {line}")
+
+
+def print_json(value: Any) -> None:
+    click.echo(text.as_json(value))
+
+
+def cell(value: object) -> str:
+    if value is None or value == []:
+        return "-"
+    if isinstance(value, datetime):
+        return text.moment(value)
+    if isinstance(value, list):
+        return ", ".join(map(cell, value))
+    return f"{value:,}" if type(value) is int else text.printable(str(value))
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str) -> None:
+    given = list(rows)
+    if not given:
+        say(empty, aside=True)
+        return
+    lines = [[heading.upper() for heading in headings], *([cell(value) for value in row] for row in given)]
+    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    counts = [all(type(value) is int for value in column) for column in zip(*given, strict=True)]
+    for line in lines:
+        cells = []
+        for content, width, is_count in zip(line, widths, counts, strict=True):
+            padding = " " * (width - _width(content))
+            cells.append(padding + content if is_count else content + padding)
+        click.echo("  ".join(cells).rstrip())
+
+
+def _width(content: str) -> int:
+    if content.isascii():
+        return len(content)
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in content if not unicodedata.combining(c))
+
+
+def fields(pairs: Iterable[tuple[str, object]]) -> None:
+    shown = [(name, value) for name, value in pairs if value is not None and value != []]
+    width = max(len(name) for name, _ in shown)
+    for name, value in shown:
+        click.echo(f"{name.ljust(width)}  {cell(value)}")
+
+
+def left(total: int, reasons: Sequence[tuple[str, str]], dry_run: bool) -> None:
+    if total:
+        some = f"; the first {len(reasons)}" if total > len(reasons) else ""
+        say(f"{'Would leave' if dry_run else 'Left'} {total:,}{some}:")
+        for task_id, reason in reasons:
+            say(f"  {task_id}: {reason}")
+
+
+def next_page(cursor: str | None) -> None:
+    if cursor:
+        say(f"There are more. Add --after {cursor} for the next page.", aside=True)
+
+
+@contextlib.contextmanager
+def progress(label: str, total: int) -> Iterator[Callable[[int], object]]:
+    """A bar on stderr, if that is a terminal."""
+    if not (total and sys.stderr.isatty()):
+        yield int
+        return
+    bar: Any
+    with click.progressbar(length=total, label=label, show_pos=True, file=sys.stderr) as bar:
+        yield bar.update

@@ -1,0 +1,47 @@
+"""``celery workhorse status`` and ``doctor``."""
+
+import click
+
+from celery_workhorse.admin import doctor as checks
+from celery_workhorse.admin import queues
+from celery_workhorse.cli import options, output
+from celery_workhorse.cli.context import admin_of
+from celery_workhorse.cli.queues import print_queues
+
+
+@click.command()
+@options.as_json
+@click.pass_context
+def status(ctx: click.Context, as_json: bool) -> None:
+    """Queues, live workers and what operators did last."""
+    found = queues.status(admin_of(ctx))
+    if as_json:
+        output.print_json(found)
+        return
+    print_queues(found.queues)
+    output.say()
+    output.table(
+        ("worker", "pid", "queues", "claimed", "connected"),
+        ((w.hostname, str(w.pid), w.queues, w.claimed, w.started_at) for w in found.workers),
+        empty="No worker is live.",
+    )
+    if found.recent_actions:
+        output.say()
+        output.table(("at", "actor", "action", "subject"), found.recent_actions, empty="")
+
+
+@click.command()
+@options.as_json
+@click.pass_context
+def doctor(ctx: click.Context, as_json: bool) -> None:
+    """Name each trouble with its cure. Exits 1 if there is one."""
+    findings = checks.examine(admin_of(ctx))
+    if as_json:
+        output.print_json({"findings": findings})
+    elif findings:
+        for finding in findings:
+            output.say(f"{finding.check}: {finding.trouble}")
+            output.say(f"  Cure: {finding.cure}")
+    else:
+        output.say("No trouble found.")
+    ctx.exit(output.TROUBLE if findings else 0)

@@ -1,0 +1,113 @@
+"""``celery workhorse tasks``."""
+
+from typing import Any
+
+import click
+
+from celery_workhorse.admin import tasks as api
+from celery_workhorse.admin import text
+from celery_workhorse.cli import options, output
+from celery_workhorse.cli.context import admin_of
+
+
+@click.group()
+def tasks() -> None:
+    """List, show and cancel tasks."""
+
+
+@tasks.command("list")
+@options.filters
+@click.option("--state", type=click.Choice(api.STATES), help="Without it: ready, scheduled and claimed.")
+@options.pages
+@options.as_json
+@click.pass_context
+def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, **chosen: Any) -> None:
+    """Live tasks, oldest first; or finished ones, newest first."""
+    page = api.page(admin_of(ctx), api.Filter(**chosen), after, limit)
+    if as_json:
+        output.print_json(page)
+        return
+    if page.tasks and page.tasks[0].finished_at:
+        rows = [(task.id, task.task, task.state, task.finished_at) for task in page.tasks]
+        output.table(("id", "task", "state", "finished"), rows, empty="")
+    else:
+        output.table(
+            ("id", "task", "version", "queue", "state", "enqueued", "due"),
+            (
+                (t.id, t.task, _text(t.version), t.queue, _state(t), t.enqueued_at, t.due_at)
+                for t in page.tasks
+            ),
+            empty="No task matches.",
+        )
+    output.next_page(page.next)
+
+
+@tasks.command()
+@click.argument("task_id", metavar="ID")
+@options.as_json
+@click.pass_context
+def show(ctx: click.Context, task_id: str, as_json: bool) -> None:
+    """One task's payload and outcome, without its sensitive keys."""
+    print_story(api.show(admin_of(ctx), task_id), as_json)
+
+
+@tasks.command()
+@click.argument("task_ids", metavar="ID...", nargs=-1, required=True)
+@click.pass_context
+def cancel(ctx: click.Context, task_ids: tuple[str, ...]) -> None:
+    """Revoke queued tasks, whether or not a worker is up."""
+    for task in api.cancel(admin_of(ctx), task_ids):
+        held = f" {task.worker} has claimed it: if it has begun, it runs to its end." if task.worker else ""
+        output.say(f"Cancelled {task.task}[{task.id}].{held}")
+
+
+def _state(task: api.Task) -> str:
+    return f"{task.state}, cancelled" if task.cancelled else task.state
+
+
+def _text(value: object) -> str | None:
+    return None if value is None else str(value)
+
+
+def print_story(story: api.Story, as_json: bool) -> None:
+    if as_json:
+        output.print_json(story)
+        return
+    task, call, death, result = story
+    output.fields(
+        [
+            ("id", task.id),
+            ("task", task.task),
+            ("version", _text(task.version)),
+            ("state", _state(task)),
+            ("reason", death.reason if death else None),
+            ("queue", task.queue),
+            ("worker", task.worker),
+            ("enqueued", task.enqueued_at),
+            ("due", task.due_at),
+            ("finished", task.finished_at),
+            ("deferrals", task.deferrals or None),
+            *(call.headers.items() if call else ()),
+        ]
+    )
+    if call:
+        _value("Payload", call.payload, call.hidden_keys, call.unreadable)
+        if call.args:
+            output.block("Positional arguments", text.as_json(call.args, ascii_only=False))
+        if call.followers:
+            output.say()
+            rows = ((then.kind, then.task, _text(then.version), then.id) for then in call.followers)
+            output.table(("then", "task", "version", "id"), rows, empty="")
+    if failure := death if death and death.error else result:
+        for title, lines in (("Error", failure.error), ("Traceback", failure.traceback)):
+            if lines:
+                output.block(title, lines)
+    if result and not result.error:
+        _value(f"Result ({result.state})", result.value, result.hidden_keys, result.unreadable)
+
+
+def _value(title: str, value: object, hidden_keys: list[str], unreadable: str | None) -> None:
+    hidden = f", hiding: {', '.join(hidden_keys)}" if hidden_keys else ""
+    output.block(
+        title + hidden, f"Not shown. {unreadable}" if unreadable else text.as_json(value, ascii_only=False)
+    )

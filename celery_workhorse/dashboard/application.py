@@ -1,0 +1,66 @@
+"""Puts the Flask application together."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import flask
+from celery import Celery
+from jinja2 import StrictUndefined
+from werkzeug.exceptions import HTTPException
+
+from celery_workhorse.admin.errors import BadRequest, NotFound, Refused
+from celery_workhorse.admin.handle import Admin
+from celery_workhorse.contracts.errors import WorkhorseError
+from celery_workhorse.dashboard import actions, formatting, notices, pages
+from celery_workhorse.dashboard.guard import Guard
+from celery_workhorse.store.errors import ConnectionLost, SchemaError, StatementError
+
+_STATUS = {BadRequest: 400, NotFound: 404, Refused: 409, ConnectionLost: 503, SchemaError: 503}
+
+
+def create_app(
+    source: Any, *, password: str | None, read_only: bool = False, allowed_hosts: Iterable[str] = ()
+) -> flask.Flask:
+    """``source`` is a Celery app or a ``workhorse://`` URL.
+
+    ``password`` has no default: None says that nobody else can reach it, or that something in front of
+    it signs users in. ``allowed_hosts`` are the names that browsers reach it by, besides loopback's.
+    """
+    admin = Admin.of(Celery(broker=source, set_as_current=False) if isinstance(source, str) else source)
+    application = flask.Flask(__package__)
+    # The largest form holds a token and one word.
+    application.config["MAX_CONTENT_LENGTH"] = 16 * 1024
+    application.jinja_options = {
+        "finalize": formatting.finalize,
+        "undefined": StrictUndefined,
+        "trim_blocks": True,
+        "lstrip_blocks": True,
+    }
+    application.jinja_env.filters.update(formatting.FILTERS)
+    application.jinja_env.globals.update(read_only=read_only, task_url=formatting.task_url)
+    guard = Guard(password, allowed_hosts, read_only=read_only)
+
+    @application.before_request
+    def admit() -> None:
+        flask.g.admin = admin.acting_as(guard.admit())
+
+    application.after_request(guard.seal)
+    application.after_request(notices.expire)
+    application.context_processor(lambda: {"notice": notices.current()})
+    application.register_blueprint(pages.blueprint)
+    application.register_blueprint(actions.blueprint)
+    application.register_error_handler(WorkhorseError, _our_error)
+    application.register_error_handler(404, _no_such_page)
+    return application
+
+
+def _our_error(error: WorkhorseError) -> tuple[str, int]:
+    status = _STATUS.get(type(error), 409)
+    if isinstance(error, StatementError):
+        # Without a state it never reached the server: a name that PostgreSQL cannot hold.
+        status = 500 if error.sqlstate else 400
+    return flask.render_template("error.html", status=status, message=str(error)), status
+
+
+def _no_such_page(_: HTTPException) -> tuple[str, int]:
+    return flask.render_template("error.html", status=404, message="There is no such page."), 404

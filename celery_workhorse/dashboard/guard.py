@@ -1,0 +1,107 @@
+"""Who may see the dashboard, and which requests may act. Keeps no state between requests."""
+
+import hmac
+import re
+import secrets
+from collections.abc import Iterable
+from typing import NoReturn
+from urllib.parse import urlsplit
+
+import flask
+
+from celery_workhorse.admin.text import printable
+from celery_workhorse.store.errors import ConfigurationError
+
+_LOOPBACK = {"localhost", "127.0.0.1", "::1"}
+
+_TOKEN_COOKIE = "workhorse_csrf"
+_TOKEN = re.compile("[0-9a-f]{32}")
+
+_HEADERS = {
+    # No script at all, and nothing from anywhere else.
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; base-uri 'none'; "
+        "frame-ancestors 'none'"
+    ),
+    "Referrer-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+}
+
+
+class Guard:
+    def __init__(self, password: str | None, allowed_hosts: Iterable[str], *, read_only: bool) -> None:
+        if password is not None and not (isinstance(password, str) and password):
+            raise ConfigurationError(
+                "The dashboard's password must be text that is not empty, or None for none."
+            )
+        names = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
+        self._hosts = _LOOPBACK | {_hostname(name) or name.lower() for name in names}
+        self._password = password
+        self._read_only = read_only
+
+    def admit(self) -> str:
+        """Ends the request unless it may go on. Returns who is asking, for the audit."""
+        request = flask.request
+        # A page elsewhere can point its own name at this address, but cannot change the name it sends.
+        if _hostname(request.headers.get("Host", "")) not in self._hosts:
+            _refuse(400, "The dashboard does not answer to this host name. Allow it with --allow-host.")
+        user = self._signed_in()
+        token = request.cookies.get(_TOKEN_COOKIE, "")
+        flask.g.csrf_token = token if _TOKEN.fullmatch(token) else secrets.token_hex(16)
+        if request.method not in ("GET", "HEAD"):
+            if self._read_only:
+                _refuse(403, "The dashboard is read-only.")
+            if not (_is_same_origin() and _equal(request.form.get("csrf_token", ""), flask.g.csrf_token)):
+                _refuse(
+                    403, "This request did not come from the dashboard's own page. Reload it and try again."
+                )
+        return printable(
+            f"{(request.remote_user or user or 'anonymous')[:100]}@{request.remote_addr} (dashboard)"
+        )
+
+    def _signed_in(self) -> str | None:
+        if self._password is None:
+            return None
+        given = flask.request.authorization
+        if given is None or not _equal(given.password or "", self._password):
+            challenge = {"WWW-Authenticate": 'Basic realm="Workhorse", charset="UTF-8"'}
+            _refuse(401, "Sign in with your name and the dashboard's password.", challenge)
+        return given.username
+
+    def seal(self, response: flask.Response) -> flask.Response:
+        request = flask.request
+        response.headers.update(_HEADERS)
+        if request.endpoint != "static":
+            response.headers["Cache-Control"] = "no-store"
+        token = flask.g.get("csrf_token")
+        if response.mimetype == "text/html" and token and token != request.cookies.get(_TOKEN_COOKIE):
+            path = request.script_root or "/"
+            response.set_cookie(
+                _TOKEN_COOKIE, token, path=path, secure=request.is_secure, httponly=True, samesite="Lax"
+            )
+        return response
+
+
+def _is_same_origin() -> bool:
+    """The token alone is not enough: a page on another port of this host can set the cookie."""
+    headers = flask.request.headers
+    if "Sec-Fetch-Site" in headers:
+        return headers["Sec-Fetch-Site"] == "same-origin"
+    return "Origin" not in headers or headers["Origin"].partition("://")[2].lower() == headers["Host"].lower()
+
+
+def _hostname(host: str) -> str | None:
+    if host.count(":") > 1 and not host.startswith("["):
+        return host.lower()
+    try:
+        return None if "@" in host else urlsplit(f"//{host}").hostname
+    except ValueError:
+        return None
+
+
+def _equal(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode(errors="replace"))
+
+
+def _refuse(status: int, reason: str, headers: dict[str, str] | None = None) -> NoReturn:
+    flask.abort(flask.Response(reason + "\n", status, headers, mimetype="text/plain"))

@@ -1,0 +1,1 @@
+"""The statements behind the operators' commands and dashboard."""

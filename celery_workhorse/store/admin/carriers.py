@@ -1,0 +1,118 @@
+"""The messages and dead letters that carry a task's versions: counted, read in batches, and replaced."""
+
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from celery_workhorse.store.admin.statements import read, transaction
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.publishing import Runner
+
+Table = Literal["message", "dead_letter"]
+
+_BATCH = 1000
+_BATCH_BYTES = 32 * 1024 * 1024
+
+# A cancelled task will not run, so it needs no code.
+_TO_RUN = "task IS NOT NULL AND NOT EXISTS (SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id)"
+
+_LIVE_TALLY = f"""
+SELECT task, contract_version, queue, count(*) FILTER (WHERE (due_at > now()) IS NOT TRUE),
+    count(*) FILTER (WHERE due_at > now()), 0::bigint
+FROM workhorse.message m WHERE {_TO_RUN} GROUP BY 1, 2, 3
+"""
+
+_DEAD_TALLY = """
+SELECT task, contract_version, NULL, 0, 0, count(*)
+FROM workhorse.dead_letter WHERE task IS NOT NULL GROUP BY 1, 2
+"""
+
+_IN_VERSIONS = "(task, coalesce(contract_version, '')) IN (SELECT * FROM unnest($1::text[], $2::text[]))"
+
+# Every signature has this key, in any serializer. A compressed body could hold anything.
+_MAY_EMBED = """(position('subtask_type'::bytea IN body) > 0 OR strpos(envelope, '"compression":"') > 0)"""
+
+_REPLACE = """
+UPDATE workhorse.message m
+SET contract_version = new.version, envelope = new.envelope, body = new.body,
+    -- A message that old workers have been deferring was due before that.
+    due_at = CASE WHEN first_deferred_at IS NULL THEN due_at END, deferrals = 0, first_deferred_at = NULL
+FROM unnest($1::bigint[], $2::text[], $3::text[], $4::bytea[]) new (id, version, envelope, body)
+WHERE m.id = new.id AND m.id = ANY (ARRAY(
+    SELECT id FROM workhorse.message WHERE id = ANY ($1) AND consumer IS NULL FOR UPDATE SKIP LOCKED))
+RETURNING m.id
+"""
+
+
+class Tally(NamedTuple):
+    task: str
+    version: str | None
+    # None for dead letters.
+    queue: str | None
+    # Ready or claimed.
+    queued: int
+    scheduled: int
+    dead: int
+
+
+class Carrier(NamedTuple):
+    row_id: int
+    task_id: str | None
+    task: str
+    version: str | None
+    envelope: str
+    body: bytes
+
+
+def tally(database: Database, *, dead: bool) -> list[Tally]:
+    # One snapshot for both tables, so that a task which dies or is redriven meanwhile is in one of them.
+    statement = f"{_LIVE_TALLY} UNION ALL {_DEAD_TALLY}" if dead else _LIVE_TALLY
+    return [Tally._make(row) for row in read(database, statement)]
+
+
+def find(
+    database: Database,
+    table: Table,
+    versions: Sequence[tuple[str, str | None]] = (),
+    limit: int | None = None,
+) -> list[tuple[int, int]]:
+    """The id and the size of each row in one of these (task, version), or that may hold a signature.
+
+    One short scan. Reading them afterwards, in batches, holds no snapshot against vacuum.
+    """
+    statement = (
+        f"SELECT id, octet_length(body) FROM workhorse.{table} m "
+        f"WHERE {_TO_RUN if table == 'message' else 'task IS NOT NULL'} "
+        f"AND ({_IN_VERSIONS} OR {_MAY_EMBED}) LIMIT $3"
+    )
+    tasks, names = [task for task, _ in versions], [version or "" for _, version in versions]
+    return sorted(read(database, statement, tasks, names, limit))
+
+
+def batches(found: Sequence[tuple[int, int]]) -> Iterator[list[int]]:
+    batch: list[int] = []
+    total = 0
+    for row_id, size in found:
+        batch.append(row_id)
+        total += size
+        if len(batch) == _BATCH or total >= _BATCH_BYTES:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def fetch(database: Database, table: Table, row_ids: Sequence[int]) -> list[Carrier]:
+    """Those that are still there."""
+    with transaction(database) as connection:
+        rows = connection.run(
+            "SELECT id, task_id, task, contract_version, envelope, body "
+            f"FROM workhorse.{table} WHERE id = ANY ($1) ORDER BY id",
+            list(row_ids),
+        )
+    return [Carrier._make(row) for row in rows]
+
+
+def replace(runner: Runner, messages: Sequence[Carrier]) -> set[int]:
+    """Each keeps its place in its queue. Returns those that were replaced: not one that a worker has."""
+    columns = zip(*((m.row_id, m.version, m.envelope, m.body) for m in messages), strict=True)
+    return {row_id for (row_id,) in runner.run(_REPLACE, *map(list, columns))}

@@ -1,0 +1,210 @@
+"""Finding, redriving and discarding dead letters."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import NamedTuple
+
+from celery_workhorse.store.admin.statements import Where, read
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.publishing import Runner
+
+# Many small bodies or a few large ones: what one batch may hold in memory.
+_BATCH_BYTES = 32 * 1024 * 1024
+
+_LISTED = """
+SELECT letter_id, task_id, task, contract_version, queue, reason, error_type, enqueued_at, died_at
+FROM workhorse.dead_letters_view
+"""
+
+_BY_HOUR = """
+SELECT hour, (SELECT count(*) FROM workhorse.dead_letter WHERE died_at >= hour AND died_at < hour + '1 hour')
+FROM generate_series(0, $1 - 1) n,
+    LATERAL (SELECT date_trunc('hour', now(), 'UTC') - n * interval '1 hour' AS hour) h
+ORDER BY hour
+"""
+
+# In order, so that two operators who lock the same letters cannot deadlock.
+_LETTERS = """
+SELECT id, task_id, queue, reason, envelope, body FROM workhorse.dead_letter WHERE id = ANY ($1) ORDER BY id
+"""
+
+_REDRIVE = """
+WITH moved AS (
+    DELETE FROM workhorse.dead_letter WHERE id = ANY ($1)
+    RETURNING id, priority, task, task_id, contract_version, body
+), unrevoked AS (
+    DELETE FROM workhorse.revocation WHERE task_id IN (SELECT task_id FROM moved)
+)
+INSERT INTO workhorse.message (queue, priority, due_at, task, task_id, contract_version, envelope, body)
+SELECT copy.queue, priority, copy.due_at, task, task_id, contract_version, copy.envelope, body
+FROM unnest($1::bigint[], $2::text[], $3::timestamptz[], $4::text[]) copy (id, queue, due_at, envelope)
+JOIN moved USING (id)
+ORDER BY id
+"""
+
+# The row stays, as that of a task which has stored nothing yet: its revision must go on rising.
+_REOPEN_RESULTS = """
+UPDATE workhorse.result
+SET state = NULL, attempt = NULL, stored_at = NULL, content_type = NULL, meta = NULL,
+    expires_at = now() + interval '1 day'
+WHERE task_id = ANY (ARRAY(
+    SELECT task_id FROM workhorse.result WHERE task_id = ANY ($1) AND state <> 'SUCCESS'
+    ORDER BY task_id FOR NO KEY UPDATE))
+"""
+
+# A chord whose members have all returned is being ended by a worker at this moment.
+_CHORDS = """
+SELECT group_id, state = 'open' AND (returned >= size + added) IS NOT TRUE
+FROM workhorse.chord WHERE group_id = ANY ($1) ORDER BY group_id
+"""
+
+_AWAIT_AGAIN = """
+WITH withdrawn AS (
+    DELETE FROM workhorse.chord_part
+    WHERE (group_id, task_id) IN (SELECT * FROM unnest($1::text[], $2::text[])) AND state <> 'SUCCESS'
+    RETURNING group_id
+)
+UPDATE workhorse.chord c SET returned = returned - w.n
+FROM (SELECT group_id, count(*) AS n FROM withdrawn GROUP BY group_id) w WHERE w.group_id = c.group_id
+"""
+
+# Without its row, a chord would open anew for the detached member and keep its unredacted result.
+_KEEP_ENDED = """
+INSERT INTO workhorse.chord AS c (group_id, state, expires_at)
+SELECT DISTINCT unnest($1::text[]), 'failed', now() + interval '30 days' ORDER BY 1
+ON CONFLICT (group_id) DO UPDATE SET expires_at = greatest(c.expires_at, excluded.expires_at)
+"""
+
+
+class Filter(NamedTuple):
+    task: str | None = None
+    queue: str | None = None
+    version: str | None = None
+    reason: str | None = None
+    since: datetime | None = None
+    # These two are alternatives to each other: a letter matches if it is in either.
+    task_ids: Sequence[str] | None = None
+    letter_ids: Sequence[int] = ()
+    # The last letter that counts, so that those which die later are left alone.
+    through: int | None = None
+
+    def where(self) -> Where:
+        where = Where().add("task = ?", self.task).add("queue = ?", self.queue)
+        where.add("contract_version = ?", self.version).add("reason = ?", self.reason)
+        where.add("died_at >= ?", self.since).add("id <= ?", self.through)
+        if self.task_ids is not None:
+            tasks, letters = where.param(list(self.task_ids)), where.param(list(self.letter_ids))
+            where.conditions.append(f"(task_id = ANY ({tasks}) OR task_id IS NULL AND id = ANY ({letters}))")
+        return where
+
+
+class Listed(NamedTuple):
+    letter_id: int
+    task_id: str | None
+    task: str | None
+    version: str | None
+    queue: str
+    reason: str
+    error_type: str | None
+    enqueued_at: datetime
+    died_at: datetime
+
+
+class Content(NamedTuple):
+    envelope: str
+    body: bytes
+    error: str | None
+    traceback: str | None
+
+
+class Letter(NamedTuple):
+    letter_id: int
+    task_id: str | None
+    queue: str
+    reason: str
+    envelope: str
+    body: bytes
+
+
+class Copy(NamedTuple):
+    """The message that a letter is to become."""
+
+    letter_id: int
+    queue: str
+    due_at: datetime | None
+    envelope: str
+
+
+def page(database: Database, chosen: Filter, *, before: int | None, limit: int) -> list[Listed]:
+    """Newest first."""
+    where = chosen.where().add("id < ?", before)
+    ids = f"SELECT id FROM workhorse.dead_letter WHERE {where} ORDER BY id DESC LIMIT {where.param(limit)}"
+    statement = f"{_LISTED} WHERE letter_id = ANY (ARRAY({ids})) ORDER BY letter_id DESC"
+    return [Listed._make(row) for row in read(database, statement, *where.params)]
+
+
+def count(database: Database, chosen: Filter) -> tuple[int, int]:
+    """How many match, and the last of them."""
+    where = chosen.where()
+    statement = f"SELECT count(*), coalesce(max(id), 0) FROM workhorse.dead_letter WHERE {where}"
+    total, last = read(database, statement, *where.params)[0]
+    return total, last
+
+
+def by_hour(database: Database, hours: int) -> list[tuple[datetime, int]]:
+    return [(hour, total) for hour, total in read(database, _BY_HOUR, hours)]
+
+
+def content(runner: Runner, letter_id: int) -> Content | None:
+    statement = "SELECT envelope, body, error, traceback FROM workhorse.dead_letter WHERE id = $1"
+    return next(map(Content._make, runner.run(statement, letter_id)), None)
+
+
+def next_batch(runner: Runner, chosen: Filter, *, after: int, limit: int) -> list[int]:
+    """Oldest first."""
+    where = chosen.where().add("id > ?", after)
+    rows = runner.run(
+        "SELECT id FROM (SELECT id, sum(size) OVER (ORDER BY id) - size AS before FROM ("
+        f"SELECT id, octet_length(body) AS size FROM workhorse.dead_letter WHERE {where} "
+        f"ORDER BY id LIMIT {where.param(limit)}) sized) summed WHERE before < {_BATCH_BYTES} ORDER BY id",
+        *where.params,
+    )
+    return [letter_id for (letter_id,) in rows]
+
+
+def letters(runner: Runner, letter_ids: Sequence[int], *, lock: bool) -> list[Letter]:
+    return [Letter._make(row) for row in runner.run(_LETTERS + "FOR UPDATE" * lock, list(letter_ids))]
+
+
+def route(runner: Runner, exchange: str, routing_key: str) -> list[str]:
+    queues: list[str] = runner.run("SELECT workhorse.route($1, $2)", exchange, routing_key)[0][0]
+    return queues
+
+
+def redrive(runner: Runner, copies: Sequence[Copy]) -> None:
+    runner.run(_REDRIVE, *map(list, zip(*copies, strict=True)))
+
+
+def discard(runner: Runner, letter_ids: Sequence[int]) -> list[tuple[int, str | None]]:
+    """The letter id and the task id of each one that was still there."""
+    statement = "DELETE FROM workhorse.dead_letter WHERE id = ANY ($1) RETURNING id, task_id"
+    return [(letter_id, task_id) for letter_id, task_id in runner.run(statement, list(letter_ids))]
+
+
+def reopen_results(runner: Runner, task_ids: Sequence[str]) -> None:
+    runner.run(_REOPEN_RESULTS, list(task_ids))
+
+
+def chords(runner: Runner, group_ids: Sequence[str], *, lock: bool) -> dict[str, bool]:
+    """Of those groups that are stored chords: whether each still waits for members."""
+    rows = runner.run(_CHORDS + "FOR NO KEY UPDATE" * lock, list(group_ids))
+    return {row[0]: row[1] for row in rows}
+
+
+def await_again(runner: Runner, members: Sequence[tuple[str, str]]) -> None:
+    """Make open chords, which the caller has locked, forget that these (group id, task id) failed."""
+    runner.run(_AWAIT_AGAIN, *map(list, zip(*members, strict=True)))
+
+
+def keep_ended(runner: Runner, group_ids: Sequence[str]) -> None:
+    runner.run(_KEEP_ENDED, list(group_ids))

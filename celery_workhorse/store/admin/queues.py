@@ -1,0 +1,65 @@
+"""Queues and the workers that consume them."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from celery_workhorse.store.admin.statements import read
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.publishing import Runner
+
+# A queue can hold messages and have no row: a task may be sent to one that nobody has declared.
+_EXISTS = """
+SELECT EXISTS (SELECT FROM workhorse.queue WHERE name = $1)
+    OR EXISTS (SELECT FROM workhorse.dead_letter WHERE queue = $1)
+    OR EXISTS (SELECT FROM workhorse.message WHERE queue = $1)
+"""
+
+_SET_PAUSED = """
+INSERT INTO workhorse.queue AS q (name, paused) VALUES ($1, $2)
+ON CONFLICT (name) DO UPDATE SET paused = excluded.paused WHERE q.paused <> excluded.paused
+RETURNING 1
+"""
+
+
+class Queue(NamedTuple):
+    queue: str
+    paused: bool
+    ready: int
+    scheduled: int
+    claimed: int
+    dead: int
+    wait_seconds: float
+    consumers: int
+
+
+class Worker(NamedTuple):
+    hostname: str
+    pid: int
+    started_at: datetime
+    queues: list[str]
+    claimed: int
+    # The versions that it can run of each task; None for a task without a contract.
+    tasks: dict[str, list[int | str] | None]
+
+
+def queues(database: Database) -> list[Queue]:
+    statement = f"SELECT {', '.join(Queue._fields)} FROM workhorse.queues_view ORDER BY queue"
+    return [Queue._make(row) for row in read(database, statement)]
+
+
+def workers(database: Database) -> list[Worker]:
+    statement = f"SELECT {', '.join(Worker._fields)} FROM workhorse.workers_view ORDER BY hostname, pid"
+    return [Worker._make(row) for row in read(database, statement)]
+
+
+def exists(runner: Runner, queue: str) -> bool:
+    return bool(runner.run(_EXISTS, queue)[0][0])
+
+
+def set_paused(runner: Runner, queue: str, paused: bool) -> bool:
+    """False if it was so already."""
+    return bool(runner.run(_SET_PAUSED, queue, paused))
+
+
+def wake(runner: Runner, queue: str) -> None:
+    runner.run("SELECT FROM pg_notify(workhorse.channel($1), 'ready')", queue)

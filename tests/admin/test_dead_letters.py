@@ -1,0 +1,116 @@
+import concurrent.futures
+
+import pytest
+
+from celery_workhorse.admin import dead_letters
+from celery_workhorse.admin.handle import Admin
+from celery_workhorse.admin.redrive import redrive
+from tests.support.operating import bury
+
+
+def multiply(site, times):
+    site.query(
+        """
+        INSERT INTO workhorse.dead_letter
+            (enqueued_at, priority, queue, task, task_id, reason, envelope, body)
+        SELECT enqueued_at, priority, queue, task, task_id || n, reason, envelope, body
+        FROM workhorse.dead_letter, generate_series(2, %s) n
+        """,
+        times,
+    )
+
+
+def test_dead_letters_are_filtered_and_paged_newest_first(site, app, old, console):
+    ancient, first = app.tasks["echo"].apply_async(queue="other"), old.tasks["mail.send"].delay("ann")
+    second = app.tasks["mail.send"].delay("bob")
+    bury(site, ancient, reason="rejected")
+    site.query("UPDATE workhorse.dead_letter SET died_at = '2020-01-01Z'")
+    bury(site, first, second)
+
+    def listed(*options):
+        return [letter["id"] for letter in console.json("dead", "list", *options)["dead_letters"]]
+
+    assert listed("--task", "mail.send") == listed("--since", "2h") == [second.id, first.id]
+    assert listed("--since", "2020-01-01T00:00Z") == [second.id, first.id, ancient.id]
+    assert listed("--version", 1) == [first.id]
+    assert listed("--queue", "other") == listed("--reason", "rejected") == [ancient.id]
+    assert listed("--after", console.json("dead", "list", "--limit", 2)["next"]) == [ancient.id]
+    for ambiguous in ("2020-01-01 10:00", "yesterday", "9" * 30 + "d"):
+        assert "neither an age" in console("dead", "list", "--since", ambiguous, code=2)
+
+
+def test_a_redrive_keeps_the_body_the_version_the_queue_and_the_priority(site, old, console):
+    result = old.tasks["mail.send"].apply_async(["ann", "hunter2"], queue="mail", priority=4)
+    statement = (
+        "SELECT queue, priority, task, task_id, contract_version, envelope, body FROM workhorse.message"
+    )
+    sent = site.query(statement)
+    bury(site, result)
+    console("dead", "redrive", result.id)
+    assert (site.query(statement), site.count("dead_letter")) == (sent, 0)
+
+
+def test_a_letter_that_no_worker_would_run_is_kept(site, app, console):
+    expired, damaged, sound = (app.tasks["echo"].apply_async(expires=when) for when in (0.001, None, 3600))
+    bury(site, expired, damaged, sound)
+    site.query("UPDATE workhorse.dead_letter SET envelope = '[' WHERE task_id = %s", damaged.id)
+    report = console.json("dead", "redrive", "--all", code=1)
+    assert (report["redriven"], site.count("dead_letter")) == (1, 2)
+    assert [(left["id"], left["reason"][:10]) for left in report["reasons"]] == [
+        (expired.id, "It expired"),
+        (damaged.id, "Its envelo"),
+    ]
+
+
+def test_two_operators_who_redrive_at_once_send_each_letter_once(site, app):
+    bury(site, app.tasks["echo"].delay())
+    multiply(site, 2500)
+    admin = Admin.of(app)
+    choice, steps = dead_letters.choose(admin, dead_letters.Filter()), []
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        reports = list(
+            pool.map(lambda progress: redrive(admin, choice, progress=progress), (steps.append, int))
+        )
+    assert sum(report.redriven for report in reports) == site.count("message") == 2500
+    assert max(steps) <= 1000
+    assert site.query("SELECT sum(json_array_length(detail -> 'ids')) FROM workhorse.audit") == [(2500,)]
+
+
+def test_a_letter_that_dies_again_during_a_bulk_redrive_is_not_sent_twice(site, app):
+    result = app.tasks["echo"].delay()
+    bury(site, result)
+    admin = Admin.of(app)
+    report = redrive(
+        admin, dead_letters.choose(admin, dead_letters.Filter()), progress=lambda _: bury(site, result)
+    )
+    assert (report.redriven, site.count("dead_letter")) == (1, 1)
+
+
+@pytest.mark.parametrize("action", ["redrive", "discard"])
+def test_an_unclear_or_mistyped_choice_changes_nothing(site, app, console, action):
+    result = app.tasks["echo"].delay()
+    bury(site, result)
+    for words in ([], ["--all", "--task", "echo"], [result.id, "--all"]):
+        assert "in one way" in console("dead", action, *words, code=2)
+    assert "'typo'" in console("dead", action, result.id, "typo", code=4)
+    # As from a shell variable that was never set.
+    assert " 0 dead letters" in console("dead", action, "--task", "")
+    assert " 1 dead letter." in console("dead", action, "--all", "--dry-run")
+    assert site.count("dead_letter") == 1
+
+
+def test_discarding_by_filter_needs_consent(site, app, console):
+    bury(site, app.tasks["echo"].delay(), app.tasks["total"].delay([]))
+    assert "Add --yes" in console("dead", "discard", "--task", "echo", code=2)
+    assert console.json("dead", "discard", "--task", "echo", "--yes") == {"discarded": 1, "dry_run": False}
+    assert site.query("SELECT task FROM workhorse.dead_letter") == [("total",)]
+    assert site.count("audit WHERE action = 'discard'") == 1
+
+
+def test_a_letter_that_is_no_task_has_an_id_of_its_own(site, app, console):
+    bury(site, app.tasks["echo"].delay("hunter2"), reason="undecodable")
+    site.query("UPDATE workhorse.dead_letter SET task = NULL, task_id = NULL")
+    (letter,) = console.json("dead", "list")["dead_letters"]
+    assert "not a call" in console("dead", "show", letter["id"])
+    console("dead", "discard", letter["id"])
+    assert site.count("dead_letter") == 0

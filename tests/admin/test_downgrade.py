@@ -1,0 +1,85 @@
+import datetime
+
+import pytest
+from celery import chain
+from kombu.utils import json
+
+from tests.support.operating import Console, bury
+from tests.system.operators.releases import MODULE
+
+BODIES = "SELECT id, envelope, body FROM workhorse.message ORDER BY id"
+
+
+def downgrade(site, task="mail.send", *options, release="two", code=0):
+    console = Console(site.app(MODULE, release=release))
+    console("contracts", "pin", task, 1)
+    return console.json("contracts", "downgrade", task, "--to", 1, *options, code=code)
+
+
+def test_a_message_keeps_its_place_its_types_and_its_newer_shape(site, app, old):
+    day = datetime.date(2030, 1, 2)
+    app.tasks["mail.send"].apply_async(["ann", "hunter2", day], priority=3, countdown=3600)
+    old.tasks["mail.send"].delay("bob")
+    place = "SELECT id, task_id, priority, due_at FROM workhorse.message ORDER BY id"
+    before, untouched = site.query(place), site.query(BODIES)[1]
+
+    assert downgrade(site)["downgraded"] == 1
+    (_, envelope, body), other = site.query(BODIES)
+    args, kwargs, embed = json.loads(body)
+    assert (args, kwargs) == ([], {"to": "ann", "token": "hunter2", "note": day})
+    assert embed["contract_original"] == {
+        "version": 2,
+        "payload": {"recipient": "ann", "token": "hunter2", "note": day},
+    }
+    assert "hunter2" not in envelope
+    assert (site.query(place), other) == (before, untouched)
+    assert site.count("audit WHERE action = 'downgrade'") == 1
+    assert downgrade(site)["downgraded"] == 0
+
+
+def test_a_dry_run_changes_nothing_and_dead_letters_are_only_counted(site, app):
+    bury(site, app.tasks["mail.send"].delay("ann"))
+    app.tasks["mail.send"].delay("bob")
+    before = site.query(BODIES)
+    report = downgrade(site, "mail.send", "--dry-run")
+    assert (report["downgraded"], report["dead"], site.query(BODIES)) == (1, 1, before)
+
+
+def claimed(site, tasks):
+    tasks["mail.send"].delay("ann")
+    site.query("UPDATE workhorse.message SET consumer = gen_random_uuid()")
+
+
+@pytest.mark.parametrize(
+    ("task", "release", "send", "cause"),
+    [
+        (
+            "mail.send",
+            "no_downgrade",
+            lambda _, tasks: tasks["mail.send"].delay("ann"),
+            "not valid for version 1",
+        ),
+        ("mail.send", "one", lambda _, tasks: tasks["mail.send"].delay("ann"), "not available"),
+        ("mail.send", "two", lambda _, tasks: tasks["mail.send"].map(["ann"]).delay(), "map"),
+        ("mail.send", "two", claimed, "has claimed it"),
+        (
+            "mail.log",
+            "curious",
+            lambda _, t: chain(t["echo"].s(), t["mail.log"].s("a")).delay(),
+            "has not run",
+        ),
+        (
+            "mail.log",
+            "no_downgrade",
+            lambda _, t: t["echo"].apply_async(link_error=t["mail.log"].s("a")),
+            "errback",
+        ),
+    ],
+    ids=["no step", "old code", "map", "claimed", "step reads its parent", "errback"],
+)
+def test_what_cannot_be_converted_is_named_and_left_as_it_was(site, app, task, release, send, cause):
+    send(site, app.tasks)
+    before = site.query(BODIES)
+    report = downgrade(site, task, release=release, code=1)
+    assert (report["downgraded"], report["left"], site.query(BODIES)) == (0, 1, before)
+    assert cause in report["reasons"][0]["reason"]

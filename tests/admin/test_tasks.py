@@ -1,0 +1,185 @@
+import datetime
+import decimal
+import os
+import uuid
+
+import pytest
+from celery import chain
+from kombu.utils.json import register_type
+
+from celery_workhorse import sync_contracts
+from tests.support.operating import Console, bury, url_only
+from tests.system.operators.releases import MODULE
+
+
+def listed(console, *options):
+    return [task["id"] for task in console.json("tasks", "list", *options)["tasks"]]
+
+
+def test_tasks_are_filtered_by_name_queue_state_and_version(site, app, old, console):
+    first = old.tasks["mail.send"].delay("ann").id
+    later = app.tasks["mail.send"].apply_async(["bob"], countdown=3600).id
+    other = app.tasks["echo"].apply_async(queue="other").id
+    held, overdue = app.tasks["echo"].delay().id, app.tasks["echo"].apply_async(countdown=3600).id
+    site.query("UPDATE workhorse.message SET consumer = gen_random_uuid() WHERE task_id = %s", held)
+    site.query("UPDATE workhorse.message SET due_at = now() - interval '1 hour' WHERE task_id = %s", overdue)
+
+    assert listed(console) == [first, later, other, held, overdue]
+    assert listed(console, "--task", "mail.send") == [first, later]
+    assert listed(console, "--task", "mail.send", "--version", 2) == [later]
+    assert listed(console, "--queue", "other") == [other]
+    assert [listed(console, "--state", state) for state in ("ready", "scheduled", "claimed")] == [
+        [first, other, overdue],
+        [later],
+        [held],
+    ]
+    queue = console.json("queues", "list")["queues"][0]
+    assert [queue[field] for field in ("queue", "ready", "scheduled", "claimed")] == ["celery", 2, 1, 1]
+    assert queue["wait_seconds"] >= 3600
+
+
+@pytest.mark.parametrize("state", ["ready", "succeeded"])
+def test_paging_gives_each_task_once_though_earlier_ones_leave(site, app, console, state):
+    ids = [app.tasks["echo"].delay().id for _ in range(7)]
+    for task_id in ids:
+        app.backend.mark_as_done(task_id, None)
+    site.query("UPDATE workhorse.result SET stored_at = now()")
+    seen, after = [], []
+    for _ in range(3):
+        page = console.json("tasks", "list", "--state", state, "--limit", 3, *after)
+        seen += [task["id"] for task in page["tasks"]]
+        for table in ("message", "result"):
+            site.query(f"DELETE FROM workhorse.{table} WHERE task_id = %s", seen[-1])
+        after = ["--after", page["next"]]
+    assert (sorted(seen), page["next"]) == (sorted(ids), None)
+
+
+def test_a_filter_or_cursor_that_cannot_work_is_named(console):
+    assert "not a cursor" in console("tasks", "list", "--after", "1; DROP", code=2)
+    assert "not a cursor" in console("tasks", "list", "--state", "failed", "--after", "17", code=2)
+    assert "records no queue" in console("tasks", "list", "--state", "failed", "--queue", "celery", code=2)
+
+
+def test_show_names_the_arguments_the_hidden_keys_and_what_follows(app, console):
+    send, log = app.tasks["mail.send"], app.tasks["mail.log"]
+    last = chain(send.s("ann", "hunter2", {"pin": 1, "size": 2}), log.s("a"), app.tasks["echo"].s()).delay()
+    call = console.json("tasks", "show", last.parent.parent.id)["call"]
+    assert call["payload"] == {"recipient": "ann", "note": {"size": 2}}
+    assert call["hidden_keys"] == ["/note/pin", "token"]
+    assert call["followers"] == [
+        {"kind": "chain", "task": "mail.log", "id": last.parent.id, "version": 2},
+        {"kind": "chain", "task": "echo", "id": last.id, "version": None},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "value", "shown"),
+    [
+        (
+            {},
+            [datetime.date(2030, 1, 2), decimal.Decimal("1.10"), uuid.UUID(int=1)],
+            ["2030-01-02", "1.10", f"{1:032}"],
+        ),
+        ({}, [float("nan"), "\ud800\0"], ["nan", "\ud800\0"]),
+        ({"serializer": "msgpack", "compression": "bzip2"}, [b"\xff", 1], ["/w==", 1]),
+        ({"serializer": "yaml"}, {1: "one"}, {"1": "one"}),
+    ],
+)
+def test_any_value_of_a_data_serializer_is_shown(app, console, options, value, shown):
+    task_id = app.tasks["echo"].apply_async([], {"value": value}, **options).id
+    assert console.json("tasks", "show", task_id)["call"]["payload"] == {"value": shown}
+    assert "Payload" in console("tasks", "show", task_id)
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_nothing_is_unpickled_even_for_an_app_that_accepts_pickle(site, tmp_path):
+    trap = tmp_path / "sprung"
+    app = site.app(MODULE, accept_content=["pickle"], task_serializer="pickle", result_serializer="pickle")
+    sync_contracts(app)
+    result = chain(app.tasks["echo"].s(Trap(str(trap))), app.tasks["echo"].s()).delay().parent
+    app.backend.store_result(result.id, Trap(str(trap)), "PROGRESS")
+    bury(site, result)
+    console = Console(app)
+
+    story = console.json("tasks", "show", result.id)
+    assert "could run code" in story["call"]["unreadable"]
+    assert "could run code" in story["result"]["unreadable"]
+    assert "not every message" in console("contracts", "list")
+    console("dead", "redrive", result.id)
+    assert not trap.exists()
+
+
+class Login:
+    def __init__(self, pin):
+        self.pin = pin
+
+
+def test_a_key_inside_a_registered_type_is_hidden_and_its_decoder_is_not_run(site, app, console):
+    decoded = []
+    register_type(Login, "operators.login", lambda login: {"pin": login.pin, "user": "ann"}, decoded.append)
+    task_id = site.app().send_task("echo", [], {"recipient": "ann", "note": Login("hunter2")}).id
+    site.query(
+        "UPDATE workhorse.message SET task = 'mail.send', envelope = replace(envelope, 'echo', 'mail.send')"
+    )
+    assert console.json("tasks", "show", task_id)["call"]["payload"]["note"] == {"user": "ann"}
+    assert decoded == []
+
+
+def test_a_key_that_is_marked_later_is_hidden_in_what_was_stored_before(site):
+    careless = site.app(MODULE, marked=False)
+    failed, done = (careless.tasks["mail.send"].delay("ann", "hunter2") for _ in range(2))
+    bury(site, failed, error="ValueError('Cannot sign in with hunter2')")
+    careless.backend.mark_as_failure(
+        failed.id, ValueError("hunter2"), traceback="raise ValueError('hunter2')"
+    )
+    careless.backend.mark_as_done(done.id, {"sent": "ann", "receipt": "hunter2"})
+
+    def shown():
+        console = url_only(site)
+        return [str(console.json("tasks", "show", result.id)).count("hunter2") for result in (failed, done)]
+
+    assert shown() == [4, 2]
+    sync_contracts(site.app(MODULE))
+    assert shown() == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        ("body = 'hunter2'", "cannot be decoded"),
+        ("body = '\"hunter2\"'", "not a call"),
+        ("body = convert_to(repeat('[', 100000), 'UTF8')", "cannot be decoded"),
+        ("envelope = 'hunter2'", "envelope is damaged"),
+        (
+            'envelope = replace(envelope, \'"contract_label":"\', \'"contract_label":"?\')',
+            "headers are malformed",
+        ),
+    ],
+)
+def test_a_damaged_message_is_described_and_not_shown(site, app, console, damage, cause):
+    task_id = app.tasks["mail.send"].delay("ann", "hunter2").id
+    site.query(f"UPDATE workhorse.message SET {damage}")
+    shown = console("tasks", "show", task_id)
+    assert cause in shown
+    assert "hunter2" not in shown
+
+
+def test_a_cancel_is_all_or_none_and_is_audited(site, app, console):
+    queued, buried = app.tasks["echo"].delay(), app.tasks["echo"].delay()
+    bury(site, buried)
+    assert "no message, dead letter or result" in console("tasks", "cancel", queued.id, "typo", code=4)
+    assert "dead discard" in console("tasks", "cancel", queued.id, buried.id, code=1)
+    assert site.count("revocation") == 0
+
+    console("tasks", "cancel", queued.id)
+    assert "ready, cancelled" in console("tasks", "list")
+    assert site.query("SELECT subject, detail FROM workhorse.audit WHERE action = 'cancel'") == [
+        (queued.id, {"ids": [queued.id]})
+    ]

@@ -1,0 +1,101 @@
+import base64
+import re
+import urllib.error
+import urllib.request
+
+import pytest
+
+from celery_workhorse.dashboard import create_app
+from celery_workhorse.store.errors import ConfigurationError
+from tests.support import wait_until
+from tests.support.operating import url_only
+
+PIN = "/contracts/pin?task=mail.send&version=1"
+
+
+def client_of(site, **options):
+    return create_app(site.url, **{"password": None, **options}).test_client()
+
+
+def token_of(client, **request):
+    page = client.get("/contracts?task=mail.send", **request).text
+    return {"csrf_token": re.search('name="csrf_token" value="(.+?)"', page)[1]}
+
+
+def pins(site):
+    return site.query("SELECT actor FROM workhorse.audit WHERE action = 'pin'")
+
+
+def test_it_answers_only_to_loopback_and_to_the_names_that_it_was_given(site, app):
+    client = client_of(site, allowed_hosts=["Jobs.Example:8443"])
+
+    def status(host):
+        return client.get("/workers", environ_overrides={"HTTP_HOST": host}).status_code
+
+    assert {status(host) for host in ("localhost:1", "127.0.0.1", "[::1]:80", "jobs.example")} == {200}
+    others = ("other.example", "localhost.other.example", "other.example@localhost", "[", "")
+    assert {status(host) for host in others} == {400}
+
+
+def test_with_a_password_every_route_needs_it_and_the_audit_has_the_name(site, app):
+    client = client_of(site, password="sésame")
+    for path in ("/", "/metrics", "/static/dashboard.css", "/missing"):
+        for given in ({}, {"auth": ("ann", "sesame")}, {"headers": {"Authorization": "Bearer x"}}):
+            assert client.get(path, **given).status_code == 401
+    ann = {"auth": ("ann", "sésame")}
+    assert client.post(PIN, data=token_of(client, **ann), **ann).status_code == 303
+    assert pins(site) == [("ann@127.0.0.1 (dashboard)",)]
+    with pytest.raises(ConfigurationError, match="not empty"):
+        client_of(site, password="")
+
+
+def test_an_action_must_come_from_its_own_page(site, app):
+    client = client_of(site)
+    assert client.post(PIN, data={"csrf_token": ""}).status_code == 403
+    token = token_of(client)
+    for request in (
+        {},
+        {"data": token_of(client_of(site))},
+        {"data": {"csrf_token": "é"}},
+        {"data": token, "headers": {"Origin": "http://localhost:8000"}},
+        {"data": token, "headers": {"Origin": "null"}},
+        {"data": token, "headers": {"Sec-Fetch-Site": "same-site"}},
+    ):
+        assert client.post(PIN, **request).status_code == 403
+    assert client.get(PIN).status_code == 405
+    assert pins(site) == []
+    assert client.post(PIN, data=token, headers={"Origin": "http://localhost"}).status_code == 303
+    assert len(pins(site)) == 1
+
+
+def test_read_only_offers_no_action_and_refuses_each(site, app):
+    client, token = client_of(site, read_only=True), "0" * 32
+    client.set_cookie("workhorse_csrf", token)
+    assert 'method="post"' not in client.get("/contracts?task=mail.send").text
+    actions = [rule.rule for rule in client.application.url_map.iter_rules() if "POST" in rule.methods]
+    statuses = [
+        client.post(f"{path}?task=mail.send&version=1", data={"csrf_token": token}) for path in actions
+    ]
+    assert [response.status_code for response in statuses] == [403] * 3
+
+
+@pytest.mark.parametrize("options", [["--host", "0.0.0.0"], ["--host", ""], ["--allow-host", "jobs.example"]])
+def test_the_command_refuses_to_be_reachable_without_a_password(site, monkeypatch, options):
+    # With no schema installed, it could not go on to listen even if this refusal were lost.
+    monkeypatch.setenv("WORKHORSE_DASHBOARD_PASSWORD", "")
+    assert "needs a password" in url_only(site)("dashboard", *options, code=2)
+
+
+def test_the_command_serves_on_loopback_until_it_is_stopped(site, app):
+    site.environment["WORKHORSE_DASHBOARD_PASSWORD"] = "sesame"
+    server = site.start(None, "workhorse", "dashboard", "--port=0")
+    address = wait_until(lambda: re.search(r"http://127\.0\.0\.1:(\d+)/", server.log), 60)
+    browser = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with pytest.raises(urllib.error.HTTPError, match="401") as refusal:
+        browser.open(address[0])
+    refusal.value.close()
+    browser.addheaders = [("Authorization", "Basic " + base64.b64encode(b"ann:sesame").decode())]
+    with browser.open(address[0]) as page:
+        assert b"Overview" in page.read()
+    assert "already in use" in url_only(site)("dashboard", "--port", address[1], code=1)
+    assert server.stop() == 0

@@ -1,0 +1,70 @@
+"""Acting as an operator, without the cost of a process for each command."""
+
+import json
+from types import SimpleNamespace
+
+from click.testing import CliRunner
+
+from celery_workhorse.cli import workhorse
+from tests.support import wait_until
+
+
+class Console:
+    """``celery workhorse`` for one app. Keeps all that it has printed."""
+
+    def __init__(self, app):
+        self.app = app
+        self.transcript = ""
+
+    def __call__(self, *words, code=0):
+        done = self._invoke(words, code)
+        return done.output
+
+    def json(self, *words, code=0):
+        return json.loads(self._invoke([*words, "--json"], code).stdout)
+
+    def _invoke(self, words, code):
+        arguments = [str(word) for word in words]
+        context = SimpleNamespace(app=self.app)
+        # With colour, click strips no escape sequence, as on a terminal.
+        done = CliRunner().invoke(workhorse, arguments, obj=context, catch_exceptions=False, color=True)
+        self.transcript += done.output
+        assert done.exit_code == code, done.output
+        return done
+
+
+def url_only(site):
+    """As ``celery -b URL workhorse``: no task code, and no result backend."""
+    return Console(site.app(result_backend=None))
+
+
+def bury(site, *results, reason="failed", error="ValueError('no')"):
+    """Make dead letters of queued tasks, for tests that are not about how they died."""
+    site.query(
+        """
+        WITH moved AS (DELETE FROM workhorse.message WHERE task_id = ANY (%s) RETURNING *)
+        INSERT INTO workhorse.dead_letter
+            (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, reason, error)
+        SELECT enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, %s, %s
+        FROM moved ORDER BY id
+        """,
+        [result.id for result in results],
+        reason,
+        error,
+    )
+
+
+def wait_for_dead_letters(site, count):
+    wait_until(lambda: site.count("dead_letter") == count, what=f"{count} dead letters")
+
+
+def pretend_worker(site, name, queues, tasks, seconds=3600):
+    """A lease, for tests of what is read from one."""
+    site.query(
+        "INSERT INTO workhorse.consumer (id, hostname, pid, queues, tasks, expires_at) "
+        "VALUES (gen_random_uuid(), %s, 1, %s, %s, now() + %s * interval '1 s')",
+        name,
+        queues,
+        json.dumps(tasks),
+        seconds,
+    )

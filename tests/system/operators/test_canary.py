@@ -1,0 +1,142 @@
+"""One secret goes through every state of a task. No command, view or page may show it."""
+
+import click
+import pytest
+from celery import chain, chord
+
+from celery_workhorse.cli import workhorse
+from celery_workhorse.dashboard import create_app
+from tests.support import wait_until
+from tests.support.operating import Console, wait_for_dead_letters
+from tests.system.operators.releases import MODULE, received
+
+CANARY = "c4n4ry"
+
+# They read no task. The dashboard's pages are visited without its server.
+BLIND = {"contracts scaffold", "dashboard", "devdb", "migrate"}
+
+
+def commands(group=workhorse, path=()):
+    context = click.Context(group)
+    for name in group.list_commands(context):
+        command = group.get_command(context, name)
+        yield from (
+            commands(command, (*path, name))
+            if isinstance(command, click.Group)
+            else [" ".join((*path, name))]
+        )
+
+
+def workload(site, marked):
+    """Returns the ids of tasks in every state."""
+    site.settings.update(marked=marked, result_extended=True)
+    worker = site.worker(MODULE, "--pool=solo")
+    app = site.app(MODULE)
+    send, log = app.tasks["mail.send"], app.tasks["mail.log"]
+
+    def every_route(note, **options):
+        return [
+            send.apply_async(["positional", CANARY, note], **options),
+            send.apply_async([], {"recipient": "keyword", "token": CANARY, "note": note}, **options),
+            send.apply_async(["packed", CANARY, note], compression="gzip", **options),
+            site.app().send_task("mail.send", ["stranger", CANARY, note], **options),
+            chain(send.s("first", CANARY, note).set(**options), send.si("second", CANARY)).delay(),
+            chord([send.s("member", CANARY, note).set(**options)], send.si("body", CANARY)).delay(),
+        ]
+
+    every_route({"pin": CANARY, "text": "visible"})
+    every_route("fail")
+    every_route({"pin": CANARY}, countdown=3600)
+    send.starmap([("mapped", CANARY)]).apply_async(countdown=3600)
+    send.apply_async(["pickled", CANARY], serializer="pickle", countdown=3600)
+    chain(send.s("parent", CANARY), log.s("heir").set(countdown=3600)).delay()
+    site.query("SELECT workhorse.enqueue('mail.send', %s, '1')", f'{{"to": 5, "token": "{CANARY}"}}')
+    wait_for_dead_letters(site, 7)
+    wait_until(
+        lambda: (
+            site.count("message WHERE task IS NOT NULL") == site.count("message WHERE due_at > now()") == 9
+        )
+    )
+    worker.stop()
+    assert {call["token"] for call in received(site)} == {CANARY}
+    statement = "SELECT task_id FROM workhorse.{} WHERE task_id IS NOT NULL"
+    return {
+        row[0]
+        for table in ("message", "dead_letter", "result")
+        for row in site.query(statement.format(table))
+    }
+
+
+def by_commands(site, ids):
+    console = Console(site.app(MODULE))
+    letters = [row[0] for row in site.query("SELECT task_id FROM workhorse.dead_letter")]
+    ((waiting,),) = site.query("SELECT task_id FROM workhorse.message WHERE task = 'mail.log'")
+    reads = [
+        *[("status",), ("queues list",), ("tasks list",), ("dead list",), ("contracts list",)],
+        *[("tasks list", "--state", state) for state in ("succeeded", "failed")],
+        *[("tasks show", task_id) for task_id in ids],
+        *[("dead show", task_id) for task_id in letters],
+        ("dead discard", "--all", "--dry-run"),
+        ("dead redrive", "--all", "--detached", "--dry-run"),
+    ]
+    troubled = [
+        ("doctor",),
+        ("contracts check",),
+        ("contracts downgrade", "mail.send", "--to", 1, "--dry-run"),
+    ]
+    for code, calls in ((0, reads), (1, troubled)):
+        for name, *words in calls:
+            if name == "contracts check":
+                # So that it has something to say of a payload.
+                site.query("SELECT workhorse.enqueue('mail.send', %s, '1')", f'{{"token": "{CANARY}"}}')
+            console(*name.split(), *words, code=code)
+            console.json(*name.split(), *words, code=code)
+    actions = [
+        (0, "queues pause", "celery"),
+        (0, "queues resume", "celery"),
+        (0, "contracts sync"),
+        (0, "contracts pin", "mail.send", 1),
+        (1, "contracts downgrade", "mail.send", "--to", 1),
+        (0, "contracts unpin", "mail.send"),
+        (1, "contracts forget", "mail.send", 1),
+        (0, "tasks cancel", waiting),
+        (0, "dead redrive", letters[0], "--detached"),
+        (0, "dead discard", letters[1]),
+    ]
+    for code, name, *words in actions:
+        console(*name.split(), *words, code=code)
+    assert {call[0] for call in reads + troubled} | {call[1] for call in actions} == set(commands()) - BLIND
+    return console.transcript
+
+
+def by_pages(site, ids):
+    application = create_app(site.url, password=None)
+    client = application.test_client()
+    paths = ["/", "/tasks", "/tasks?state=failed", "/dead", "/workers", "/contracts", "/metrics"]
+    paths += ["/contracts?task=mail.send", *(f"/tasks/{task_id}" for task_id in ids)]
+    routes = application.url_map.bind("localhost")
+    readable = {rule.endpoint for rule in application.url_map.iter_rules() if "GET" in rule.methods}
+    assert {routes.match(path.partition("?")[0])[0] for path in paths} == readable - {"static"}
+    responses = [client.get(path) for path in paths]
+    assert {response.status_code for response in responses} == {200}
+    return "".join(response.text for response in responses)
+
+
+def by_views(site):
+    views = site.query("SELECT viewname FROM pg_views WHERE schemaname = 'workhorse'")
+    assert len(views) == 7
+    return str([site.query(f"SELECT v::text FROM workhorse.{name} v") for (name,) in views])
+
+
+@pytest.mark.parametrize("marked", [True, False])
+def test_a_secret_is_shown_only_when_no_contract_marks_it(site, marked):
+    ids = workload(site, marked)
+    pages, views, printed = by_pages(site, ids), by_views(site), by_commands(site, ids)
+    # Again, now that the actions have rewritten messages and filled the audit.
+    live = [row[0] for row in site.query("SELECT task_id FROM workhorse.tasks_view")]
+    pages, views = pages + by_pages(site, live), views + by_views(site)
+
+    assert "visible" in pages
+    assert "visible" in printed
+    assert CANARY not in views
+    assert (CANARY in pages, CANARY in printed) == (not marked, not marked)
