@@ -85,6 +85,8 @@ class KnownContract:
             return label.hiding(self.sensitive)
         if label.parameters is not None and label.parameters != known.parameters:
             known = known.but(parameters=label.parameters)
+        if label.result_version is not None:
+            known = known.but(result_version=label.result_version)
         return known.hiding(label.sensitive)
 
     def write(self, call: Call) -> Call:

@@ -90,18 +90,27 @@ class _Walk:
             raise NotJSON(f"it is nested more than {MAX_DEPTH} levels deep")
         if self.size > self.max_bytes:
             self.containers += 1 + len(value) // 4
-            if self.containers > _PATIENCE_CONTAINERS:
+            if self.containers > _PATIENCE_CONTAINERS or self.size > _PATIENCE_BYTES:
                 raise TooLarge(self.size)
         visit = self.visit
         if type(value) is not dict:
             self.size += 2 * len(value) or 2
             return [visit(item, depth) for item in value]
         self.size += 4 * len(value) or 2
-        text = self.text
-        view = {
-            text(key if type(key) is str else key_text(key)): visit(item, depth)
-            for key, item in value.items()
-        }
+        view = {}
+        for key, item in value.items():
+            if (
+                type(key) is str
+                and type(item) is str
+                and key.isascii()
+                and item.isascii()
+                and len(item) < 256
+            ):
+                # The commonest pair, without three calls.
+                self.size += len(encode_basestring(key + item)) + 2
+                view[key] = item
+            else:
+                view[self.text(key if type(key) is str else key_text(key))] = visit(item, depth)
         if len(view) != len(value):
             raise NotJSON("two of its keys are the same once they are strings")
         return view

@@ -1,6 +1,7 @@
 """A worker's main process: the checks at its start, and handing back what is meant for newer code."""
 
 import logging
+import random
 from collections.abc import Callable
 from typing import Any
 
@@ -90,7 +91,8 @@ def _defer(consumer: Any, message: Any) -> bool:
         return defer(consumer.app.conf.get("workhorse_defer_seconds", _DEFER_SECONDS))
     deferrals = message.headers.get(_DEFERRALS)
     deferrals = deferrals if type(deferrals) is int and deferrals > 0 else 0
-    seconds = min(2 ** min(deferrals, 10), _LONGEST_DEFERRAL_SECONDS)
+    # Whole seconds would keep step with this worker's own polling, and it would get the message every time.
+    seconds = min(2 ** min(deferrals, 10), _LONGEST_DEFERRAL_SECONDS - 1) + random.random()
     # Held as Celery holds a task with an ETA: unacknowledged, and outside the prefetch count.
     consumer.qos.increment_eventually()
     consumer.timer.call_after(seconds, _send_back, (consumer, consumer.connection, message, deferrals + 1))

@@ -4,12 +4,11 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from celery._state import get_current_task
 from celery.app import trace
 from celery.app.task import Context
 from celery.worker.consumer import consumer
 from celery.worker.request import Request
-
-from celery_workhorse.upstream.wrapping import wrap
 
 
 def reserve_request_fields(*names: str) -> None:
@@ -24,9 +23,15 @@ def set_reprs(request: Request, argsrepr: str, kwargsrepr: str) -> None:
     request.request_dict.update(argsrepr=argsrepr, kwargsrepr=kwargsrepr)
 
 
-def filter_shown_result(redact: Callable[[Any], Any]) -> None:
+def filter_shown_result(redact: Callable[[Any, Any], Any]) -> None:
     """The tracer's one repr of a result feeds both its log line and the ``task-succeeded`` event."""
-    wrap(trace, "saferepr", lambda saferepr, value, *args, **kwargs: saferepr(redact(value), *args, **kwargs))
+    saferepr = trace.saferepr
+
+    def repr_of_result(result: Any, *args: Any, **kwargs: Any) -> Any:
+        task = get_current_task()
+        return saferepr(result if task is None else redact(task, result), *args, **kwargs)
+
+    trace.saferepr = repr_of_result
 
 
 def silence_message_dumps() -> None:

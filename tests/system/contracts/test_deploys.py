@@ -97,6 +97,9 @@ def test_a_newer_version_waits_for_a_worker_that_has_it(anywhere):
     assert release(anywhere, 1).tasks["echo"].delay("not held up").get(30) == "not held up"
     assert result.state == "PENDING"
     worker(anywhere, 2)
+    if anywhere.settings["broker_url"].startswith("redis"):
+        # There it is chance who gets it next; what the old worker holds must survive its end.
+        old.stop()
 
     assert result.get(60) == "ann"
     assert noted(anywhere, "signup") == [
@@ -194,7 +197,9 @@ def test_a_rolling_deploy_through_three_releases_runs_every_task_once_with_the_r
     for app in (three, two_as_one, one):
         send(app, 50)
 
-    wait_until(lambda: site.count("message") == 0 and len(noted(site, "signup")) >= 1000, 120)
+    wait_until(
+        lambda: site.count("message WHERE task IS NOT NULL") == 0 and len(noted(site, "signup")) >= 1000, 120
+    )
     calls = noted(site, "signup")
     assert sorted(call["email"] for call in calls) == sorted(sent)
     for call in calls:
