@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from celery import current_task
+from kombu.exceptions import OperationalError
 
 from celery_workhorse.store import joining, publishing
 from celery_workhorse.store.database import Database
@@ -25,6 +26,10 @@ _BATCH_RETRY_SECONDS = 2.0
 # Tasks whose publish lost its reply. A second try must first look whether the first one landed.
 _doubtful: set[str | None] = set()
 _DOUBTFUL_LIMIT = 100_000
+
+
+class BatchLost(ConnectionLost, OperationalError):
+    """Also Kombu's error, which is what an app catches around any other publish."""
 
 
 def patiently(database: Database, action: Callable[[], T]) -> T:
@@ -120,7 +125,12 @@ class Outbox:
             copies = publishing.publish_joined(self._callers, messages, wake=_wake(self.database, "always"))
         else:
             self._doubtful = False
-            copies = persist(lambda: self._write(messages), self.database.patience or _BATCH_RETRY_SECONDS)
+            try:
+                copies = persist(
+                    lambda: self._write(messages), self.database.patience or _BATCH_RETRY_SECONDS
+                )
+            except ConnectionLost as error:
+                raise BatchLost(str(error)) from None
         for message, count in zip(messages, copies, strict=True):
             if message.task and not count:
                 _warn_unroutable(message)

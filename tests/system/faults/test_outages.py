@@ -129,6 +129,10 @@ def test_a_producer_gets_an_error_in_an_outage_and_works_again_after_it(server, 
     server.stop()
     with pytest.raises(OperationalError, match="PostgreSQL"):
         echo.delay(2)
+    with pytest.raises(OperationalError, match="PostgreSQL"):
+        group(echo.s(n) for n in range(2)).delay()
+    with pytest.raises(OperationalError, match="PostgreSQL"):
+        group([echo.s(1), echo.s(2)]).delay()
     server.start()
     echo.delay(3)
     assert own_site.count("message") == 2
