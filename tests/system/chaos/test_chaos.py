@@ -13,7 +13,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from celery import chord
+from celery import chord, group
 from kombu.exceptions import OperationalError
 
 from celery_workhorse.embedded import Server
@@ -53,13 +53,22 @@ class Producer:
         self.refusals = 0
 
     def send_round(self):
-        for _ in range(CHORDS_PER_ROUND):
+        """Half of the tasks at once, so that every prefetch is full when the fault lands; half one by one."""
+        calls = [
+            (len(self.tasks) + n, 0.2 if self._random.random() < 0.01 else 0) for n in range(TASKS // ROUNDS)
+        ]
+        together, apart = calls[::2], calls[1::2]
+        results = self._insist(self._send_group, together).results
+        self.tasks.update((result.id, value) for result, (value, _) in zip(results, together, strict=True))
+        for share in range(CHORDS_PER_ROUND):
             values = [self._random.randrange(1000) for _ in range(MEMBERS)]
-            calls = [(value, self._random.choice([0, 0.05])) for value in values]
-            self.chords[self._insist(self._send_chord, calls)] = values
-            for _ in range(TASKS // (ROUNDS * CHORDS_PER_ROUND)):
-                value, seconds = len(self.tasks), 0.2 if self._random.random() < 0.01 else 0
-                self.tasks[self._insist(self._work.delay, value, seconds)] = value
+            members = [(value, self._random.choice([0, 0.05])) for value in values]
+            self.chords[self._insist(self._send_chord, members).id] = values
+            for value, seconds in apart[share::CHORDS_PER_ROUND]:
+                self.tasks[self._insist(self._work.delay, value, seconds).id] = value
+
+    def _send_group(self, calls):
+        return group([self._work.s(*call) for call in calls]).delay()
 
     def _send_chord(self, calls):
         return chord([self._work.s(*call) for call in calls], self._body.s()).delay()
@@ -68,7 +77,7 @@ class Producer:
         give_up_at = time.monotonic() + 300
         while True:
             try:
-                return send(*arguments).id
+                return send(*arguments)
             except (OperationalError, ConnectionLost):
                 if time.monotonic() > give_up_at:
                     raise
@@ -103,7 +112,7 @@ def run(site, server, faults, lease_seconds):
         site.query(AUDIT)
         for fault in faults:
             # Each fault lands when the workers are part of the way through a round that is still being sent.
-            mark = traces.stat().st_size + dice.uniform(0.1, 0.6) * TASKS / ROUNDS * LINE_BYTES
+            mark = traces.stat().st_size + dice.uniform(0.1, 0.5) * TASKS / ROUNDS * LINE_BYTES
             sending = sender.submit(producer.send_round)
             wait_until(lambda mark=mark: traces.stat().st_size >= mark, 300, what="progress")
             if fault:
