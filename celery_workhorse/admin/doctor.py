@@ -84,7 +84,7 @@ def _unknown_code(admin: Admin) -> Iterator[Finding]:
             yield Finding(
                 "unknown_version",
                 f"No live worker of the queue {row.queue!r} knows version {version} of {row.task}, "
-                f"which it holds {counted(total, 'message')} of.",
+                f"which is in {counted(total, 'message')} there.",
                 "Start a worker whose code has that version. After a rollback, pin the old version and run "
                 "`celery -A APP workhorse contracts downgrade` with the newer code.",
             )
@@ -92,7 +92,7 @@ def _unknown_code(admin: Admin) -> Iterator[Finding]:
         yield Finding(
             "unknown_task",
             f"No live worker of the queue {queue!r} knows the task {task}, "
-            f"which it holds {counted(total, 'message')} of.",
+            f"which is in {counted(total, 'message')} there.",
             "Start a worker whose code has that task, or cancel them: "
             f"{command('tasks', 'list', f'--task={task}')} gives their ids.",
         )

@@ -14,15 +14,9 @@ from tests.system.operators.releases import MODULE, mend
 pytestmark = pytest.mark.browser
 
 FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--disable-dev-shm-usage",
-    "--no-proxy-server",
+    *("--headless", "--disable-gpu", "--disable-dev-shm-usage", "--no-first-run", "--no-proxy-server"),
+    # These keep it off the network.
+    *("--disable-background-networking", "--disable-component-update", "--disable-quic", "--disable-sync"),
 ]
 
 

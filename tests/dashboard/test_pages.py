@@ -32,7 +32,11 @@ def test_mounted_under_a_path_every_link_works_and_users_text_stays_text(site):
     app = site.app()
     schema = {"type": "object", "description": HOSTILE}
     contract = Contract(Version(1, payload=schema, sensitive_payload_keys=[HOSTILE]))
-    task = app.task(name=HOSTILE, base=ContractTask, contract=contract)(lambda value: None)
+
+    @app.task(name=HOSTILE, base=ContractTask, contract=contract)
+    def task(value):
+        return value
+
     sync_contracts(app)
     _, dead = (task.apply_async([HOSTILE + "\ud800"], task_id=f"{HOSTILE}{n}", queue=HOSTILE) for n in (1, 2))
     bury(site, dead)
