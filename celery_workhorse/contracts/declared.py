@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from celery_workhorse.contracts.binding import Function, Parameters, Payload, Unbindable, bind
 from celery_workhorse.contracts.definition import Contract, Version, unchanged
-from celery_workhorse.contracts.documents import Document, Policy
+from celery_workhorse.contracts.documents import Policy, document_of
 from celery_workhorse.contracts.errors import (
     ContractDefinitionError,
     ContractValidationError,
@@ -112,22 +112,16 @@ class DeclaredContract(KnownContract):
 
     def as_policy(self) -> Policy:
         """What this code would store."""
-        documents = {version.name: self._document(version) for version in self.contract.versions}
-        return Policy(self.task, documents, self.contract.current, self._marked)
-
-    def _document(self, version: Version) -> Document:
-        parameters = self.shapes[version.name].parameters
-        return {
-            "payload": version.payload.document,
-            "result": version.result.document,
-            "parameters": None if parameters is None else list(parameters),
-            "parameters_inferred": self._stated_parameters(version) is None,
-            "sensitive": Sensitive(version.sensitive_payload_keys, version.sensitive_result_keys).to_json(),
-            "max_payload_bytes": version.max_payload_bytes,
-            "max_result_bytes": version.max_result_bytes,
-            "migrates": version.migrate not in (None, unchanged),
-            "enforce": self.enforce,
+        documents = {
+            name: document_of(
+                version,
+                self.shapes[name].parameters,
+                inferred=self._stated_parameters(version) is None,
+                enforce=self.enforce,
+            )
+            for name, version in self.versions.items()
         }
+        return Policy(self.task, documents, self.contract.current, self._marked)
 
     def payload_error(
         self, shape: Shape, payload: Payload, pending: Collection[str] = ()

@@ -4,17 +4,34 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from celery_workhorse.contracts.binding import Unbindable, bind
+from celery_workhorse.contracts.binding import Parameters, Unbindable, bind
+from celery_workhorse.contracts.definition import Version, unchanged
 from celery_workhorse.contracts.errors import ContractConflictError, VersionName
 from celery_workhorse.contracts.known import Call, KnownContract, Limits, Shape, logger
 from celery_workhorse.contracts.profile import same_meaning
 from celery_workhorse.contracts.schema import Schema
 from celery_workhorse.contracts.sensitive import NOTHING, Sensitive, as_pointer
 
-# payload, result: schemas. parameters: a list or null. parameters_inferred: they are only the order of
-# the schema's properties. sensitive: {payload, result}. max_payload_bytes, max_result_bytes.
-# migrates: the step from the version before is more than ``unchanged``. enforce: false marks a draft.
 Document = dict[str, Any]
+
+
+def document_of(
+    version: Version, parameters: Parameters | None, *, inferred: bool, enforce: bool
+) -> Document:
+    return {
+        "payload": version.payload.document,
+        "result": version.result.document,
+        "parameters": None if parameters is None else list(parameters),
+        # True where they are only the order of the schema's properties.
+        "parameters_inferred": inferred,
+        "sensitive": Sensitive(version.sensitive_payload_keys, version.sensitive_result_keys).to_json(),
+        "max_payload_bytes": version.max_payload_bytes,
+        "max_result_bytes": version.max_result_bytes,
+        # Whether a payload of the version before can change on its way here.
+        "migrates": version.migrate not in (None, unchanged),
+        # False marks a draft, which a later sync may replace.
+        "enforce": enforce,
+    }
 
 
 @dataclasses.dataclass(frozen=True)

@@ -36,17 +36,26 @@ class ContractTask(Task):
         super().bind(app)
         if cls.contract is None:
             cls._declared_contract = None
-        elif vars(cls).get("_declared_contract") is None:
-            cls._declare(app, cls.contract)
+        elif (name := cls._registered_name(app)) and vars(cls).get("_declared_contract") is None:
+            cls._declare(name, cls.contract)
         renew_sender(app)
         return app
 
     @classmethod
-    def _declare(cls, app: Any, contract: Contract) -> None:
-        # A class-based task may have its name only as an instance, or none until it is registered.
-        name = cls.name or next((key for key, task in app.tasks.items() if type(task) is cls), None)
-        if name is None:
-            return
+    def _registered_name(cls, app: Any) -> str | None:
+        """A class-based task may have its name only as an instance, and has none until it is registered."""
+        if "__wrapped__" in vars(cls) or not app.finalized:
+            names = [cls.name]
+        else:
+            names = [name for name, task in app.tasks.items() if type(task) is cls] or [cls.name]
+        if len(names) > 1:
+            raise ContractDefinitionError(
+                f"{cls.__name__} has a contract and is registered as {names}. Give each its own class."
+            )
+        return str(names[0]) if names[0] else None
+
+    @classmethod
+    def _declare(cls, name: str, contract: Contract) -> None:
         if not isinstance(contract, Contract):
             raise ContractDefinitionError(f"The contract of {name} must be a Contract, not {contract!r}.")
         if cls._checks_function is None:
@@ -65,13 +74,16 @@ class ContractTask(Task):
 
     def signature(self, args: Any = None, *starargs: Any, **starkwargs: Any) -> Any:
         signature = super().signature(args, *starargs, **starkwargs)
-        if self._declared_contract is not None:
+        contract = self._declared_contract
+        if contract is not None:
             signature["args"], signature["kwargs"] = instances.flat_call(
                 self, signature.args, signature.kwargs, signature.options, partial=not signature.immutable
             )
             label = signatures.stated_label(self.name, signature.options)
-            if not label.continues:
-                signature.options.update(execution.contract_of(self).complete(label).fields)
+            if label.version in (None, contract.last) and not label.continues:
+                label = contract.complete(label)
+            # An older version's parameters are added at the publish, when the stored order is at hand.
+            signature.options.update(label.hiding(contract.sensitive).fields)
         return signature
 
     subtask = signature

@@ -118,6 +118,10 @@ def call_signature(original: Any, signature: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _call_directly(function: Any, task: Any, call: Call, supplied: int = 0) -> Any:
+    if call.label.parameters is None and not task.app.conf.task_always_eager:
+        # Only a worker's main process has read the stored order, and this call did not pass through it.
+        catalog = Catalog.of(task.app)
+        catalog.selection(catalog.database, task.name)
     contract = contract_of(task)
     call = call._replace(label=contract.as_sent(call.label))
 

@@ -111,7 +111,7 @@ def prepare(
         # Refusing it here would fail its parent. It is checked when it starts.
         label = label.but(continues=False)
         declared = catalog.declared(label.task)
-        return call._replace(label=declared.as_sent(label) if declared else label), None
+        return call._replace(label=label.hiding(declared.sensitive) if declared else label), None
     if label.task in signatures.MAPS:
         call = call._replace(kwargs=continuations.seal_map(catalog, database, label.task, call.kwargs))
 

@@ -88,6 +88,21 @@ def test_a_contract_on_another_base_class_or_of_another_type_is_refused(eager_ap
         eager_app.task(name="job", base=ContractTask, contract=Version(1), shared=False, lazy=False)(job)
 
 
+def test_a_class_with_a_contract_cannot_be_registered_under_two_names(eager_app):
+    class Job(ContractTask):
+        contract = Contract(Version(1))
+
+        def __init__(self, name):
+            self.name = name
+
+        def run(self):
+            return self.request.headers["contract_version"]
+
+    assert eager_app.register_task(Job("first")).delay().get() == 1
+    with pytest.raises(ContractDefinitionError, match="Give each its own class"):
+        eager_app.register_task(Job("second"))
+
+
 def test_a_direct_call_is_a_plain_call_also_from_inside_the_task(eager_app, define):
     @define(eager_app, OLD, NEW)
     def pay(cents, currency):

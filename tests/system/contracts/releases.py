@@ -37,9 +37,12 @@ def restore_email(payload):
     return {"email": payload.pop("address"), **payload}
 
 
-def signup_versions():
+def signup_versions(shuffled):
+    first = record(user=STRING, email=STRING, is_new=BOOLEAN)
+    if shuffled:
+        first["properties"] = dict(sorted(first["properties"].items()))
     return [
-        Version(1, payload=record(user=STRING, email=STRING, is_new=BOOLEAN), result=STRING),
+        Version(1, payload=first, result=STRING),
         Version(
             2,
             payload=record(user=STRING, email=STRING, site=STRING, is_new=BOOLEAN),
@@ -82,7 +85,8 @@ def register(app):
     def signup_3(self, user, address, site, is_new):
         return {"welcomed": welcome(self, user=user, email=address, site=site, is_new=is_new)}
 
-    contracted("signup", signup_versions())([signup_1, signup_2, signup_3][release - 1])
+    versions = signup_versions(app.conf.get("test_shuffled"))
+    contracted("signup", versions)([signup_1, signup_2, signup_3][release - 1])
 
     # Every integer fits both versions, and means something else in each.
     charge = contracted(

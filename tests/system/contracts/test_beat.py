@@ -13,7 +13,6 @@ from tests.system.contracts.releases import MODULE
 
 def test_django_celery_beat_migrates_what_it_can_tell_and_refuses_the_rest(site):
     site.settings["test_release"] = 2
-    site.worker(MODULE, "--pool=solo")
     beat = site.beat(
         "tests.system.contracts.django_beat",
         "--scheduler=django_celery_beat.schedulers:DatabaseScheduler",
@@ -36,6 +35,10 @@ def test_django_celery_beat_migrates_what_it_can_tell_and_refuses_the_rest(site)
         },
     )
 
+    # No schedule sends this task, so only the sync at beat's start can have stored it.
+    beat.wait_for_log("Sending due task")
+    assert site.count("contract_version WHERE task = 'alarm'") == 2
+    site.worker(MODULE, "--pool=solo")
     beat.wait_for_log("the schedule 'ambiguous' does not say its version")
     beat.wait_for_log("Couldn't apply scheduled task fits none: The payload of signup")
     assert '{"contract_version": 1}' in beat.log

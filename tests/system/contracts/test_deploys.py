@@ -5,7 +5,7 @@ import json
 import pytest
 from celery import chain, chord, group
 
-from celery_workhorse import ContractUnavailableError, ContractValidationError
+from celery_workhorse import ContractUnavailableError, ContractValidationError, sync_contracts
 from tests.support import wait_until
 from tests.system.contracts.journal import noted
 from tests.system.contracts.releases import MODULE
@@ -51,6 +51,16 @@ def test_a_parameter_added_in_the_middle_shifts_nothing_and_a_retry_migrates_onc
     assert sorted((c["user"], c["retries"], c["site"], c["is_new"]) for c in noted(anywhere, "signup")) == [
         (f"flaky-{name}@2", retries, "main", True) for name in ("ann", "bob", "cy") for retries in (0, 1)
     ]
+
+
+def test_the_stored_order_names_the_arguments_of_a_message_that_has_no_label(site):
+    sync_contracts(release(site, 1))
+    results = send_from_plain_celery(
+        site, [("signup", ("ann", "a@x", True))], [("echo", ("bob",)), ("signup", ("b@x", True))]
+    )
+    site.worker(MODULE, "--pool=prefork", test_release=2, test_shuffled=True)
+
+    assert [result.get(30) for result in results] == ["ann@2", "bob@2"]
 
 
 def test_every_canvas_written_by_old_code_runs_on_code_two_versions_later(anywhere):
