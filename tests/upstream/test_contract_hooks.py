@@ -30,9 +30,13 @@ def dict_of(token):
     return {"token": token}
 
 
+def settle(*_, **__):
+    """No broker is behind these messages."""
+
+
 def message_of(app, name="job"):
     headers, _, body, _ = app.amqp.as_task_v2("the-id", name, ["secret"])
-    channel = types.SimpleNamespace(basic_ack=lambda *_, **__: None, basic_reject=lambda *_, **__: None)
+    channel = types.SimpleNamespace(basic_ack=settle, basic_reject=settle, no_ack_consumers=None)
     return Message(
         json.dumps(body), content_type="application/json", headers=headers, channel=channel, delivery_info={}
     )
