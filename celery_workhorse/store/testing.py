@@ -21,6 +21,11 @@ UPDATE workhorse.message SET due_at = NULL WHERE id = (
 RETURNING queue
 """
 
+_EMPTYING = """
+SELECT format('DELETE FROM %I.%I', schemaname, tablename) FROM pg_tables
+WHERE schemaname = $1 AND tablename <> 'schema_migration'
+"""
+
 
 class Waiting(NamedTuple):
     task_id: str
@@ -32,8 +37,10 @@ class Waiting(NamedTuple):
 
 def start_afresh(database: Database) -> None:
     with contextlib.closing(database.connect(check_schema=False)) as connection:
-        connection.run(f'DROP SCHEMA IF EXISTS "{connection.schema}" CASCADE')
         schema.migrate(connection)
+        # Not DROP or TRUNCATE, which would wait for the transaction that spans a Django TestCase.
+        for (statement,) in connection.run(_EMPTYING, connection.schema):
+            connection.run(statement)
 
 
 def read(database: Database) -> list[Waiting]:

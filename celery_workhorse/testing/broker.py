@@ -30,7 +30,7 @@ _SCHEMA = "workhorse_test"
 
 
 class Broker:
-    """Inside its ``with`` block, the app's broker and result backend are a new schema at ``url``."""
+    """Inside its ``with`` block, the app's broker and result backend are an empty schema at ``url``."""
 
     def __init__(self, app: Any, url: str) -> None:
         self.app = embedding.real_app(app)
@@ -44,7 +44,8 @@ class Broker:
         settings = {
             "broker_transport_options": self._options,
             "broker_use_ssl": False,
-            "result_backend_transport_options": {},
+            # A listener's connection would outlast the test.
+            "result_backend_transport_options": {"notify": False},
             "task_always_eager": False,
         }
         with contextlib.ExitStack() as cleanup:

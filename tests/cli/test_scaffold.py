@@ -10,6 +10,7 @@ from pydantic import BaseModel, SecretStr
 
 from celery_workhorse import ContractTask, ContractValidationError
 from celery_workhorse.contracts.scaffold import scaffold
+from tests.support.site import ROOT
 
 MODULE = __name__
 
@@ -67,6 +68,12 @@ def test_the_printed_contract_fits_the_task_and_once_enforced_refuses_a_wrong_ca
         with pytest.raises(ContractValidationError):
             strict.delay(*args, **kwargs)
     assert site.count("message") == 2
+
+
+def test_the_manual_shows_what_is_printed():
+    def send_email(to: str, api_token: str, copies: int = 1) -> None: ...
+
+    assert scaffold("mail.send", send_email) in (ROOT / "docs" / "adopting.md").read_text("utf-8")
 
 
 def test_an_unknown_task_gets_a_suggestion(site):

@@ -15,6 +15,8 @@ import textwrap
 from pathlib import Path
 from typing import NamedTuple
 
+from celery import Celery
+
 from celery_workhorse.store.url import connection_parameters
 from tests.support import libpq_url
 
@@ -68,6 +70,7 @@ def run(example, folder, database_url, redis_url):
     os.environ.update(
         {_VARIABLES[name]: value for name, value in connection_parameters(database_url).items()}
     )
+    os.environ["WORKHORSE_URL"] = database_url
     if not example.mentions("://"):
         # Celery's default is a broker on this machine that is not the test's.
         os.environ["CELERY_BROKER_URL"] = database_url
@@ -84,7 +87,18 @@ def run(example, folder, database_url, redis_url):
         _start_workers_on_demand(workers)
         namespace = {"__name__": "example", "__file__": str(folder / "example.py")}
         for block in example.blocks:
+            _forget_tasks(namespace, re.findall(r'name="([^"]+)"', block.code))
             _run_block(example.page, block, with_real_urls(block), namespace)
+        if isinstance(namespace.get("app"), Celery):
+            # Celery defines tasks lazily, and only that checks a contract against its function.
+            namespace["app"].finalize()
+
+
+def _forget_tasks(namespace, names):
+    """Celery ignores a second task of one name, which a page uses to show the next release."""
+    if names and isinstance(namespace.get("app"), Celery):
+        for name in names:
+            namespace["app"].tasks.pop(name, None)
 
 
 def _run_block(page, block, code, namespace):
