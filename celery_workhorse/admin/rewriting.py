@@ -53,6 +53,8 @@ class Rewriter:
         newer = [inner for inner in carrying.embedded(message) if self._concerns(inner.call)]
         if not (newer or self._concerns(call)):
             return None
+        if "task" in message.embed:
+            raise Refused("It is in Celery's first message protocol.")
         embed = signatures.rewrite_embedded(message.embed, self._signature)
         if call.label.task == "celery.chord_unlock":
             call = call._replace(

@@ -30,7 +30,9 @@ _EXIT_CODES = {
 
 
 def failure(error: WorkhorseError) -> click.ClickException:
-    problem = click.ClickException(text.printable(str(error).replace("\n\t", " "), lines=True))
+    # Later lines are indented, so that a name with a line break in it cannot pass for another message.
+    lines = (text.printable(line.strip("\t")) for line in str(error).split("\n"))
+    problem = click.ClickException("\n  ".join(lines))
     problem.exit_code = _EXIT_CODES.get(type(error), TROUBLE)  # type: ignore[misc]
     return problem
 

@@ -27,7 +27,7 @@ def test_users_text_stays_text_in_sql_and_on_the_terminal(site):
     cures = {finding["check"]: finding["cure"] for finding in console.json("doctor", code=1)["findings"]}
     assert shlex.split(cures["paused"].split("`")[1]) == ["celery", "workhorse", "queues", "resume", HOSTILE]
     console("doctor", code=1)
-    console("contracts", "list", HOSTILE.partition("\r")[0], code=4)
+    console("contracts", "list", HOSTILE, code=4)
     for words in (["status"], ["tasks", "list"], ["dead", "list"], ["dead", "show", dead.id]):
         assert r"\x1b[2J\x9b\u202e\r" in console(*words)
     console("tasks", "cancel", queued.id)

@@ -19,7 +19,7 @@ def client(site, app):
 
 
 def links(page):
-    return {html.unescape(link) for link in re.findall(r'(?:href|src)="([^"#]+)', page)}
+    return {html.unescape(link) for link in re.findall(r'(?:href|src)="([^"#][^"]*)"', page)}
 
 
 def submit(client, page, action):

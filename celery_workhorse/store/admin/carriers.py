@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from celery_workhorse.store.admin.statements import read, transaction
+from celery_workhorse.store.admin.statements import transaction
+from celery_workhorse.store.connection import Row
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.publishing import Runner
 
@@ -28,8 +29,16 @@ FROM workhorse.dead_letter WHERE task IS NOT NULL GROUP BY 1, 2
 
 _IN_VERSIONS = "(task, coalesce(contract_version, '')) IN (SELECT * FROM unnest($1::text[], $2::text[]))"
 
-# Every signature has this key, in any serializer. A compressed body could hold anything.
-_MAY_EMBED = """(position('subtask_type'::bytea IN body) > 0 OR strpos(envelope, '"compression":"') > 0)"""
+# How Celery ends a JSON body that has nothing embedded.
+_BARE_END = '{"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
+
+# Every signature has the key subtask_type, in any serializer, and a compressed body could hold anything.
+# The first test settles most messages without a search. Celery's own tasks take signatures as arguments.
+_MAY_EMBED = f"""CASE
+    WHEN starts_with(task, 'celery.') THEN true
+    WHEN substring(body FROM octet_length(body) - {len(_BARE_END) - 1}) = '{_BARE_END}' THEN false
+    ELSE position('subtask_type'::bytea IN body) > 0 OR strpos(envelope, '"compression":"') > 0
+END"""
 
 _REPLACE = """
 UPDATE workhorse.message m
@@ -63,10 +72,17 @@ class Carrier(NamedTuple):
     body: bytes
 
 
+def _scan(database: Database, statement: str, *params: object) -> list[Row]:
+    with transaction(database) as connection:
+        # Revocations are mostly few, and the planner would then read them all again for each message.
+        connection.run("SET LOCAL enable_nestloop = off")
+        return connection.run(statement, *params)
+
+
 def tally(database: Database, *, dead: bool) -> list[Tally]:
     # One snapshot for both tables, so that a task which dies or is redriven meanwhile is in one of them.
     statement = f"{_LIVE_TALLY} UNION ALL {_DEAD_TALLY}" if dead else _LIVE_TALLY
-    return [Tally._make(row) for row in read(database, statement)]
+    return [Tally._make(row) for row in _scan(database, statement)]
 
 
 def find(
@@ -85,7 +101,7 @@ def find(
         f"AND ({_IN_VERSIONS} OR {_MAY_EMBED}) LIMIT $3"
     )
     tasks, names = [task for task, _ in versions], [version or "" for _, version in versions]
-    return sorted(read(database, statement, tasks, names, limit))
+    return sorted(_scan(database, statement, tasks, names, limit))
 
 
 def batches(found: Sequence[tuple[int, int]]) -> Iterator[list[int]]:
