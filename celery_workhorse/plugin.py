@@ -17,8 +17,6 @@ from celery_workhorse.upstream import broker_hooks, flower_broker
 
 __all__ = ["Backend", "Transport"]
 
-_DEAD_LETTER_DAYS = 14
-
 _housekeepers: weakref.WeakKeyDictionary[Any, housekeeping.Housekeeper] = weakref.WeakKeyDictionary()
 
 
@@ -27,7 +25,7 @@ def _start_housekeeping(sender: Any, **_: Any) -> None:
     chores: list[Callable[[], bool]] = []
     transport = app.connection_for_read().transport
     if isinstance(transport, Transport):
-        days = app.conf.get("workhorse_dead_letter_days", _DEAD_LETTER_DAYS) or None
+        days = sender.dead_letter_days
         chores.append(functools.partial(housekeeping.tidy_broker, transport.database, days))
     if isinstance(app.backend, Backend):
         chores.append(functools.partial(housekeeping.tidy_results, app.backend.database))

@@ -214,14 +214,15 @@ class DeclaredContract(KnownContract):
         if newer:
             version = self.last
             payload = {name: value for name, value in payload.items() if self._reaches_function(name)}
-        pending = _plain(label.parameters)[:supplied]
+        pending = _plain(label.parameters)[:supplied] if supplied else ()
         self.refuse(self.payload_error(self.shapes[version], payload, pending))
         payload = copy_containers(
             {k: v for k, v in payload.items() if k not in pending} if pending else payload
         )
         leading = self.function.parameters[:supplied]
         payload = self._migrate(payload, version, label, pending, leading)
-        payload.update(zip(leading, call.args, strict=False))
+        if leading:
+            payload.update(zip(leading, call.args, strict=False))
         args, kwargs = self.function.arrange(payload, (label.parameters or ())[: len(call.args)])
         expected = label.result_version
         return Accepted(args, kwargs, expected if expected in self.shapes else version)

@@ -11,9 +11,7 @@ from typing import Any
 
 from celery_workhorse.contracts.profile import Path, split_pointer
 from celery_workhorse.contracts.sensitive import Keys, as_pointer
-from celery_workhorse.contracts.view import MAX_DEPTH
-
-_SCALARS = frozenset({str, int, float, bool, type(None)})
+from celery_workhorse.contracts.view import MAX_DEPTH, SCALARS
 
 
 def is_secret(value: object) -> bool:
@@ -84,19 +82,19 @@ class Flattener:
 
     def flatten(self, value: Any, names: Sequence[str] | None = None) -> Any:
         """``names``: the value is an argument that has one of them."""
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return value
         paths = _paths(self.keys)
         return self._visit(value, paths if names is None else _below(paths, names), 0)
 
     def _visit(self, value: Any, paths: list[Path], depth: int) -> Any:
         kind = type(value)
-        if kind in _SCALARS or depth > MAX_DEPTH:
+        if kind in SCALARS or depth > MAX_DEPTH:
             return value
         if kind is dict or kind is list or kind is tuple:
             changed = {}
             for key, item in value.items() if kind is dict else enumerate(value):
-                if type(item) not in _SCALARS:
+                if type(item) not in SCALARS:
                     flat = self._visit(item, paths and _below(paths, [str(key)]), depth + 1)
                     if flat is not item:
                         changed[key] = flat

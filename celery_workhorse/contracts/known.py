@@ -18,7 +18,7 @@ from celery_workhorse.contracts.errors import (
 from celery_workhorse.contracts.label import VERSION, Label
 from celery_workhorse.contracts.schema import Schema, Violation
 from celery_workhorse.contracts.sensitive import Sensitive
-from celery_workhorse.contracts.view import DEFAULT_MAX_BYTES, NotJSON, TooLarge, json_view
+from celery_workhorse.contracts.view import DEFAULT_MAX_BYTES, NotJSON, TooLarge, view_within
 
 logger = logging.getLogger("celery_workhorse.contracts")
 
@@ -83,6 +83,8 @@ class KnownContract:
         known = self.labels.get(self.default if label.version is None else label.version)
         if known is None:
             return label.hiding(self.sensitive)
+        if known is label:
+            return label
         if label.parameters is not None and label.parameters != known.parameters:
             known = known.but(parameters=label.parameters)
         if label.result_version is not None:
@@ -184,7 +186,7 @@ class KnownContract:
         # Returned, not raised, so that no error which saw the value becomes its context.
         limit = limit or DEFAULT_MAX_BYTES
         try:
-            view, _ = json_view(value, limit)
+            view = view_within(value, limit)
         except TooLarge as error:
             return SizeLimitError(self.task, kind, error.size, limit)
         except NotJSON as error:

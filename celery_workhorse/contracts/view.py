@@ -14,6 +14,7 @@ from celery_workhorse.contracts.errors import MAX_BYTES
 
 MAX_DEPTH = 128
 DEFAULT_MAX_BYTES = 1024 * 1024
+SCALARS = frozenset({str, int, float, bool, type(None)})
 
 # Past its limit a value is still counted, so that the error can give its size, but only this far:
 # one that holds the same list many times over is small in memory and endless as JSON.
@@ -42,6 +43,35 @@ def json_view(value: Any, max_bytes: int = MAX_BYTES) -> tuple[Any, int]:
     if walk.size > max_bytes:
         raise TooLarge(walk.size)
     return view, walk.size
+
+
+def view_within(value: Any, max_bytes: int) -> Any:
+    """The view alone. The usual payload, a few simple values far below the limit, is its own."""
+    if type(value) is dict and _is_flat_and_within(value, max_bytes):
+        return value
+    return json_view(value, max_bytes)[0]
+
+
+def _is_flat_and_within(value: dict[Any, Any], max_bytes: int) -> bool:
+    characters = 0
+    for key, item in value.items():
+        if type(key) is not str or not key.isascii():
+            return False
+        characters += len(key)
+        kind = type(item)
+        if kind is str:
+            # No surrogate is printable.
+            if not (item.isascii() or item.isprintable()):
+                return False
+            characters += len(item)
+        elif kind is int or kind is float:
+            # Also false for NaN.
+            if not -1e18 < item < 1e18:
+                return False
+        elif kind is not bool and item is not None:
+            return False
+    # A character takes six bytes at most, and the smallest float, written out, some 330.
+    return 6 * characters + 400 * len(value) + 2 <= max_bytes
 
 
 class _Walk:
@@ -199,7 +229,7 @@ def copy_containers(value: Any, depth: int = 0) -> Any:
         return value
     if kind is dict:
         return {
-            key: item if type(item) is str else copy_containers(item, depth + 1)
+            key: item if type(item) in SCALARS else copy_containers(item, depth + 1)
             for key, item in value.items()
         }
     if kind is list or kind is tuple:

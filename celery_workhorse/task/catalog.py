@@ -51,6 +51,7 @@ def database_of(connection: Any) -> Database | None:
 class Catalog:
     def __init__(self, app: Any) -> None:
         self.app = app
+        self._tasks: Mapping[str, Any] | None = None
         self._declared: dict[Any, DeclaredContract] = {}
         self._selections: dict[tuple[Database, str], Selection] = {}
 
@@ -86,8 +87,10 @@ class Catalog:
 
     @property
     def tasks(self) -> Mapping[str, Any]:
-        tasks: Mapping[str, Any] = self.app.tasks if self.app.finalized or self.app.autofinalize else {}
-        return tasks
+        if self._tasks is None and (self.app.finalized or self.app.autofinalize):
+            # Kept, because Celery takes a lock each time that it is asked.
+            self._tasks = self.app.tasks
+        return {} if self._tasks is None else self._tasks
 
     def is_plain(self, name: str) -> bool:
         """Whether this process has the task, and it has no contract."""

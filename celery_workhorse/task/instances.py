@@ -7,6 +7,7 @@ from kombu.utils.json import JSONEncoder
 
 from celery_workhorse.contracts.declared import DeclaredContract
 from celery_workhorse.contracts.instances import Flattener, open_up
+from celery_workhorse.contracts.view import SCALARS
 from celery_workhorse.task.catalog import DECLARED
 
 
@@ -19,12 +20,17 @@ def _travels(value: Any) -> bool:
     return True
 
 
+def _is_flat(arguments: Any) -> bool:
+    values = arguments.values() if type(arguments) is dict else arguments
+    return not arguments or (type(arguments) in (dict, list, tuple) and SCALARS.issuperset(map(type, values)))
+
+
 def flat_call(task: Any, args: Any, kwargs: Any, options: Mapping[str, Any], *, partial: bool = False) -> Any:
     """The ``args`` and ``kwargs`` to send. A ``partial`` call may yet get arguments in front of its own."""
     declared: DeclaredContract | None = getattr(task, DECLARED)
     if declared is None or not (declared.contract.has_types or declared.sensitive.payload):
         return args, kwargs
-    if (options.get("serializer") or task.serializer) == "pickle":
+    if (_is_flat(args) and _is_flat(kwargs)) or (options.get("serializer") or task.serializer) == "pickle":
         return args, kwargs
     flattener = Flattener(declared.sensitive.payload, _travels)
     if args and isinstance(args, list | tuple):

@@ -11,13 +11,13 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.known import Call
 from celery_workhorse.contracts.label import ORIGINAL, Label
+from celery_workhorse.store import settings
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.task.catalog import Catalog, database_of
 from celery_workhorse.task.observing import fields_of_message
 
 logger = logging.getLogger(__name__)
 
-_DEFER_SECONDS = 3600
 _LONGEST_DEFERRAL_SECONDS = 15
 
 # On other brokers, how often a message has been handed back.
@@ -88,7 +88,7 @@ def _awaited_version(catalog: Catalog, name: str, message: Any) -> Label | None:
 def _defer(consumer: Any, message: Any) -> bool:
     defer: Callable[[float], bool] | None = getattr(message, "defer", None)
     if defer is not None:
-        return defer(consumer.app.conf.get("workhorse_defer_seconds", _DEFER_SECONDS))
+        return defer(settings.defer_seconds(consumer.app.conf))
     deferrals = message.headers.get(_DEFERRALS)
     deferrals = deferrals if type(deferrals) is int and deferrals > 0 else 0
     # Whole seconds would keep step with this worker's own polling, and it would get the message every time.

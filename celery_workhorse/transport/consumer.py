@@ -11,7 +11,7 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import consumer, state
 from kombu.exceptions import ContentDisallowed, DecodeError, OperationalError
 
-from celery_workhorse.store import routing
+from celery_workhorse.store import routing, settings
 from celery_workhorse.transport import dead_letters
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.request import DeadLettering
@@ -20,8 +20,6 @@ from celery_workhorse.transport.transport import DRIVER
 from celery_workhorse.upstream import green_control, pools
 
 logger = logging.getLogger(__name__)
-
-_DEFER_SECONDS = 3600
 
 
 def adapt(sender: Any, **_: Any) -> None:
@@ -37,6 +35,9 @@ class Consumer(consumer.Consumer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._sessions: list[Session] = []
         super().__init__(*args, **kwargs)
+        # Both are read here, so that a bad one stops the worker before it has claimed anything.
+        self._defer_seconds = settings.defer_seconds(self.app.conf)
+        self.dead_letter_days = settings.dead_letter_days(self.app.conf)
         self.runs_on_loop = isinstance(self.pool, solo.TaskPool)
         green_control.keep_listening(self)
 
@@ -106,7 +107,7 @@ class Consumer(consumer.Consumer):
     def on_unknown_task(self, body: Any, message: Message, exc: Exception) -> None:
         call = message.headers if message.is_task else message.payload
         name, task_id = call.get("task"), call.get("id")
-        if message.defer(self.app.conf.get("workhorse_defer_seconds", _DEFER_SECONDS)):
+        if message.defer(self._defer_seconds):
             level = logging.DEBUG if message.row.deferrals else logging.WARNING
             logger.log(level, "This worker has no task %s[%s]; deferred for one that has.", name, task_id)
             return

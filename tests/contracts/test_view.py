@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from celery_workhorse.contracts.view import NotJSON, TooLarge, json_view
+from celery_workhorse.contracts.view import NotJSON, TooLarge, json_view, view_within
 from tests.contracts.strategies import json_values, seeded
 
 STORABLE = st.text(st.characters(codec="utf-8", exclude_characters="\0"))
@@ -90,3 +90,24 @@ def test_a_value_that_is_endless_as_json_is_refused():
         value = [value, value]
     with pytest.raises(TooLarge):
         json_view(value, 1024)
+
+
+@seeded(500)
+@given(
+    st.dictionaries(
+        st.text(max_size=3) | st.integers(),
+        st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()),
+    ),
+    st.integers(1, 3000),
+)
+@example({"a": 5e-324}, 300)
+@example({"a": "\0" * 500}, 3000)
+@example({"a": "\ud800"}, 3000)
+def test_the_shortcut_for_flat_values_changes_no_outcome(value, limit):
+    def outcome(view):
+        try:
+            return view()
+        except (NotJSON, TooLarge) as error:
+            return type(error)
+
+    assert outcome(lambda: view_within(value, limit)) == outcome(lambda: json_view(value, limit)[0])

@@ -3,6 +3,7 @@
 import json
 import logging
 import types
+from types import SimpleNamespace
 
 import pytest
 from celery import Celery, group
@@ -10,12 +11,17 @@ from celery.app import trace
 from celery.app.task import Context
 from celery.concurrency.solo import TaskPool
 from celery.result import EagerResult
+from celery.utils.saferepr import saferepr
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
+from hypothesis import given
+from hypothesis import strategies as st
 from kombu import Message
 
 from celery_workhorse.task import install
 from celery_workhorse.upstream import canvas, observers, sending, wrapping
+from celery_workhorse.upstream.sending import represent
+from tests.contracts.strategies import seeded
 
 
 @pytest.fixture
@@ -136,3 +142,15 @@ def test_a_method_is_wrapped_in_subclasses_old_and_new():
             return "new"
 
     assert [cls().name() for cls in (Base, Old, New)] == ["BASE", "OLD", "NEW"]
+
+
+SIMPLE = (
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=30) | st.lists(st.integers())
+)
+
+
+@seeded(300)
+@given(st.lists(SIMPLE), st.dictionaries(st.text(max_size=5), SIMPLE), st.integers(10, 120))
+def test_arguments_are_represented_as_celery_would(args, kwargs, limit):
+    app = SimpleNamespace(amqp=SimpleNamespace(argsrepr_maxsize=limit, kwargsrepr_maxsize=limit))
+    assert represent(app, args, kwargs) == (saferepr(tuple(args), limit), saferepr(kwargs, limit))
