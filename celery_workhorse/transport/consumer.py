@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from celery import signals
-from celery.concurrency import solo
+from celery.concurrency import prefork, solo
 from celery.exceptions import InvalidTaskError, NotRegistered
 from celery.utils.imports import symbol_by_name
 from celery.worker import consumer, state
@@ -39,6 +39,7 @@ class Consumer(consumer.Consumer):
         self._defer_seconds = settings.defer_seconds(self.app.conf)
         self.dead_letter_days = settings.dead_letter_days(self.app.conf)
         self.runs_on_loop = isinstance(self.pool, solo.TaskPool)
+        self.forks = isinstance(self.pool, prefork.TaskPool)
         green_control.keep_listening(self)
 
     def connect(self) -> Any:

@@ -63,12 +63,13 @@ class Lease:
         return taken
 
     def flush_acks(self, runner: Runner) -> None:
-        if acks := self.take_acks():
-            try:
-                claims.ack(runner, self.id, acks)
-            except BaseException:
-                self.acks.extend(acks)
-                raise
+        # They stay listed until they are written. Else another thread could end the lease in between,
+        # and hand back tasks that have finished. Writing one twice does no harm.
+        if acks := self.acks.copy():
+            claims.ack(runner, self.id, acks)
+            for message_id in acks:
+                with contextlib.suppress(ValueError):
+                    self.acks.remove(message_id)
 
     def write(self, statement: Write, settles: Iterable[int] = ()) -> None:
         """Run an idempotent statement now or, in an outage, leave it to the keeper."""
@@ -126,20 +127,16 @@ class Lease:
 
     def _catch_up(self, runner: Runner) -> None:
         self.flush_acks(runner)
-        while True:
-            try:
-                statement = self._owed.popleft()
-            except IndexError:
-                return
+        for statement in self._owed.copy():
             try:
                 statement(runner)
-            except BaseException as error:
-                if isinstance(error, StatementError) and not error.is_conflict:
-                    # It would fail again, and hold up all the others. Its claim returns when the lease ends.
-                    logger.error("PostgreSQL refused to settle a message: %s", error)
-                    continue
-                self._owed.appendleft(statement)
-                raise
+            except StatementError as error:
+                if error.is_conflict:
+                    raise
+                # It would fail again, and hold up all the others. Its claim returns when the lease ends.
+                logger.error("PostgreSQL refused to settle a message: %s", error)
+            with contextlib.suppress(ValueError):
+                self._owed.remove(statement)
 
     def _unregister(self, runner: Runner) -> None:
         claims.unregister(runner, self.id, wake=self._options.notify)

@@ -51,6 +51,8 @@ class Message(kombu.message.Message):
         self.row = row
         # None for a no_ack consumer, whose messages were deleted as they were read.
         self.lease = lease
+        # Set once its task has begun in this process, on a thread or greenlet that will settle it.
+        self.runs_here = False
         self._received_at = time.monotonic()
         self._withheld: list[str] | None = None
 

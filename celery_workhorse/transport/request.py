@@ -24,6 +24,7 @@ class DeadLettering(Request):
     _failure_announced = False
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
+        self.message.runs_here = not self.consumer.forks
         super().on_accepted(pid, time_accepted)
         lease = self.message.lease
         if self.acknowledged and lease and pid == os.getpid() and self.consumer.runs_on_loop:

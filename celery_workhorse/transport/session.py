@@ -166,6 +166,9 @@ class Session:
         self.detach()
         self._close_inbox()
         if self.lease and not self.lease.winding_down:
+            # Celery forgets a task just before it acks it.
+            unacked = [message for channel in self.channels for message in channel.unacked.copy().values()]
+            running = [*running, *(message for message in unacked if message.runs_here)]
             # A task from an earlier lease can have the id of a claim that this one has only prefetched.
             self.lease.wind_down({message.row.id for message in running if message.lease is self.lease})
 

@@ -21,7 +21,8 @@ def unstoppable_requests(pool: Any) -> list[Any]:
     processes = getattr(pool, "_pool", None)
     if not isinstance(processes, AsynPool):
         # Threads and greenlets keep their backlog when the consumer starts over.
-        return list(state.reserved_requests)
+        # A copy of the references, since those threads change the set meanwhile.
+        return [request for reference in state.reserved_requests.data.copy() if (request := reference())]
     _await_handovers(processes)
     return list(state.active_requests)
 
