@@ -5,6 +5,7 @@ import logging
 import time
 from typing import Any
 
+import kombu.utils.functional
 from celery import bootsteps
 from celery.worker.pidbox import gPidbox
 
@@ -17,6 +18,8 @@ def keep_listening(consumer: Any) -> None:
     for step in consumer.steps:
         if isinstance(getattr(step, "box", None), gPidbox):
             step.box.loop = functools.partial(_listen, step.box.loop)
+            # Celery 5.5 imports Kombu before it patches `time`, so a reconnect would stop every greenlet.
+            kombu.utils.functional.sleep = time.sleep
 
 
 def _listen(loop: Any, consumer: Any) -> None:

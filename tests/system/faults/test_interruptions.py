@@ -7,10 +7,11 @@ import threading
 import pytest
 from celery import chord
 
-from celery_workhorse.store import chords
+from celery_workhorse.store import chords, claims
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.store.options import Options
+from celery_workhorse.transport.lease import Lease
 from tests.support import wait_until
 from tests.system.broker.tasks import MODULE, open_gate, runs
 from tests.system.faults.helpers import late_ack, wait_until_empty
@@ -87,3 +88,19 @@ def test_a_connection_that_is_left_in_a_transaction_is_never_used_again(site):
     Database.at(site.url).run("BEGIN")
     echo.delay()
     assert site.count("message") == 2
+
+
+def test_a_lease_that_ends_while_the_keeper_writes_an_ack_does_not_hand_that_task_back(site):
+    site.app(MODULE).tasks["echo"].delay()
+    database = Database.at(site.url)
+    lease = Lease(database, "test", None, ["celery"])
+    (row,) = database.run(claims.CLAIM, lease.id, [], lease.id, "celery", 1, False, 0, 0)
+    lease.ack(row[0])
+
+    class Overtaken:
+        def run(self, *statement, **options):
+            lease.end()
+            return database.run(*statement, **options)
+
+    lease.flush_acks(Overtaken())
+    assert site.count("message") == 0
