@@ -42,13 +42,22 @@ class Consumer(consumer.Consumer):
         self.forks = isinstance(self.pool, prefork.TaskPool)
         green_control.keep_listening(self)
 
+    @property
+    def _concurrency(self) -> int:
+        # Celery 5.5's gevent pool counts only its busy greenlets, so a reconnect would shrink the prefetch.
+        return int(self.pool.limit if self.pool.is_green else self.pool.num_processes)
+
+    @property
+    def max_prefetch_count(self) -> int:
+        return int(self._concurrency * self.prefetch_multiplier)
+
     def connect(self) -> Any:
         connection = super().connect()
         session: Session = connection.connection
         session.profile = Profile(
             hostname=self.hostname,
             tasks={name: _versions_of(task) for name, task in self.app.tasks.items()},
-            concurrency=self.pool.num_processes,
+            concurrency=self._concurrency,
             one_at_a_time=self.runs_on_loop,
             count_unfinished=lambda: len(state.reserved_requests),
             on_killer=lambda message: dead_letters.condemn_killer(self, message, message.row.losses),
