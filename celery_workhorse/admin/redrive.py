@@ -130,7 +130,7 @@ def _plan(broker: Connection, name: str, letter: stored.Letter) -> _Plan:
             raise _Obstacle(
                 f"Still no queue is bound to exchange {fields.get('exchange')!r} for {letter.queue!r}."
             )
-    envelope = letter.envelope
+    envelope = None
     if headers.get("retries"):
         # Or its first error would end it again.
         envelope = json.dumps({**fields, "headers": {**headers, "retries": 0}}, separators=(",", ":"))

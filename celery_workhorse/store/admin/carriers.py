@@ -40,15 +40,15 @@ _MAY_EMBED = f"""CASE
     ELSE position('subtask_type'::bytea IN body) > 0 OR strpos(envelope, '"compression":"') > 0
 END"""
 
+_LOCK = "SELECT id FROM workhorse.message WHERE id = ANY ($1) AND consumer IS NULL FOR UPDATE SKIP LOCKED"
+
 _REPLACE = """
 UPDATE workhorse.message m
 SET contract_version = new.version, envelope = new.envelope, body = new.body,
     -- A message that old workers have been deferring was due before that.
     due_at = CASE WHEN first_deferred_at IS NULL THEN due_at END, deferrals = 0, first_deferred_at = NULL
 FROM unnest($1::bigint[], $2::text[], $3::text[], $4::bytea[]) new (id, version, envelope, body)
-WHERE m.id = new.id AND m.id = ANY (ARRAY(
-    SELECT id FROM workhorse.message WHERE id = ANY ($1) AND consumer IS NULL FOR UPDATE SKIP LOCKED))
-RETURNING m.id
+WHERE m.id = new.id
 """
 
 
@@ -129,6 +129,8 @@ def fetch(database: Database, table: Table, row_ids: Sequence[int]) -> list[Carr
 
 
 def replace(runner: Runner, messages: Sequence[Carrier]) -> set[int]:
-    """Each keeps its place in its queue. Returns those that were replaced: not one that a worker has."""
-    columns = zip(*((m.row_id, m.version, m.envelope, m.body) for m in messages), strict=True)
-    return {row_id for (row_id,) in runner.run(_REPLACE, *map(list, columns))}
+    """In a transaction. Each keeps its place. Returns those that were replaced: not one that a worker has."""
+    free = {row_id for (row_id,) in runner.run(_LOCK, [message.row_id for message in messages])}
+    if rows := [(m.row_id, m.version, m.envelope, m.body) for m in messages if m.row_id in free]:
+        runner.run(_REPLACE, *map(list, zip(*rows, strict=True)))
+    return free

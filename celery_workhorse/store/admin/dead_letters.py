@@ -31,12 +31,13 @@ SELECT id, task_id, queue, reason, envelope, body FROM workhorse.dead_letter WHE
 _REDRIVE = """
 WITH moved AS (
     DELETE FROM workhorse.dead_letter WHERE id = ANY ($1)
-    RETURNING id, priority, task, task_id, contract_version, body
+    RETURNING id, priority, task, task_id, contract_version, envelope, body
 ), unrevoked AS (
     DELETE FROM workhorse.revocation WHERE task_id IN (SELECT task_id FROM moved)
 )
 INSERT INTO workhorse.message (queue, priority, due_at, task, task_id, contract_version, envelope, body)
-SELECT copy.queue, priority, copy.due_at, task, task_id, contract_version, copy.envelope, body
+SELECT copy.queue, priority, copy.due_at, task, task_id, contract_version,
+    coalesce(copy.envelope, moved.envelope), body
 FROM unnest($1::bigint[], $2::text[], $3::timestamptz[], $4::text[]) copy (id, queue, due_at, envelope)
 JOIN moved USING (id)
 ORDER BY id
@@ -132,7 +133,8 @@ class Copy(NamedTuple):
     letter_id: int
     queue: str
     due_at: datetime | None
-    envelope: str
+    # None keeps the letter's own.
+    envelope: str | None
 
 
 def page(database: Database, chosen: Filter, *, before: int | None, limit: int) -> list[Listed]:
