@@ -256,6 +256,10 @@ class Inbox:
     def _next_source(self, now: float) -> tuple[Source | None, int]:
         ready = [source for source in self.sources if source.ready]
         for source in ready:
+            # Remote control first, so that a task does not overtake the revoke that was sent before it.
+            if source.no_ack and source.queue.endswith(".pidbox"):
+                return source, source.limit
+        for source in ready:
             if source.no_ack:
                 return source, source.limit
             channel = source.channel
