@@ -18,9 +18,7 @@ def test_ten_thousand_tasks_for_tomorrow_neither_delay_one_for_now_nor_reach_the
     echo.delay().get(timeout=30)
     before = psutil.Process(worker.pid).memory_info().rss
 
-    with app.producer_or_acquire() as producer:
-        for _ in range(10_000):
-            echo.apply_async(["x" * 1000], countdown=86400, producer=producer)
+    group([echo.s("x" * 1000).set(countdown=86400) for _ in range(10_000)]).delay()
     assert echo.delay("now").get(timeout=30) == "now"
 
     assert site.count("message WHERE due_at IS NOT NULL") == 10_000
