@@ -26,7 +26,7 @@ def resolve(source: SchemaSource, kind: Kind) -> tuple[Any, Keys]:
         return source, frozenset()
     if importlib.util.find_spec("pydantic") is None:
         raise ContractDefinitionError(
-            "as a type: reading types needs pydantic. Run `pip install 'celery-workhorse[pydantic]'`."
+            "as a type: reading types needs pydantic. Install celery-workhorse with its `pydantic` extra."
         )
     from celery_workhorse.contracts import typed
 

@@ -15,7 +15,7 @@ try:
     from celery_workhorse.testing.payloads import payloads
 except ModuleNotFoundError as error:
     raise ConfigurationError(
-        f"check_migrations needs {error.name}. Run `pip install 'celery-workhorse[testing]'`."
+        f"check_migrations needs {error.name}. Install celery-workhorse with its `testing` extra."
     ) from None
 
 
