@@ -33,7 +33,8 @@ class Rig(Site):
             yield worker
             if "ERROR" in worker.log or not worker.alive:
                 raise SystemExit(f"The worker failed:\n{worker.log[-3000:]}")
-            worker.stop()
+            # Time for the last acks. A warm shutdown would add seconds to every turn.
+            time.sleep(0.3)
         finally:
             worker.kill()
 
