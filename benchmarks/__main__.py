@@ -9,6 +9,7 @@ from benchmarks import endurance, peers, scale, servers
 
 PARTS = {
     "peers": peers.compare,
+    "profile": scale.profile,
     "backlog": scale.backlog,
     "size": scale.size,
     "crowd": scale.crowd,

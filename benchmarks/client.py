@@ -45,6 +45,20 @@ def delay_rate(count, name="work"):
     return (count - 1) / seconds
 
 
+def delay_us(kind, times):
+    """What one ``delay()`` is made of: the message goes nowhere, into a bare table, or into the queue."""
+    from celery_workhorse.transport import outbox
+
+    database = app.connection_for_write().transport.database
+    database.run("CREATE TABLE IF NOT EXISTS bare (body bytea)")
+    row = os.urandom(1300)
+    if kind == "nowhere":
+        outbox.publish = lambda *_: None
+    elif kind == "bare":
+        outbox.publish = lambda *_: database.run("INSERT INTO bare VALUES ($1)", row, prepare=True)
+    return 1e6 / delay_rate(times)
+
+
 def round_trip_ms(times):
     return _median_ms(lambda: app.tasks["stored"].delay(**ARGUMENTS).get(timeout=60), times)
 

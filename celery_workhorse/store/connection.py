@@ -36,6 +36,8 @@ _DEFAULTS = {
 # a server that has become read-only, and a transaction that was ended for standing idle.
 _LOST = ("08", "53100", "53200", "53300", "57P", "25006", "25P03")
 
+_FORMATS = {bytes: PyFormat.BINARY, **dict.fromkeys((str, int, bool, type(None)), PyFormat.TEXT)}
+
 _OK = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK, pq.ExecStatus.EMPTY_QUERY)
 
 
@@ -139,9 +141,7 @@ class Connection:
         command = qualify(sql, self.schema)
         try:
             # No types are declared: the server infers them, so one prepared statement fits all values.
-            values = self._values.dump_sequence(
-                params, [PyFormat.TEXT if _is_text(p) else PyFormat.BINARY for p in params]
-            )
+            values = self._values.dump_sequence(params, [_FORMATS.get(type(p)) or _format(p) for p in params])
         except (psycopg.DataError, UnicodeEncodeError) as error:
             cause = error.reason if isinstance(error, UnicodeEncodeError) else error
             raise StatementError(f"A name or an id cannot be stored as text: {cause}") from None
@@ -248,7 +248,5 @@ class Connection:
         self._owner.close()
 
 
-def _is_text(value: Any) -> bool:
-    if type(value) is list:
-        return not value or type(value[0]) is not bytes
-    return type(value) is not bytes
+def _format(value: Any) -> PyFormat:
+    return PyFormat.BINARY if type(value) is list and value and type(value[0]) is bytes else PyFormat.TEXT

@@ -24,6 +24,18 @@ _PUBLISH = "SELECT workhorse.publish($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $1
 
 _PUBLISH_TRANSIENT = _PUBLISH + ", set_config('synchronous_commit', 'off', true)"
 
+# What workhorse.publish does for the usual task, due now on a named queue, without a function's cost.
+_INSERT = """
+INSERT INTO workhorse.message (queue, priority, task, task_id, contract_version, envelope, body)
+SELECT $1, $2, $3, $4, $5, $6, $7 {}
+RETURNING CASE WHEN pg_try_advisory_xact_lock(hashtextextended('workhorse.ready' || queue, 0))
+    THEN pg_notify(workhorse.channel(queue), 'ready coalesced') END
+"""
+_INSERT_PLAIN = _INSERT.format("")
+_INSERT_SELECTED = _INSERT.format(
+    "WHERE $8 = coalesce((SELECT revision FROM workhorse.contract_policy WHERE task = $3), 0)"
+)
+
 _PUBLISH_MANY = """
 SELECT workhorse.publish(a, b, c, d, e, f, g, h, i, NULL, $10, $11)
 FROM unnest($1::text[], $2::text[], $3::smallint[], $4::timestamptz[], $5::text[], $6::text[],
@@ -61,8 +73,14 @@ def publish(
     durable: bool = True,
 ) -> int:
     """Write one message, and return how many queues got it."""
-    statement = _PUBLISH if durable else _PUBLISH_TRANSIENT
-    copies: int = runner.run(statement, *message, selection, wake, doubtful, prepare=True)[0][0]
+    copies: int
+    if message.exchange or message.due_at or doubtful or not durable or wake != "coalesced":
+        statement = _PUBLISH if durable else _PUBLISH_TRANSIENT
+        copies = runner.run(statement, *message, selection, wake, doubtful, prepare=True)[0][0]
+    elif selection is None:
+        copies = len(runner.run(_INSERT_PLAIN, *message[1:3], *message[4:], prepare=True))
+    else:
+        copies = len(runner.run(_INSERT_SELECTED, *message[1:3], *message[4:], selection, prepare=True)) or -1
     if copies < 0:
         raise StaleSelection(f"The selected contract version of {message.task} has changed.")
     return copies

@@ -36,12 +36,12 @@ def build_app(module, settings):
 class Process:
     """Runs in a process group of its own, so that a signal can reach its children too."""
 
-    def __init__(self, command, environment, log_path):
+    def __init__(self, command, environment, log_path, cwd=ROOT):
         self._log_path = log_path
         with log_path.open("wb") as log:
             self.popen = subprocess.Popen(
                 command,
-                cwd=ROOT,
+                cwd=cwd,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
