@@ -13,6 +13,7 @@ from celery_workhorse.admin.errors import BadRequest
 from celery_workhorse.admin.gate import Problem, Verdict, edits
 from celery_workhorse.contracts.documents import Document, Policy
 from celery_workhorse.contracts.errors import ContractDefinitionError
+from celery_workhorse.contracts.files import read_json
 from celery_workhorse.contracts.label import version_name
 from celery_workhorse.contracts.profile import pointer, vet
 from celery_workhorse.contracts.sensitive import Sensitive
@@ -109,7 +110,7 @@ def _differences(
 def _read(path: Path) -> dict[str, Policy]:
     try:
         # Given bytes, json also takes the byte order marks and the UTF-16 of Windows' tools.
-        data = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        data = read_json(path)
         if isinstance(data, dict) and type(data.get("format")) is int and data["format"] > _FORMAT:
             raise BadRequest(f"{path} has format {data['format']}, which needs a later celery-workhorse.")
         jsonschema.validate(data, _SHAPE)
@@ -127,16 +128,6 @@ def _read(path: Path) -> dict[str, Policy]:
     except (ContractDefinitionError, RecursionError, ValueError) as error:
         cause = str(error).rstrip(".")
     raise BadRequest(f"{path} is not a lock file: {cause}. Restore it, or delete it and add --update.")
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A merge can leave two branches' definitions of one version."""
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"it has the key {key!r} twice in one object")
-        found[key] = value
-    return found
 
 
 def _policy(task: str, versions: Mapping[str, Document]) -> Policy:

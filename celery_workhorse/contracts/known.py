@@ -1,5 +1,6 @@
 """What a process knows of a task's versions, from its code or from the stored documents."""
 
+import abc
 import dataclasses
 import json
 import logging
@@ -51,7 +52,7 @@ class Shape:
     max_result_bytes: int | None
 
 
-class KnownContract:
+class KnownContract(abc.ABC):
     def __init__(
         self,
         task: str,
@@ -91,13 +92,13 @@ class KnownContract:
             known = known.but(result_version=label.result_version)
         return known.hiding(label.sensitive)
 
+    @abc.abstractmethod
     def write(self, call: Call) -> Call:
         """Check a new call, and give it as its message is to hold it."""
-        raise NotImplementedError
 
+    @abc.abstractmethod
     def readings(self, call: Call) -> dict[VersionName, Any]:
         """For each version that a call fits, a value that is equal where the outcome would be the same."""
-        raise NotImplementedError
 
     def infer_version(self, call: Call, schedule: str) -> Label:
         """The version of a schedule that was stored without one."""

@@ -1,13 +1,13 @@
 """What ``payload=`` and ``result=`` take besides a schema itself: the path of a JSON file, or a type."""
 
 import importlib.util
-import json
 import os
 import typing
 from pathlib import Path
 from typing import Any
 
 from celery_workhorse.contracts.errors import ContractDefinitionError, Kind
+from celery_workhorse.contracts.files import read_json
 from celery_workhorse.contracts.sensitive import Keys
 
 # A schema, a path or a type. No narrower annotation admits a union or ``Annotated[...]`` as a value.
@@ -35,23 +35,13 @@ def resolve(source: SchemaSource, kind: Kind) -> tuple[Any, Keys]:
 
 def _read(path: Path) -> Any:
     try:
-        document = json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+        document = read_json(path)
     except OSError as error:
         cause = f"{error.strerror}."
     except (ValueError, RecursionError) as error:
-        cause = f"it is not valid JSON. {error}."
+        cause = f"it is not valid JSON: {error}."
     else:
         if isinstance(document, dict | bool):
             return document
         cause = "it must hold one JSON object."
     raise ContractDefinitionError(f"in the file {path.absolute()}: {cause}")
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The json module keeps the last of two keys, which would drop a rule in silence."""
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found:
-            raise ValueError(f"An object has the key {key!r} twice")
-        found[key] = value
-    return found
