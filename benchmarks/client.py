@@ -100,6 +100,8 @@ def batch_rate(size, times):
 def crowd_rate(producers, seconds):
     """Many processes publish at once."""
     task, (reader, writer) = app.tasks["work"], os.pipe()
+    # Before the fork, so that the children have only their connections to make.
+    task.delay(**ARGUMENTS)
     start = time.monotonic() + 2
     for _ in range(producers):
         if os.fork() == 0:

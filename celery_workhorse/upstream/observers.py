@@ -10,6 +10,8 @@ from celery.app.task import Context
 from celery.worker.consumer import consumer
 from celery.worker.request import Request
 
+from celery_workhorse.upstream.reprs import quick_repr
+
 
 def reserve_request_fields(*names: str) -> None:
     """Any field of a request that ``Context`` lacks counts as a header, and a retry would send it as one."""
@@ -25,11 +27,10 @@ def set_reprs(request: Request, argsrepr: str, kwargsrepr: str) -> None:
 
 def filter_shown_result(redact: Callable[[Any, Any], Any]) -> None:
     """The tracer's one repr of a result feeds both its log line and the ``task-succeeded`` event."""
-    saferepr = trace.saferepr
 
-    def repr_of_result(result: Any, *args: Any, **kwargs: Any) -> Any:
+    def repr_of_result(result: Any, maxlen: int | None = None) -> str:
         task = get_current_task()
-        return saferepr(result if task is None else redact(task, result), *args, **kwargs)
+        return quick_repr(result if task is None else redact(task, result), maxlen)
 
     trace.saferepr = repr_of_result
 

@@ -4,13 +4,12 @@
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from celery.app.amqp import AMQP
-from celery.utils.saferepr import saferepr
 
-from celery_workhorse.contracts.view import SCALARS
+from celery_workhorse.upstream.reprs import quick_repr
 from celery_workhorse.upstream.wrapping import wrap
 
 
@@ -33,20 +32,6 @@ def renew_sender(app: Any) -> None:
 def represent(app: Any, args: Any, kwargs: Any) -> tuple[str, str]:
     """``argsrepr`` and ``kwargsrepr``, as Celery writes them."""
     return (
-        _repr(tuple(args), args, app.amqp.argsrepr_maxsize) if args else "()",
-        _repr(kwargs, (*kwargs, *kwargs.values()), app.amqp.kwargsrepr_maxsize) if kwargs else "{}",
+        quick_repr(tuple(args), app.amqp.argsrepr_maxsize) if args else "()",
+        quick_repr(kwargs, app.amqp.kwargsrepr_maxsize) if kwargs else "{}",
     )
-
-
-def _repr(value: Any, parts: Sequence[Any], limit: int | None) -> str:
-    """``saferepr`` is slow. For a few short and simple values, ``repr`` gives the same text."""
-    if limit and len(parts) < limit and type(value) in (tuple, dict):
-        for part in parts:
-            if type(part) not in SCALARS or (type(part) is str and len(part) >= limit):
-                break
-        else:
-            text = repr(value)
-            # The two escape and cut in different ways.
-            if len(text) < limit and "\\" not in text and '"' not in text:
-                return text
-    return str(saferepr(value, limit))
