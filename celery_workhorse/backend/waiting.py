@@ -25,6 +25,10 @@ Meta = dict[str, Any]
 
 _RETRY_SECONDS = 0.25
 
+# Celery's on_interval reads every unfinished parent, one by one. It gets this share of a wait at most,
+# or the waiter of a large chord would keep the server busier than the chord does.
+_INTERVAL_SHARE = 0.1
+
 # How soon the greenlet behind `then` takes up a result that was added while it waited.
 _TAKE_UP_SECONDS = 0.05
 
@@ -94,9 +98,10 @@ class Waiting(base.Backend):
             watch.add(task_ids)
             while watch:
                 try:
-                    if on_interval and time.monotonic() >= interval_at:
-                        interval_at = time.monotonic() + interval
+                    if on_interval and (called_at := time.monotonic()) >= interval_at:
                         on_interval()
+                        spent = time.monotonic() - called_at
+                        interval_at = called_at + max(interval, spent / _INTERVAL_SHARE)
                     stores = watch.next(min(interval, give_up_at - time.monotonic()))
                     heard_at = time.monotonic()
                 except ConnectionLost:

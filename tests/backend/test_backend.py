@@ -1,9 +1,11 @@
 import pickle
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from celery import states
 from celery.app.task import Context
+from celery.exceptions import TimeoutError
 
 from celery_workhorse.store import housekeeping
 
@@ -67,6 +69,18 @@ def test_many_threads_wait_on_one_listener_and_miss_no_store(site):
         "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND query ^@ 'LISTEN'"
     )
     assert site.query(listening) == [(1,)]
+
+
+def test_a_slow_on_interval_is_called_less_often(site):
+    calls = []
+
+    def slow():
+        calls.append(None)
+        time.sleep(0.2)
+
+    with pytest.raises(TimeoutError):
+        site.app().AsyncResult("t").get(timeout=1, interval=0.01, on_interval=slow)
+    assert len(calls) <= 1
 
 
 def test_it_takes_the_brokers_schema_unless_it_has_its_own(site):
