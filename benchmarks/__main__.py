@@ -5,11 +5,11 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import endurance, peers, scale, servers
+from benchmarks import endurance, peers, profiles, scale, servers
 
 PARTS = {
     "peers": peers.compare,
-    "profile": scale.profile,
+    "profile": profiles.profile,
     "backlog": scale.backlog,
     "size": scale.size,
     "crowd": scale.crowd,

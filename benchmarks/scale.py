@@ -83,20 +83,6 @@ def size(postgres, folder, options):
     )
 
 
-def profile(postgres, folder, options):
-    samples, measure = Samples(), "microseconds of one `delay()`"
-    kinds = {
-        "nowhere": "Celery alone",
-        "bare": "with one `INSERT` into a table with no index",
-        "queue": "in full",
-    }
-    with contextlib.closing(Rig(folder, postgres.create_database("profile"))) as rig:
-        for _ in range(options.rounds):
-            for kind, name in kinds.items():
-                samples.add(measure, name, rig.measure("delay_us", kind, 2000))
-    samples.print_medians()
-
-
 def crowd(postgres, folder, options):
     samples = Samples()
     url, measure = postgres.create_database("crowd"), "`delay()`/s of 32 producers"
