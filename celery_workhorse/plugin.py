@@ -13,7 +13,7 @@ from celery_workhorse.store import housekeeping, outages
 from celery_workhorse.store.database import Database
 from celery_workhorse.transport import consumer
 from celery_workhorse.transport.transport import DRIVER, Transport
-from celery_workhorse.upstream import broker_hooks, flower_broker
+from celery_workhorse.upstream import broker_hooks, flower_broker, shortcuts
 
 __all__ = ["Backend", "Transport"]
 
@@ -55,6 +55,7 @@ def _lose_patience(**_: Any) -> None:
 task.install()
 broker_hooks.install(DRIVER)
 flower_broker.install()
+shortcuts.install(DRIVER)
 signals.worker_init.connect(consumer.adapt)
 signals.worker_ready.connect(_start_housekeeping)
 signals.worker_shutdown.connect(_stop_housekeeping)

@@ -14,6 +14,7 @@ from kombu.utils.encoding import safe_repr
 from celery_workhorse.store.claims import Cause
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.transport import dead_letters
+from celery_workhorse.upstream import pools
 
 
 class DeadLettering(Request):
@@ -59,7 +60,7 @@ class DeadLettering(Request):
         super().send_event(type, **fields)
 
     def _judge(self, handle: Callable[[], Any], error: BaseException, traceback: str | None) -> Any:
-        self._failed = not (self._already_revoked or self._already_cancelled)
+        self._failed = not pools.was_called_off(self)
         verdicts: list[str] = []
         try:
             with self.message.withholding(verdicts):

@@ -1,14 +1,12 @@
-"""The places where Celery lists brokers, prints a URL by its own rules, or wastes a publish's time."""
+"""The places where Celery keeps a list of brokers, or prints a URL by its own rules."""
 
 import functools
 from typing import Any
 
 import celery.app.utils
 from celery.worker.consumer import Connection, Gossip, Mingle
-from kombu import Producer
 
 from celery_workhorse.store.url import is_workhorse_url, mask
-from celery_workhorse.upstream.wrapping import wrap
 
 
 @functools.cache
@@ -18,21 +16,6 @@ def install(driver: str) -> None:
     Gossip.compatible_transports.add(driver)
     _mask_backend_url()
     _mask_broker_stats()
-    wrap(Producer, "maybe_declare", functools.partial(_declare_once, driver))
-
-
-def _declare_once(driver: str, original: Any, producer: Any, entity: Any, *args: Any, **kwargs: Any) -> Any:
-    """For each publish, Kombu copies the queue twice before it sees that it has been declared."""
-    connection = producer.connection
-    if (
-        entity
-        and connection is not None
-        and hash(entity) in connection.declared_entities
-        and connection.transport.driver_type == driver
-        and entity.can_cache_declaration
-    ):
-        return False
-    return original(producer, entity, *args, **kwargs)
 
 
 def _mask_backend_url() -> None:

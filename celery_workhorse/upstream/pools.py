@@ -40,6 +40,11 @@ def keeping_running_jobs(pool: Any) -> Iterator[None]:
                 processes._busy_workers.add(job._write_to.inqW_fd)
 
 
+def was_called_off(request: Any) -> bool:
+    """Whether it was revoked or cancelled, so that the error which ended it is no failure."""
+    return bool(request._already_revoked or request._already_cancelled)
+
+
 def knows_request(message: Any) -> bool:
     return any(request.message is message for request in list(state.requests.values()))
 

@@ -1,4 +1,4 @@
-"""Celery's ``saferepr``, for the reprs that this package writes in its place."""
+"""Celery's ``saferepr``, with a short cut for the usual arguments and results."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ from celery.utils.saferepr import saferepr
 from celery_workhorse.contracts.view import SCALARS
 
 
-def quick_repr(value: Any, limit: int | None) -> str:
+def quick_repr(value: Any, limit: int | None = None) -> str:
     """``saferepr`` is slow. For a few short and simple values, ``repr`` gives the same text."""
     if limit and type(value) in (tuple, dict) and len(value) < limit:
         for part in (*value, *value.values()) if type(value) is dict else value:

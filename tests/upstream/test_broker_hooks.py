@@ -7,7 +7,6 @@ import sys
 from billiard.pool import ApplyResult
 from celery.concurrency.asynpool import AsynPool, ResultHandler
 from celery.worker.request import Request
-from kombu import Queue
 
 
 def test_the_url_alone_is_enough_and_costs_other_apps_nothing():
@@ -30,15 +29,6 @@ def test_no_banner_report_or_inspection_shows_the_password(site):
     for text in map(str, shown):
         assert "password=**" in text
         assert "canary" not in text
-
-
-def test_a_queue_is_declared_once_for_each_connection(site):
-    connection, queue = site.app().connection(), Queue("q")
-    assert connection.Producer().maybe_declare(queue) is True
-    assert hash(queue) in connection.declared_entities
-    assert connection.Producer().maybe_declare(queue) is False
-    connection.collect()
-    assert connection.Producer().maybe_declare(queue) is True
 
 
 def test_the_process_pool_still_tells_which_tasks_a_child_has():
