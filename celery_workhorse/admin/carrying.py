@@ -18,8 +18,6 @@ from celery_workhorse.store.admin.carriers import Carrier, Table
 
 Decoder = Callable[[dict[str, Any], bytes], Any]
 
-MALFORMED = (AttributeError, LookupError, RecursionError, TypeError)
-
 
 class Opened(NamedTuple):
     envelope: dict[str, Any]
@@ -83,7 +81,7 @@ def embedded(message: Opened) -> list[Embedded]:
         found += mapped(message.call)
         if message.call.label.task == "celery.chord_unlock":
             signatures.rewrite(message.call.args[1], note, 1)
-    except (ContractValidationError, *MALFORMED):
+    except (ContractValidationError, *decoding.MALFORMED):
         raise decoding.Unreadable("A signature in it is malformed.") from None
     return found
 

@@ -12,17 +12,14 @@ from celery_workhorse.admin.text import command, counted
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.label import version_name
 from celery_workhorse.store import audit
+from celery_workhorse.store.admin import carriers, statements
 from celery_workhorse.store.admin import dead_letters as stored
-from celery_workhorse.store.admin import statements
 from celery_workhorse.store.admin.dead_letters import Filter
 from celery_workhorse.store.connection import Connection
 
 __all__ = ["REASONS", "Filter"]
 
 REASONS = ("failed", "rejected", "undecodable", "unknown_task", "killed_worker", "unroutable")
-
-# One transaction. Its locks are held for some tens of milliseconds.
-_BATCH = 1000
 
 Progress = Callable[[int], object]
 
@@ -92,15 +89,9 @@ def choose(admin: Admin, chosen: Filter) -> Choice:
 
 
 def batches(admin: Admin, choice: Choice, progress: Progress) -> Iterator[list[int]]:
-    after = 0
-    while True:
-        with statements.transaction(admin.database) as connection:
-            batch = stored.next_batch(connection, choice.filter, after=after, limit=_BATCH)
-        if not batch:
-            return
+    for batch in carriers.batches(stored.find(admin.database, choice.filter)):
         yield batch
         progress(len(batch))
-        after = batch[-1]
 
 
 def discard(admin: Admin, choice: Choice, progress: Progress = int) -> int:

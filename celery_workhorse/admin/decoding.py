@@ -13,6 +13,9 @@ from celery_workhorse.contracts.view import MAX_DEPTH, NotJSON, key_text, simpli
 # Kombu reads YAML with safe_load.
 _DATA_ONLY = {"application/x-msgpack": "binary", "application/x-yaml": "utf-8"}
 
+# What walking a signature raises when it has not the shape of one.
+MALFORMED = (AttributeError, LookupError, RecursionError, TypeError)
+
 
 class Unreadable(Exception):
     """The text says why, and quotes nothing of the content."""

@@ -16,6 +16,7 @@ from celery_workhorse.admin.text import command
 from celery_workhorse.contracts.errors import VersionName, WorkhorseError
 from celery_workhorse.store import audit
 from celery_workhorse.store.admin import carriers, statements
+from celery_workhorse.store.admin.carriers import Carrier
 
 # An old worker claims a newer message for a moment each time that it defers it. These outlast that.
 _PAUSES_SECONDS = (0.1, 0.3, 0.6)
@@ -77,24 +78,24 @@ class _Run:
         self.left = 0
         self.reasons: list[Left] = []
 
-    def over(self, found: Sequence[tuple[int, int]], progress: Progress) -> list[carriers.Carrier]:
-        """Returns those that a worker held. The steps run outside any transaction: they are users' code."""
+    def over(self, found: Sequence[tuple[int, int]], progress: Progress) -> list[Carrier]:
+        """Returns those to try again. The steps run outside any transaction: they are users' code."""
         claimed = []
         for batch in carriers.batches(found):
             rows = carriers.fetch(self._admin.database, "message", batch)
-            rewritten = [new for row in rows if (new := self._rewrite(row))]
-            held = self._replace(rewritten) if rewritten and not self._dry_run else []
-            self.downgraded += len(rewritten) - len(held)
+            changes = [(row, new) for row in rows if (new := self._rewrite(row))]
+            held = self._replace(changes) if changes and not self._dry_run else []
+            self.downgraded += len(changes) - len(held)
             claimed += held
             progress(len(batch))
         return claimed
 
-    def leave(self, row: carriers.Carrier, reason: str) -> None:
+    def leave(self, row: Carrier, reason: str) -> None:
         self.left += 1
         if len(self.reasons) < NAMED:
             self.reasons.append(Left(str(row.task_id), reason))
 
-    def _rewrite(self, row: carriers.Carrier) -> carriers.Carrier | None:
+    def _rewrite(self, row: Carrier) -> Carrier | None:
         try:
             return self._rewriter.rewrite(row)
         except WorkhorseError as error:
@@ -105,11 +106,11 @@ class _Run:
                 self.leave(row, str(error))
         return None
 
-    def _replace(self, rewritten: list[carriers.Carrier]) -> list[carriers.Carrier]:
+    def _replace(self, changes: list[tuple[Carrier, Carrier]]) -> list[Carrier]:
         with statements.transaction(self._admin.database) as connection:
-            replaced = carriers.replace(connection, rewritten)
-            if ids := [row.task_id for row in rewritten if row.row_id in replaced]:
+            replaced = carriers.replace(connection, changes)
+            if ids := [row.task_id for row, _ in changes if row.row_id in replaced]:
                 audit.record(
                     connection, self._admin.actor, "downgrade", self._task, version=self._target, ids=ids
                 )
-        return [row for row in rewritten if row.row_id not in replaced]
+        return [row for row, _ in changes if row.row_id not in replaced]

@@ -18,7 +18,7 @@ from celery_workhorse.store.connection import Connection
 # A report names this many of the letters that it leaves, and counts them all.
 NAMED = 100
 
-ENDED_CHORD = "Its chord has already failed. Redrive it detached (--detached) to run it without the chord."
+_ENDED_CHORD = "Its chord has already failed. Redrive it detached (--detached) to run it without the chord."
 
 
 class Left(NamedTuple):
@@ -64,7 +64,7 @@ def redrive(
             groups = sorted({member.group_id for plan in plans for member in plan.members})
             waiting = stored.chords(backend, groups, lock=not dry_run) if groups else {}
             if not detached:
-                refused += [Left(plan.id, ENDED_CHORD) for plan in plans if _ended(plan, waiting)]
+                refused += [Left(plan.id, _ENDED_CHORD) for plan in plans if _ended(plan, waiting)]
                 plans = [plan for plan in plans if not _ended(plan, waiting)]
             if plans and not dry_run:
                 _carry_out(admin, broker, backend, plans, waiting)
@@ -120,8 +120,10 @@ def _plan(broker: Connection, name: str, letter: stored.Letter) -> _Plan:
     fields = decoding.envelope_of(letter.envelope)
     headers = fields["headers"]
     now = datetime.now(timezone.utc)
+    # In both cases a worker would revoke it, and the letter would be gone.
+    if letter.cancelled:
+        raise _Obstacle("It was cancelled, and workers remember that. Send it as a new task, or discard it.")
     if (expires := _time(headers.get("expires"))) and expires <= now:
-        # A worker would revoke it, and the letter would be gone.
         raise _Obstacle(f"It expired at {moment(expires)}, so no worker would run it.")
     targets = [letter.queue]
     if letter.reason == "unroutable":
@@ -130,10 +132,11 @@ def _plan(broker: Connection, name: str, letter: stored.Letter) -> _Plan:
             raise _Obstacle(
                 f"Still no queue is bound to exchange {fields.get('exchange')!r} for {letter.queue!r}."
             )
-    envelope = None
+    envelope = b""
     if headers.get("retries"):
         # Or its first error would end it again.
-        envelope = json.dumps({**fields, "headers": {**headers, "retries": 0}}, separators=(",", ":"))
+        fields["headers"] = {**headers, "retries": 0}
+        envelope = json.dumps(fields, separators=(",", ":")).encode()
     eta = _time(headers.get("eta"))
     due_at = eta if eta and eta > now else None
     copies = [stored.Copy(letter.letter_id, queue, due_at, envelope) for queue in targets]
@@ -142,7 +145,7 @@ def _plan(broker: Connection, name: str, letter: stored.Letter) -> _Plan:
     plan = _Plan(name, copies, [letter.task_id], [])
     in_chord = False
     # A body that cannot be read here is sent all the same; the worker may be able to.
-    with contextlib.suppress(decoding.Unreadable, AttributeError, LookupError, RecursionError, TypeError):
+    with contextlib.suppress(decoding.Unreadable, *decoding.MALFORMED):
         embedded = decoding.parts_of(decoding.body_of(fields, letter.body))[2]
         in_chord = bool(embedded.get("chord"))
         _add_chain(plan, embedded.get("chain") or [])

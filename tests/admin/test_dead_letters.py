@@ -5,6 +5,8 @@ import pytest
 from celery_workhorse.admin import dead_letters
 from celery_workhorse.admin.handle import Admin
 from celery_workhorse.admin.redrive import redrive
+from celery_workhorse.store.database import Database
+from tests.support import wait_until
 from tests.support.operating import bury
 
 
@@ -74,6 +76,22 @@ def test_two_operators_who_redrive_at_once_send_each_letter_once(site, app):
     assert sum(report.redriven for report in reports) == site.count("message") == 2500
     assert max(steps) <= 1000
     assert site.query("SELECT sum(json_array_length(detail -> 'ids')) FROM workhorse.audit") == [(2500,)]
+
+
+def test_a_bulk_action_reads_each_letter_a_few_times_however_many_there_are(site, app, console):
+    bury(site, app.tasks["echo"].delay())
+    # As in an incident: the statistics are from before it.
+    site.query("ALTER TABLE workhorse.dead_letter SET (autovacuum_enabled = off)")
+    multiply(site, 30_000)
+    assert (
+        console.json("dead", "discard", "--reason", "failed", "--task", "echo", "--yes")["discarded"]
+        == 30_000
+    )
+    # A session reports its counts as it ends.
+    Database.close_all()
+    counts = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'dead_letter'"
+    ((read,),) = wait_until(lambda: site.query(f"{counts} AND n_tup_del = 30000"))
+    assert read <= 4 * 30_000
 
 
 def test_a_letter_that_dies_again_during_a_bulk_redrive_is_not_sent_twice(site, app):

@@ -4,6 +4,7 @@ import pytest
 from celery import chain
 from kombu.utils import json
 
+from celery_workhorse.store.admin import carriers
 from tests.support.operating import Console, bury
 from tests.system.operators.releases import MODULE
 
@@ -43,6 +44,22 @@ def test_a_dry_run_changes_nothing_and_dead_letters_are_only_counted(site, app):
     before = site.query(BODIES)
     report = downgrade(site, "mail.send", "--dry-run")
     assert (report["downgraded"], report["dead"], site.query(BODIES)) == (1, 1, before)
+
+
+def test_downgrades_of_two_tasks_in_one_message_do_not_undo_each_other(site, app, monkeypatch):
+    chain(app.tasks["mail.send"].s("zoë"), app.tasks["mail.log"].s("tag")).delay()
+    fetch = carriers.fetch
+
+    def fetch_then_downgrade_the_other(*arguments):
+        monkeypatch.undo()
+        rows = fetch(*arguments)
+        assert downgrade(site, "mail.log")["downgraded"] == 1
+        return rows
+
+    monkeypatch.setattr(carriers, "fetch", fetch_then_downgrade_the_other)
+    assert downgrade(site)["downgraded"] == 1
+    _, kwargs, embed = json.loads(site.query(BODIES)[0][2])
+    assert (kwargs, embed["chain"][0]["kwargs"]) == ({"to": "zoë"}, {"tag": "tag"})
 
 
 def claimed(site, tasks):

@@ -1,5 +1,6 @@
 """The messages and dead letters that carry a task's versions: counted, read in batches, and replaced."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
@@ -10,6 +11,7 @@ from celery_workhorse.store.publishing import Runner
 
 Table = Literal["message", "dead_letter"]
 
+# One transaction: a thousand small bodies, or what may be held in memory of large ones.
 _BATCH = 1000
 _BATCH_BYTES = 32 * 1024 * 1024
 
@@ -40,14 +42,17 @@ _MAY_EMBED = f"""CASE
     ELSE position('subtask_type'::bytea IN body) > 0 OR strpos(envelope, '"compression":"') > 0
 END"""
 
-_LOCK = "SELECT id FROM workhorse.message WHERE id = ANY ($1) AND consumer IS NULL FOR UPDATE SKIP LOCKED"
+_LOCK = """
+SELECT id, sha256(body) FROM workhorse.message WHERE id = ANY ($1) AND consumer IS NULL FOR UPDATE SKIP LOCKED
+"""
 
+# Envelopes go as bytes: in an array of text, psycopg takes ten times the update's time to escape them.
 _REPLACE = """
 UPDATE workhorse.message m
-SET contract_version = new.version, envelope = new.envelope, body = new.body,
+SET contract_version = new.version, envelope = convert_from(new.envelope, 'UTF8'), body = new.body,
     -- A message that old workers have been deferring was due before that.
     due_at = CASE WHEN first_deferred_at IS NULL THEN due_at END, deferrals = 0, first_deferred_at = NULL
-FROM unnest($1::bigint[], $2::text[], $3::text[], $4::bytea[]) new (id, version, envelope, body)
+FROM unnest($1::bigint[], $2::text[], $3::bytea[], $4::bytea[]) new (id, version, envelope, body)
 WHERE m.id = new.id
 """
 
@@ -128,9 +133,17 @@ def fetch(database: Database, table: Table, row_ids: Sequence[int]) -> list[Carr
     return [Carrier._make(row) for row in rows]
 
 
-def replace(runner: Runner, messages: Sequence[Carrier]) -> set[int]:
-    """In a transaction. Each keeps its place. Returns those that were replaced: not one that a worker has."""
-    free = {row_id for (row_id,) in runner.run(_LOCK, [message.row_id for message in messages])}
-    if rows := [(m.row_id, m.version, m.envelope, m.body) for m in messages if m.row_id in free]:
+def replace(runner: Runner, changes: Sequence[tuple[Carrier, Carrier]]) -> set[int]:
+    """In a transaction. Puts the second of each pair in the place of the first, and returns their ids.
+
+    Leaves a message that a worker has, and one that another task's downgrade has changed since it was read.
+    """
+    free = set(runner.run(_LOCK, [old.row_id for old, _ in changes]))
+    rows = [
+        (old.row_id, new.version, new.envelope.encode(), new.body)
+        for old, new in changes
+        if (old.row_id, hashlib.sha256(old.body).digest()) in free
+    ]
+    if rows:
         runner.run(_REPLACE, *map(list, zip(*rows, strict=True)))
-    return free
+    return {row[0] for row in rows}

@@ -8,9 +8,6 @@ from celery_workhorse.store.admin.statements import Where, read
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.publishing import Runner
 
-# Many small bodies or a few large ones: what one batch may hold in memory.
-_BATCH_BYTES = 32 * 1024 * 1024
-
 _LISTED = """
 SELECT letter_id, task_id, task, contract_version, queue, reason, error_type, enqueued_at, died_at
 FROM workhorse.dead_letters_view
@@ -25,20 +22,21 @@ ORDER BY hour
 
 # In order, so that two operators who lock the same letters cannot deadlock.
 _LETTERS = """
-SELECT id, task_id, queue, reason, envelope, body FROM workhorse.dead_letter WHERE id = ANY ($1) ORDER BY id
+SELECT id, task_id, queue, reason, envelope, body,
+    (SELECT true FROM workhorse.revocation r WHERE r.task_id = d.task_id) IS TRUE
+FROM workhorse.dead_letter d WHERE id = ANY ($1) ORDER BY id
 """
 
+# Envelopes go as bytes, which psycopg need not escape.
 _REDRIVE = """
 WITH moved AS (
     DELETE FROM workhorse.dead_letter WHERE id = ANY ($1)
     RETURNING id, priority, task, task_id, contract_version, envelope, body
-), unrevoked AS (
-    DELETE FROM workhorse.revocation WHERE task_id IN (SELECT task_id FROM moved)
 )
 INSERT INTO workhorse.message (queue, priority, due_at, task, task_id, contract_version, envelope, body)
 SELECT copy.queue, priority, copy.due_at, task, task_id, contract_version,
-    coalesce(copy.envelope, moved.envelope), body
-FROM unnest($1::bigint[], $2::text[], $3::timestamptz[], $4::text[]) copy (id, queue, due_at, envelope)
+    coalesce(convert_from(nullif(copy.envelope, ''), 'UTF8'), moved.envelope), body
+FROM unnest($1::bigint[], $2::text[], $3::timestamptz[], $4::bytea[]) copy (id, queue, due_at, envelope)
 JOIN moved USING (id)
 ORDER BY id
 """
@@ -125,6 +123,7 @@ class Letter(NamedTuple):
     reason: str
     envelope: str
     body: bytes
+    cancelled: bool
 
 
 class Copy(NamedTuple):
@@ -133,8 +132,8 @@ class Copy(NamedTuple):
     letter_id: int
     queue: str
     due_at: datetime | None
-    # None keeps the letter's own.
-    envelope: str | None
+    # Empty keeps the letter's own.
+    envelope: bytes
 
 
 def page(database: Database, chosen: Filter, *, before: int | None, limit: int) -> list[Listed]:
@@ -162,16 +161,15 @@ def content(runner: Runner, letter_id: int) -> Content | None:
     return next(map(Content._make, runner.run(statement, letter_id)), None)
 
 
-def next_batch(runner: Runner, chosen: Filter, *, after: int, limit: int) -> list[int]:
-    """Oldest first."""
-    where = chosen.where().add("id > ?", after)
-    rows = runner.run(
-        "SELECT id FROM (SELECT id, sum(size) OVER (ORDER BY id) - size AS before FROM ("
-        f"SELECT id, octet_length(body) AS size FROM workhorse.dead_letter WHERE {where} "
-        f"ORDER BY id LIMIT {where.param(limit)}) sized) summed WHERE before < {_BATCH_BYTES} ORDER BY id",
-        *where.params,
-    )
-    return [letter_id for (letter_id,) in rows]
+def find(database: Database, chosen: Filter) -> list[tuple[int, int]]:
+    """The id and the size of each, oldest first.
+
+    One scan for all batches. The statistics know nothing yet of an incident's letters, so a query for
+    only the next batch would read and sort them all, each time.
+    """
+    where = chosen.where()
+    statement = f"SELECT id, octet_length(body) FROM workhorse.dead_letter WHERE {where}"
+    return sorted(read(database, statement, *where.params))
 
 
 def letters(runner: Runner, letter_ids: Sequence[int], *, lock: bool) -> list[Letter]:
