@@ -54,11 +54,18 @@ def unpin(admin: Admin, task: str) -> Policy:
 
 
 def forget(admin: Admin, task: str, version: str) -> None:
-    name = stored_version(usage.policy_of(admin, task), version)
-    if holders := usage.embedded(admin, None)[0][task, name]:
+    policy = usage.policy_of(admin, task)
+    name = stored_version(policy, version)
+    counts, complete = usage.embedded(admin, None)
+    if holders := usage.carrying_version(counts, policy, name):
         raise Refused(
             f"Version {name} of {task} is still carried by a chain step, chord body or callback inside "
             f"{counted(holders, 'message')}. Let them run, or cancel and discard them, first."
+        )
+    if not complete:
+        raise Refused(
+            f"Version {name} of {task} may be carried inside a message or dead letter that only the app can "
+            "decode, such as a pickled one. Let those run, or discard them, first."
         )
     contracts.forget(admin.database, task, name, admin.actor)
 

@@ -26,7 +26,10 @@ _BLOCKERS = {
         "A query on the standby served by process {}",
         "End it there, or turn hot_standby_feedback off.",
     ),
-    "prepared": ("The prepared transaction {!r}", "End it with COMMIT PREPARED or ROLLBACK PREPARED."),
+    "prepared": (
+        "The prepared transaction {!r}",
+        "In that database, end it with COMMIT PREPARED or ROLLBACK PREPARED.",
+    ),
     "slot": (
         "The replication slot {!r}",
         "Bring its standby back, or drop it with pg_drop_replication_slot.",

@@ -1,6 +1,9 @@
 """Why an operator's request was not carried out."""
 
 from celery_workhorse.contracts.errors import WorkhorseError
+from celery_workhorse.store.errors import SchemaError, StatementError
+
+_INSUFFICIENT_PRIVILEGE = "42501"
 
 
 class BadRequest(WorkhorseError):
@@ -13,3 +16,19 @@ class NotFound(WorkhorseError):
 
 class Refused(WorkhorseError):
     """The action would do harm. Nothing was changed."""
+
+
+def explained(error: WorkhorseError) -> WorkhorseError:
+    """A failed statement as what it means to an operator, where that is known."""
+    if not isinstance(error, StatementError):
+        return error
+    if not error.sqlstate:
+        # It never reached the server: a name that PostgreSQL cannot hold.
+        return BadRequest(str(error))
+    if error.sqlstate == _INSUFFICIENT_PRIVILEGE:
+        return SchemaError(
+            f"The URL's role lacks a right: {error}. To look, it needs USAGE on the schema and SELECT on its "
+            "tables, not only on the views; to act, also INSERT, UPDATE and DELETE. Only the database's "
+            "owner can run `migrate`."
+        )
+    return StatementError(f"PostgreSQL refused a statement: {error}.", error.sqlstate)

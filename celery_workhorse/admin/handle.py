@@ -4,6 +4,8 @@ import dataclasses
 import functools
 from typing import Any
 
+from celery import Celery
+
 from celery_workhorse.contracts.redaction import Knowledge, stored_knowledge
 from celery_workhorse.store import audit, contracts
 from celery_workhorse.store.admin.statements import ExistingDatabase
@@ -31,6 +33,14 @@ class Admin:
         if is_workhorse_url(app.conf.result_backend) and not app.backend.database.is_same(database):
             results = ExistingDatabase.like(app.backend.database)
         return cls(app, database, results, audit.local_actor())
+
+    @classmethod
+    def at(cls, url: str) -> "Admin":
+        """That database alone, although Celery prefers CELERY_BROKER_URL and CELERY_RESULT_BACKEND."""
+        app = Celery(set_as_current=False)
+        app.conf.broker_write_url = url
+        database = ExistingDatabase.like(Database.at(url))
+        return cls(app, database, database, audit.local_actor())
 
     def acting_as(self, actor: str) -> "Admin":
         return dataclasses.replace(self, actor=actor)

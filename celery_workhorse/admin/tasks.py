@@ -163,7 +163,10 @@ def cancel(admin: Admin, task_ids: Sequence[str]) -> list[Task]:
             revocations.revoke(connection, task_ids)
             dead_letters.record(admin, connection, "cancel", list(dict.fromkeys(task_ids)))
     if missing:
-        state = show(admin, missing[0]).task.state
+        try:
+            state = show(admin, missing[0]).task.state
+        except NotFound as error:
+            raise NotFound(f"{error} Nothing was cancelled.") from None
         cure = (
             f" {command('dead', 'discard', missing[0])} removes its dead letter." if state == "dead" else ""
         )

@@ -82,6 +82,11 @@ def embedded(admin: Admin, limit: int | None) -> tuple[Counts, bool]:
     return counts, complete
 
 
+def carrying_version(counts: Counts, policy: Policy, name: VersionName) -> int:
+    unversioned = counts[policy.task, None] if name == next(iter(policy.documents)) else 0
+    return counts[policy.task, name] + unversioned
+
+
 def _contract(
     policy: Policy, counts: dict[str, Counts], workers: list[queues.Worker], complete: bool
 ) -> Contract:
@@ -89,7 +94,7 @@ def _contract(
     known = {worker.hostname: versions for worker in workers if (versions := worker.tasks.get(task))}
     uses: list[Use] = []
     for name in policy.documents:
-        own = {kind: count[task, name] + (0 if uses else count[task, None]) for kind, count in counts.items()}
+        own = {kind: carrying_version(count, policy, name) for kind, count in counts.items()}
         total = sum(own.values())
         reasons = {
             "it is pinned": name == policy.pinned,

@@ -55,12 +55,7 @@ def sync(ctx: click.Context) -> None:
     output.table(
         ("task", "versions", "deployed", "pinned"),
         (
-            (
-                p.task,
-                [str(name) for name in p.documents],
-                str(p.deployed),
-                None if p.pinned is None else str(p.pinned),
-            )
+            (p.task, [str(name) for name in p.documents], str(p.deployed), output.name(p.pinned))
             for p in api.sync(admin_of(ctx))
         ),
         empty="",

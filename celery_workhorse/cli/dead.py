@@ -47,15 +47,7 @@ def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, *
     output.table(
         ("id", "task", "version", "queue", "reason", "error", "died"),
         (
-            (
-                d.id,
-                d.task,
-                None if d.version is None else str(d.version),
-                d.queue,
-                d.reason,
-                d.error_type,
-                d.died_at,
-            )
+            (d.id, d.task, output.name(d.version), d.queue, d.reason, d.error_type, d.died_at)
             for d in page.dead_letters
         ),
         empty="No dead letter matches.",

@@ -14,16 +14,17 @@ from celery_workhorse.store.url import is_workhorse_url
 @click.option(
     "--after",
     type=click.IntRange(min=0),
-    default=0,
     metavar="N",
     help="With --sql: the schema version that the database has now.",
 )
 @click.pass_context
-def migrate(ctx: click.Context, print_only: bool, after: int) -> None:
+def migrate(ctx: click.Context, print_only: bool, after: int | None) -> None:
     """Install or upgrade the schema."""
+    if after is not None and not print_only:
+        raise click.UsageError("--after goes with --sql. Without both, this applies whatever is missing.")
     databases = [database_of(ctx)]
     if print_only:
-        click.echo(schema.script(databases[0].options.schema, after), nl=False)
+        click.echo(schema.script(databases[0].options.schema, after or 0), nl=False)
         return
     app = app_of(ctx)
     if is_workhorse_url(app.conf.result_backend) and not app.backend.database.is_same(databases[0]):

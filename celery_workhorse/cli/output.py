@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from celery_workhorse.admin import text
-from celery_workhorse.admin.errors import BadRequest, NotFound
+from celery_workhorse.admin.errors import BadRequest, NotFound, explained
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, SchemaError
 
@@ -30,6 +30,7 @@ _EXIT_CODES = {
 
 
 def failure(error: WorkhorseError) -> click.ClickException:
+    error = explained(error)
     # Later lines are indented, so that a name with a line break in it cannot pass for another message.
     lines = (text.printable(line.strip("\t")) for line in str(error).split("\n"))
     problem = click.ClickException("\n  ".join(lines))
@@ -51,6 +52,11 @@ def block(title: str, lines: str) -> None:
 
 def print_json(value: Any) -> None:
     click.echo(text.as_json(value))
+
+
+def name(value: object) -> str | None:
+    """For a number that is no count, such as a version, so that a table does not set it as one."""
+    return None if value is None else str(value)
 
 
 def cell(value: object) -> str:
@@ -86,10 +92,10 @@ def _width(content: str) -> int:
 
 
 def fields(pairs: Iterable[tuple[str, object]]) -> None:
-    shown = [(name, value) for name, value in pairs if value is not None and value != []]
-    width = max(len(name) for name, _ in shown)
-    for name, value in shown:
-        click.echo(f"{name.ljust(width)}  {cell(value)}")
+    shown = [(label, value) for label, value in pairs if value is not None and value != []]
+    width = max(len(label) for label, _ in shown)
+    for label, value in shown:
+        click.echo(f"{label.ljust(width)}  {cell(value)}")
 
 
 def left(total: int, reasons: Sequence[tuple[str, str]], dry_run: bool) -> None:

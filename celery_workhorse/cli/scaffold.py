@@ -4,6 +4,7 @@ import difflib
 
 import click
 
+from celery_workhorse.admin.errors import NotFound
 from celery_workhorse.cli.context import app_of
 from celery_workhorse.contracts import scaffold as scaffolding
 
@@ -21,5 +22,5 @@ def scaffold(ctx: click.Context, task: str) -> None:
             task, names
         )
         cure = f"Did you mean {close[0]}?" if close else "Name the app that has it with `celery -A APP`."
-        raise click.ClickException(f"The app has no task {task}. {cure}")
+        raise NotFound(f"The app has no task {task}. {cure}")
     click.echo(scaffolding.scaffold(task, app.tasks[task].run))

@@ -34,7 +34,7 @@ def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, *
         output.table(
             ("id", "task", "version", "queue", "state", "enqueued", "due"),
             (
-                (t.id, t.task, _text(t.version), t.queue, _state(t), t.enqueued_at, t.due_at)
+                (t.id, t.task, output.name(t.version), t.queue, _state(t), t.enqueued_at, t.due_at)
                 for t in page.tasks
             ),
             empty="No task matches.",
@@ -65,10 +65,6 @@ def _state(task: api.Task) -> str:
     return f"{task.state}, cancelled" if task.cancelled else task.state
 
 
-def _text(value: object) -> str | None:
-    return None if value is None else str(value)
-
-
 def print_story(story: api.Story, as_json: bool) -> None:
     if as_json:
         output.print_json(story)
@@ -78,7 +74,7 @@ def print_story(story: api.Story, as_json: bool) -> None:
         [
             ("id", task.id),
             ("task", task.task),
-            ("version", _text(task.version)),
+            ("version", output.name(task.version)),
             ("state", _state(task)),
             ("reason", death.reason if death else None),
             ("queue", task.queue),
@@ -96,7 +92,7 @@ def print_story(story: api.Story, as_json: bool) -> None:
             output.block("Positional arguments", text.as_json(call.args, ascii_only=False))
         if call.followers:
             output.say()
-            rows = ((then.kind, then.task, _text(then.version), then.id) for then in call.followers)
+            rows = ((then.kind, then.task, output.name(then.version), then.id) for then in call.followers)
             output.table(("then", "task", "version", "id"), rows, empty="")
     if failure := death if death and death.error else result:
         for title, lines in (("Error", failure.error), ("Traceback", failure.traceback)):

@@ -4,18 +4,17 @@ from collections.abc import Iterable
 from typing import Any
 
 import flask
-from celery import Celery
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
-from celery_workhorse.admin.errors import BadRequest, NotFound, Refused
+from celery_workhorse.admin.errors import BadRequest, NotFound, explained
 from celery_workhorse.admin.handle import Admin
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.dashboard import actions, formatting, notices, pages
 from celery_workhorse.dashboard.guard import Guard
 from celery_workhorse.store.errors import ConnectionLost, SchemaError, StatementError
 
-_STATUS = {BadRequest: 400, NotFound: 404, Refused: 409, ConnectionLost: 503, SchemaError: 503}
+_STATUS = {BadRequest: 400, NotFound: 404, StatementError: 500, ConnectionLost: 503, SchemaError: 503}
 
 
 def create_app(
@@ -26,7 +25,7 @@ def create_app(
     ``password`` has no default: None says that nobody else can reach it, or that something in front of
     it signs users in. ``allowed_hosts`` are the names that browsers reach it by, besides loopback's.
     """
-    admin = Admin.of(Celery(broker=source, set_as_current=False) if isinstance(source, str) else source)
+    admin = Admin.at(source) if isinstance(source, str) else Admin.of(source)
     application = flask.Flask(__package__)
     # The largest form holds a token and one word.
     application.config["MAX_CONTENT_LENGTH"] = 16 * 1024
@@ -55,10 +54,8 @@ def create_app(
 
 
 def _our_error(error: WorkhorseError) -> tuple[str, int]:
+    error = explained(error)
     status = _STATUS.get(type(error), 409)
-    if isinstance(error, StatementError):
-        # Without a state it never reached the server: a name that PostgreSQL cannot hold.
-        status = 500 if error.sqlstate else 400
     return flask.render_template("error.html", status=status, message=str(error)), status
 
 

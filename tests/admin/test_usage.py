@@ -1,3 +1,5 @@
+import json
+
 from celery import chain
 
 from tests.support.operating import bury, pretend_worker
@@ -49,6 +51,17 @@ def test_a_version_that_only_a_chain_step_carries_is_not_forgotten(site, old, co
     site.query("TRUNCATE workhorse.message")
     console("contracts", "forget", "mail.log", 1)
     assert [use["version"] for use in uses(console, "mail.log")] == [2]
+
+
+def test_a_version_that_a_step_may_carry_unlabelled_or_pickled_is_not_forgotten(site, app, old, console):
+    step = {"task": "mail.log", "args": ["tag"], "kwargs": {}, "subtask_type": None, "options": {}}
+    app.tasks["echo"].delay()
+    site.query("UPDATE workhorse.message SET body = %s", json.dumps([[], {}, {"callbacks": [step]}]).encode())
+    assert "chain step" in console("contracts", "forget", "mail.log", 1, code=1)
+    site.query("TRUNCATE workhorse.message")
+    old.tasks["echo"].apply_async(link=old.tasks["mail.log"].s("tag"), serializer="pickle")
+    assert "pickled" in console("contracts", "forget", "mail.log", 1, code=1)
+    assert [use["version"] for use in uses(console, "mail.log")] == [1, 2]
 
 
 def test_an_unknown_task_or_version_is_named(console):

@@ -1,4 +1,5 @@
 from celery_workhorse.store import schema
+from tests.support.operating import Console
 
 
 def test_the_printed_sql_installs_what_migrate_would(site, sql):
@@ -15,3 +16,8 @@ def test_with_no_url_of_ours_it_says_what_to_give(site):
     assert done.returncode != 0
     assert "`-A APP` or `-b URL`" in done.stderr
     assert "Traceback" not in done.stderr
+
+
+def test_forgetting_sql_beside_after_applies_nothing(site):
+    assert "goes with --sql" in Console(site.app())("migrate", "--after", 0, code=2)
+    assert site.query("SELECT to_regnamespace('workhorse')") == [(None,)]

@@ -6,7 +6,7 @@ import sys
 
 from celery import Celery
 
-from tests.support.operating import Console, bury, pretend_worker, url_only
+from tests.support.operating import Console, bury, new_role, pretend_worker, url_only
 from tests.system.operators.releases import MODULE
 
 HOSTILE = "a'; DROP TABLE workhorse.queue; -- $1 ? %s {} $(id) \x1b[2J\x9b\u202e\r\nforged"
@@ -54,10 +54,27 @@ def test_exit_codes_tell_the_kinds_of_failure_apart(site, tmp_path):
     console = url_only(site)
     assert "no queue 'typo'" in console("queues", "pause", "typo", code=4)
     assert "no message" in console("tasks", "show", "typo", code=4)
-    assert "cannot be stored as text" in console("tasks", "show", "\udcff", code=1)
+    assert "cannot be stored as text" in console("tasks", "show", "\udcff", code=2)
+    assert "Nothing was cancelled" in console("tasks", "cancel", "typo", code=4)
     assert "-b URL" in Console(site.app(broker_url="memory://"))("status", code=2)
     down = site.app(broker_url=f"workhorse://ann:hunter2@/db?host={tmp_path}")
     assert "hunter2" not in Console(down)("status", code=3)
+
+
+def test_a_role_that_lacks_a_right_is_told_which_it_needs(site):
+    site.app(MODULE).tasks["echo"].delay()
+
+    def console(grant):
+        return Console(site.app(broker_url=new_role(site, grant), result_backend=None))
+
+    views_only, reader = (
+        console("SELECT ON workhorse.queues_view"),
+        console("SELECT ON ALL TABLES IN SCHEMA workhorse"),
+    )
+    for command in ("status", "doctor", "migrate"):
+        assert "SELECT on its tables, not only on the views" in views_only(command, code=3)
+    assert reader.json("status")["queues"][0]["ready"] == 1
+    assert "to act, also INSERT, UPDATE and DELETE" in reader("queues", "pause", "celery", code=3)
 
 
 def test_a_bulk_redrive_shows_a_progress_bar_on_a_terminal(site):

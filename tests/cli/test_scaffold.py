@@ -78,7 +78,7 @@ def test_the_manual_shows_what_is_printed():
 
 def test_an_unknown_task_gets_a_suggestion(site):
     done = site.celery(MODULE, "workhorse", "contracts", "scaffold", "send")
-    assert done.returncode == 1
+    assert done.returncode == 4
     assert "no task send. Did you mean mail.send?" in done.stderr
 
 

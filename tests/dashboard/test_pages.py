@@ -90,6 +90,13 @@ def test_a_request_that_cannot_work_says_why(site, client, tmp_path):
     assert [down.get(address).status_code for address in ("/", "/metrics")] == [503, 503]
 
 
+def test_the_url_that_it_is_given_wins_over_celerys_variables(site, app, tmp_path, monkeypatch):
+    task_id = app.tasks["echo"].delay().id
+    for variable in ("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND"):
+        monkeypatch.setenv(variable, f"workhorse:///other?host={tmp_path}")
+    assert create_app(site.url, password=None).test_client().get(f"/tasks/{task_id}").status_code == 200
+
+
 def test_the_failures_chart_counts_each_letter_in_its_hour(site, app, client):
     bury(site, *(app.tasks["echo"].delay() for _ in range(4)))
     site.query(

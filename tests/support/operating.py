@@ -1,6 +1,7 @@
 """Acting as an operator, without the cost of a process for each command."""
 
 import json
+import uuid
 from types import SimpleNamespace
 
 from click.testing import CliRunner
@@ -36,6 +37,15 @@ class Console:
 def url_only(site):
     """As ``celery -b URL workhorse``: no task code, and no result backend."""
     return Console(site.app(result_backend=None))
+
+
+def new_role(site, grant):
+    """The site's URL for a role that may use the schema, and has this one grant."""
+    name = f"role_{uuid.uuid4().hex}"
+    site.query(
+        f"CREATE ROLE {name} LOGIN; GRANT USAGE ON SCHEMA workhorse TO {name}; GRANT {grant} TO {name}"
+    )
+    return site.url.replace("//postgres@", f"//{name}@")
 
 
 def bury(site, *results, reason="failed", error="ValueError('no')"):

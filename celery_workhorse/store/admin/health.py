@@ -13,7 +13,8 @@ from celery_workhorse.store.database import Database
 # database, or all of them if it is a standby's; a transaction that has written holds back all.
 _BLOCKERS = """
 SELECT * FROM (
-    SELECT CASE WHEN backend_type = 'walsender' THEN 'standby' ELSE 'session' END, pid::text,
+    SELECT CASE WHEN pid IN (SELECT pid FROM pg_stat_replication) THEN 'standby' ELSE 'session' END,
+        pid::text,
         concat_ws(', ', 'role ' || usename, 'database ' || datname,
             'application ' || nullif(application_name, '')),
         greatest(age(backend_xid), age(backend_xmin)), date_part('epoch', now() - xact_start)
@@ -26,7 +27,10 @@ SELECT * FROM (
     SELECT 'prepared', gid, 'database ' || database, age(transaction), date_part('epoch', now() - prepared)
     FROM pg_prepared_xacts
     UNION ALL
-    SELECT 'slot', slot_name, slot_type, age(xmin), NULL FROM pg_replication_slots WHERE xmin IS NOT NULL
+    -- A standby that uses a slot reports its snapshots there, and not in its process.
+    SELECT CASE WHEN active THEN 'standby' ELSE 'slot' END, coalesce(active_pid::text, slot_name),
+        CASE WHEN active THEN 'slot ' || slot_name ELSE slot_type END, age(xmin), NULL
+    FROM pg_replication_slots WHERE xmin IS NOT NULL
 ) holder (kind, name, description, transactions, seconds)
 WHERE transactions >= $1 OR seconds >= $2
 ORDER BY transactions DESC LIMIT 10

@@ -1,8 +1,6 @@
 """The views, and the function for producers in other languages."""
 
-import contextlib
 import json
-import uuid
 
 import psycopg
 import pytest
@@ -11,7 +9,7 @@ from psycopg import errors
 from celery_workhorse import RedactedTaskError, sync_contracts
 from celery_workhorse.contracts.errors import ContractValidationError
 from tests.support import libpq_url
-from tests.support.operating import Console, url_only, wait_for_dead_letters
+from tests.support.operating import Console, new_role, url_only, wait_for_dead_letters
 from tests.system.operators.releases import MODULE, received
 
 
@@ -21,14 +19,8 @@ def enqueue(connection, task, payload, version=None, **more):
     return connection.execute(statement, [task, json.dumps(payload), version, *more.values()]).fetchone()[0]
 
 
-@contextlib.contextmanager
-def as_role(sql, site, grant):
-    name = f"role_{uuid.uuid4().hex}"
-    sql.execute(
-        f"CREATE ROLE {name} LOGIN; GRANT USAGE ON SCHEMA workhorse TO {name}; GRANT {grant} TO {name}"
-    )
-    with psycopg.connect(libpq_url(site.url), user=name, autocommit=True) as connection:
-        yield connection
+def as_role(site, grant):
+    return psycopg.connect(libpq_url(new_role(site, grant)), autocommit=True)
 
 
 @pytest.fixture
@@ -40,7 +32,7 @@ def app(site):
 
 def test_a_worker_migrates_and_runs_it_and_dead_letters_a_bad_one(site, sql, app):
     worker = site.worker(MODULE, "--pool=solo", "--loglevel=DEBUG")
-    with as_role(sql, site, "EXECUTE ON FUNCTION workhorse.enqueue") as producer:
+    with as_role(site, "EXECUTE ON FUNCTION workhorse.enqueue") as producer:
         good = enqueue(producer, "mail.send", {"to": "Zoë'; --", "token": "hunter2"}, "1")
         bad = enqueue(producer, "mail.send", {"recipient": 5, "token": "hunter2"}, "2")
         failing = enqueue(producer, "mail.send", {"recipient": "x", "token": "hunter2", "note": "fail"}, "2")
@@ -119,7 +111,7 @@ def test_a_role_with_only_the_views_reads_them_and_can_do_nothing_else(site, sql
         f"workhorse.{name}"
         for (name,) in sql.execute("SELECT viewname FROM pg_views WHERE schemaname = 'workhorse'")
     ]
-    with as_role(sql, site, f"SELECT ON {', '.join(views)}") as reader:
+    with as_role(site, f"SELECT ON {', '.join(views)}") as reader:
         rows = {view: reader.execute(f"SELECT * FROM {view}").fetchall() for view in views}
         for statement in ("SELECT body FROM workhorse.message", "SELECT workhorse.enqueue('echo', '{}')"):
             with pytest.raises(errors.InsufficientPrivilege):
