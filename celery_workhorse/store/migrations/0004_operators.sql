@@ -102,6 +102,12 @@ BEGIN
         WHEN coalesce(task, '') = '' THEN 'The task needs a name.'
         WHEN jsonb_typeof(payload) IS DISTINCT FROM 'object'
             THEN format('The payload of %s must be a JSON object: the arguments by name.', task)
+        -- The limit of Python producers. A few hundred levels end the worker that hands the task to its pool.
+        WHEN payload @? 'strict $.**{128} ? (@.type() == "array" || @.type() == "object")'
+            THEN format('The payload of %s is nested more than 128 levels deep.', task)
+        -- They are indexed, the task's name only once it is a dead letter, which is too late to refuse it.
+        WHEN greatest(octet_length(task), octet_length(queue), octet_length(task_id)) > 1000
+            THEN 'The names of the task and the queue, and the task id, may have 1000 bytes each.'
         WHEN coalesce(queue, '') = '' THEN 'The queue needs a name.'
         WHEN (priority BETWEEN 0 AND 255) IS NOT TRUE THEN 'The priority must be from 0 to 255.'
         WHEN due_at >= '9999-01-01Z' THEN 'due_at must be before the year 9999.'

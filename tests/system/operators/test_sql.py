@@ -86,9 +86,21 @@ def test_bad_arguments_are_named(sql, app):
         ({}, {"priority": 256}, "from 0 to 255"),
         ({}, {"due_at": "infinity"}, "before the year 9999"),
         ({}, {"task_id": ""}, "must not be empty"),
+        ({}, {"task_id": "é" * 501}, "1000 bytes each"),
     ]:
         with pytest.raises(errors.InvalidParameterValue, match=cause):
             enqueue(sql, "echo", payload, **more)
+
+
+def test_nesting_is_limited_as_it_is_for_python_producers(site, sql, app):
+    deepest = json.loads("[" * 127 + "0" + "]" * 127)
+    app.tasks["mail.send"].delay("ann", note=deepest)
+    enqueue(sql, "mail.send", {"recipient": "ann", "note": deepest}, "2")
+    with pytest.raises(ContractValidationError):
+        app.tasks["mail.send"].delay("ann", note=[deepest])
+    with pytest.raises(errors.InvalidParameterValue, match="more than 128 levels"):
+        enqueue(sql, "mail.send", {"recipient": "ann", "note": [deepest]}, "2")
+    assert site.count("message") == 2
 
 
 def test_it_joins_the_callers_transaction_and_keeps_queue_time_and_priority(site, sql, app):
