@@ -55,6 +55,7 @@ class Function:
         self._rest = next((p.name for p in every if p.kind is p.VAR_POSITIONAL), None)
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
         self.names = frozenset(p.name for p in every if p.kind is not p.VAR_KEYWORD)
+        self.passes_through = self.names == {self._rest} and self._takes_any
         self.required = self.names.intersection(p.name for p in every if p.default is p.empty) - {self._rest}
         self.parameters: Parameters = (
             *(p.name for p in self._positional),

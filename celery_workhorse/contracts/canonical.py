@@ -17,6 +17,9 @@ _DEFINITIONS = "#/$defs/"
 # Whatever else a type adds is meant for other readers, such as OpenAPI tools.
 _PLAIN = (profile.ASSERTIONS - {"$anchor", "$ref"}) | {"description", *SECRET}
 
+# How many types of a cycle a key leads through. Among n that refer to each other there are n! ways.
+_RECURSIVE_TYPES = 3
+
 
 def form(generated: dict[str, Any]) -> dict[str, Any]:
     """Definitions are written out in place, except recursive ones, which get numbers for names."""
@@ -113,19 +116,19 @@ def secret_keys(document: dict[str, Any]) -> Keys:
     """Where a canonical schema has a secret. An empty key stands for the value as a whole."""
     definitions = document.get("$defs", {})
 
-    def holds_secret(schema: Any) -> bool:
-        reached = [definitions[name] for name in _reached(schema, definitions)]
-        return any(map(_is_secret, _nodes([schema, *reached])))
+    own = {name for name, schema in definitions.items() if any(map(_is_secret, _nodes(schema)))}
+    holding = own | {name for name, schema in definitions.items() if own & _reached(schema, definitions)}
 
     def visit(schema: Any, path: profile.Path, entered: frozenset[str]) -> Iterator[profile.Path]:
         if not isinstance(schema, dict):
             return
         name = schema.get("$ref", "").removeprefix(_DEFINITIONS)
         # No finite list of keys follows a type into itself, so that branch is hidden whole.
-        if _is_secret(schema) or "propertyNames" in schema or (name in entered and holds_secret(schema)):
+        endless = name in holding and (name in entered or len(entered) >= _RECURSIVE_TYPES)
+        if _is_secret(schema) or "propertyNames" in schema or endless:
             yield path
             return
-        if name in definitions and name not in entered:
+        if name in holding:
             yield from visit(definitions[name], path, entered | {name})
         for keyword in ("allOf", "anyOf", "oneOf"):
             for member in schema.get(keyword, ()):

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+from celery_workhorse.contracts import misspelling
 from celery_workhorse.contracts.binding import Function, Parameters, Payload, Unbindable, bind
 from celery_workhorse.contracts.definition import Contract, Version, unchanged
 from celery_workhorse.contracts.documents import Policy, document_of
 from celery_workhorse.contracts.errors import (
     ContractDefinitionError,
     ContractValidationError,
+    Kind,
     MigrationError,
     VersionName,
     WorkhorseError,
@@ -53,6 +55,9 @@ class DeclaredContract(KnownContract):
             frozenset().union(*(version.sensitive_result_keys for version in contract.versions)),
         )
         shapes = [self._shape(version) for version in contract.versions]
+        if self._marked.payload and function.passes_through and shapes[-1].parameters == function.parameters:
+            # Behind a decorator that hides the real names, any positional argument could be a marked one.
+            self._marked |= Sensitive(frozenset(_plain(function.parameters)))
         sensitive = self._marked | (policy.sensitive if policy else NOTHING)
         super().__init__(task, shapes, sensitive, default=self.last, enforce=contract.enforce, limits=limits)
         self._keys = {
@@ -109,6 +114,30 @@ class DeclaredContract(KnownContract):
         for name in sorted(self.function.required):
             if self.typing and shape.payload.forbids_key(name):
                 raise ContractDefinitionError(f"{start} it forbids {name!r}, which the function needs.")
+
+    def check_sensitive_keys(self) -> None:
+        payload = {
+            name: misspelling.top_names(shape.payload).union(
+                _plain(shape.parameters), self.function.names if name == self.last else ()
+            )
+            for name, shape in self.shapes.items()
+        }
+        self._check_spelling("payload", payload)
+        self._check_spelling(
+            "result", {name: misspelling.top_names(shape.result) for name, shape in self.shapes.items()}
+        )
+
+    def _check_spelling(self, kind: Kind, names: dict[VersionName, set[str]]) -> None:
+        known = set().union(*names.values())
+        for name, version in self.versions.items():
+            for key in sorted(getattr(version.listed, kind)):
+                if advice := misspelling.advice(
+                    key, getattr(version, kind), names[name], known, getattr(self._marked, kind)
+                ):
+                    raise ContractDefinitionError(
+                        f"Version {name} of {self.task} has {key!r} in sensitive_{kind}_keys, "
+                        f"which hides nothing. {advice}"
+                    )
 
     def as_policy(self) -> Policy:
         """What this code would store."""

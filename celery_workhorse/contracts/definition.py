@@ -1,5 +1,6 @@
 """``Contract`` and ``Version``: what a user declares, checked as far as can be without the task."""
 
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
@@ -10,7 +11,7 @@ from celery_workhorse.contracts.errors import MAX_BYTES, ContractDefinitionError
 from celery_workhorse.contracts.label import NAME_RULE, version_name
 from celery_workhorse.contracts.profile import same_meaning
 from celery_workhorse.contracts.schema import Schema
-from celery_workhorse.contracts.sensitive import Keys, key_problem
+from celery_workhorse.contracts.sensitive import Keys, Sensitive, key_problem
 from celery_workhorse.contracts.sources import SchemaSource
 
 T = TypeVar("T")
@@ -23,6 +24,17 @@ def unchanged(value: T) -> T:
 
 def is_size_limit(value: object) -> bool:
     return type(value) is int and 0 < value <= MAX_BYTES
+
+
+def _takes_one_argument(step: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(step, follow_wrapped=False).bind(None)
+    except TypeError:
+        return False
+    except ValueError:
+        # A builtin, such as dict, may have no signature.
+        pass
+    return True
 
 
 class Version:
@@ -56,18 +68,21 @@ class Version:
         for option, step in steps.items():
             if step is not None and not callable(step):
                 raise self._error(f"{option} must be a function, not {type(step).__name__}.")
+            if step is not None and not _takes_one_argument(step):
+                value = "result" if option == "downgrade_result" else "payload, as a dict"
+                raise self._error(f"{option} must take one argument: the {value}.")
         self.migrate = migrate
         self.downgrade = downgrade
         self.downgrade_result = downgrade_result
         if parameters is not None and not are_parameters(parameters):
             raise self._error("parameters must be a list of different names; only the last may start with *.")
         self.parameters = None if parameters is None else tuple(parameters)
-        self.sensitive_payload_keys = (
-            self._keys("sensitive_payload_keys", sensitive_payload_keys) | payload_secrets
+        self.listed = Sensitive(
+            self._keys("sensitive_payload_keys", sensitive_payload_keys),
+            self._keys("sensitive_result_keys", sensitive_result_keys),
         )
-        self.sensitive_result_keys = (
-            self._keys("sensitive_result_keys", sensitive_result_keys) | result_secrets
-        )
+        self.sensitive_payload_keys = self.listed.payload | payload_secrets
+        self.sensitive_result_keys = self.listed.result | result_secrets
         self.max_payload_bytes = self._limit("max_payload_bytes", max_payload_bytes)
         self.max_result_bytes = self._limit("max_result_bytes", max_result_bytes)
 

@@ -26,8 +26,8 @@ _INTEGER = re.compile("[0-9]{1,18}")
 _NAME = re.compile(r"(?![0-9]+\Z)\w[\w.+-]{0,63}", re.ASCII)
 
 NAME_RULE = (
-    "a version is a whole number from 0 up, or a name of at most 64 letters, digits, dots, hyphens and "
-    "underscores that is not all digits"
+    "a version is a whole number from 0 up, or a name of at most 64 letters, digits and . + - _ that "
+    "starts with none of . + - and is not all digits"
 )
 
 

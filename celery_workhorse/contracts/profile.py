@@ -73,7 +73,7 @@ def _refusal(path: Iterable[object], reason: str) -> ContractDefinitionError:
     return ContractDefinitionError(f"at {pointer(path) or 'its root'}: {reason}")
 
 
-def _children(schema: Any) -> Iterator[tuple[Path, Any]]:
+def children(schema: Any) -> Iterator[tuple[Path, Any]]:
     if not isinstance(schema, dict):
         return
     for keyword, value in schema.items():
@@ -87,8 +87,27 @@ def _children(schema: Any) -> Iterator[tuple[Path, Any]]:
 
 def subschemas(schema: Any, path: Path) -> Iterator[tuple[Path, Any]]:
     yield path, schema
-    for step, child in _children(schema):
+    for step, child in children(schema):
         yield from subschemas(child, path + step)
+
+
+def _anchors(schemas: dict[Path, Any]) -> dict[str, Path]:
+    objects = ((path, schema) for path, schema in schemas.items() if isinstance(schema, dict))
+    return {schema["$anchor"]: path for path, schema in objects if "$anchor" in schema}
+
+
+def _target(reference: str, anchors: dict[str, Path]) -> Path | None:
+    fragment = unquote(reference[1:])
+    return split_pointer(fragment) if fragment[:1] in ("", "/") else anchors.get(fragment)
+
+
+def targets(document: Any) -> dict[str, Any]:
+    """The subschema that each ``$ref`` of a vetted document leads to."""
+    schemas = dict(subschemas(document, ()))
+    anchors = _anchors(schemas)
+    references = {schema.get("$ref") for schema in schemas.values() if isinstance(schema, dict)} - {None}
+    paths = {str(reference): _target(str(reference), anchors) for reference in references}
+    return {reference: schemas[path] for reference, path in paths.items() if path is not None}
 
 
 def _vet_keywords(schema: dict[str, Any], path: Path) -> None:
@@ -102,7 +121,7 @@ def _vet_keywords(schema: dict[str, Any], path: Path) -> None:
             )
             raise _refusal(place, "unknown keyword." + (f" Did you mean {close[0]!r}?" if close else ""))
         if keyword == "$schema" and value not in (_DIALECT, _DIALECT + "#"):
-            raise _refusal(place, f"the only dialect is {_DIALECT}.")
+            raise _refusal(place, f"the only dialect is {_DIALECT}. Write that, or leave $schema out.")
         if keyword == "$id" and path:
             raise _refusal(place, "only the root may have an $id. Use $anchor.")
 
@@ -115,19 +134,21 @@ def _vet_against_metaschema(document: Any) -> None:
         # Without formats: Python's re is not the judge of patterns.
         jsonschema.Draft202012Validator.check_schema(document, format_checker=jsonschema.FormatChecker(()))
     except jsonschema.SchemaError as error:
-        raise _refusal(error.absolute_path, f"{error.message}.") from None
+        # Where the metaschema has alternatives, as for "type", only their own errors say what is allowed.
+        cause = error.context[0] if error.context else error
+        raise _refusal(error.absolute_path, f"{cause.message}.") from None
     except RecursionError:
         raise _refusal((), "it is nested too deeply. Move parts of it to $defs.") from None
 
 
 def _vet_references(schemas: dict[Path, Any], objects: dict[Path, dict[str, Any]]) -> None:
-    anchors: dict[str, Path] = {}
+    anchors = _anchors(schemas)
     for path, schema in objects.items():
-        if "$anchor" in schema and anchors.setdefault(schema["$anchor"], path) != path:
+        if "$anchor" in schema and anchors[schema["$anchor"]] != path:
             raise _refusal((*path, "$anchor"), "another subschema has the same anchor.")
     applies: dict[Path, list[Path]] = {}
     for path, schema in objects.items():
-        applies[path] = [path + step for step, _ in _children(schema) if step[0] in IN_PLACE]
+        applies[path] = [path + step for step, _ in children(schema) if step[0] in IN_PLACE]
         if "$ref" not in schema:
             continue
         reference = schema["$ref"]
@@ -135,8 +156,7 @@ def _vet_references(schemas: dict[Path, Any], objects: dict[Path, dict[str, Any]
             raise _refusal(
                 (*path, "$ref"), "a reference must stay inside the document, so start it with '#'."
             )
-        fragment = unquote(reference[1:])
-        target = split_pointer(fragment) if fragment[:1] in ("", "/") else anchors.get(fragment)
+        target = _target(reference, anchors)
         if target is None or target not in schemas:
             raise _refusal((*path, "$ref"), f"{reference!r} leads to no subschema.")
         applies[path].append(target)

@@ -15,7 +15,7 @@ from celery_workhorse.contracts.sensitive import as_pointer, in_each_item
 Knowledge = Callable[[Label], Label]
 
 # The tasks whose arguments hold another task's.
-CARRIERS = signatures.MAPS | {"celery.chord_unlock"}
+CARRIERS = signatures.MAPS | signatures.CONTAINER_TASKS | {"celery.chord_unlock"}
 
 _VALUE_HEADERS = ("argsrepr", "kwargsrepr", ORIGINAL)
 
@@ -151,6 +151,11 @@ def _call(label: Label, args: Any, kwargs: Any, know: Knowledge) -> Shown:
             calls = signatures.mapped_calls(label.task, kwargs)
             items = [list(target.sensitive.redact_call(target.parameters, call, {})) for call in calls]
             return Shown((), {**kwargs, "task": redact_signature(kwargs["task"], know), "it": items})
+    elif label.task in signatures.CONTAINER_TASKS:
+        # A failed chain stores a result for each later step, and a step may be a whole group or chord.
+        kind = label.task.removeprefix("celery.")
+        canvas = {"task": label.task, "subtask_type": kind, "args": args, "kwargs": kwargs}
+        return Shown((), redact_signature(canvas, know)["kwargs"])
     elif label.task == "celery.chord_unlock":
         args = (args[0], redact_signature(args[1], know, 1), *args[2:])
     return Shown(*label.sensitive.redact_call(label.parameters, args, kwargs))
@@ -163,7 +168,7 @@ def _without_shared_arguments(value: Any) -> Any:
     if not signatures.is_signature(value):
         return value
     shown = dict(value)
-    if value.get("subtask_type") in ("chain", "group", "chord"):
+    if value.get("subtask_type") in signatures.CONTAINERS:
         parts = {
             field: value["kwargs"][field] for field in ("tasks", "header", "body") if field in value["kwargs"]
         }
@@ -171,9 +176,7 @@ def _without_shared_arguments(value: Any) -> Any:
             args=(), kwargs={field: _without_shared_arguments(part) for field, part in parts.items()}
         )
     shown["options"] = {
-        option: _without_shared_arguments(item)
-        if option in ("link", "link_error", "chord", "chain")
-        else item
+        option: _without_shared_arguments(item) if option in signatures.LINKS else item
         for option, item in (value.get("options") or {}).items()
         if option not in _VALUE_HEADERS
     }

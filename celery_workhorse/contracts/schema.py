@@ -1,8 +1,7 @@
 """A vetted schema, and its verdicts."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
-from urllib.parse import unquote
 
 import jsonschema_rs
 
@@ -22,6 +21,7 @@ class Schema:
     def __init__(self, document: dict[str, Any] | bool) -> None:
         profile.vet(document)
         self.document = document
+        self.targets = profile.targets(document)
         self.allows_anything = profile.essence(document) is True
         if isinstance(document, dict):
             # References are fragments, so the base that an $id would give them has no use.
@@ -98,19 +98,20 @@ class Schema:
 
     def top_level(self) -> list[dict[str, Any]]:
         """The subschemas that the value as a whole must always meet: the root, its $ref and its allOf."""
+        return self.applied([self.document], {"allOf"})
+
+    def applied(self, schemas: Iterable[Any], keywords: Collection[str]) -> list[dict[str, Any]]:
+        """The schemas, and those that they apply to the same value through $ref or the keywords."""
         found: dict[int, dict[str, Any]] = {}
-        waiting: list[Any] = [self.document]
+        waiting = list(schemas)
         while waiting:
             schema = waiting.pop()
             if not isinstance(schema, dict) or id(schema) in found:
                 continue
             found[id(schema)] = schema
-            waiting.extend(reversed(schema.get("allOf", ())))
-            if schema.get("$ref", "").startswith("#/"):
-                target: Any = self.document
-                for step in profile.split_pointer(unquote(schema["$ref"][1:])):
-                    target = target[int(step) if isinstance(target, list) else step]
-                waiting.append(target)
+            waiting.extend(reversed([part for step, part in profile.children(schema) if step[0] in keywords]))
+            if "$ref" in schema:
+                waiting.append(self.targets[schema["$ref"]])
         return list(found.values())
 
     def names_under(self, keyword: str) -> tuple[str, ...]:

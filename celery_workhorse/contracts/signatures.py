@@ -17,11 +17,13 @@ Visitor = Callable[[Signature, Supplied], Signature]
 # Celery's own tasks that call the signature in their "task" argument for each of the items in "it".
 MAPS = frozenset({"celery.map", "celery.starmap", "celery.chunks"})
 
-_CONTAINERS = ("chain", "group", "chord")
+# By ``subtask_type``, and by the task name that such a signature has.
+CONTAINERS = ("chain", "group", "chord")
+CONTAINER_TASKS = frozenset(f"celery.{kind}" for kind in CONTAINERS)
 
 # Where a signature's options, and the third part of a message's body, hold further signatures.
 # An errback gets an id or three objects, depending on its function.
-_LINKS: dict[str, Supplied] = {"link": 1, "link_error": None, "chord": 1, "chain": 1}
+LINKS: dict[str, Supplied] = {"link": 1, "link_error": None, "chord": 1, "chain": 1}
 EMBEDDED: dict[str, Supplied] = {"callbacks": 1, "errbacks": None, "chord": 1, "chain": 1}
 
 
@@ -71,7 +73,7 @@ def rewrite(value: Any, visit: Visitor, supplied: Supplied) -> Any:
     if not is_signature(value):
         return value
     kind = value.get("subtask_type")
-    if kind not in _CONTAINERS:
+    if kind not in CONTAINERS:
         value = visit(value, 0 if value.get("immutable") else supplied)
     else:
         kwargs = value["kwargs"]
@@ -88,7 +90,7 @@ def rewrite(value: Any, visit: Visitor, supplied: Supplied) -> Any:
             kwargs = _with(kwargs, "tasks", steps)
         value = _with(value, "kwargs", kwargs)
     options = value.get("options")
-    return _with(value, "options", _rewrite_fields(options, _LINKS, visit)) if options else value
+    return _with(value, "options", _rewrite_fields(options, LINKS, visit)) if options else value
 
 
 def _fed(chain: Mapping[str, Any], index: int, supplied: Supplied) -> Supplied:
@@ -138,7 +140,7 @@ def _rewrite_edge(value: Any, visit: Callable[[Signature], Signature], *, first:
     if not is_signature(value):
         return value
     kind = value.get("subtask_type")
-    if kind not in _CONTAINERS:
+    if kind not in CONTAINERS:
         return visit(value)
     kwargs = value["kwargs"]
     field = "tasks" if kind != "chord" else "header" if first else "body"
@@ -157,7 +159,7 @@ def tasks_in(value: Any) -> Iterator[Signature]:
     if isinstance(value, list | tuple):
         for item in value:
             yield from tasks_in(item)
-    elif is_signature(value) and value.get("subtask_type") in _CONTAINERS:
+    elif is_signature(value) and value.get("subtask_type") in CONTAINERS:
         yield from tasks_in([value["kwargs"].get(field) for field in ("tasks", "header", "body")])
     elif is_signature(value):
         yield value

@@ -7,7 +7,7 @@ from celery import Celery, Task, group, signals
 from celery.app.utils import Settings
 from celery.backends.base import Backend
 from celery.beat import ScheduleEntry, Scheduler
-from celery.canvas import Signature
+from celery.canvas import Signature, xmap, xstarmap
 from celery.worker.request import Request
 from kombu.utils.json import JSONEncoder
 
@@ -60,6 +60,8 @@ def install() -> None:
     wrap(Request, "__init__", observing.init_request)
     wrap(Request, "info", observing.request_info)
     wrap(Signature, "reprcall", observing.signature_repr)
+    for owner in (xmap, xstarmap):
+        wrap(owner, "__repr__", observing.signature_repr)
     wrap_everywhere(Backend, "store_result", observing.store_result)
     observers.filter_shown_result(observing.shown_result)
     observers.silence_message_dumps()

@@ -16,7 +16,7 @@ from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.label import ORIGINAL, VERSION
 from celery_workhorse.task import execution, instances, sending
 from celery_workhorse.task.catalog import Catalog
-from celery_workhorse.task.failures import RedactedAndExpected
+from celery_workhorse.task.failures import RedactedAndExpected, replace_error
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
 from celery_workhorse.upstream.sending import renew_sender
 
@@ -62,7 +62,9 @@ class ContractTask(Task):
             cls._checks_function = bool(cls.typing)
         run = inspect.getattr_static(cls, "run")
         function = Function(run.__get__(cls, cls) if hasattr(run, "__get__") else run)
-        cls._declared_contract = DeclaredContract(name, contract, function, typing=cls._checks_function)
+        declared = DeclaredContract(name, contract, function, typing=cls._checks_function)
+        declared.check_sensitive_keys()
+        cls._declared_contract = declared
         # Celery would hold every call to today's function, whatever its version.
         cls.typing = False
         if cls.throws:
@@ -148,9 +150,11 @@ class ContractTask(Task):
 
     subtask_from_request = signature_from_request
 
-    def update_state(self, *args: Any, **kwargs: Any) -> None:
+    def update_state(self, task_id: Any = None, state: Any = None, meta: Any = None, **options: Any) -> None:
         with self._labelled_request():
-            super().update_state(*args, **kwargs)
+            if isinstance(meta, BaseException) and sensitive_of(self.app, self.request):
+                meta = replace_error(meta)
+            super().update_state(task_id, state, meta, **options)
 
     def send_event(self, type_: str, retry: bool = True, retry_policy: Any = None, **fields: Any) -> Any:
         with self._labelled_request():

@@ -5,11 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from celery import current_app
+from celery.canvas import Signature
 
+from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.errors import ContractConflictError
-from celery_workhorse.contracts.label import LABEL, VERSION
+from celery_workhorse.contracts.label import VERSION
 from celery_workhorse.contracts.view import NotJSON, TooLarge, json_view
-from celery_workhorse.task.catalog import Catalog
+from celery_workhorse.task.catalog import DECLARED, Catalog
+from celery_workhorse.task.observing import hides_arguments
 from celery_workhorse.task.sending import Firing, firing
 
 logger = logging.getLogger(__name__)
@@ -52,7 +55,9 @@ def _is_same_call(coded: Mapping[str, Any], entry: Any) -> bool:
 def _may_be_sensitive(app: Any, task: str) -> bool:
     catalog = Catalog.of(app)
     contract = catalog.declared(task)
-    return bool(contract.sensitive.payload) if contract else not catalog.is_plain(task)
+    if contract is None:
+        return task in redaction.CARRIERS or not catalog.is_plain(task)
+    return bool(contract.sensitive.payload)
 
 
 def entry_repr(original: Any, entry: Any) -> str:
@@ -67,13 +72,18 @@ def settings_table(original: Any, settings: Any, with_defaults: bool = False, ce
     table = original(settings, with_defaults, censored)
     for key, schedule in table.items():
         if censored and key.lower().endswith("beat_schedule") and isinstance(schedule, Mapping):
-            table[key] = {
-                name: {field: value for field, value in entry.items() if field not in ("args", "kwargs")}
-                if isinstance(entry, Mapping) and _may_be_sensitive(current_app, str(entry.get("task")))
-                else entry
-                for name, entry in schedule.items()
-            }
+            table[key] = {name: _shown_entry(entry) for name, entry in schedule.items()}
     return table
+
+
+def _shown_entry(entry: Any) -> Any:
+    if not isinstance(entry, Mapping):
+        return entry
+    hidden = ("args", "kwargs") if _may_be_sensitive(current_app, str(entry.get("task"))) else ()
+    shown = {field: value for field, value in entry.items() if field not in hidden}
+    if isinstance(options := shown.get("options"), Mapping):
+        shown["options"] = {name: "..." if name in signatures.LINKS else options[name] for name in options}
+    return shown
 
 
 def add_periodic_task(
@@ -87,10 +97,14 @@ def add_periodic_task(
     **options: Any,
 ) -> Any:
     """An entry is named by its signature's repr, and two that differ only in a hidden value would be one."""
-    if name is None and LABEL in getattr(sig, "options", ()):
-        calls = vars(app).setdefault("_workhorse_periodic_calls", {}).setdefault(repr(sig), [])
-        if (sig.args, sig.kwargs) not in calls:
-            calls.append((sig.args, sig.kwargs))
-        if number := calls.index((sig.args, sig.kwargs)):
-            name = f"{sig!r} #{number + 1}"
+    if not isinstance(sig, Signature) and getattr(sig, DECLARED, None) is not None:
+        sig = sig.signature()
+    if name is None and isinstance(sig, Signature):
+        whole = sig.clone(args, kwargs or {})
+        if any(hides_arguments(app, task) for task in signatures.tasks_in(whole)):
+            calls = vars(app).setdefault("_workhorse_periodic_calls", {}).setdefault(repr(whole), [])
+            if (whole.args, whole.kwargs) not in calls:
+                calls.append((whole.args, whole.kwargs))
+            if number := calls.index((whole.args, whole.kwargs)):
+                name = f"{whole!r} #{number + 1}"
     return original(app, schedule, sig, args, kwargs, name, **options)

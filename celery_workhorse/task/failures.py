@@ -41,12 +41,28 @@ def shielded(task: Any, action: Callable[[], T]) -> T:
     try:
         return action()
     except Exception as error:
-        replacement = _replace(error, task.throws)
+        replacement = replace_error(error, task.throws)
+    except BaseException as interruption:
+        replacement = _without_text(interruption)
     # Outside the except block, where the original would become its context.
     raise replacement
 
 
-def _replace(error: BaseException, throws: Any) -> BaseException:
+def _without_text(interruption: BaseException) -> BaseException:
+    """An exit or a cancellation stays the same object, since the pool that waits for it goes by that."""
+    if hasattr(interruption, "exceptions"):
+        # A group's members cannot be taken out of it.
+        return redact_error(interruption)
+    interruption.args = tuple(arg for arg in interruption.args if isinstance(arg, int))
+    if isinstance(interruption, SystemExit) and not isinstance(interruption.code, int | None):
+        # The status with which Python exits after it has printed such a code.
+        interruption.code = 1
+    interruption.__cause__ = interruption.__context__ = None
+    vars(interruption).pop("__notes__", None)
+    return interruption.with_traceback(None)
+
+
+def replace_error(error: BaseException, throws: Any = ()) -> BaseException:
     if isinstance(error, Retry | Reject | Ignore):
         return _replace_signal(error, throws)
     if isinstance(error, WorkhorseError) and type(error).__module__.startswith("celery_workhorse."):
@@ -54,7 +70,7 @@ def _replace(error: BaseException, throws: Any) -> BaseException:
         bare = copy.copy(error)
         vars(bare).pop("__notes__", None)
         if isinstance(error, MigrationError) and error.__cause__:
-            bare.__cause__ = _replace(error.__cause__, ())
+            bare.__cause__ = replace_error(error.__cause__)
         return bare
     redacted = redact_error(error)
     redacted.expected = bool(throws) and isinstance(error, throws)
@@ -67,11 +83,11 @@ def _replace_signal(signal: Any, throws: Any) -> BaseException:
     if isinstance(signal, Retry):
         # Retry keeps the nearest picklable class of its error in ``exc``, and the error itself in ``args``.
         cause = next((arg for arg in signal.args[1:2] if isinstance(arg, BaseException)), signal.exc)
-        cause = None if cause is None else _replace(cause, throws)
+        cause = None if cause is None else replace_error(cause, throws)
         Retry.__init__(bare, exc=cause, when=signal.when, is_eager=signal.is_eager, sig=signal.sig)
     elif isinstance(signal, Reject):
         reason = signal.reason
         Reject.__init__(
-            bare, _replace(reason, ()) if isinstance(reason, BaseException) else None, signal.requeue
+            bare, replace_error(reason) if isinstance(reason, BaseException) else None, signal.requeue
         )
     return bare

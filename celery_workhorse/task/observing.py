@@ -1,12 +1,13 @@
 """Redaction for everyone but the handler: logs, events, ``inspect`` and the result backend."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 from celery import states
 from kombu.utils.functional import reprcall
 
-from celery_workhorse.contracts import redaction
+from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.label import LABEL, VERSION, Label
 from celery_workhorse.task.catalog import DECLARED, Catalog
@@ -89,14 +90,33 @@ def store_result(
 
 
 def signature_repr(original: Any, signature: Any, /, *args: Any, **kwargs: Any) -> str:
-    if LABEL not in signature.options:
+    if not hides_arguments(signature.app, signature):
         return str(original(signature, *args, **kwargs))
-    supplied = 0 if signature.immutable else None
+    if signature.task in signatures.MAPS:
+        # Redacting the items would use up a generator.
+        return f"{signature.task}({signatures.map_target(signature.kwargs)['task']}, ...)"
     shown = redaction.redact_call(
         signature.task,
         signature.options,
         (*args, *signature.args),
         {**signature.kwargs, **kwargs},
-        supplied=supplied,
+        functools.partial(_as_written, signature.app),
+        supplied=0 if signature.immutable else None,
     )
     return str(reprcall(signature.task, *shown))
+
+
+def hides_arguments(app: Any, signature: signatures.Signature) -> bool:
+    """Whether the repr of a task's signature, or of a map, may leave something out."""
+    try:
+        if signature["task"] in signatures.MAPS:
+            signature = signatures.map_target(signature["kwargs"])
+        return bool(_as_written(app, signatures.label_of(signature)).sensitive)
+    except (ContractValidationError, KeyError):
+        return signature["task"] not in signatures.MAPS
+
+
+def _as_written(app: Any, label: Label) -> Label:
+    """A signature that was made from a name has no label. A repr must not finalize the app to get one."""
+    contract = Catalog.of(app).declared(label.task) if label.version is None and app.finalized else None
+    return label if contract is None else contract.complete(label)

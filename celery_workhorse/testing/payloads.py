@@ -1,7 +1,6 @@
 """Generating payloads from a schema. hypothesis-jsonschema reads draft 7, so this translates to that."""
 
 from typing import Any
-from urllib.parse import unquote
 
 from hypothesis import strategies
 from hypothesis_jsonschema import from_schema
@@ -18,7 +17,7 @@ _RECURSIONS = 2
 
 
 def payloads(shape: Shape) -> strategies.SearchStrategy[Any]:
-    schema = _Draft7(shape.payload.document).of(shape.payload.document, ())
+    schema = _Draft7(shape.payload.targets).of(shape.payload.document, ())
     formats = {"uuid": strategies.uuids().map(str)}
     generated: strategies.SearchStrategy[Any] = from_schema(
         {"allOf": [{"type": "object"}, schema]}, custom_formats=formats
@@ -39,8 +38,8 @@ def _names(schema: Any) -> set[str]:
 
 
 class _Draft7:
-    def __init__(self, document: Any) -> None:
-        self._schemas = dict(profile.subschemas(document, ()))
+    def __init__(self, targets: dict[str, Any]) -> None:
+        self._targets = targets
 
     def of(self, schema: Any, followed: tuple[str, ...], *, whole: bool = True) -> Any:
         """``whole``: no other subschema describes the keys of the same value."""
@@ -72,12 +71,6 @@ class _Draft7:
         if reference := schema.get("$ref"):
             if followed.count(reference) >= _RECURSIONS:
                 return False
-            target = self.of(self._target(unquote(reference[1:])), (*followed, reference), whole=delegates)
+            target = self.of(self._targets[reference], (*followed, reference), whole=delegates)
             return {"allOf": [target, new]} if new else target
         return new
-
-    def _target(self, fragment: str) -> Any:
-        if fragment[:1] in ("", "/"):
-            return self._schemas[profile.split_pointer(fragment)]
-        objects = (schema for schema in self._schemas.values() if isinstance(schema, dict))
-        return next(schema for schema in objects if schema.get("$anchor") == fragment)

@@ -1,3 +1,4 @@
+import operator
 import pickle
 
 import pytest
@@ -28,6 +29,9 @@ STRING = {"type": "string"}
         ),
         (lambda: Version(1, payload={"type": "array"}), "its type must be object"),
         (lambda: Version(1, migrate="add"), "migrate must be a function"),
+        (lambda: Version(1, migrate=lambda to, subject: {}), "migrate must take one argument: the payload"),
+        (lambda: Version(1, downgrade=lambda **payload: {}), "downgrade must take one argument"),
+        (lambda: Version(1, downgrade_result=lambda: 1), "one argument: the result"),
         (lambda: Version(1, parameters="ab"), "parameters must be a list"),
         (lambda: Version(1, parameters=["*a", "b"]), "only the last"),
         (lambda: Version(1, sensitive_payload_keys="token"), "must be a list of keys"),
@@ -39,6 +43,11 @@ STRING = {"type": "string"}
 def test_a_contract_that_cannot_work_is_refused_with_the_cure(define, message):
     with pytest.raises(ContractDefinitionError, match=message):
         define()
+
+
+@pytest.mark.parametrize("step", [dict, str, operator.itemgetter("id"), lambda value, unit=1: value])
+def test_any_callable_of_one_argument_is_a_step(step):
+    assert Version(2, downgrade_result=step).downgrade_result is step
 
 
 def test_a_first_result_schema_and_a_described_one_need_no_step():

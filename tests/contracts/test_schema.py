@@ -29,6 +29,7 @@ from tests.contracts.strategies import SCHEMAS, VALUES, seeded
         ({"pattern": r"(a)\1"}, "/pattern: .* linear time"),
         ({"patternProperties": {"(?=a)": True}}, "linear time"),
         ({"minimum": "3"}, "/minimum: '3' is not of type 'number'"),
+        ({"type": "str"}, r"/type: 'str' is not one of \['array', 'boolean'"),
         ({"items": [{}]}, "/items"),
         ({"maximum": float("inf")}, "infinity"),
     ],
@@ -53,6 +54,12 @@ def test_references_anchors_and_keyword_like_names_are_allowed():
     assert schema.violation({"$ref": 1, "more": {"requierd": 2}}) is None
     assert schema.violation({"more": {"requierd": "2"}}).schema_path == "/$defs/a b/type"
     assert pickle.loads(pickle.dumps(schema)).violation({"$ref": "1"}) is not None
+
+
+@pytest.mark.parametrize("reference", ["#mail", "#/$defs/a%20b"])
+def test_top_level_keys_are_found_behind_any_reference(reference):
+    mail = {"$anchor": "mail", "properties": {"to": True, "cc": True}}
+    assert Schema.of({"$ref": reference, "$defs": {"a b": mail}}).names_under("properties") == ("to", "cc")
 
 
 def test_a_pattern_that_would_backtrack_for_ever_gives_its_verdict():

@@ -21,6 +21,7 @@ from pydantic import (
     SecretStr,
     Tag,
     computed_field,
+    create_model,
 )
 from pydantic.alias_generators import to_camel
 from typing_extensions import NotRequired
@@ -29,6 +30,7 @@ from celery_workhorse.contracts import canonical
 from celery_workhorse.contracts.definition import Version
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.profile import essence, same_meaning
+from celery_workhorse.contracts.sensitive import remove
 from celery_workhorse.contracts.view import json_view
 
 
@@ -185,6 +187,24 @@ def test_a_recursive_type_validates_at_any_depth_and_hides_the_branch_with_secre
     assert accepts(Folder, {"name": "a", "folders": [{"name": "b", "folders": [{"name": "c"}]}]})
     assert not accepts(Folder, {"name": "a", "folders": [{"name": "b", "folders": [{}]}]})
     assert Version(1, payload=Folder).sensitive_payload_keys == {"password", "/folders/*"}
+
+
+@pytest.mark.parametrize("has_secret", [False, True])
+def test_the_keys_of_many_types_that_refer_to_each_other_stay_few_and_hide_every_secret(has_secret):
+    names = [f"Table{number}" for number in range(12)]
+    links = {name.lower(): (f"{name} | None", None) for name in names}
+    secret = {"token": (SecretStr, None)} if has_secret else {}
+    models = {name: create_model(name, **links, **(secret if name == "Table0" else {})) for name in names}
+    for model in models.values():
+        model.model_rebuild(_types_namespace=models)
+
+    keys = Version(1, payload=models["Table1"]).sensitive_payload_keys
+    assert bool(keys) is has_secret
+    assert len(keys) < len(names) ** 3
+    value = {"table0": {"token": "secret"}}
+    for name in names[2:]:
+        assert ("secret" in str(remove(keys, value))) is not has_secret
+        value = {name.lower(): value}
 
 
 def test_names_docstrings_defaults_and_the_order_of_a_union_are_no_change():

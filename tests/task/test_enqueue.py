@@ -5,6 +5,7 @@ import json
 import pytest
 import redis
 from celery import Celery, chain, chord, group, signals
+from celery.beat import ScheduleEntry
 
 from celery_workhorse import (
     ConfigurationError,
@@ -165,6 +166,40 @@ def test_periodic_tasks_that_differ_only_in_a_secret_stay_apart(site, define):
         "job()": ("secret 1",),
         "job() #2": ("secret 2",),
     }
+
+
+@pytest.mark.parametrize(
+    ("schedule", "name"),
+    [
+        (lambda job, token: (job, (token,)), "job()"),
+        (lambda job, token: (job.s(), (), {"token": token}), "job()"),
+        (lambda job, token: (job.app.signature("job", [token]),), "job()"),
+        (lambda job, token: (job.map([token]),), "celery.map(job, ...)"),
+        (lambda job, token: (job.starmap([[token]]),), "celery.starmap(job, ...)"),
+        (lambda job, token: (job.chunks([[token]], 1),), "celery.chunks(job, ...)"),
+        (lambda job, token: (group(job.s(token)),), "group([job()])"),
+    ],
+)
+def test_no_form_of_schedule_shows_a_secret_or_shadows_another(eager_app, define, schedule, name):
+    @define(eager_app, Version(1, sensitive_payload_keys=["token"]))
+    def job(token): ...
+
+    eager_app.finalize()
+    eager_app.conf.beat_schedule = {}
+    for token in ("secret 1", "secret 2", "secret 1"):
+        eager_app.add_periodic_task(10, *schedule(job, token), link=job.si(token))
+    entries = eager_app.conf.beat_schedule
+    assert list(entries) == [name, f"{name} #2"]
+    assert "secret 2" in json.dumps(entries[f"{name} #2"])
+    assert "secret" not in json.dumps(eager_app.conf.table()["beat_schedule"])
+    assert "secret" not in repr([ScheduleEntry(key, app=eager_app, **entries[key]) for key in entries])
+
+
+def test_the_repr_of_a_map_keeps_items_that_hold_no_secret(eager_app, define):
+    @define(eager_app, Version(1))
+    def job(number): ...
+
+    assert repr(job.map([1, 2])) == "[job(x) for x in [1, 2]]"
 
 
 def test_the_payload_setting_covers_plain_tasks(site, define):

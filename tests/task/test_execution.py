@@ -243,6 +243,30 @@ def test_a_redacted_error_has_no_cause_no_context_and_none_of_the_handlers_frame
     assert "job" not in [entry.name for entry in caught.traceback]
 
 
+@pytest.mark.parametrize(
+    ("raised", "args", "code"),
+    [
+        (SystemExit("secret"), (), 1),
+        (SystemExit(3), (3,), 3),
+        (SystemExit(), (), None),
+        (KeyboardInterrupt("secret"), (), None),
+    ],
+)
+def test_an_exit_keeps_its_class_and_status_and_loses_its_text(eager_app, define, raised, args, code):
+    @define(eager_app, Version(1, sensitive_payload_keys=["token"]))
+    def job(token):
+        try:
+            raise ValueError(token)
+        except ValueError as error:
+            raise raised from error
+
+    with pytest.raises(type(raised)) as caught:
+        job.delay("secret")
+    assert (caught.value.args, getattr(caught.value, "code", None)) == (args, code)
+    assert (caught.value.__cause__, caught.value.__context__) == (None, None)
+    assert "job" not in [entry.name for entry in caught.traceback]
+
+
 def test_a_contract_that_is_not_enforced_runs_what_it_would_refuse(eager_app, define, caplog):
     versions = Version(1, payload={"required": ["never"]}), Version(2, migrate=unchanged, result=INTEGER)
 

@@ -1,12 +1,13 @@
 """An app that handles one secret in every way. ``test_marked`` says whether its keys are marked sensitive."""
 
+import asyncio
 import json
 import logging
 import os
 from pathlib import Path
 
 from celery import Task, group, signals
-from celery.exceptions import Reject
+from celery.exceptions import Ignore, Reject
 
 from celery_workhorse import Contract, ContractTask, Version
 from tests.support import wait_until
@@ -68,6 +69,11 @@ def register(app):
             raise ValueError(token)
         if how == "dies":
             os._exit(1)
+        if how == "is cancelled":
+            raise asyncio.CancelledError(token)
+        if how == "stores its error":
+            self.update_state(state="FAILURE", meta=ValueError(token))
+            raise Ignore
         if how == "bad result":
             return {"token": token, "ratio": float("nan")}
         try:

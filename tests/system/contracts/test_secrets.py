@@ -16,9 +16,9 @@ from tests.system.contracts.secrets_app import CANARY, MODULE
 FAILURES = (
     "autoretry",
     "exhausts",
-    "rejects",
     "expected",
     "dies",
+    "stores its error",
     "bad result",
     "retry with cause",
     "chained",
@@ -37,6 +37,8 @@ RECEIVERS = {
         "hold",
         "migration",
         "hook",
+        "is cancelled",
+        "rejects",
     ),
     *("first", "child", "child's own", "plain child", "callback", "member", "chord body"),
 }
@@ -90,6 +92,13 @@ def run_workload(site, marked):
             app.tasks["hooked"].delay(CANARY),
             *(app.tasks["replaced"].delay(CANARY, many) for many in (False, True)),
         ]
+        # Not waited for: Celery gives these no final result, at least on some brokers and in some releases.
+        raises.delay("rejects", CANARY)
+        raises.delay("is cancelled", CANARY)
+        unreached = [login.si("never", CANARY) for _ in range(5)]
+        (raises.s("chained", CANARY) | chord(unreached[:2], unreached[2])).delay()
+        (raises.s("chained", CANARY) | group(unreached[3:])).delay()
+        wait_until(lambda: noted(site, "got").count(("chained", CANARY)) == 5, 60)
         wait_until(lambda: all(result.ready() for result in results), 60)
         publish_unlabelled(app, "nobody.has.this", [CANARY])
         worker.wait_for_log("nobody.has.this")
