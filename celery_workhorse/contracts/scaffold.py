@@ -15,8 +15,8 @@ from typing import Any
 
 from celery_workhorse.contracts import canonical, sources
 from celery_workhorse.contracts.binding import Function
-from celery_workhorse.contracts.errors import ContractDefinitionError, Kind
-from celery_workhorse.contracts.view import NotJSON, json_view
+from celery_workhorse.contracts.errors import Kind
+from celery_workhorse.contracts.view import json_view
 
 # Known here, so that the command needs pydantic only for the user's own classes.
 _SIMPLE: dict[object, dict[str, Any]] = {
@@ -107,7 +107,7 @@ class _Hints:
             holder = types.SimpleNamespace(__annotations__={name: annotation})
             hint = typing.get_type_hints(holder, self._scope, include_extras=True)[name]
             schema = self._schema(hint)
-        except (AttributeError, ContractDefinitionError, NameError, NotJSON, SyntaxError, TypeError) as error:
+        except Exception as error:  # A hint that is text is run as code.
             cause = " ".join(str(error).removeprefix("as a type: ").split())
             self.notes.append(f"Anything passes as {name}: {cause}")
             return {}

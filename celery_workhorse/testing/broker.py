@@ -64,6 +64,9 @@ class Broker:
     def enqueued(self, task: Any = None, /, **payload: Any) -> list[Enqueued]:
         """The tasks that wait, oldest first: all, or those of a task (or name) that have these arguments."""
         name = getattr(task, "name", task)
+        if task is not None and not isinstance(name, str):
+            # It would match nothing, and so assert_not_enqueued would always pass.
+            raise ConfigurationError(f"Pass a task or its name, not {task!r}.")
         rows = [row for row in stored.read(self._database) if name in (None, row.task)]
         calls = [enqueued.read(self.app, row) for row in rows]
         return [call for call in calls if payload.items() <= call.payload.items()]

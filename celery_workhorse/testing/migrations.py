@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from celery import Task
+
 from celery_workhorse.contracts.declared import DeclaredContract
 from celery_workhorse.contracts.errors import VersionName, WorkhorseError
 from celery_workhorse.contracts.known import Call
@@ -25,6 +27,8 @@ def check_migrations(task: Any, *, examples: int = 100) -> None:
     It generates the same payloads on every run, needs no database, and never calls the task's function.
     """
     __tracebackhide__ = True
+    if not isinstance(task, Task):
+        raise ConfigurationError(f"check_migrations takes the task itself, not {task!r}.")
     declared = Catalog.of(task.app).declared(task.name)
     if declared is None:
         raise ConfigurationError(f"{task.name} has no contract, so it has no migrations to check.")

@@ -10,7 +10,12 @@ from celery_workhorse.contracts.binding import Function
 from celery_workhorse.contracts.declared import DeclaredContract
 from celery_workhorse.contracts.known import Call
 from celery_workhorse.contracts.label import Label
-from celery_workhorse.contracts.redaction import redact_message, redact_signature, stored_knowledge
+from celery_workhorse.contracts.redaction import (
+    redact_call,
+    redact_message,
+    redact_signature,
+    stored_knowledge,
+)
 from celery_workhorse.contracts.sensitive import Sensitive, remove
 from tests.contracts.strategies import NAMES, VALUES, seeded
 
@@ -164,3 +169,12 @@ def test_any_headers_end_in_a_call_or_in_one_of_our_errors(headers, original, ar
         outcome = str(accepted.result_version)
         assert len(accepted.args) + len(accepted.kwargs) == 3
     assert "secret" not in outcome
+
+
+@pytest.mark.parametrize("kind", ["chain", "group", "chord"])
+def test_a_whole_canvas_as_one_call_shows_its_tasks_without_their_secrets(kind):
+    task = {"task": "login", "args": ["ann", "secret"], "options": dict(LOGIN.fields), "immutable": True}
+    parts = {"header": [task], "body": task} if kind == "chord" else {"tasks": [task]}
+    shown = str(redact_call(f"celery.{kind}", {}, ["secret"], parts))
+    assert "ann" in shown
+    assert "secret" not in shown

@@ -172,3 +172,12 @@ def test_each_block_starts_empty_spares_the_real_schema_and_gives_the_app_back(a
     assert app.conf.task_always_eager
     assert app.backend.as_uri().startswith("memory")
     assert app.pool.connection.transport.driver_type == "memory"
+
+
+def test_an_assertion_about_what_is_no_task_does_not_pass_in_silence(database_url):
+    with (
+        Celery(set_as_current=False) as app,
+        Broker(app, database_url) as broker,
+        pytest.raises(ConfigurationError, match="Pass a task or its name"),
+    ):
+        broker.assert_not_enqueued(print)

@@ -99,3 +99,8 @@ def test_checking_nothing_is_an_error():
         check_migrations(task_with(Version(1, payload=impossible), Version(2, migrate=unchanged)))
     with pytest.raises(ConfigurationError, match="has no contract"):
         check_migrations(Celery(set_as_current=False).tasks["celery.accumulate"])
+
+
+def test_a_name_in_place_of_the_task_is_refused():
+    with pytest.raises(ConfigurationError, match="takes the task itself, not 'greet'"):
+        check_migrations("greet")
