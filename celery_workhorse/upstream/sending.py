@@ -31,7 +31,9 @@ def renew_sender(app: Any) -> None:
 
 def represent(app: Any, args: Any, kwargs: Any) -> tuple[str, str]:
     """``argsrepr`` and ``kwargsrepr``, as Celery writes them."""
+    # A setting since Celery 5.7.
+    levels = app.conf.get("task_repr_maxlevels", 3)
     return (
-        quick_repr(tuple(args), app.amqp.argsrepr_maxsize) if args else "()",
-        quick_repr(kwargs, app.amqp.kwargsrepr_maxsize) if kwargs else "{}",
+        quick_repr(tuple(args), app.amqp.argsrepr_maxsize, levels) if args else "()",
+        quick_repr(kwargs, app.amqp.kwargsrepr_maxsize, levels) if kwargs else "{}",
     )

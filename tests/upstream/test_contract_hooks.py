@@ -150,7 +150,11 @@ SIMPLE = (
 
 
 @seeded(300)
-@given(st.lists(SIMPLE), st.dictionaries(st.text(max_size=5), SIMPLE), st.integers(10, 120))
-def test_arguments_are_represented_as_celery_would(args, kwargs, limit):
-    app = SimpleNamespace(amqp=SimpleNamespace(argsrepr_maxsize=limit, kwargsrepr_maxsize=limit))
-    assert represent(app, args, kwargs) == (saferepr(tuple(args), limit), saferepr(kwargs, limit))
+@given(
+    st.lists(SIMPLE), st.dictionaries(st.text(max_size=5), SIMPLE), st.integers(10, 120), st.integers(0, 3)
+)
+def test_arguments_are_represented_as_celery_would(args, kwargs, limit, levels):
+    amqp = SimpleNamespace(argsrepr_maxsize=limit, kwargsrepr_maxsize=limit)
+    app = SimpleNamespace(amqp=amqp, conf={"task_repr_maxlevels": levels})
+    expected = (saferepr(tuple(args), limit, levels), saferepr(kwargs, limit, levels))
+    assert represent(app, args, kwargs) == expected
