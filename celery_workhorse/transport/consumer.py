@@ -147,7 +147,7 @@ class Consumer(consumer.Consumer):
                 self._revive_chord_member(message.headers.get("group"), message.headers.get("id"))
             try:
                 handle(message)
-            except (AttributeError, KeyError, TypeError, ValueError) as error:
+            except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
                 # A body that decodes, but not to a call. Celery would end the worker over it.
                 if message.acknowledged or pools.knows_request(message):
                     raise

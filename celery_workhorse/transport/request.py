@@ -1,12 +1,13 @@
 """What becomes of a message once its task has failed."""
 
 import os
+import pickle
 from collections.abc import Callable
 from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
 from billiard.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
-from celery.exceptions import Ignore, Reject, Retry
+from celery.exceptions import Ignore, InvalidTaskError, Reject, Retry, TaskRevokedError
 from celery.utils.serialization import get_pickled_exception
 from celery.worker.request import Request
 from kombu.utils.encoding import safe_repr
@@ -15,6 +16,7 @@ from celery_workhorse.store.claims import Cause
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.transport import dead_letters
 from celery_workhorse.upstream import pools
+from celery_workhorse.upstream.wrapping import wrap
 
 
 class DeadLettering(Request):
@@ -23,6 +25,12 @@ class DeadLettering(Request):
     consumer: Any
     _failed = False
     _failure_announced = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Celery derives the class that it uses from this one, and gives it its own method.
+        if "execute_using_pool" in vars(cls) and cls.consumer.forks:
+            wrap(cls, "execute_using_pool", _hand_to_child)
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         self.message.runs_here = not self.consumer.forks
@@ -101,3 +109,15 @@ class DeadLettering(Request):
             dead_letters.condemn_killer(self.consumer, message, deliveries)
         else:
             message.hand_back(lost=lost)
+
+
+def _hand_to_child(original: Any, request: DeadLettering, pool: Any, **options: Any) -> Any:
+    """Arguments can decode and still be too deep, or too odd, to pickle. Celery would end the worker."""
+    try:
+        return original(request, pool, **options)
+    except (RecursionError, pickle.PicklingError, TypeError, AttributeError) as cause:
+        error = InvalidTaskError(f"The message cannot be passed to a child process ({type(cause).__name__}).")
+    pools.withdraw(pool, request)
+    dead_letters.condemn(request.consumer, request.message, "undecodable", error)
+    # The one error at which the worker frees the task's place in the pool.
+    raise TaskRevokedError(request.id)

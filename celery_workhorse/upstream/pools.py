@@ -40,6 +40,14 @@ def keeping_running_jobs(pool: Any) -> Iterator[None]:
                 processes._busy_workers.add(job._write_to.inqW_fd)
 
 
+def withdraw(pool: Any, request: Any) -> None:
+    """Forget a task that could not be pickled for a child. The pool had already made a job of it."""
+    for job in list(pool._pool._cache.values()):
+        if job.correlation_id == request.id and not getattr(job, "_payload", None):
+            job.discard()
+    state.task_ready(request)
+
+
 def was_called_off(request: Any) -> bool:
     """Whether it was revoked or cancelled, so that the error which ended it is no failure."""
     return bool(request._already_revoked or request._already_cancelled)

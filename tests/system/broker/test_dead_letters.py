@@ -1,7 +1,10 @@
+import json
+import sys
+
 import pytest
 from billiard.exceptions import TimeLimitExceeded, WorkerLostError
 from celery import chord
-from celery.exceptions import ChordError, NotRegistered, Reject
+from celery.exceptions import ChordError, InvalidTaskError, NotRegistered, Reject
 from kombu.exceptions import ContentDisallowed, DecodeError
 
 from tests.support import wait_until
@@ -105,6 +108,21 @@ def test_a_damaged_member_fails_its_chord(shared_site, app, acking, body):
     assert "canary" not in acking.log
     if body.startswith(b"\xff"):
         assert isinstance(damaged.result, DecodeError)
+
+
+@pytest.mark.parametrize("place", ["args", "headers"])
+@pytest.mark.parametrize("countdown", [None, 0.1])
+def test_a_message_too_deep_for_a_child_is_kept_and_the_worker_goes_on(shared_site, app, place, countdown):
+    # Within the reach of this Python's json, and past that of its pickle.
+    levels = 6000 if sys.version_info >= (3, 13) else 800
+    deep = json.loads("[" * levels + "]" * levels)
+    call = {"args": [deep]} if place == "args" else {"headers": {"deep": deep}}
+    # More than the pool has places, in case each were to keep one.
+    for result in [app.tasks["echo"].apply_async(countdown=countdown, **call) for _ in range(3)]:
+        with pytest.raises(InvalidTaskError, match="RecursionError"):
+            result.get(timeout=20)
+        assert dead_letter(shared_site, result)[0] == "undecodable"
+    assert app.tasks["add"].delay(1, 1).get(timeout=20) == 2
 
 
 def test_a_damaged_envelope_is_kept_and_the_worker_goes_on(shared_site, app):
