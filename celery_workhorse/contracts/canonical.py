@@ -4,11 +4,13 @@ A stored version never changes, but pydantic's output does: between its releases
 renamed or the members of a union change places. None of that may read as a change of the contract.
 """
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
 
 from celery_workhorse.contracts import profile
+from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.sensitive import Keys
 
 SECRET = {"format": "password", "writeOnly": True}
@@ -20,16 +22,24 @@ _PLAIN = (profile.ASSERTIONS - {"$anchor", "$ref"}) | {"description", *SECRET}
 # How many types of a cycle a key leads through. Among n that refer to each other there are n! ways.
 _RECURSIVE_TYPES = 3
 
+# A type is written out wherever it is used, so types that share types can double at each level.
+_MAX_PARTS = 50_000
+
 
 def form(generated: dict[str, Any]) -> dict[str, Any]:
     """Definitions are written out in place, except recursive ones, which get numbers for names."""
     definitions = generated.get("$defs", {})
     recursive = {name for name in definitions if name in _reached(definitions[name], definitions)}
     numbers: dict[str, int] = {}
+    parts = itertools.count(1)
 
     def visit(schema: Any) -> Any:
         if not isinstance(schema, dict):
             return schema
+        if next(parts) > _MAX_PARTS:
+            raise ContractDefinitionError(
+                f"as a type: written out, it has more than {_MAX_PARTS:,} parts. Give a schema with $defs."
+            )
         if len(schema.get("allOf", ())) == 1:
             schema = {**schema["allOf"][0], **{k: v for k, v in schema.items() if k != "allOf"}}
         name = schema.get("$ref", "").removeprefix(_DEFINITIONS)

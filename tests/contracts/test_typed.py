@@ -331,6 +331,14 @@ Version(2, result=int)
     assert "Version 2: the result schema is refused as a type: reading types needs pydantic" in errors
 
 
+def test_a_type_that_doubles_at_each_level_is_refused_before_it_is_written_out():
+    model = int
+    for level in range(16):
+        model = create_model(f"Level{level}", left=(model, ...), right=(model, ...))
+    with pytest.raises(ContractDefinitionError, match="more than 50,000 parts"):
+        document(model)
+
+
 SCHEMA = {"type": "object", "properties": {"größe": {"enum": ["groß"]}}}
 
 
