@@ -92,9 +92,17 @@ class Backend(Waiting, Chords):
         super().mark_as_failure(task_id, exc, traceback, request, store_result, *args, **kwargs)
         chain = getattr(request, "chain", None)
         # Celery fails the later steps of a chain, but leaves those inside a group pending for ever.
-        for step in chain if store_result and isinstance(chain, list) else ():
-            for member_id in _member_ids(step):
-                self.store_result(member_id, exc, states.FAILURE, traceback=traceback)
+        steps = chain if store_result and isinstance(chain, list) else ()
+        if inner := {task_id for step in steps for task_id in _inner_ids(step)}:
+            stored = self._persist(lambda: results.read(self.database, list(inner)))
+            for task_id in inner.difference(row[0] for row in stored):
+                self.store_result(task_id, exc, states.FAILURE, traceback=traceback)
+
+    def encode_result(self, result: Any, state: str) -> Any:
+        # Before 5.7, Celery takes a BaseException, such as asyncio's CancelledError, for a plain value.
+        if state in states.EXCEPTION_STATES and isinstance(result, BaseException):
+            return self.prepare_exception(result)
+        return super().encode_result(result, state)
 
     def _encode_meta(self, meta: Meta) -> bytes:
         encoded: bytes = ensure_bytes(self.encode(meta))
@@ -126,11 +134,11 @@ class Backend(Waiting, Chords):
             pass
 
 
-def _member_ids(step: Mapping[str, Any]) -> Iterator[str]:
-    if step.get("subtask_type") in ("group", "chain"):
-        tasks = step["kwargs"]["tasks"]
-        # A group that was made from a group holds that one, not a list.
-        for member in [tasks] if isinstance(tasks, Mapping) else tasks:
-            if task_id := member["options"].get("task_id"):
-                yield task_id
-            yield from _member_ids(member)
+def _inner_ids(step: Mapping[str, Any]) -> Iterator[str]:
+    if step.get("subtask_type") in ("group", "chain", "chord"):
+        for part in map(step["kwargs"].get, ("tasks", "header", "body")):
+            # A part is one signature, a list of them, or missing.
+            for member in [part] if isinstance(part, Mapping) else part or ():
+                if member.get("subtask_type") != "group" and (task_id := member["options"].get("task_id")):
+                    yield task_id
+                yield from _inner_ids(member)

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
-from billiard.einfo import ExceptionWithTraceback
+from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from billiard.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
 from celery.exceptions import Ignore, InvalidTaskError, Reject, Retry, TaskRevokedError
 from celery.utils.serialization import get_pickled_exception
@@ -28,9 +28,12 @@ class DeadLettering(Request):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        # Celery derives the class that it uses from this one, and gives it its own method.
-        if "execute_using_pool" in vars(cls) and cls.consumer.forks:
-            wrap(cls, "execute_using_pool", _hand_to_child)
+        # Celery derives the class that it uses from this one, and gives it these two methods of its own.
+        if "execute_using_pool" in vars(cls):
+            if cls.consumer.forks:
+                wrap(cls, "execute_using_pool", _hand_to_child)
+            else:
+                wrap(cls, "on_success", _take_outcome)
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         self.message.runs_here = not self.consumer.forks
@@ -44,6 +47,11 @@ class DeadLettering(Request):
         handle = super().on_failure
         error = exc_info.exception
         error = get_pickled_exception(error.exc if isinstance(error, ExceptionWithTraceback) else error)
+        if isinstance(error, SystemExit | KeyboardInterrupt):
+            # Before 5.7, Celery fails to store these. Nor should they be raised in a caller of get().
+            kind = Terminated if pools.was_called_off(self) else WorkerLostError
+            error = kind(f"The task ended its process with {type(error).__name__}.")
+            exc_info = _info_of(error)
         if isinstance(error, Retry | Ignore | Terminated):
             return handle(exc_info, *args, **kwargs)
         if exc_info.internal and isinstance(error, ConnectionLost):
@@ -91,7 +99,7 @@ class DeadLettering(Request):
 
     def _settle(self, verdicts: list[str], error: BaseException, traceback: str | None) -> None:
         message = self.message
-        died = isinstance(error, WorkerLostError | SystemExit | KeyboardInterrupt)
+        died = isinstance(error, WorkerLostError)
         # Celery acks a task whose process died after storing its result, maybe before telling its chord.
         chord_in_doubt = died and not self._failed and self.chord and "ack" in verdicts
         if "requeue" in verdicts or chord_in_doubt:
@@ -109,6 +117,20 @@ class DeadLettering(Request):
             dead_letters.condemn_killer(self.consumer, message, deliveries)
         else:
             message.hand_back(lost=lost)
+
+
+def _info_of(error: BaseException) -> ExceptionInfo:
+    try:
+        raise error
+    except BaseException:
+        return ExceptionInfo()
+
+
+def _take_outcome(original: Any, request: DeadLettering, outcome: Any, **options: Any) -> Any:
+    """Pools other than prefork report a BaseException here, in a form that Celery cannot read."""
+    if isinstance(outcome, ExceptionInfo):
+        return request.on_failure(outcome)
+    return original(request, outcome, **options)
 
 
 def _hand_to_child(original: Any, request: DeadLettering, pool: Any, **options: Any) -> Any:

@@ -1,5 +1,6 @@
 """The tasks of the broker's whole-system tests. They leave traces in the folder named by a setting."""
 
+import asyncio
 import ctypes
 import os
 import signal
@@ -77,6 +78,10 @@ def register(app):
     @app.task(name="fail")
     def fail(*_):
         raise ValueError("as asked")
+
+    @app.task(name="abort")
+    def abort(kind):
+        raise {"exit": SystemExit, "interrupt": KeyboardInterrupt, "cancel": asyncio.CancelledError}[kind](3)
 
     @app.task(name="flaky", bind=True, max_retries=2)
     def flaky(self, failures):

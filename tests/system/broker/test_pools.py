@@ -1,4 +1,7 @@
+import asyncio
+
 import pytest
+from billiard.exceptions import WorkerLostError
 from celery import chord, group
 
 from tests.support import wait_until
@@ -23,6 +26,21 @@ def test_a_pool_runs_tasks_and_canvases_answers_a_ping_and_leaves_nothing(site, 
     assert site.count("consumer") == site.count("dead_letter") == site.count("chord_part") == 0
     assert "ERROR" not in worker.log
     assert "WARNING" not in worker.log
+
+
+def test_a_task_that_raises_past_exception_fails_and_is_kept(site, pool):
+    site.worker(MODULE, f"--pool={pool}", task_acks_late=True)
+    app = site.app(MODULE)
+    cancelled = asyncio.CancelledError if pool == "prefork" else WorkerLostError
+    for kind, expected in {
+        "cancel": cancelled,
+        "exit": WorkerLostError,
+        "interrupt": WorkerLostError,
+    }.items():
+        assert type(app.tasks["abort"].delay(kind).get(timeout=20, propagate=False)) is expected
+    wait_until(lambda: site.count("dead_letter") == 3)
+    assert site.count("message WHERE task IS NOT NULL") == 0
+    assert app.tasks["add"].delay(1, 2).get(timeout=20) == 3
 
 
 def test_a_warm_shutdown_under_load_neither_loses_nor_repeats_a_task(site, pool):

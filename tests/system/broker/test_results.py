@@ -110,6 +110,14 @@ def test_a_failure_reaches_the_group_that_ends_its_chain(app):
     assert [type(error) for error in result.get(timeout=20, propagate=False)] == [ValueError] * 2
 
 
+def test_a_failure_reaches_every_part_of_a_later_chord(app):
+    add, total = app.tasks["add"], app.tasks["total"]
+    result = (app.tasks["fail"].s() | group(add.s(1), add.s(2)) | total.s() | add.s(3)).delay()
+    assert isinstance(result.get(timeout=20, propagate=False), ValueError)
+    header = result.parent.parent
+    assert [type(error) for error in header.get(timeout=20, propagate=False)] == [ValueError] * 2
+
+
 def test_a_waiter_hears_of_a_result_whose_earlier_state_has_vanished(shared_site, app):
     """As in a failover to a replica that had not yet received it."""
     app.backend.store_result("vanishing", None, states.STARTED)
