@@ -5,10 +5,11 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import endurance, peers, profiles, scale, servers
+from benchmarks import contract, endurance, peers, profiles, scale, servers
 
 PARTS = {
     "peers": peers.compare,
+    "contract": contract.cost,
     "profile": profiles.profile,
     "backlog": scale.backlog,
     "size": scale.size,

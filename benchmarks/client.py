@@ -1,4 +1,4 @@
-"""What a producer process measures. Each function returns one number."""
+"""What a producer process measures. Each function returns numbers."""
 
 import contextlib
 import os
@@ -43,6 +43,12 @@ def delay_rate(count, name="work"):
     with app.producer_or_acquire() as producer:
         getattr(producer.channel, "save", lambda: None)()
     return (count - 1) / seconds
+
+
+def delay_rates_in_turns(names, turns, count):
+    """For each task, its rate in each turn."""
+    rates = [[delay_rate(count, name) for name in names] for _ in range(turns)]
+    return [list(column) for column in zip(*rates, strict=True)]
 
 
 def delay_us(kind, times):

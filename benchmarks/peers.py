@@ -6,7 +6,7 @@ from benchmarks import servers
 from benchmarks.report import Samples, print_ratios
 from benchmarks.rig import Rig
 
-OURS, CONTRACT, FLOOR = "workhorse", "workhorse, contract", "No broker"
+OURS, FLOOR = "workhorse", "No broker"
 REDIS, DURABLE_REDIS, RABBITMQ, PGMQ = "Redis", "Redis, fsync always", "RabbitMQ", "PGMQ"
 
 DELAY, DRAIN, STORING = "`delay()`/s", "drain/s", "drain/s, results stored"
@@ -35,7 +35,6 @@ def _rigs(stack, postgres, folder):
     no_backend = {"result_backend": None, "worker_enable_remote_control": False}
     rigs = {
         OURS: Rig(folder, postgres.create_database("plain")),
-        CONTRACT: Rig(folder, postgres.create_database("contract"), bench_release=1),
         REDIS: Rig(folder, started(servers.redis(folder))),
         DURABLE_REDIS: Rig(folder, started(servers.redis(folder, *durable))),
         RABBITMQ: Rig(folder, started(servers.rabbitmq(folder)), result_backend="rpc://"),
@@ -94,8 +93,6 @@ def compare(postgres, folder, options):
             ("chord's time, to Redis", ratio(CHORD, OURS, REDIS), ("<=", 1.0)),
             ("group, to the group on Redis", ratio(GROUP, OURS, REDIS), (">=", 1.3)),
             ("`Producer.batch`, to the group on Redis", ratio(BATCH, OURS, REDIS, GROUP), (">=", 1.3)),
-            ("`delay()` with a contract, to without", ratio(DELAY, CONTRACT, OURS), (">=", 0.9)),
-            ("drain with a contract, to without", ratio(DRAIN, CONTRACT, OURS), (">=", 0.9)),
         ]
     )
     if options.plot:

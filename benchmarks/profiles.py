@@ -25,8 +25,8 @@ def _cpu_seconds(processes):
     return total
 
 
-def _drain(samples, name, rig):
-    fill(rig, _TASKS)
+def _drain(samples, name, rig, task):
+    fill(rig, _TASKS, task=task)
     with rig.working() as worker:
         main = psutil.Process(worker.pid)
         pids = rig.query(
@@ -48,13 +48,12 @@ def profile(postgres, folder, options):
     delays, drains = Samples(), Samples()
     with (
         contextlib.closing(Rig(folder, postgres.create_database("delay"))) as producer,
-        contextlib.closing(Rig(folder, postgres.create_database("plain"))) as plain,
-        contextlib.closing(Rig(folder, postgres.create_database("contract"), bench_release=1)) as contract,
+        contextlib.closing(Rig(folder, postgres.create_database("drain"), bench_release=1)) as rig,
     ):
         for _ in range(options.rounds):
             for kind, name in _DELAYS.items():
                 delays.add("microseconds of one `delay()`", name, producer.measure("delay_us", kind, 2000))
-            _drain(drains, "CPU of a plain task", plain)
-            _drain(drains, "CPU of one with a contract", contract)
+            _drain(drains, "CPU of a plain task", rig, "work")
+            _drain(drains, "CPU of one with a contract", rig, "checked")
     delays.print_medians()
     drains.print_medians()

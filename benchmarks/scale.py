@@ -19,8 +19,8 @@ FROM (SELECT * FROM workhorse.message ORDER BY id DESC LIMIT 1) newest,
 """
 
 
-def fill(rig, count, *, priority=0, delay=None):
-    rig.measure("delay_rate", 2)
+def fill(rig, count, *, task="work", priority=0, delay=None):
+    rig.measure("delay_rate", 2, task)
     rig.query(_CLONE, priority, delay, count)
 
 

@@ -32,8 +32,6 @@ _RESULT = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "require
 
 def _contract_options(release):
     """Producers run release 1 and workers release 2, so every message is migrated."""
-    if not release:
-        return {}
     # Imported here, so that the other peers run without any of this package's hooks.
     from celery_workhorse import Contract, ContractTask, Version
 
@@ -48,10 +46,13 @@ def _contract_options(release):
 def register(app):
     stamps = os.open(f"{app.conf.test_folder}/stamps", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
-    @app.task(name="work", ignore_result=True, **_contract_options(app.conf.get("bench_release")))
     def work(order_id, customer, email, amount, currency, express, note, token):
         os.write(stamps, STAMP.pack(time.monotonic()))
         return {"ok": True}
+
+    app.task(work, name="work", ignore_result=True)
+    if release := app.conf.get("bench_release"):
+        app.task(work, name="checked", ignore_result=True, **_contract_options(release))
 
     @app.task(name="stored")
     def stored(**arguments):
