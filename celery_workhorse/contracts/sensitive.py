@@ -8,7 +8,7 @@ from typing import Any
 
 from celery_workhorse.contracts.binding import Parameters
 from celery_workhorse.contracts.profile import pointer, split_pointer
-from celery_workhorse.contracts.view import MAX_DEPTH, NotJSON, key_text, simplify
+from celery_workhorse.contracts.view import MAX_DEPTH, NotJSON, has_text_keys, key_text, simplify
 
 Keys = frozenset[str]
 
@@ -151,7 +151,7 @@ def _prune(value: Any, trees: list[_Tree]) -> Any:
         return value
     try:
         if kind is dict:
-            if len(trees) == 1 and "*" not in trees[0] and all(type(key) is str for key in value):
+            if len(trees) == 1 and "*" not in trees[0] and has_text_keys(value):
                 return _prune_named(value, trees[0])
             pairs = ((key, _follow(key_text(key), item, trees)) for key, item in value.items())
             return {key: item for key, item in pairs if item is not _HIDDEN}

@@ -15,6 +15,7 @@ from celery_workhorse.contracts.errors import MAX_BYTES
 MAX_DEPTH = 128
 DEFAULT_MAX_BYTES = 1024 * 1024
 SCALARS = frozenset({str, int, float, bool, type(None)})
+_TEXT = frozenset({str})
 
 # Past its limit a value is still counted, so that the error can give its size, but only this far:
 # one that holds the same list many times over is small in memory and endless as JSON.
@@ -43,6 +44,11 @@ def json_view(value: Any, max_bytes: int = MAX_BYTES) -> tuple[Any, int]:
     if walk.size > max_bytes:
         raise TooLarge(walk.size)
     return view, walk.size
+
+
+def has_text_keys(value: dict[Any, Any]) -> bool:
+    """Plain strings, every one."""
+    return _TEXT.issuperset(map(type, value))
 
 
 def view_within(value: Any, max_bytes: int) -> Any:
@@ -228,6 +234,8 @@ def copy_containers(value: Any, depth: int = 0) -> Any:
     if depth > MAX_DEPTH:
         return value
     if kind is dict:
+        if SCALARS.issuperset(map(type, value.values())):
+            return value.copy()
         return {
             key: item if type(item) in SCALARS else copy_containers(item, depth + 1)
             for key, item in value.items()

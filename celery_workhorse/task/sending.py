@@ -40,7 +40,10 @@ firing: ContextVar[Firing | None] = ContextVar("firing", default=None)
 
 
 def without_own_fields(fields: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {key: value for key, value in (fields or {}).items() if key not in OWN_FIELDS}
+    kept = dict(fields or {})
+    for key in OWN_FIELDS:
+        kept.pop(key, None)
+    return kept
 
 
 def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:

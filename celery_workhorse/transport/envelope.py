@@ -21,7 +21,8 @@ _encode = kombu_json.JSONEncoder(separators=(",", ":")).encode
 def pack(message: Mapping[str, Any], exchange: str, routing_key: str) -> Outgoing:
     properties = message["properties"]
     if SELECTION in properties:
-        properties = {name: value for name, value in properties.items() if name != SELECTION}
+        properties = dict(properties)
+        del properties[SELECTION]
     fields = {
         "content_type": message["content_type"],
         "content_encoding": message["content_encoding"],

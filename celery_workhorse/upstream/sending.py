@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 from celery.app.amqp import AMQP
+from celery.utils.saferepr import saferepr
 
-from celery_workhorse.upstream.reprs import quick_repr
+from celery_workhorse.upstream.reprs import simple_repr
 from celery_workhorse.upstream.wrapping import wrap
 
 
@@ -31,9 +32,13 @@ def renew_sender(app: Any) -> None:
 
 def represent(app: Any, args: Any, kwargs: Any) -> tuple[str, str]:
     """``argsrepr`` and ``kwargsrepr``, as Celery writes them."""
-    # A setting since Celery 5.7.
-    levels = app.conf.get("task_repr_maxlevels", 3)
+    amqp = app.amqp
     return (
-        quick_repr(tuple(args), app.amqp.argsrepr_maxsize, levels) if args else "()",
-        quick_repr(kwargs, app.amqp.kwargsrepr_maxsize, levels) if kwargs else "{}",
+        _repr(app, tuple(args), amqp.argsrepr_maxsize) if args else "()",
+        _repr(app, kwargs, amqp.kwargsrepr_maxsize) if kwargs else "{}",
     )
+
+
+def _repr(app: Any, value: Any, maxlen: int) -> str:
+    # The setting came with Celery 5.7, and is slow to read.
+    return simple_repr(value, maxlen) or str(saferepr(value, maxlen, app.conf.get("task_repr_maxlevels", 3)))
