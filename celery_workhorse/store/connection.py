@@ -172,6 +172,9 @@ class Connection:
         pg = self._pg
         try:
             pg.consume_input()
+            # An older libpq can leave the end of a TLS record inside OpenSSL, where no poll sees it.
+            if pg.ssl_in_use and not wait_for_sockets((self.fd,), (), 0):
+                pg.consume_input()
             while True:
                 if pg.is_busy():
                     return None

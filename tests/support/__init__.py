@@ -25,5 +25,9 @@ def accepts(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+def socket_of(server):
+    return str(server.folder / f".s.PGSQL.{server.settings['port']}")
+
+
 def libpq_url(url):
     return url.replace("workhorse://", "postgresql://", 1)

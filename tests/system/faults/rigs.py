@@ -11,11 +11,7 @@ import tempfile
 import threading
 from pathlib import Path
 
-from tests.support import accepts, free_port, wait_until
-
-
-def socket_of(server):
-    return str(server.folder / f".s.PGSQL.{server.settings['port']}")
+from tests.support import accepts, free_port, socket_of, wait_until
 
 
 def drop_connections(site):
