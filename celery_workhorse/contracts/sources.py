@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import re
 import typing
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,13 @@ def resolve(source: SchemaSource, kind: Kind) -> tuple[Any, Keys]:
     if importlib.util.find_spec("pydantic") is None:
         raise ContractDefinitionError(
             "as a type: reading types needs pydantic. Install celery-workhorse with its `pydantic` extra."
+        )
+    import pydantic
+
+    # An app may have its own, from before the extra. In 2.7.0 nothing tells a Secret[T] from a plain field.
+    if [int(part) for part in re.findall(r"\d+", pydantic.VERSION)[:3]] < [2, 7, 4]:
+        raise ContractDefinitionError(
+            f"as a type: reading types needs pydantic 2.7.4 or later, and this is {pydantic.VERSION}."
         )
     from celery_workhorse.contracts import typed
 

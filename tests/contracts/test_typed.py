@@ -148,6 +148,13 @@ def test_keys_are_those_that_the_model_writes_and_takes_back():
     assert {"/from/api_key", "/from/apiKey"} <= Version(1, payload=AliasOnly).sensitive_payload_keys
 
 
+@pytest.mark.parametrize("release", ["1.10.13", "2.7.0"])
+def test_a_pydantic_that_would_hide_no_secret_is_refused(monkeypatch, release):
+    monkeypatch.setattr("pydantic.VERSION", release)
+    with pytest.raises(ContractDefinitionError, match=rf"2\.7\.4 or later, and this is {release}"):
+        Version(1, payload=Card)
+
+
 def test_a_result_is_what_the_model_writes():
     class Receipt(BaseModel):
         net: int
