@@ -98,7 +98,7 @@ def site(server, tmp_path):
         yield site
 
 
-def run(site, server, faults, lease_seconds):
+def run(site, server, capsys, faults, lease_seconds):
     """Checks the promises, and returns the number of repeated runs."""
     site.settings["broker_transport_options"] = {"lease_seconds": lease_seconds}
     dice, traces = random.Random(SEED), trace_file(site.folder)
@@ -131,13 +131,14 @@ def run(site, server, faults, lease_seconds):
     enqueued = collections.Counter(task_id for (task_id,) in site.query("SELECT * FROM enqueued_body"))
     expected = producer.tasks | producer.chords
     unfinished = [task_id for task_id, value in expected.items() if stored.get(task_id) != value]
-    print(
-        f"\nSeed {SEED}, {time.monotonic() - started:.0f} s, {inflicted.total()} faults {dict(inflicted)}\n"
-        f"Accepted: {len(producer.tasks)} tasks, {len(producer.chords)} chords of {MEMBERS}. "
-        f"Refused calls: {producer.refusals}. Unfinished: {len(unfinished)}.\n"
-        f"Bodies enqueued once: {sum(enqueued[body] == 1 for body in producer.chords)}. "
-        f"Runs: {runs.total()}, of which repeats: {repeats}."
-    )
+    with capsys.disabled():
+        print(
+            f"\nSeed {SEED}, {time.monotonic() - started:.0f} s, {inflicted.total()} faults {dict(inflicted)}\n"
+            f"Accepted: {len(producer.tasks)} tasks, {len(producer.chords)} chords of {MEMBERS}. "
+            f"Refused calls: {producer.refusals}. Unfinished: {len(unfinished)}.\n"
+            f"Bodies enqueued once: {sum(enqueued[body] == 1 for body in producer.chords)}. "
+            f"Runs: {runs.total()}, of which repeats: {repeats}."
+        )
     assert (len(producer.tasks), len(producer.chords)) == (TASKS, ROUNDS * CHORDS_PER_ROUND)
     assert unfinished == []
     assert expected.keys() <= runs.keys()
@@ -160,11 +161,11 @@ def wait_until_drained(site):
         time.sleep(0.5)
 
 
-def test_every_accepted_task_finishes_and_every_chord_body_is_enqueued_once(site, server):
+def test_every_accepted_task_finishes_and_every_chord_body_is_enqueued_once(site, server, capsys):
     faults = list(FAULTS) * (ROUNDS // len(FAULTS))
     random.Random(SEED).shuffle(faults)
-    run(site, server, faults, LEASE_SECONDS)
+    run(site, server, capsys, faults, LEASE_SECONDS)
 
 
-def test_with_no_faults_nothing_runs_twice(site, server):
-    assert run(site, server, [None] * ROUNDS, LEASE_SECONDS) == 0
+def test_with_no_faults_nothing_runs_twice(site, server, capsys):
+    assert run(site, server, capsys, [None] * ROUNDS, LEASE_SECONDS) == 0
