@@ -133,7 +133,8 @@ def run(site, server, capsys, faults, lease_seconds):
     unfinished = [task_id for task_id, value in expected.items() if stored.get(task_id) != value]
     with capsys.disabled():
         print(
-            f"\nSeed {SEED}, {time.monotonic() - started:.0f} s, {inflicted.total()} faults {dict(inflicted)}\n"
+            f"\nSeed {SEED}, {time.monotonic() - started:.0f} s, "
+            f"{inflicted.total()} faults {dict(inflicted)}\n"
             f"Accepted: {len(producer.tasks)} tasks, {len(producer.chords)} chords of {MEMBERS}. "
             f"Refused calls: {producer.refusals}. Unfinished: {len(unfinished)}.\n"
             f"Bodies enqueued once: {sum(enqueued[body] == 1 for body in producer.chords)}. "
