@@ -3,16 +3,16 @@
 import difflib
 import json
 
-from celery_workhorse.admin import usage
+from celery_workhorse.admin import version_usage
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.errors import BadRequest, NotFound, Refused
-from celery_workhorse.admin.handle import Admin
 from celery_workhorse.admin.text import counted
-from celery_workhorse.contracts.declared import DeclaredContract
-from celery_workhorse.contracts.documents import Document, Policy
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.label import NAME_RULE, version_name
+from celery_workhorse.contracts.headers import NAME_RULE, version_name
+from celery_workhorse.contracts.stored_contract import Document, Policy
+from celery_workhorse.contracts.task_contract import DeclaredContract
 from celery_workhorse.store import contracts
-from celery_workhorse.task.catalog import Catalog
+from celery_workhorse.task.registry import Catalog
 
 _COMPARED = ("parameters", "payload", "result", "sensitive", "max_payload_bytes", "max_result_bytes")
 
@@ -45,19 +45,19 @@ def sync(admin: Admin) -> list[Policy]:
 
 def pin(admin: Admin, task: str, version: str) -> Policy:
     return contracts.pin(
-        admin.database, task, stored_version(usage.policy_of(admin, task), version), admin.actor
+        admin.database, task, stored_version(version_usage.policy_of(admin, task), version), admin.actor
     )
 
 
 def unpin(admin: Admin, task: str) -> Policy:
-    return contracts.pin(admin.database, usage.policy_of(admin, task).task, None, admin.actor)
+    return contracts.pin(admin.database, version_usage.policy_of(admin, task).task, None, admin.actor)
 
 
 def forget(admin: Admin, task: str, version: str) -> None:
-    policy = usage.policy_of(admin, task)
+    policy = version_usage.policy_of(admin, task)
     name = stored_version(policy, version)
-    counts, complete = usage.embedded(admin, None)
-    if holders := usage.carrying_version(counts, policy, name):
+    counts, complete = version_usage.embedded(admin, None)
+    if holders := version_usage.carrying_version(counts, policy, name):
         raise Refused(
             f"Version {name} of {task} is still carried by a chain step, chord body or callback inside "
             f"{counted(holders, 'message')}. Let them run, or cancel and discard them, first."
@@ -72,7 +72,7 @@ def forget(admin: Admin, task: str, version: str) -> None:
 
 def diff(admin: Admin, task: str, older: str, newer: str) -> list[tuple[str, str]]:
     """Every line of both documents, marked with "-", "+" or " "."""
-    policy = usage.policy_of(admin, task)
+    policy = version_usage.policy_of(admin, task)
     before, after = (_lines(policy.documents[stored_version(policy, given)]) for given in (older, newer))
     # Without its comma, a line does not differ only because another now follows it.
     bare = [[line.rstrip(",") for line in side] for side in (before, after)]

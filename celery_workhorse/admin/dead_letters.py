@@ -6,14 +6,14 @@ from datetime import datetime
 from typing import Any, NamedTuple
 
 from celery_workhorse.admin import paging
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.errors import BadRequest, NotFound
-from celery_workhorse.admin.handle import Admin
 from celery_workhorse.admin.text import command, counted
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.label import version_name
+from celery_workhorse.contracts.headers import version_name
 from celery_workhorse.store import audit
-from celery_workhorse.store.admin import carriers, statements
 from celery_workhorse.store.admin import dead_letters as stored
+from celery_workhorse.store.admin import statements, version_references
 from celery_workhorse.store.admin.dead_letters import Filter
 from celery_workhorse.store.connection import Connection
 
@@ -89,7 +89,7 @@ def choose(admin: Admin, chosen: Filter) -> Choice:
 
 
 def batches(admin: Admin, choice: Choice, progress: Progress) -> Iterator[list[int]]:
-    for batch in carriers.batches(stored.find(admin.database, choice.filter)):
+    for batch in version_references.batches(stored.find(admin.database, choice.filter)):
         yield batch
         progress(len(batch))
 

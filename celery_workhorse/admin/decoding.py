@@ -8,7 +8,7 @@ from celery.backends import base
 from kombu.compression import decompress
 from kombu.serialization import loads
 
-from celery_workhorse.contracts.view import MAX_DEPTH, NotJSON, key_text, simplify
+from celery_workhorse.contracts.json_values import MAX_DEPTH, NotJSON, key_text, simplify
 
 # Kombu reads YAML with safe_load.
 _DATA_ONLY = {"application/x-msgpack": "binary", "application/x-yaml": "utf-8"}

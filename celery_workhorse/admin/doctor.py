@@ -5,10 +5,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import version_of
-from celery_workhorse.admin.handle import Admin
 from celery_workhorse.admin.text import command, counted, duration
-from celery_workhorse.store.admin import carriers, health, queues, statements
+from celery_workhorse.store.admin import health, queues, statements, version_references
 
 # Each task leaves dead rows behind, which claims must step over until vacuum may remove them.
 # Below both of these, that is not yet felt.
@@ -75,7 +75,7 @@ def _unknown_code(admin: Admin) -> Iterator[Finding]:
         for queue in worker.queues:
             serving[queue].append(worker.tasks)
     names: collections.Counter[tuple[str, str]] = collections.Counter()
-    for row in sorted(carriers.tally(admin.database, dead=False), key=str):
+    for row in sorted(version_references.tally(admin.database, dead=False), key=str):
         # A queue with no worker at all has its own finding.
         if row.queue is None or row.queue not in serving:
             continue

@@ -4,19 +4,19 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from celery_workhorse.admin import contracts, usage
+from celery_workhorse.admin import contracts, version_usage
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import Progress, version_of
 from celery_workhorse.admin.decoding import Unreadable
 from celery_workhorse.admin.errors import NotFound, Refused
 from celery_workhorse.admin.gate import Meter
-from celery_workhorse.admin.handle import Admin
+from celery_workhorse.admin.message_downgrade import Rewriter
 from celery_workhorse.admin.redrive import NAMED, Left
-from celery_workhorse.admin.rewriting import Rewriter
 from celery_workhorse.admin.text import command
 from celery_workhorse.contracts.errors import VersionName, WorkhorseError
 from celery_workhorse.store import audit
-from celery_workhorse.store.admin import carriers, statements
-from celery_workhorse.store.admin.carriers import Carrier
+from celery_workhorse.store.admin import statements, version_references
+from celery_workhorse.store.admin.version_references import Carrier
 
 # An old worker claims a newer message for a moment each time that it defers it. These outlast that.
 _PAUSES_SECONDS = (0.1, 0.3, 0.6)
@@ -34,7 +34,7 @@ class Report(NamedTuple):
 
 def downgrade(admin: Admin, task: str, version: str, *, dry_run: bool, meter: Meter) -> Report:
     """Each batch is one transaction, so an interrupted run can be repeated."""
-    policy = usage.policy_of(admin, task)
+    policy = version_usage.policy_of(admin, task)
     target = contracts.stored_version(policy, version)
     contract = contracts.declared_by(admin.app).get(task)
     if contract is None or target not in contract.shapes:
@@ -49,10 +49,10 @@ def downgrade(admin: Admin, task: str, version: str, *, dry_run: bool, meter: Me
         )
     newer = [
         row
-        for row in carriers.tally(admin.database, dead=True)
+        for row in version_references.tally(admin.database, dead=True)
         if rewriter.is_newer(row.task, version_of(row.version))
     ]
-    found = carriers.find(admin.database, "message", list({(task, row.version) for row in newer}))
+    found = version_references.find(admin.database, "message", list({(task, row.version) for row in newer}))
     run = _Run(admin, rewriter, task, target, dry_run)
     with meter("Checking" if dry_run else "Downgrading", len(found)) as progress:
         claimed = run.over(found, progress)
@@ -81,8 +81,8 @@ class _Run:
     def over(self, found: Sequence[tuple[int, int]], progress: Progress) -> list[Carrier]:
         """Returns those to try again. The steps run outside any transaction: they are users' code."""
         claimed = []
-        for batch in carriers.batches(found):
-            rows = carriers.fetch(self._admin.database, "message", batch)
+        for batch in version_references.batches(found):
+            rows = version_references.fetch(self._admin.database, "message", batch)
             changes = [(row, new) for row in rows if (new := self._rewrite(row))]
             held = self._replace(changes) if changes and not self._dry_run else []
             self.downgraded += len(changes) - len(held)
@@ -108,7 +108,7 @@ class _Run:
 
     def _replace(self, changes: list[tuple[Carrier, Carrier]]) -> list[Carrier]:
         with statements.transaction(self._admin.database) as connection:
-            replaced = carriers.replace(connection, changes)
+            replaced = version_references.replace(connection, changes)
             if ids := [row.task_id for row, _ in changes if row.row_id in replaced]:
                 audit.record(
                     connection, self._admin.actor, "downgrade", self._task, version=self._target, ids=ids

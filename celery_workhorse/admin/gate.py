@@ -6,20 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
-from celery_workhorse.admin import carrying
+from celery_workhorse.admin import message_calls
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.contracts import declared_by
 from celery_workhorse.admin.dead_letters import Progress, version_of
 from celery_workhorse.admin.decoding import Unreadable
-from celery_workhorse.admin.handle import Admin
 from celery_workhorse.admin.text import command, counted
-from celery_workhorse.contracts import documents
-from celery_workhorse.contracts.declared import DeclaredContract
-from celery_workhorse.contracts.documents import Policy
+from celery_workhorse.contracts import stored_contract
 from celery_workhorse.contracts.errors import VersionName, WorkhorseError
-from celery_workhorse.contracts.known import Call
-from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.headers import Label
+from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.contracts.stored_contract import Policy
+from celery_workhorse.contracts.task_contract import DeclaredContract
 from celery_workhorse.store import contracts
-from celery_workhorse.store.admin import carriers
+from celery_workhorse.store.admin import version_references
 
 # Given a label and a total, shows the progress of the block.
 Meter = Callable[[str, int], AbstractContextManager[Progress]]
@@ -53,7 +53,7 @@ def edits(stored: Policy, declared: Policy, where: str) -> Iterator[Problem]:
         if (
             before
             and before["enforce"]
-            and (changed := documents.changes(before, document, declared.sensitive))
+            and (changed := stored_contract.changes(before, document, declared.sensitive))
         ):
             reason = (
                 f"Version {name} of {declared.task} differs from {where} in: {', '.join(changed)}. "
@@ -74,7 +74,7 @@ def check(admin: Admin, ignored: Sequence[str], meter: Meter) -> Verdict:
         if policy and not trial.ignores(task):
             problems += [*edits(policy, contract.as_policy(), "the stored one"), *_lost_pin(policy, contract)]
     migrating = set()
-    for row in carriers.tally(admin.database, dead=True):
+    for row in version_references.tally(admin.database, dead=True):
         label = Label(row.task, version_of(row.version))
         if trial.ignores(row.task):
             continue
@@ -83,12 +83,12 @@ def check(admin: Admin, ignored: Sequence[str], meter: Meter) -> Verdict:
             trial.note((True, row.task, label.version, "dead letter"), row.dead)
         elif row.queue is not None and row.task in declared and _is_open(declared, policies, label):
             migrating.add((row.task, row.version))
-    live = carriers.find(admin.database, "message", list(migrating))
-    dead = carriers.find(admin.database, "dead_letter")
+    live = version_references.find(admin.database, "message", list(migrating))
+    dead = version_references.find(admin.database, "dead_letter")
     with meter("Trying", len(live) + len(dead)) as progress:
-        for message in carrying.rows(admin, "message", live, progress):
+        for message in message_calls.rows(admin, "message", live, progress):
             trial.examine(message, own=(message.task, message.version) in migrating, live=True)
-        for message in carrying.rows(admin, "dead_letter", dead, progress):
+        for message in message_calls.rows(admin, "dead_letter", dead, progress):
             trial.examine(message, own=False, live=False)
     return Verdict([*problems, *trial.problems()], trial.tried)
 
@@ -118,7 +118,7 @@ class _Trial:
     found: dict[_Key, tuple[int, list[str]]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._decode = carrying.as_a_worker(self.admin.app)
+        self._decode = message_calls.as_a_worker(self.admin.app)
 
     def ignores(self, task: str) -> bool:
         return any(fnmatch.fnmatchcase(task, pattern) for pattern in self.ignored)
@@ -136,10 +136,10 @@ class _Trial:
             total, ids = self.found.get(key, (0, []))
             self.found[key] = total + count, [*ids, task_id] if task_id and len(ids) < _EXAMPLES else ids
 
-    def examine(self, row: carriers.Carrier, *, own: bool, live: bool) -> None:
+    def examine(self, row: version_references.Carrier, *, own: bool, live: bool) -> None:
         try:
-            message = carrying.open_message(row, self._decode)
-            inside = carrying.embedded(message)
+            message = message_calls.open_message(row, self._decode)
+            inside = message_calls.embedded(message)
         except Unreadable as error:
             if own:
                 self.note((False, row.task, version_of(row.version), str(error)), 1, row.task_id)

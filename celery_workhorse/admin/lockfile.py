@@ -11,12 +11,12 @@ import jsonschema
 from celery_workhorse.admin.contracts import declared_by
 from celery_workhorse.admin.errors import BadRequest
 from celery_workhorse.admin.gate import Problem, Verdict, edits
-from celery_workhorse.contracts.documents import Document, Policy
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.files import read_json
-from celery_workhorse.contracts.label import version_name
+from celery_workhorse.contracts.headers import version_name
 from celery_workhorse.contracts.profile import pointer, vet
 from celery_workhorse.contracts.sensitive import Sensitive
+from celery_workhorse.contracts.stored_contract import Document, Policy
 
 _FORMAT = 1
 

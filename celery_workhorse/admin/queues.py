@@ -3,11 +3,11 @@
 from datetime import datetime
 from typing import NamedTuple
 
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.errors import NotFound
-from celery_workhorse.admin.handle import Admin
 from celery_workhorse.admin.text import command
 from celery_workhorse.store import audit
-from celery_workhorse.store.admin import dead_letters, history, statements
+from celery_workhorse.store.admin import audit_log, dead_letters, statements
 from celery_workhorse.store.admin import queues as stored
 
 _RECENT_ACTIONS = 5
@@ -16,11 +16,11 @@ _RECENT_ACTIONS = 5
 class Status(NamedTuple):
     queues: list[stored.Queue]
     workers: list[stored.Worker]
-    recent_actions: list[history.Action]
+    recent_actions: list[audit_log.Action]
 
 
 def status(admin: Admin) -> Status:
-    return Status(listing(admin), workers(admin), history.latest(admin.database, _RECENT_ACTIONS))
+    return Status(listing(admin), workers(admin), audit_log.latest(admin.database, _RECENT_ACTIONS))
 
 
 def listing(admin: Admin) -> list[stored.Queue]:

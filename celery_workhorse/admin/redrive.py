@@ -7,8 +7,8 @@ from datetime import datetime, timezone
 from typing import Any, NamedTuple, TypeGuard
 
 from celery_workhorse.admin import dead_letters, decoding
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import Choice, Progress
-from celery_workhorse.admin.handle import Admin
 from celery_workhorse.admin.text import moment
 from celery_workhorse.contracts import signatures
 from celery_workhorse.store.admin import dead_letters as stored

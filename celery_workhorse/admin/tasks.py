@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from celery import states
 
-from celery_workhorse.admin import dead_letters, paging, redacting
+from celery_workhorse.admin import dead_letters, paging, redacted_fields
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import version_of
 from celery_workhorse.admin.errors import BadRequest, NotFound, Refused
-from celery_workhorse.admin.handle import Admin
 from celery_workhorse.admin.text import command
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.store import revocations
@@ -64,9 +64,9 @@ class Story(NamedTuple):
     """``task.state`` may also be "dead", or "running" for one that was acked early and has reported."""
 
     task: Task
-    call: redacting.Call | None
+    call: redacted_fields.Call | None
     dead_letter: Death | None
-    result: redacting.Outcome | None
+    result: redacted_fields.Outcome | None
 
 
 def page(admin: Admin, chosen: Filter, after: str | None = None, limit: int = paging.DEFAULT_LIMIT) -> Page:
@@ -121,17 +121,17 @@ def show(admin: Admin, task_id: str) -> Story:
     for row in stored.live(admin.database, [task_id])[-1:]:
         if content := stored.content(admin.database, row.message_id):
             task, envelope = _live(row), content[0]
-            call = redacting.call(row.task, *content, know)
+            call = redacted_fields.call(row.task, *content, know)
     for letter in stored_letters.page(admin.database, dead_letters.with_ids([task_id]), before=None, limit=1):
         if kept := stored_letters.content(admin.database, letter.letter_id):
             if task is None:
                 version, envelope = version_of(letter.version), kept.envelope
                 task = Task(task_id, letter.task, "dead", version, letter.queue, None, letter.enqueued_at)
                 task = task._replace(finished_at=letter.died_at)
-                call = redacting.call(letter.task, kept.envelope, kept.body, know)
-            label = redacting.label_of(letter.task, kept.envelope, know)
+                call = redacted_fields.call(letter.task, kept.envelope, kept.body, know)
+            label = redacted_fields.label_of(letter.task, kept.envelope, know)
             death = Death(
-                letter.reason, letter.died_at, *redacting.failure(kept.error, kept.traceback, label)
+                letter.reason, letter.died_at, *redacted_fields.failure(kept.error, kept.traceback, label)
             )
     result = stored.result(admin.results, task_id)
     if task is None:
@@ -142,8 +142,8 @@ def show(admin: Admin, task_id: str) -> Story:
             )
         state = _STATE_OF.get(result.state, "running")
         task = Task(task_id, result.task, state, finished_at=result.stored_at if state in _FINISHED else None)
-        call = redacting.extended_call(result, know)
-    outcome = result and redacting.outcome(result, redacting.label_of(task.task, envelope, know))
+        call = redacted_fields.extended_call(result, know)
+    outcome = result and redacted_fields.outcome(result, redacted_fields.label_of(task.task, envelope, know))
     return Story(task, call, death, outcome or None)
 
 

@@ -13,7 +13,7 @@ from celery.backends import base
 from celery.result import AsyncResult, ResultSet
 from kombu.utils.compat import detect_environment
 
-from celery_workhorse.backend.watch import Watch
+from celery_workhorse.backend.result_watch import Watch
 from celery_workhorse.store import results
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost

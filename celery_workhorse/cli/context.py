@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from celery_workhorse.admin.handle import Admin
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.store.url import SCHEME, is_workhorse_url

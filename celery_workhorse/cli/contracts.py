@@ -6,7 +6,7 @@ import click
 
 from celery_workhorse.admin import contracts as api
 from celery_workhorse.admin import downgrade as downgrading
-from celery_workhorse.admin import gate, lockfile, usage
+from celery_workhorse.admin import gate, lockfile, version_usage
 from celery_workhorse.admin.text import counted
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of, app_of
@@ -27,7 +27,7 @@ contracts.add_command(scaffold)
 @click.pass_context
 def list_(ctx: click.Context, task: str | None, as_json: bool) -> None:
     """Each stored version, what carries it, and whether it is safe to retire."""
-    found = usage.listing(admin_of(ctx), task)
+    found = version_usage.listing(admin_of(ctx), task)
     if as_json:
         output.print_json({"contracts": found})
         return

@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeVar
 from celery_workhorse.contracts import sources
 from celery_workhorse.contracts.binding import Payload, are_parameters
 from celery_workhorse.contracts.errors import MAX_BYTES, ContractDefinitionError, Kind, VersionName
-from celery_workhorse.contracts.label import NAME_RULE, version_name
+from celery_workhorse.contracts.headers import NAME_RULE, version_name
 from celery_workhorse.contracts.profile import same_meaning
 from celery_workhorse.contracts.schema import Schema
 from celery_workhorse.contracts.sensitive import Keys, Sensitive, key_problem

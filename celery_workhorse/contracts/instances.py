@@ -9,9 +9,9 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from celery_workhorse.contracts.json_values import MAX_DEPTH, SCALARS
 from celery_workhorse.contracts.profile import Path, split_pointer
 from celery_workhorse.contracts.sensitive import Keys, as_pointer
-from celery_workhorse.contracts.view import MAX_DEPTH, SCALARS
 
 
 def is_secret(value: object) -> bool:

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Parameters
-from celery_workhorse.contracts.documents import Policy
 from celery_workhorse.contracts.errors import WorkhorseError
-from celery_workhorse.contracts.label import ORIGINAL, Label
+from celery_workhorse.contracts.headers import ORIGINAL, Label
 from celery_workhorse.contracts.profile import split_pointer
 from celery_workhorse.contracts.sensitive import as_pointer, in_each_item
+from celery_workhorse.contracts.stored_contract import Policy
 
 # Adds to a label what the observer knows itself, from its code or from the stored documents.
 Knowledge = Callable[[Label], Label]

@@ -16,7 +16,7 @@ from typing import Any
 from celery_workhorse.contracts import canonical, sources
 from celery_workhorse.contracts.binding import Function
 from celery_workhorse.contracts.errors import Kind
-from celery_workhorse.contracts.view import json_view
+from celery_workhorse.contracts.json_values import json_view
 
 # Known here, so that the command needs pydantic only for the user's own classes.
 _SIMPLE: dict[object, dict[str, Any]] = {

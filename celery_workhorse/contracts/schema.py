@@ -7,7 +7,7 @@ import jsonschema_rs
 
 from celery_workhorse.contracts import profile
 from celery_workhorse.contracts.errors import ContractDefinitionError
-from celery_workhorse.contracts.view import NotJSON, TooLarge, json_view
+from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
 
 
 class Violation(NamedTuple):

@@ -6,7 +6,7 @@ Nothing here changes a signature. A walk returns a copy of what differs and shar
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from celery_workhorse.contracts.label import LABEL, VERSION, Label
+from celery_workhorse.contracts.headers import LABEL, VERSION, Label
 
 Signature = Mapping[str, Any]
 

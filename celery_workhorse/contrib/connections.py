@@ -8,8 +8,8 @@ from typing import Any
 
 import psycopg
 
+from celery_workhorse.store.caller_transaction import Lender, Lent
 from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.store.joining import Lender, Lent
 
 
 def lender_of(given: Any) -> Lender:

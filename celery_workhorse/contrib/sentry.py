@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from celery_workhorse.contracts.view import NotJSON, TooLarge, json_view
+from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
 from celery_workhorse.task.requests import sensitive_of, shown_call
 from celery_workhorse.upstream.running import running_tasks
 from celery_workhorse.upstream.sending import represent

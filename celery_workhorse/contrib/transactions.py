@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 
 from celery_workhorse.contrib.connections import lender_of
-from celery_workhorse.store import joining
+from celery_workhorse.store import caller_transaction
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.upstream import transactions
 
@@ -20,26 +20,26 @@ def publish_on(connection: object) -> Iterator[None]:
     """
     transactions.install()
     block = _Block(None if connection is None else lender_of(connection))
-    token = joining.chosen_lender.set(block.lend)
+    token = caller_transaction.chosen_lender.set(block.lend)
     try:
         yield
     finally:
         block.open = False
-        joining.chosen_lender.reset(token)
+        caller_transaction.chosen_lender.reset(token)
 
 
 class _Block:
     """A thread, a greenlet or an asyncio task can copy the context, and with it this block."""
 
-    def __init__(self, lender: joining.Lender | None) -> None:
+    def __init__(self, lender: caller_transaction.Lender | None) -> None:
         self.open = True
         self._lender = lender
-        self._outer = joining.chosen_lender.get()
+        self._outer = caller_transaction.chosen_lender.get()
         self._owner = _running()
 
-    def lend(self) -> joining.Lent | None:
+    def lend(self) -> caller_transaction.Lent | None:
         if not self.open:
-            outer = self._outer or joining.default_lender
+            outer = self._outer or caller_transaction.default_lender
             return outer() if outer else None
         if self._lender is None:
             return None

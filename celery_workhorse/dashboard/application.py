@@ -7,11 +7,11 @@ import flask
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.errors import BadRequest, NotFound, explained
-from celery_workhorse.admin.handle import Admin
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.dashboard import actions, formatting, notices, pages
-from celery_workhorse.dashboard.guard import Guard
+from celery_workhorse.dashboard.access_control import Guard
 from celery_workhorse.store.errors import ConnectionLost, SchemaError, StatementError
 
 _STATUS = {BadRequest: 400, NotFound: 404, StatementError: 500, ConnectionLost: 503, SchemaError: 503}

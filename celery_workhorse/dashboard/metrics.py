@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from celery_workhorse.admin import queues
-from celery_workhorse.admin.handle import Admin
+from celery_workhorse.admin.context import Admin
 
 # What generate_latest writes. The library's own constant names a later format in later releases.
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"

@@ -6,7 +6,7 @@ import flask
 from flask import g, render_template, request
 
 from celery_workhorse.admin import contracts as contract_api
-from celery_workhorse.admin import dead_letters, queues, usage
+from celery_workhorse.admin import dead_letters, queues, version_usage
 from celery_workhorse.admin import tasks as task_api
 from celery_workhorse.admin.text import parse_since
 from celery_workhorse.dashboard import metrics as prometheus
@@ -72,8 +72,8 @@ def workers() -> str:
 def contracts() -> str:
     name = request.args.get("task")
     if not name:
-        return render_template("contracts.html", contracts=usage.listing(g.admin))
-    (contract,) = usage.listing(g.admin, name)
+        return render_template("contracts.html", contracts=version_usage.listing(g.admin))
+    (contract,) = version_usage.listing(g.admin, name)
     names = [str(use.version) for use in contract.versions]
     older, newer = request.args.get("from", names[-2:][0]), request.args.get("to", names[-1])
     lines = contract_api.diff(g.admin, name, older, newer)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from celery_workhorse.store import joining, publishing
+from celery_workhorse.store import caller_transaction, publishing
 from celery_workhorse.store.database import Database
 
 _BEGIN = """
@@ -65,7 +65,7 @@ class OpenChord(NamedTuple):
 
 def _producer(database: Database) -> publishing.Runner:
     """A chord's count must roll back with its members, where they are in the caller's transaction."""
-    return joining.callers_runner(database, if_same=True) or database
+    return caller_transaction.callers_runner(database, if_same=True) or database
 
 
 def begin(

@@ -6,10 +6,10 @@ import itertools
 import json
 from collections.abc import Iterator
 
-from celery_workhorse.contracts import documents
-from celery_workhorse.contracts.documents import Policy
+from celery_workhorse.contracts import stored_contract
 from celery_workhorse.contracts.errors import VersionName, WorkhorseError
 from celery_workhorse.contracts.sensitive import Sensitive
+from celery_workhorse.contracts.stored_contract import Policy
 from celery_workhorse.store import audit
 from celery_workhorse.store.connection import Connection, Row
 from celery_workhorse.store.database import Database
@@ -78,10 +78,10 @@ def sync(database: Database, declared: Policy, *, actor: str | None = None) -> P
     """Store what the code declares. Only a sync that names its ``actor`` may move the policy backwards."""
     may_go_back = actor is not None
     stored = read(database, declared.task)
-    if stored is not None and documents.synced(stored, declared, may_go_back=may_go_back) == stored:
+    if stored is not None and stored_contract.synced(stored, declared, may_go_back=may_go_back) == stored:
         return stored
     with _editing(database, declared.task) as (connection, stored):
-        wanted = documents.synced(stored, declared, may_go_back=may_go_back)
+        wanted = stored_contract.synced(stored, declared, may_go_back=may_go_back)
         if wanted == stored:
             return wanted
         if actor is not None:

@@ -8,10 +8,10 @@ from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
+from celery_workhorse.store.caller_transaction import Joined
 from celery_workhorse.store.connection import Row
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import StaleSelection
-from celery_workhorse.store.joining import Joined
 
 # The message property in which a producer states the policy revision that it chose a version from.
 SELECTION = "workhorse_selection"

@@ -3,7 +3,7 @@
 import contextlib
 from typing import NamedTuple
 
-from celery_workhorse.store import joining, schema
+from celery_workhorse.store import caller_transaction, schema
 from celery_workhorse.store.database import Database
 
 _READ = """
@@ -45,7 +45,7 @@ def start_afresh(database: Database) -> None:
 
 def read(database: Database) -> list[Waiting]:
     """Inside a transaction that enqueues join, it sees what that has written so far."""
-    runner = joining.callers_runner(database, if_same=True) or database
+    runner = caller_transaction.callers_runner(database, if_same=True) or database
     return [Waiting._make(row) for row in runner.run(_READ)]
 
 

@@ -11,23 +11,23 @@ from celery.canvas import Signature, xmap, xstarmap
 from celery.worker.request import Request
 from kombu.utils.json import JSONEncoder
 
-from celery_workhorse.contracts import view
+from celery_workhorse.contracts import json_values
 from celery_workhorse.contracts.instances import open_up
 from celery_workhorse.task import (
     beat,
-    continuations,
     eager,
+    embedded_signatures,
     execution,
     groups,
     instances,
-    limits,
-    observing,
+    redacted_output,
     requests,
     sending,
+    size_limits,
     worker,
 )
 from celery_workhorse.task.base import ContractTask, refuse_idle_contract
-from celery_workhorse.task.catalog import sync_contracts
+from celery_workhorse.task.registry import sync_contracts
 from celery_workhorse.upstream import models, observers
 from celery_workhorse.upstream.canvas import Chain, Chord
 from celery_workhorse.upstream.sending import intercept
@@ -39,7 +39,7 @@ __all__ = ["ContractTask", "install", "sync_contracts"]
 @functools.cache
 def install() -> None:
     """Hook into Celery for the whole process: a message has its contract also where the task is unknown."""
-    view.converters.extend([_as_kombu_encodes, open_up])
+    json_values.converters.extend([_as_kombu_encodes, open_up])
     models.intercept_returned_model(instances.dump_result)
     on_subclass(Task, refuse_idle_contract)
 
@@ -47,23 +47,23 @@ def install() -> None:
     wrap(group, "apply_async", groups.apply_group_async)
     wrap(group, "apply", groups.apply_group)
     wrap(Chord, "run", groups.run_chord)
-    wrap(Task, "replace", continuations.replace)
+    wrap(Task, "replace", embedded_signatures.replace)
     for owner in (Task, Chain, Chord):
         wrap(owner, "apply", eager.apply)
 
     wrap(Task, "start_strategy", worker.start_strategy)
     wrap(Signature, "__call__", execution.call_signature)
     observers.reserve_request_fields(*requests.FIELDS)
-    signals.worker_init.connect(limits.limit_results)
+    signals.worker_init.connect(size_limits.limit_results)
     signals.task_prerun.connect(_before_any_task)
 
-    wrap(Request, "__init__", observing.init_request)
-    wrap(Request, "info", observing.request_info)
-    wrap(Signature, "reprcall", observing.signature_repr)
+    wrap(Request, "__init__", redacted_output.init_request)
+    wrap(Request, "info", redacted_output.request_info)
+    wrap(Signature, "reprcall", redacted_output.signature_repr)
     for owner in (xmap, xstarmap):
-        wrap(owner, "__repr__", observing.signature_repr)
-    wrap_everywhere(Backend, "store_result", observing.store_result)
-    observers.filter_shown_result(observing.shown_result)
+        wrap(owner, "__repr__", redacted_output.signature_repr)
+    wrap_everywhere(Backend, "store_result", redacted_output.store_result)
+    observers.filter_shown_result(redacted_output.shown_result)
     observers.silence_message_dumps()
 
     wrap(Scheduler, "apply_async", beat.fire)
@@ -78,7 +78,7 @@ def _before_any_task(task: Any, **_: Any) -> None:
     if request.is_eager:
         eager.start(task, request)
     if request.chain or request.callbacks or request.errbacks or request.chord is not None:
-        continuations.hand_on(task, request)
+        embedded_signatures.hand_on(task, request)
 
 
 def _as_kombu_encodes(value: Any) -> Any:

@@ -10,14 +10,14 @@ from celery.exceptions import MaxRetriesExceededError, Retry
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Function
-from celery_workhorse.contracts.declared import DeclaredContract
 from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.errors import ContractDefinitionError
-from celery_workhorse.contracts.label import ORIGINAL, VERSION
+from celery_workhorse.contracts.headers import ORIGINAL, VERSION
+from celery_workhorse.contracts.task_contract import DeclaredContract
 from celery_workhorse.task import execution, instances, sending
-from celery_workhorse.task.catalog import Catalog
-from celery_workhorse.task.failures import RedactedAndExpected, replace_error
+from celery_workhorse.task.registry import Catalog
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
+from celery_workhorse.task.task_errors import RedactedAndExpected, replace_error
 from celery_workhorse.upstream.sending import renew_sender
 
 

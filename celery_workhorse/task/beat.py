@@ -9,10 +9,10 @@ from celery.canvas import Signature
 
 from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.errors import ContractConflictError
-from celery_workhorse.contracts.label import VERSION
-from celery_workhorse.contracts.view import NotJSON, TooLarge, json_view
-from celery_workhorse.task.catalog import DECLARED, Catalog
-from celery_workhorse.task.observing import hides_arguments
+from celery_workhorse.contracts.headers import VERSION
+from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
+from celery_workhorse.task.redacted_output import hides_arguments
+from celery_workhorse.task.registry import DECLARED, Catalog
 from celery_workhorse.task.sending import Firing, firing
 
 logger = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from typing import Any
 
 from celery.result import EagerResult
 
-from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.headers import Label
 from celery_workhorse.contracts.sensitive import Keys, Sensitive, remove
 from celery_workhorse.task.requests import fields_of, sensitive_of, shown_call
 from celery_workhorse.upstream.canvas import set_eager_value

@@ -11,14 +11,14 @@ from celery import Task, current_task
 from celery.exceptions import Retry
 
 from celery_workhorse.contracts import signatures
-from celery_workhorse.contracts.declared import DeclaredContract
 from celery_workhorse.contracts.errors import ContractValidationError, MigrationError, SizeLimitError
-from celery_workhorse.contracts.known import Call
-from celery_workhorse.contracts.label import LABEL
-from celery_workhorse.task.catalog import DECLARED, Catalog
-from celery_workhorse.task.failures import retry_attempt, shielded
+from celery_workhorse.contracts.headers import LABEL
+from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.contracts.task_contract import DeclaredContract
 from celery_workhorse.task.instances import flat_result
+from celery_workhorse.task.registry import DECLARED, Catalog
 from celery_workhorse.task.requests import Attempt, call_of
+from celery_workhorse.task.task_errors import retry_attempt, shielded
 from celery_workhorse.upstream.wrapping import surround
 
 # For each hook, the position of ``args`` among its arguments; ``kwargs`` comes next.

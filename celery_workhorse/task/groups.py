@@ -8,14 +8,14 @@ from celery import group
 from celery.canvas import maybe_signature
 
 from celery_workhorse.contracts import redaction, signatures
-from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.headers import Label
 from celery_workhorse.contracts.sensitive import Keys
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied
 from celery_workhorse.store import publishing
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.task import continuations, sending
-from celery_workhorse.task.catalog import EMBEDDED_SECONDS, Catalog
+from celery_workhorse.task import embedded_signatures, sending
+from celery_workhorse.task.registry import EMBEDDED_SECONDS, Catalog
 from celery_workhorse.upstream import canvas
 
 # True while the members of an enclosing group are being sent, after they have all been checked.
@@ -71,7 +71,7 @@ class _Members:
     def check(self, members: Any) -> None:
         """Raise what publishing them would, for where a publish cannot be taken back."""
         first = {id(task) for task in signatures.first_tasks(members)}
-        seal = continuations.sealer(self.catalog, self.database)
+        seal = embedded_signatures.sealer(self.catalog, self.database)
 
         def visit(task: Signature, supplied: Supplied) -> Signature:
             if id(task) not in first or supplied is None:
@@ -147,9 +147,9 @@ def run_chord(
     else:
         keys = checked_keys(members.tasks)
     # Sealed here, once, because a backend keeps a copy of the body or sends it as an argument.
-    sealed = signatures.rewrite(body, continuations.sealer(members.catalog, members.database), 1)
+    sealed = signatures.rewrite(body, embedded_signatures.sealer(members.catalog, members.database), 1)
     if keys:
-        sealed = continuations.feed(sealed, keys)
+        sealed = embedded_signatures.feed(sealed, keys)
     if sealed is not body:
         body = maybe_signature(sealed, app=app)
     return members.send(lambda: original(self, header, body, partial_args, app, *more, **options), check_late)

@@ -5,10 +5,10 @@ from typing import Any
 
 from kombu.utils.json import JSONEncoder
 
-from celery_workhorse.contracts.declared import DeclaredContract
 from celery_workhorse.contracts.instances import Flattener, open_up
-from celery_workhorse.contracts.view import SCALARS
-from celery_workhorse.task.catalog import DECLARED
+from celery_workhorse.contracts.json_values import SCALARS
+from celery_workhorse.contracts.task_contract import DeclaredContract
+from celery_workhorse.task.registry import DECLARED
 
 
 def _travels(value: Any) -> bool:

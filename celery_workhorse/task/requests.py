@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from celery_workhorse.contracts import redaction
-from celery_workhorse.contracts.declared import Accepted, DeclaredContract
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.known import Call
-from celery_workhorse.contracts.label import LABEL, ORIGINAL, VERSION, Label
+from celery_workhorse.contracts.headers import LABEL, ORIGINAL, VERSION, Label
 from celery_workhorse.contracts.redaction import Shown
+from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.sensitive import NOTHING, Sensitive
-from celery_workhorse.task.catalog import Catalog
+from celery_workhorse.contracts.task_contract import Accepted, DeclaredContract
+from celery_workhorse.task.registry import Catalog
 
 # The fields that this package adds to a request.
 FIELDS = (ORIGINAL, "workhorse_attempt", "workhorse_mapping", "workhorse_measured", "workhorse_redacted")

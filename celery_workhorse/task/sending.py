@@ -8,13 +8,13 @@ from celery import current_task
 
 from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.known import Call, KnownContract
-from celery_workhorse.contracts.label import LABEL, ORIGINAL, VERSION, Label
+from celery_workhorse.contracts.headers import LABEL, ORIGINAL, VERSION, Label
+from celery_workhorse.contracts.resolved_contract import Call, KnownContract
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError, StaleSelection
 from celery_workhorse.store.publishing import SELECTION
-from celery_workhorse.task import continuations, limits
-from celery_workhorse.task.catalog import Catalog, database_of
+from celery_workhorse.task import embedded_signatures, size_limits
+from celery_workhorse.task.registry import Catalog, database_of
 from celery_workhorse.task.requests import call_of
 from celery_workhorse.upstream.sending import represent
 
@@ -68,7 +68,7 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
     database = database_of(producer.connection)
     call = _retried_call(name, message, options) or stated_call(name, args, kwargs, options)
     if any(embed.values()):
-        embed = signatures.rewrite_embedded(embed, continuations.sealer(catalog, database))
+        embed = signatures.rewrite_embedded(embed, embedded_signatures.sealer(catalog, database))
     passed_on = without_own_fields(options)
     if extra_headers:
         passed_on["headers"] = without_own_fields(options["headers"])
@@ -116,14 +116,14 @@ def prepare(
         declared = catalog.declared(label.task)
         return call._replace(label=label.hiding(declared.sensitive) if declared else label), None
     if label.task in signatures.MAPS:
-        call = call._replace(kwargs=continuations.seal_map(catalog, database, label.task, call.kwargs))
+        call = call._replace(kwargs=embedded_signatures.seal_map(catalog, database, label.task, call.kwargs))
 
     def write(contract: KnownContract | None) -> Call:
         if contract is not None:
             return contract.write(call if label.version is not None else _scheduled(contract, call, options))
         limit = catalog.limits.payload
-        if limit and limits.is_limited(catalog, label.task):
-            error = limits.size_error(label.task, "payload", [call.args, call.kwargs], limit)
+        if limit and size_limits.is_limited(catalog, label.task):
+            error = size_limits.size_error(label.task, "payload", [call.args, call.kwargs], limit)
             if error:
                 raise error
         return call

@@ -9,12 +9,12 @@ from celery.backends.base import Backend
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.known import Call
-from celery_workhorse.contracts.label import ORIGINAL, Label
+from celery_workhorse.contracts.headers import ORIGINAL, Label
+from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.store import settings
 from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.task.catalog import Catalog, database_of
-from celery_workhorse.task.observing import fields_of_message
+from celery_workhorse.task.redacted_output import fields_of_message
+from celery_workhorse.task.registry import Catalog, database_of
 
 logger = logging.getLogger(__name__)
 

@@ -5,13 +5,13 @@ import os
 from typing import Any
 from unittest import mock
 
-from celery_workhorse.store import joining
+from celery_workhorse.store import caller_transaction
 from celery_workhorse.store import testing as stored
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.store.options import Options
-from celery_workhorse.task import limits
-from celery_workhorse.task.catalog import Catalog
+from celery_workhorse.task import size_limits
+from celery_workhorse.task.registry import Catalog
 from celery_workhorse.testing import enqueued
 from celery_workhorse.testing.enqueued import Enqueued
 from celery_workhorse.transport.consumer import Consumer
@@ -99,13 +99,13 @@ class Broker:
         With ``scheduled``, tasks and retries that are due later run too, in their turn and without the wait.
         """
         __tracebackhide__ = True
-        if joining.callers_connection():
+        if caller_transaction.callers_connection():
             raise ConfigurationError(
                 "No worker sees a task before its transaction commits, so call drain() after the block. "
                 "In Django, use TransactionTestCase, or pytest-django's transactional_db."
             )
         self.app.loader.import_default_modules()
-        limits.limit_results(self)
+        size_limits.limit_results(self)
         before = stored.last_dead_letter(self._database)
         delivered: list[Enqueued] = []
         with embedding.inline_worker(self.app, Consumer) as (channel, run):

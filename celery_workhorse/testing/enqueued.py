@@ -8,7 +8,7 @@ import kombu
 
 from celery_workhorse.contracts.binding import Function, Unbindable, bind
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.headers import Label
 from celery_workhorse.store.testing import Waiting
 from celery_workhorse.transport import envelope
 

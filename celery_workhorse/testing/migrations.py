@@ -4,12 +4,12 @@ from typing import Any
 
 from celery import Task
 
-from celery_workhorse.contracts.declared import DeclaredContract
 from celery_workhorse.contracts.errors import VersionName, WorkhorseError
-from celery_workhorse.contracts.known import Call
-from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.headers import Label
+from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.contracts.task_contract import DeclaredContract
 from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.task.catalog import Catalog
+from celery_workhorse.task.registry import Catalog
 
 try:
     import hypothesis

@@ -6,7 +6,7 @@ from hypothesis import strategies
 from hypothesis_jsonschema import from_schema
 
 from celery_workhorse.contracts import profile
-from celery_workhorse.contracts.known import Shape
+from celery_workhorse.contracts.resolved_contract import Shape
 
 # Draft 7 has nothing for these. The real validator filters what is generated without them.
 _LEFT_OUT = {"$anchor", "$defs", "$ref", "contentSchema", "dependentRequired", "maxContains", "minContains"}

@@ -13,7 +13,7 @@ from celery_workhorse.store import claims, routing
 from celery_workhorse.store.claims import Cause, Claimed
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.transport import outbox
-from celery_workhorse.transport.inbox import CLAIM_LIMIT, Source
+from celery_workhorse.transport.claim_loop import CLAIM_LIMIT, Source
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.session import Session
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from celery import current_task
 from kombu.exceptions import OperationalError
 
-from celery_workhorse.store import joining, publishing
+from celery_workhorse.store import caller_transaction, publishing
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.store.outages import persist
@@ -55,7 +55,7 @@ def publish(database: Database, message: Mapping[str, Any], exchange: str, routi
 
 
 def _publish_task(database: Database, task: Outgoing, selection: int | None) -> None:
-    if callers := joining.callers_runner(database):
+    if callers := caller_transaction.callers_runner(database):
         (copies,) = publishing.publish_joined(
             callers, [task], wake=_wake(database, "always"), selection=selection
         )
@@ -103,13 +103,13 @@ class Outbox:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.messages: list[Outgoing] = []
-        self._callers = joining.callers_runner(database)
+        self._callers = caller_transaction.callers_runner(database)
         self._selections: set[tuple[str | None, int]] = set()
         self._doubtful = False
 
     def add(self, message: Outgoing, selection: int | None) -> bool:
         """False for a message that belongs to another transaction than the batch does."""
-        if joining.callers_runner(self.database) != self._callers:
+        if caller_transaction.callers_runner(self.database) != self._callers:
             return False
         if selection is not None and (message.task, selection) not in self._selections:
             publishing.check_selection(self.database, message.task, selection)

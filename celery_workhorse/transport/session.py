@@ -14,9 +14,9 @@ from celery_workhorse.store import routing
 from celery_workhorse.store.claims import Cause, Claimed
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
-from celery_workhorse.transport import drivers
-from celery_workhorse.transport.inbox import Inbox, Source
-from celery_workhorse.transport.keeper import Keeper
+from celery_workhorse.transport import event_loops
+from celery_workhorse.transport.claim_loop import Inbox, Source
+from celery_workhorse.transport.heartbeat import Keeper
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
 
@@ -71,9 +71,9 @@ class Session:
         self.channels: list[Channel] = []
         self.inbox: Inbox | None = None
         self.lease: Lease | None = None
-        self.waker: drivers.Waker | None = None
+        self.waker: event_loops.Waker | None = None
         self.closed = False
-        self._driver: drivers.HubDriver | None = None
+        self._driver: event_loops.HubDriver | None = None
         self._pid = os.getpid()
 
     @property
@@ -83,7 +83,7 @@ class Session:
 
     def attach(self, hub: Any) -> None:
         self.detach()
-        self._driver = drivers.HubDriver(self, hub)
+        self._driver = event_loops.HubDriver(self, hub)
         if self.inbox and self.waker:
             self._driver.watch(self.inbox, self.waker)
 
@@ -149,7 +149,7 @@ class Session:
             time.sleep(self.database.options.poll_seconds if timeout is None else timeout)
             raise TimeoutError
         try:
-            drivers.drain(self.inbox, self.waker, timeout)
+            event_loops.drain(self.inbox, self.waker, timeout)
         except ConnectionLost:
             if self.lease or not self.is_live:
                 raise
@@ -159,7 +159,7 @@ class Session:
             inbox = self._open_inbox()
             for source in sources:
                 inbox.add(source)
-            drivers.drain(inbox, self.waker, timeout)
+            event_loops.drain(inbox, self.waker, timeout)
 
     def stop_claiming(self, running: Collection[Message]) -> None:
         """Hand back all claims but the running ones. The lease lasts until those are settled."""
@@ -196,7 +196,7 @@ class Session:
         inbox = Inbox(self)
         self._close_inbox()
         self.inbox = inbox
-        self.waker = self.waker or drivers.Waker()
+        self.waker = self.waker or event_loops.Waker()
         if self._driver:
             self._driver.watch(inbox, self.waker)
         return inbox

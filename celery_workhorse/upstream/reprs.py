@@ -4,7 +4,7 @@ from typing import Any
 
 from celery.utils.saferepr import saferepr
 
-from celery_workhorse.contracts.view import SCALARS
+from celery_workhorse.contracts.json_values import SCALARS
 
 
 def quick_repr(value: Any, maxlen: int | None = None, **options: Any) -> str:

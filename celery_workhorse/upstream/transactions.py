@@ -6,7 +6,7 @@ from typing import Any
 from celery.app.task import Task
 from kombu import Producer
 
-from celery_workhorse.store import joining
+from celery_workhorse.store import caller_transaction
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.store.url import SCHEME
 
@@ -28,7 +28,7 @@ def _refuse_other_brokers() -> None:
         # Protocol 1 names the task in the body.
         if _names_a_task(kwargs.get("headers")) or _names_a_task(body):
             driver = self.connection.transport.driver_type
-            if f"{driver}://" != SCHEME and joining.callers_connection():
+            if f"{driver}://" != SCHEME and caller_transaction.callers_connection():
                 raise ConfigurationError(
                     f"The broker is {driver}, so no task can be a part of the transaction. Use a {SCHEME} "
                     "broker in the same database, or enqueue outside the transaction with `publish_on(None)`."
@@ -45,10 +45,10 @@ def _names_a_task(fields: object) -> bool:
 def _outside_the_transaction(method: Any) -> Any:
     @functools.wraps(method)
     def outside(*args: Any, **kwargs: Any) -> Any:
-        token = joining.chosen_lender.set(lambda: None)
+        token = caller_transaction.chosen_lender.set(lambda: None)
         try:
             return method(*args, **kwargs)
         finally:
-            joining.chosen_lender.reset(token)
+            caller_transaction.chosen_lender.reset(token)
 
     return outside

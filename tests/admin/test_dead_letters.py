@@ -3,7 +3,7 @@ import concurrent.futures
 import pytest
 
 from celery_workhorse.admin import dead_letters
-from celery_workhorse.admin.handle import Admin
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.redrive import redrive
 from celery_workhorse.store.database import Database
 from tests.support import wait_until

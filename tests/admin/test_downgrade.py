@@ -4,7 +4,7 @@ import pytest
 from celery import chain
 from kombu.utils import json
 
-from celery_workhorse.store.admin import carriers
+from celery_workhorse.store.admin import version_references
 from tests.support.operating import Console, bury
 from tests.system.operators.releases import MODULE
 
@@ -48,7 +48,7 @@ def test_a_dry_run_changes_nothing_and_dead_letters_are_only_counted(site, app):
 
 def test_downgrades_of_two_tasks_in_one_message_do_not_undo_each_other(site, app, monkeypatch):
     chain(app.tasks["mail.send"].s("zoë"), app.tasks["mail.log"].s("tag")).delay()
-    fetch = carriers.fetch
+    fetch = version_references.fetch
 
     def fetch_then_downgrade_the_other(*arguments):
         monkeypatch.undo()
@@ -56,7 +56,7 @@ def test_downgrades_of_two_tasks_in_one_message_do_not_undo_each_other(site, app
         assert downgrade(site, "mail.log")["downgraded"] == 1
         return rows
 
-    monkeypatch.setattr(carriers, "fetch", fetch_then_downgrade_the_other)
+    monkeypatch.setattr(version_references, "fetch", fetch_then_downgrade_the_other)
     assert downgrade(site)["downgraded"] == 1
     _, kwargs, embed = json.loads(site.query(BODIES)[0][2])
     assert (kwargs, embed["chain"][0]["kwargs"]) == ({"to": "zoë"}, {"tag": "tag"})

@@ -7,16 +7,16 @@ from hypothesis import strategies as st
 
 from celery_workhorse import Contract, ContractDefinitionError, Version, WorkhorseError, unchanged
 from celery_workhorse.contracts.binding import Function
-from celery_workhorse.contracts.declared import DeclaredContract
-from celery_workhorse.contracts.known import Call
-from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.headers import Label
 from celery_workhorse.contracts.redaction import (
     redact_call,
     redact_message,
     redact_signature,
     stored_knowledge,
 )
+from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.sensitive import Sensitive, remove
+from celery_workhorse.contracts.task_contract import DeclaredContract
 from tests.contracts.strategies import NAMES, VALUES, seeded
 
 LOGIN = Label("login", 1, ("user", "token", "site"), sensitive=Sensitive(payload=frozenset(["token"])))

@@ -11,7 +11,7 @@ from celery_workhorse.store.claims import Claimed
 from celery_workhorse.store.connection import Row
 from celery_workhorse.store.errors import ConnectionLost, StatementError
 from celery_workhorse.transport.message import Message
-from celery_workhorse.transport.quarantine import Quarantine
+from celery_workhorse.transport.poison_messages import Quarantine
 
 if TYPE_CHECKING:
     from celery_workhorse.transport.channel import Channel

@@ -10,12 +10,12 @@ from celery.canvas import maybe_signature
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.known import Call, KnownContract
-from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.headers import Label
+from celery_workhorse.contracts.resolved_contract import Call, KnownContract
 from celery_workhorse.contracts.sensitive import Keys, Sensitive
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied, Visitor
 from celery_workhorse.store.database import Database
-from celery_workhorse.task.catalog import EMBEDDED_SECONDS, Catalog
+from celery_workhorse.task.registry import EMBEDDED_SECONDS, Catalog
 from celery_workhorse.task.requests import sensitive_of
 
 

@@ -9,8 +9,8 @@ from kombu.utils.functional import reprcall
 
 from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.label import LABEL, VERSION, Label
-from celery_workhorse.task.catalog import DECLARED, Catalog
+from celery_workhorse.contracts.headers import LABEL, VERSION, Label
+from celery_workhorse.task.registry import DECLARED, Catalog
 from celery_workhorse.task.requests import sensitive_of, shown_call
 from celery_workhorse.upstream.observers import set_reprs
 from celery_workhorse.upstream.sending import represent

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from celery_workhorse.contracts import misspelling
 from celery_workhorse.contracts.binding import Function, Parameters, Payload, Unbindable, bind
 from celery_workhorse.contracts.definition import Contract, Version, unchanged
-from celery_workhorse.contracts.documents import Policy, document_of
 from celery_workhorse.contracts.errors import (
     ContractDefinitionError,
     ContractValidationError,
@@ -16,10 +15,11 @@ from celery_workhorse.contracts.errors import (
     WorkhorseError,
     redact_error,
 )
-from celery_workhorse.contracts.known import Call, KnownContract, Limits, Shape
-from celery_workhorse.contracts.label import Label, version_name
+from celery_workhorse.contracts.headers import Label, version_name
+from celery_workhorse.contracts.json_values import copy_containers
+from celery_workhorse.contracts.resolved_contract import Call, KnownContract, Limits, Shape
 from celery_workhorse.contracts.sensitive import NOTHING, Sensitive
-from celery_workhorse.contracts.view import copy_containers
+from celery_workhorse.contracts.stored_contract import Policy, document_of
 
 
 class Accepted(NamedTuple):

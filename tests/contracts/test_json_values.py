@@ -8,7 +8,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from celery_workhorse.contracts.view import NotJSON, TooLarge, json_view, view_within
+from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view, view_within
 from tests.contracts.strategies import json_values, seeded
 
 STORABLE = st.text(st.characters(codec="utf-8", exclude_characters="\0"))

@@ -16,10 +16,10 @@ from celery_workhorse.contracts.errors import (
     VersionName,
     WorkhorseError,
 )
-from celery_workhorse.contracts.label import VERSION, Label
+from celery_workhorse.contracts.headers import VERSION, Label
+from celery_workhorse.contracts.json_values import DEFAULT_MAX_BYTES, NotJSON, TooLarge, view_within
 from celery_workhorse.contracts.schema import Schema, Violation
 from celery_workhorse.contracts.sensitive import Sensitive
-from celery_workhorse.contracts.view import DEFAULT_MAX_BYTES, NotJSON, TooLarge, view_within
 
 logger = logging.getLogger("celery_workhorse.contracts")
 

@@ -5,18 +5,18 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
-from celery_workhorse.contracts import documents
-from celery_workhorse.contracts.declared import DeclaredContract
+from celery_workhorse.contracts import stored_contract
 from celery_workhorse.contracts.definition import is_size_limit
-from celery_workhorse.contracts.documents import Policy, StoredContract
 from celery_workhorse.contracts.errors import (
     ContractUnavailableError,
     ContractValidationError,
     MigrationError,
     SizeLimitError,
 )
-from celery_workhorse.contracts.known import KnownContract, Limits
-from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.headers import Label
+from celery_workhorse.contracts.resolved_contract import KnownContract, Limits
+from celery_workhorse.contracts.stored_contract import Policy, StoredContract
+from celery_workhorse.contracts.task_contract import DeclaredContract
 from celery_workhorse.store import audit, contracts
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
@@ -139,7 +139,7 @@ class Catalog:
             # Not a sync, which would undo an operator's step backwards at the very next enqueue.
             stored = contracts.read(database, name)
             if stored is not None and declared.documents.keys() <= stored.documents.keys():
-                documents.check_against(stored, declared)
+                stored_contract.check_against(stored, declared)
                 return stored
         return contracts.sync(database, declared)
 
@@ -189,7 +189,7 @@ class Catalog:
         # All are compared first, so that a conflict leaves no deploy half made.
         for policy in declared:
             if stored := contracts.read(self.database, policy.task):
-                documents.check_against(stored, policy)
+                stored_contract.check_against(stored, policy)
         synced = [contracts.sync(self.database, policy, actor=actor) for policy in declared]
         for policy in synced:
             self._adopt(self.database, policy.task, policy)

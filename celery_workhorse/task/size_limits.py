@@ -4,9 +4,9 @@ import pickle
 from typing import Any
 
 from celery_workhorse.contracts.errors import Kind, SizeLimitError
-from celery_workhorse.contracts.view import NotJSON, TooLarge, json_view
-from celery_workhorse.task.catalog import Catalog
-from celery_workhorse.task.failures import retry_attempt
+from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
+from celery_workhorse.task.registry import Catalog
+from celery_workhorse.task.task_errors import retry_attempt
 from celery_workhorse.upstream.wrapping import surround
 
 

@@ -11,7 +11,7 @@ from celery_workhorse.admin import decoding
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Unbindable, bind
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.headers import Label
 from celery_workhorse.contracts.redaction import CARRIERS, Knowledge, redact_call, redact_message
 from celery_workhorse.store.admin.tasks import Result
 

@@ -7,14 +7,14 @@ from kombu.compression import decompress
 from kombu.serialization import loads, prepare_accept_content
 
 from celery_workhorse.admin import decoding
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import Progress
-from celery_workhorse.admin.handle import Admin
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.known import Call
-from celery_workhorse.contracts.label import ORIGINAL, Label
-from celery_workhorse.store.admin import carriers
-from celery_workhorse.store.admin.carriers import Carrier, Table
+from celery_workhorse.contracts.headers import ORIGINAL, Label
+from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.store.admin import version_references
+from celery_workhorse.store.admin.version_references import Carrier, Table
 
 Decoder = Callable[[dict[str, Any], bytes], Any]
 
@@ -51,8 +51,8 @@ def as_a_worker(app: Any) -> Decoder:
 def rows(
     admin: Admin, table: Table, found: Sequence[tuple[int, int]], progress: Progress = int
 ) -> Iterator[Carrier]:
-    for batch in carriers.batches(found):
-        yield from carriers.fetch(admin.database, table, batch)
+    for batch in version_references.batches(found):
+        yield from version_references.fetch(admin.database, table, batch)
         progress(len(batch))
 
 

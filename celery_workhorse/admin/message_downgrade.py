@@ -6,18 +6,18 @@ from typing import Any, NoReturn
 from kombu.compression import compress
 from kombu.serialization import dumps, registry
 
-from celery_workhorse.admin import carrying
+from celery_workhorse.admin import message_calls
 from celery_workhorse.admin.decoding import Unreadable
 from celery_workhorse.admin.errors import Refused
 from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.binding import Payload
-from celery_workhorse.contracts.declared import DeclaredContract
 from celery_workhorse.contracts.definition import unchanged
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.known import Call
-from celery_workhorse.contracts.label import ORIGINAL, Label
-from celery_workhorse.contracts.view import copy_containers
-from celery_workhorse.store.admin.carriers import Carrier
+from celery_workhorse.contracts.headers import ORIGINAL, Label
+from celery_workhorse.contracts.json_values import copy_containers
+from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.contracts.task_contract import DeclaredContract
+from celery_workhorse.store.admin.version_references import Carrier
 from celery_workhorse.upstream.sending import represent
 
 
@@ -36,7 +36,7 @@ class Rewriter:
         self._app = app
         self._contract = contract
         self._target = target
-        self._decode = carrying.as_a_worker(app)
+        self._decode = message_calls.as_a_worker(app)
 
     def is_newer(self, task: str, version: VersionName | None) -> bool:
         names = self._contract.names
@@ -48,9 +48,9 @@ class Rewriter:
 
     def rewrite(self, row: Carrier) -> Carrier | None:
         """None if it holds no newer call. Raises ``WorkhorseError`` or ``Unreadable`` with the obstacle."""
-        message = carrying.open_message(row, self._decode)
+        message = message_calls.open_message(row, self._decode)
         call, headers = message.call, message.envelope["headers"]
-        newer = [inner for inner in carrying.embedded(message) if self._concerns(inner.call)]
+        newer = [inner for inner in message_calls.embedded(message) if self._concerns(inner.call)]
         if not (newer or self._concerns(call)):
             return None
         if "task" in message.embed:
@@ -86,7 +86,7 @@ class Rewriter:
     def _signature(
         self, signature: signatures.Signature, supplied: signatures.Supplied
     ) -> signatures.Signature:
-        call = carrying.call_of(signature)
+        call = message_calls.call_of(signature)
         self._refuse_maps(call)
         if not self._concerns(call):
             return signature
@@ -98,7 +98,7 @@ class Rewriter:
         return {**signature, "options": {**signature["options"], **original}}
 
     def _refuse_maps(self, call: Call) -> None:
-        if any(self._concerns(inner.call) for inner in carrying.mapped(call)):
+        if any(self._concerns(inner.call) for inner in message_calls.mapped(call)):
             raise Refused("It holds a map, starmap or chunks of the task.")
 
     def _partial(self, call: Call) -> Call:

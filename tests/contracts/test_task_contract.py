@@ -15,10 +15,10 @@ from celery_workhorse import (
     unchanged,
 )
 from celery_workhorse.contracts.binding import Function
-from celery_workhorse.contracts.declared import DeclaredContract
-from celery_workhorse.contracts.documents import synced
-from celery_workhorse.contracts.known import Call, Limits
-from celery_workhorse.contracts.label import Label
+from celery_workhorse.contracts.headers import Label
+from celery_workhorse.contracts.resolved_contract import Call, Limits
+from celery_workhorse.contracts.stored_contract import synced
+from celery_workhorse.contracts.task_contract import DeclaredContract
 
 INTEGER = {"type": "integer"}
 

@@ -6,9 +6,9 @@ import threading
 import time
 
 import psutil
+from tests.system.faults.rigs import drop_connections
 
 from tests.system.chaos.tasks import MODULE
-from tests.system.faults.rigs import drop_connections
 
 POOLS = ("prefork", "prefork", "threads", "gevent")
 FAULTS = ("kill_worker", "kill_child", "stop_worker", "drop_connections", "crash_server")

@@ -7,8 +7,8 @@ from typing import Any
 from celery_workhorse.contracts.binding import Parameters, Unbindable, bind
 from celery_workhorse.contracts.definition import Version, unchanged
 from celery_workhorse.contracts.errors import ContractConflictError, VersionName
-from celery_workhorse.contracts.known import Call, KnownContract, Limits, Shape, logger
 from celery_workhorse.contracts.profile import same_meaning
+from celery_workhorse.contracts.resolved_contract import Call, KnownContract, Limits, Shape, logger
 from celery_workhorse.contracts.schema import Schema
 from celery_workhorse.contracts.sensitive import NOTHING, Sensitive, as_pointer
 

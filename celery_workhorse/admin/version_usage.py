@@ -4,15 +4,15 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from celery_workhorse.admin import carrying, decoding
+from celery_workhorse.admin import decoding, message_calls
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import version_of
 from celery_workhorse.admin.errors import NotFound
-from celery_workhorse.admin.handle import Admin
 from celery_workhorse.admin.text import command
-from celery_workhorse.contracts.documents import Policy
 from celery_workhorse.contracts.errors import VersionName
+from celery_workhorse.contracts.stored_contract import Policy
 from celery_workhorse.store import contracts
-from celery_workhorse.store.admin import carriers, queues
+from celery_workhorse.store.admin import queues, version_references
 
 # Finding the signatures in a message takes decoding it. This many take a few tenths of a second.
 _OPENED = 5000
@@ -55,7 +55,7 @@ def listing(admin: Admin, task: str | None = None) -> list[Contract]:
     if not policies:
         return []
     counts: dict[str, Counts] = {kind: collections.Counter() for kind in ("queued", "scheduled", "dead")}
-    for row in carriers.tally(admin.database, dead=True):
+    for row in version_references.tally(admin.database, dead=True):
         for kind, counter in counts.items():
             counter[row.task, version_of(row.version)] += getattr(row, kind)
     counts["embedded"], complete = embedded(admin, _OPENED)
@@ -67,13 +67,13 @@ def embedded(admin: Admin, limit: int | None) -> tuple[Counts, bool]:
     """The messages that hold a signature of each version, and whether all that might were read."""
     counts: Counts = collections.Counter()
     complete = True
-    tables: Sequence[carriers.Table] = ("message", "dead_letter")
+    tables: Sequence[version_references.Table] = ("message", "dead_letter")
     for table in tables:
-        found = carriers.find(admin.database, table, limit=limit)
+        found = version_references.find(admin.database, table, limit=limit)
         complete &= len(found) != limit
-        for row in carrying.rows(admin, table, found):
+        for row in message_calls.rows(admin, table, found):
             try:
-                inside = carrying.embedded(carrying.open_message(row, decoding.body_of))
+                inside = message_calls.embedded(message_calls.open_message(row, decoding.body_of))
             except decoding.Unreadable as error:
                 # A damaged one will never send what it holds; a pickled one may.
                 complete &= not isinstance(error, decoding.Unsafe)

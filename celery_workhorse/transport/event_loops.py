@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery_workhorse.store.connection import wait_for_sockets
 from celery_workhorse.store.errors import ConnectionLost
-from celery_workhorse.transport.inbox import Inbox
+from celery_workhorse.transport.claim_loop import Inbox
 
 if TYPE_CHECKING:
     from celery_workhorse.transport.session import Session
