@@ -22,15 +22,15 @@ _housekeepers: weakref.WeakKeyDictionary[Any, housekeeping.Housekeeper] = weakre
 
 def _start_housekeeping(sender: Any, **_: Any) -> None:
     app = sender.app
-    chores: list[Callable[[], bool]] = []
+    jobs: list[Callable[[], bool]] = []
     transport = app.connection_for_read().transport
     if isinstance(transport, Transport):
         days = sender.dead_letter_days
-        chores.append(functools.partial(housekeeping.tidy_broker, transport.database, days))
+        jobs.append(functools.partial(housekeeping.prune_broker, transport.database, days))
     if isinstance(app.backend, Backend):
-        chores.append(functools.partial(housekeeping.tidy_results, app.backend.database))
-    if chores:
-        _housekeepers[sender.controller] = housekeeping.Housekeeper(chores)
+        jobs.append(functools.partial(housekeeping.prune_results, app.backend.database))
+    if jobs:
+        _housekeepers[sender.controller] = housekeeping.Housekeeper(jobs)
         _housekeepers[sender.controller].start()
 
 
@@ -39,16 +39,16 @@ def _stop_housekeeping(sender: Any, **_: Any) -> None:
         housekeeper.stop()
 
 
-def _be_patient(**_: Any) -> None:
-    Database.patient = True
+def _wait_out_outages(**_: Any) -> None:
+    Database.waits_out_outages = True
 
 
-def _start_being_patient(**_: Any) -> None:
+def _on_worker_ready(**_: Any) -> None:
     outages.set_stopping(False)
-    _be_patient()
+    _wait_out_outages()
 
 
-def _lose_patience(**_: Any) -> None:
+def _on_worker_stopping(**_: Any) -> None:
     outages.set_stopping(True)
 
 
@@ -60,7 +60,7 @@ signals.worker_init.connect(consumer.adapt)
 signals.worker_ready.connect(_start_housekeeping)
 signals.worker_shutdown.connect(_stop_housekeeping)
 # Not worker_init: with another broker, this module loads only after that.
-signals.worker_process_init.connect(_be_patient)
-signals.worker_ready.connect(_start_being_patient)
-signals.worker_shutting_down.connect(_lose_patience)
-signals.worker_shutdown.connect(_lose_patience)
+signals.worker_process_init.connect(_wait_out_outages)
+signals.worker_ready.connect(_on_worker_ready)
+signals.worker_shutting_down.connect(_on_worker_stopping)
+signals.worker_shutdown.connect(_on_worker_stopping)

@@ -6,7 +6,7 @@ from typing import Any
 
 from celery import Celery
 
-from celery_workhorse.contracts.redaction import Knowledge, stored_knowledge
+from celery_workhorse.contracts.redaction import HeaderResolver, stored_resolver
 from celery_workhorse.store import audit, contracts
 from celery_workhorse.store.admin.statements import ExistingDatabase
 from celery_workhorse.store.database import Database
@@ -45,6 +45,6 @@ class Admin:
     def acting_as(self, actor: str) -> "Admin":
         return dataclasses.replace(self, actor=actor)
 
-    def knowledge(self) -> Knowledge:
+    def header_resolver(self) -> HeaderResolver:
         """For one read only: a key may be marked sensitive at any time."""
-        return stored_knowledge(functools.cache(functools.partial(contracts.read, self.database)))
+        return stored_resolver(functools.cache(functools.partial(contracts.read, self.database)))

@@ -10,22 +10,22 @@ from celery_workhorse.admin.text import counted
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import NAME_RULE, version_name
 from celery_workhorse.contracts.stored_contract import Document, Policy
-from celery_workhorse.contracts.task_contract import DeclaredContract
+from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.store import contracts
-from celery_workhorse.task.registry import Catalog
+from celery_workhorse.task.registry import ContractRegistry
 
 _COMPARED = ("parameters", "payload", "result", "sensitive", "max_payload_bytes", "max_result_bytes")
 
 
-def declared_by(app: object) -> dict[str, DeclaredContract]:
+def declared_by(app: object) -> dict[str, TaskContract]:
     """Imports the app's tasks, and asks no database."""
-    catalog = Catalog.of(app)
-    catalog.app.loader.import_default_modules()
-    if all(name.startswith("celery.") for name in catalog.tasks):
+    registry = ContractRegistry.of(app)
+    registry.app.loader.import_default_modules()
+    if all(name.startswith("celery.") for name in registry.tasks):
         raise BadRequest(
             "This needs the app's tasks, and there are none. Put `-A APP` before the word `workhorse`."
         )
-    return {contract.task: contract.under(None, catalog.limits) for contract in catalog.all_declared()}
+    return {contract.task: contract.under(None, registry.limits) for contract in registry.all_declared()}
 
 
 def stored_version(policy: Policy, given: str) -> VersionName:
@@ -40,7 +40,7 @@ def stored_version(policy: Policy, given: str) -> VersionName:
 def sync(admin: Admin) -> list[Policy]:
     if not declared_by(admin.app):
         raise BadRequest("No task of this app has a contract.")
-    return Catalog.of(admin.app).sync(admin.actor)
+    return ContractRegistry.of(admin.app).sync(admin.actor)
 
 
 def pin(admin: Admin, task: str, version: str) -> Policy:
@@ -57,7 +57,7 @@ def forget(admin: Admin, task: str, version: str) -> None:
     policy = version_usage.policy_of(admin, task)
     name = stored_version(policy, version)
     counts, complete = version_usage.embedded(admin, None)
-    if holders := version_usage.carrying_version(counts, policy, name):
+    if holders := version_usage.count_of_version(counts, policy, name):
         raise Refused(
             f"Version {name} of {task} is still carried by a chain step, chord body or callback inside "
             f"{counted(holders, 'message')}. Let them run, or cancel and discard them, first."

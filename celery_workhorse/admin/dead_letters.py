@@ -40,7 +40,7 @@ class Page(NamedTuple):
     next: str | None
 
 
-class Choice(NamedTuple):
+class DeadLetterSelection(NamedTuple):
     """The letters that matched at one moment. One that dies later, or again, is not among them."""
 
     filter: Filter
@@ -70,11 +70,11 @@ def page(admin: Admin, chosen: Filter, after: str | None = None, limit: int = pa
     return Page([listed(row) for row in rows], cursor)
 
 
-def listed(row: stored.Listed) -> DeadLetter:
+def listed(row: stored.DeadLetterSummary) -> DeadLetter:
     return DeadLetter(id_of(row.letter_id, row.task_id), row.task, version_of(row.version), *row[4:])
 
 
-def choose(admin: Admin, chosen: Filter) -> Choice:
+def choose(admin: Admin, chosen: Filter) -> DeadLetterSelection:
     """Raises ``NotFound`` if any id that was given has no letter, so that a typo changes nothing."""
     _check(chosen)
     total, last = stored.count(admin.database, chosen)
@@ -85,18 +85,18 @@ def choose(admin: Admin, chosen: Filter) -> Choice:
                 f"There is no dead letter with the id {', '.join(map(repr, missing))}. Nothing was changed. "
                 f"{command('tasks', 'show', missing[0])} tells what has become of the task."
             )
-    return Choice(chosen._replace(through=last), total)
+    return DeadLetterSelection(chosen._replace(through=last), total)
 
 
-def batches(admin: Admin, choice: Choice, progress: Progress) -> Iterator[list[int]]:
-    for batch in version_references.batches(stored.find(admin.database, choice.filter)):
+def batches(admin: Admin, selection: DeadLetterSelection, progress: Progress) -> Iterator[list[int]]:
+    for batch in version_references.batches(stored.find(admin.database, selection.filter)):
         yield batch
         progress(len(batch))
 
 
-def discard(admin: Admin, choice: Choice, progress: Progress = int) -> int:
+def discard(admin: Admin, selection: DeadLetterSelection, progress: Progress = int) -> int:
     total = 0
-    for batch in batches(admin, choice, progress):
+    for batch in batches(admin, selection, progress):
         with statements.transaction(admin.database) as connection:
             ids = [id_of(*letter) for letter in stored.discard(connection, batch)]
             record(admin, connection, "discard", ids)

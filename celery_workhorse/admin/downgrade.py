@@ -10,13 +10,13 @@ from celery_workhorse.admin.dead_letters import Progress, version_of
 from celery_workhorse.admin.decoding import Unreadable
 from celery_workhorse.admin.errors import NotFound, Refused
 from celery_workhorse.admin.gate import Meter
-from celery_workhorse.admin.message_downgrade import Rewriter
-from celery_workhorse.admin.redrive import NAMED, Left
+from celery_workhorse.admin.message_downgrade import MessageDowngrader
+from celery_workhorse.admin.redrive import NAMED, SkippedMessage
 from celery_workhorse.admin.text import command
 from celery_workhorse.contracts.errors import VersionName, WorkhorseError
 from celery_workhorse.store import audit
 from celery_workhorse.store.admin import statements, version_references
-from celery_workhorse.store.admin.version_references import Carrier
+from celery_workhorse.store.admin.version_references import StoredMessage
 
 # An old worker claims a newer message for a moment each time that it defers it. These outlast that.
 _PAUSES_SECONDS = (0.1, 0.3, 0.6)
@@ -27,7 +27,7 @@ _CLAIMED = "A worker has claimed it. Run this again when that worker has finishe
 class Report(NamedTuple):
     downgraded: int
     left: int
-    reasons: list[Left]
+    reasons: list[SkippedMessage]
     # Dead letters in a newer version. They keep the payload that they failed with.
     dead: int
 
@@ -37,11 +37,11 @@ def downgrade(admin: Admin, task: str, version: str, *, dry_run: bool, meter: Me
     policy = version_usage.policy_of(admin, task)
     target = contracts.stored_version(policy, version)
     contract = contracts.declared_by(admin.app).get(task)
-    if contract is None or target not in contract.shapes:
+    if contract is None or target not in contract.specs:
         raise NotFound(
             f"This code has no version {target} of {task}. Run this with the newer release's code."
         )
-    rewriter = Rewriter(admin.app, contract.under(policy, contract.limits), target)
+    rewriter = MessageDowngrader(admin.app, contract.under(policy, contract.limits), target)
     if not dry_run and (policy.pinned is None or rewriter.is_newer(task, policy.pinned)):
         raise Refused(
             "Producers could go on writing newer versions. "
@@ -67,7 +67,7 @@ def downgrade(admin: Admin, task: str, version: str, *, dry_run: bool, meter: Me
 
 class _Run:
     def __init__(
-        self, admin: Admin, rewriter: Rewriter, task: str, target: VersionName, dry_run: bool
+        self, admin: Admin, rewriter: MessageDowngrader, task: str, target: VersionName, dry_run: bool
     ) -> None:
         self._admin = admin
         self._rewriter = rewriter
@@ -76,9 +76,9 @@ class _Run:
         self._dry_run = dry_run
         self.downgraded = 0
         self.left = 0
-        self.reasons: list[Left] = []
+        self.reasons: list[SkippedMessage] = []
 
-    def over(self, found: Sequence[tuple[int, int]], progress: Progress) -> list[Carrier]:
+    def over(self, found: Sequence[tuple[int, int]], progress: Progress) -> list[StoredMessage]:
         """Returns those to try again. The steps run outside any transaction: they are users' code."""
         claimed = []
         for batch in version_references.batches(found):
@@ -90,12 +90,12 @@ class _Run:
             progress(len(batch))
         return claimed
 
-    def leave(self, row: Carrier, reason: str) -> None:
+    def leave(self, row: StoredMessage, reason: str) -> None:
         self.left += 1
         if len(self.reasons) < NAMED:
-            self.reasons.append(Left(str(row.task_id), reason))
+            self.reasons.append(SkippedMessage(str(row.task_id), reason))
 
-    def _rewrite(self, row: Carrier) -> Carrier | None:
+    def _rewrite(self, row: StoredMessage) -> StoredMessage | None:
         try:
             return self._rewriter.rewrite(row)
         except WorkhorseError as error:
@@ -106,7 +106,7 @@ class _Run:
                 self.leave(row, str(error))
         return None
 
-    def _replace(self, changes: list[tuple[Carrier, Carrier]]) -> list[Carrier]:
+    def _replace(self, changes: list[tuple[StoredMessage, StoredMessage]]) -> list[StoredMessage]:
         with statements.transaction(self._admin.database) as connection:
             replaced = version_references.replace(connection, changes)
             if ids := [row.task_id for row, _ in changes if row.row_id in replaced]:

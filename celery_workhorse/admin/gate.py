@@ -14,10 +14,10 @@ from celery_workhorse.admin.decoding import Unreadable
 from celery_workhorse.admin.text import command, counted
 from celery_workhorse.contracts import stored_contract
 from celery_workhorse.contracts.errors import VersionName, WorkhorseError
-from celery_workhorse.contracts.headers import Label
+from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.stored_contract import Policy
-from celery_workhorse.contracts.task_contract import DeclaredContract
+from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.store import contracts
 from celery_workhorse.store.admin import version_references
 
@@ -66,7 +66,7 @@ def check(admin: Admin, ignored: Sequence[str], meter: Meter) -> Verdict:
     """Writes nothing. ``ignored`` has patterns for the tasks of other apps that share the database."""
     declared = declared_by(admin.app)
     policies = {policy.task: policy for policy in contracts.read_all(admin.database)}
-    trial = _Trial(admin, {}, ignored)
+    trial = _DryRun(admin, {}, ignored)
     problems: list[Problem] = []
     for task, contract in declared.items():
         policy = policies.get(task)
@@ -75,13 +75,13 @@ def check(admin: Admin, ignored: Sequence[str], meter: Meter) -> Verdict:
             problems += [*edits(policy, contract.as_policy(), "the stored one"), *_lost_pin(policy, contract)]
     migrating = set()
     for row in version_references.tally(admin.database, dead=True):
-        label = Label(row.task, version_of(row.version))
+        headers = ContractHeaders(row.task, version_of(row.version))
         if trial.ignores(row.task):
             continue
-        if not trial.can_run(label):
-            trial.note((True, row.task, label.version, "queued task"), row.queued + row.scheduled)
-            trial.note((True, row.task, label.version, "dead letter"), row.dead)
-        elif row.queue is not None and row.task in declared and _is_open(declared, policies, label):
+        if not trial.can_run(headers):
+            trial.note((True, row.task, headers.version, "queued task"), row.queued + row.scheduled)
+            trial.note((True, row.task, headers.version, "dead letter"), row.dead)
+        elif row.queue is not None and row.task in declared and _is_open(declared, policies, headers):
             migrating.add((row.task, row.version))
     live = version_references.find(admin.database, "message", list(migrating))
     dead = version_references.find(admin.database, "dead_letter")
@@ -93,15 +93,21 @@ def check(admin: Admin, ignored: Sequence[str], meter: Meter) -> Verdict:
     return Verdict([*problems, *trial.problems()], trial.tried)
 
 
-def _is_open(declared: dict[str, DeclaredContract], policies: dict[str, Policy], label: Label) -> bool:
+def _is_open(
+    declared: dict[str, TaskContract], policies: dict[str, Policy], headers: ContractHeaders
+) -> bool:
     """False for a call that takes no step, and that was held to this same schema when it was sent."""
-    if label.version is None or label.version != declared[label.task].last or label.task not in policies:
+    if (
+        headers.version is None
+        or headers.version != declared[headers.task].last
+        or headers.task not in policies
+    ):
         return True
-    return not policies[label.task].documents.get(label.version, {}).get("enforce")
+    return not policies[headers.task].documents.get(headers.version, {}).get("enforce")
 
 
-def _lost_pin(policy: Policy, contract: DeclaredContract) -> Iterator[Problem]:
-    if policy.pinned is not None and contract.under(policy, contract.limits).selected not in contract.shapes:
+def _lost_pin(policy: Policy, contract: TaskContract) -> Iterator[Problem]:
+    if policy.pinned is not None and contract.under(policy, contract.limits).selected not in contract.specs:
         reason = (
             f"This code drops version {policy.pinned} of {policy.task}, which is pinned, so it could send no "
             f"such task. Keep the version, or run {command('contracts', 'unpin', policy.task)}."
@@ -110,35 +116,35 @@ def _lost_pin(policy: Policy, contract: DeclaredContract) -> Iterator[Problem]:
 
 
 @dataclasses.dataclass
-class _Trial:
+class _DryRun:
     admin: Admin
-    contracts: dict[str, DeclaredContract]
+    contracts: dict[str, TaskContract]
     ignored: Sequence[str]
     tried: int = 0
     found: dict[_Key, tuple[int, list[str]]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._decode = message_calls.as_a_worker(self.admin.app)
+        self._decode = message_calls.worker_decoder(self.admin.app)
 
     def ignores(self, task: str) -> bool:
         return any(fnmatch.fnmatchcase(task, pattern) for pattern in self.ignored)
 
-    def can_run(self, label: Label) -> bool:
-        contract = self.contracts.get(label.task)
+    def can_run(self, headers: ContractHeaders) -> bool:
+        contract = self.contracts.get(headers.task)
         if contract is None:
-            return label.version is None and label.task in self.admin.app.tasks
-        if label.version is None or label.version in contract.shapes:
+            return headers.version is None and headers.task in self.admin.app.tasks
+        if headers.version is None or headers.version in contract.specs:
             return True
-        return contract.contract.on_newer == "run" and bool(contract.is_newer(label))
+        return contract.contract.on_newer == "run" and bool(contract.is_newer(headers))
 
     def note(self, key: _Key, count: int = 1, task_id: str | None = None) -> None:
         if count:
             total, ids = self.found.get(key, (0, []))
             self.found[key] = total + count, [*ids, task_id] if task_id and len(ids) < _EXAMPLES else ids
 
-    def examine(self, row: version_references.Carrier, *, own: bool, live: bool) -> None:
+    def examine(self, row: version_references.StoredMessage, *, own: bool, live: bool) -> None:
         try:
-            message = message_calls.open_message(row, self._decode)
+            message = message_calls.decode_message(row, self._decode)
             inside = message_calls.embedded(message)
         except Unreadable as error:
             if own:
@@ -148,12 +154,12 @@ class _Trial:
             self._try(message.call, row.task_id)
         dropped = set()
         for call, supplied in inside:
-            label = call.label
-            if self.ignores(label.task):
+            headers = call.contract_headers
+            if self.ignores(headers.task):
                 continue
-            if not self.can_run(label):
-                dropped.add((label.task, label.version))
-            elif live and supplied == 0 and label.task in self.contracts:
+            if not self.can_run(headers):
+                dropped.add((headers.task, headers.version))
+            elif live and supplied == 0 and headers.task in self.contracts:
                 # Any other has no whole payload until its parent has returned.
                 self._try(call, row.task_id)
         for task, version in dropped:
@@ -162,9 +168,11 @@ class _Trial:
     def _try(self, call: Call, task_id: str | None) -> None:
         self.tried += 1
         try:
-            self.contracts[call.label.task].accept(call)
+            self.contracts[call.contract_headers.task].accept(call)
         except WorkhorseError as error:
-            self.note((False, call.label.task, call.label.version, str(error)), 1, task_id)
+            self.note(
+                (False, call.contract_headers.task, call.contract_headers.version, str(error)), 1, task_id
+            )
 
     def problems(self) -> Iterator[Problem]:
         drops: dict[tuple[str, VersionName | None], tuple[list[str], list[str]]] = {}
@@ -185,7 +193,7 @@ class _Trial:
 
     def _cure(self, task: str, version: VersionName | None) -> str:
         contract = self.contracts.get(task)
-        if contract and contract.is_newer(Label(task, version)):
+        if contract and contract.is_newer(ContractHeaders(task, version)):
             return (
                 f"With the newer code, run {command('contracts', 'downgrade', task, '--to', contract.last)}. "
                 "It leaves dead letters: redrive those first, or discard them."

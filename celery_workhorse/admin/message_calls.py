@@ -11,15 +11,15 @@ from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import Progress
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.headers import ORIGINAL, Label
+from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.store.admin import version_references
-from celery_workhorse.store.admin.version_references import Carrier, Table
+from celery_workhorse.store.admin.version_references import StoredMessage, Table
 
 Decoder = Callable[[dict[str, Any], bytes], Any]
 
 
-class Opened(NamedTuple):
+class DecodedMessage(NamedTuple):
     envelope: dict[str, Any]
     call: Call
     embed: dict[str, Any]
@@ -31,7 +31,7 @@ class Embedded(NamedTuple):
     supplied: signatures.Supplied
 
 
-def as_a_worker(app: Any) -> Decoder:
+def worker_decoder(app: Any) -> Decoder:
     """For commands that run the app's own steps, which must get the values that a worker would give them."""
     accept = prepare_accept_content(app.conf.accept_content)
 
@@ -50,25 +50,25 @@ def as_a_worker(app: Any) -> Decoder:
 
 def rows(
     admin: Admin, table: Table, found: Sequence[tuple[int, int]], progress: Progress = int
-) -> Iterator[Carrier]:
+) -> Iterator[StoredMessage]:
     for batch in version_references.batches(found):
         yield from version_references.fetch(admin.database, table, batch)
         progress(len(batch))
 
 
-def open_message(row: Carrier, decode: Decoder) -> Opened:
+def decode_message(row: StoredMessage, decode: Decoder) -> DecodedMessage:
     envelope = decoding.envelope_of(row.envelope)
     args, kwargs, embed = decoding.parts_of(decode(envelope, row.body))
     if not (isinstance(args, list | tuple) and isinstance(kwargs, dict)):
         raise decoding.Unreadable("It is not a call of a task.")
     try:
-        label = Label.read(row.task, envelope["headers"])
+        contract_headers = ContractHeaders.read(row.task, envelope["headers"])
     except ContractValidationError as error:
         raise decoding.Unreadable(str(error)) from None
-    return Opened(envelope, Call(label, args, kwargs, embed.get(ORIGINAL)), embed)
+    return DecodedMessage(envelope, Call(contract_headers, args, kwargs, embed.get(ORIGINAL)), embed)
 
 
-def embedded(message: Opened) -> list[Embedded]:
+def embedded(message: DecodedMessage) -> list[Embedded]:
     found: list[Embedded] = []
 
     def note(signature: signatures.Signature, supplied: signatures.Supplied) -> signatures.Signature:
@@ -79,7 +79,7 @@ def embedded(message: Opened) -> list[Embedded]:
     try:
         signatures.rewrite_embedded(message.embed, note)
         found += mapped(message.call)
-        if message.call.label.task == "celery.chord_unlock":
+        if message.call.contract_headers.task == "celery.chord_unlock":
             signatures.rewrite(message.call.args[1], note, 1)
     except (ContractValidationError, *decoding.MALFORMED):
         raise decoding.Unreadable("A signature in it is malformed.") from None
@@ -89,15 +89,16 @@ def embedded(message: Opened) -> list[Embedded]:
 def call_of(signature: signatures.Signature) -> Call:
     original = (signature.get("options") or {}).get(ORIGINAL)
     return Call(
-        signatures.label_of(signature), signature.get("args") or (), signature.get("kwargs") or {}, original
+        signatures.headers_of(signature), signature.get("args") or (), signature.get("kwargs") or {}, original
     )
 
 
 def mapped(call: Call) -> list[Embedded]:
     """The calls that ``map``, ``starmap`` or ``chunks`` will make."""
-    if call.label.task not in signatures.MAPS:
+    if call.contract_headers.task not in signatures.MAPS:
         return []
-    label = signatures.label_of(signatures.map_target(call.kwargs))
+    contract_headers = signatures.headers_of(signatures.map_target(call.kwargs))
     return [
-        Embedded(Call(label, args, {}), 0) for args in signatures.mapped_calls(call.label.task, call.kwargs)
+        Embedded(Call(contract_headers, args, {}), 0)
+        for args in signatures.mapped_calls(call.contract_headers.task, call.kwargs)
     ]

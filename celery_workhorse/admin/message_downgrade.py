@@ -13,11 +13,11 @@ from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.binding import Payload
 from celery_workhorse.contracts.definition import unchanged
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.headers import ORIGINAL, Label
+from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.json_values import copy_containers
 from celery_workhorse.contracts.resolved_contract import Call
-from celery_workhorse.contracts.task_contract import DeclaredContract
-from celery_workhorse.store.admin.version_references import Carrier
+from celery_workhorse.contracts.task_contract import TaskContract
+from celery_workhorse.store.admin.version_references import StoredMessage
 from celery_workhorse.upstream.sending import represent
 
 
@@ -31,24 +31,24 @@ class _ParentsResult:
     __hash__ = None  # type: ignore[assignment]
 
 
-class Rewriter:
-    def __init__(self, app: Any, contract: DeclaredContract, target: VersionName) -> None:
+class MessageDowngrader:
+    def __init__(self, app: Any, contract: TaskContract, target: VersionName) -> None:
         self._app = app
         self._contract = contract
         self._target = target
-        self._decode = message_calls.as_a_worker(app)
+        self._decode = message_calls.worker_decoder(app)
 
     def is_newer(self, task: str, version: VersionName | None) -> bool:
         names = self._contract.names
         if task != self._contract.task or version is None:
             return False
         if version not in names:
-            return self._contract.is_newer(Label(task, version)) is not False
+            return self._contract.is_newer(ContractHeaders(task, version)) is not False
         return names.index(version) > names.index(self._target)
 
-    def rewrite(self, row: Carrier) -> Carrier | None:
+    def rewrite(self, row: StoredMessage) -> StoredMessage | None:
         """None if it holds no newer call. Raises ``WorkhorseError`` or ``Unreadable`` with the obstacle."""
-        message = message_calls.open_message(row, self._decode)
+        message = message_calls.decode_message(row, self._decode)
         call, headers = message.call, message.envelope["headers"]
         newer = [inner for inner in message_calls.embedded(message) if self._concerns(inner.call)]
         if not (newer or self._concerns(call)):
@@ -56,32 +56,34 @@ class Rewriter:
         if "task" in message.embed:
             raise Refused("It is in Celery's first message protocol.")
         embed = signatures.rewrite_embedded(message.embed, self._signature)
-        if call.label.task == "celery.chord_unlock":
+        if call.contract_headers.task == "celery.chord_unlock":
             call = call._replace(
                 args=[call.args[0], signatures.rewrite(call.args[1], self._signature, 1), *call.args[2:]]
             )
         self._refuse_maps(call)
         if self._concerns(call):
             call = self._whole(call)
-            shown = redaction.redact_call(row.task, call.label.fields, call.args, call.kwargs)
+            shown = redaction.redact_call(row.task, call.contract_headers.fields, call.args, call.kwargs)
             reprs = dict(zip(("argsrepr", "kwargsrepr"), represent(self._app, *shown), strict=True))
-            headers = {**headers, **call.label.fields, **reprs}
+            headers = {**headers, **call.contract_headers.fields, **reprs}
             embed = embed if call.original is None else {**embed, ORIGINAL: call.original}
-            row = row._replace(version=str(call.label.version))
+            row = row._replace(version=str(call.contract_headers.version))
         envelope = {**message.envelope, "headers": headers}
         body = _encode(envelope, (call.args, call.kwargs, embed))
         return row._replace(envelope=json.dumps(envelope, separators=(",", ":")), body=body)
 
     def _concerns(self, call: Call) -> bool:
-        return self.is_newer(call.label.task, call.label.version)
+        return self.is_newer(call.contract_headers.task, call.contract_headers.version)
 
     def _whole(self, call: Call) -> Call:
         written = self._contract.write(call, self._target)
-        if written.label.version != self._target:
-            raise self._contract.unavailable(call.label.version or "", "Downgrade it with code that has it.")
-        label = written.label.but(continues=call.label.continues)
+        if written.contract_headers.version != self._target:
+            raise self._contract.unavailable(
+                call.contract_headers.version or "", "Downgrade it with code that has it."
+            )
+        contract_headers = written.contract_headers.replace(continues=call.contract_headers.continues)
         # The newest shape that it ever had, for a worker that knows it.
-        return written._replace(label=label, original=call.original or written.original)
+        return written._replace(contract_headers=contract_headers, original=call.original or written.original)
 
     def _signature(
         self, signature: signatures.Signature, supplied: signatures.Supplied
@@ -93,7 +95,9 @@ class Rewriter:
         if supplied is None:
             raise Refused("It holds an errback, or a step whose first arguments are not known yet.")
         call = self._partial(call) if supplied else self._whole(call)
-        signature = signatures.labelled({**signature, "args": call.args, "kwargs": call.kwargs}, call.label)
+        signature = signatures.with_headers(
+            {**signature, "args": call.args, "kwargs": call.kwargs}, call.contract_headers
+        )
         original = {} if call.original is None else {ORIGINAL: call.original}
         return {**signature, "options": {**signature["options"], **original}}
 
@@ -104,26 +108,30 @@ class Rewriter:
     def _partial(self, call: Call) -> Call:
         """A step that waits for its parent's result, which becomes its first argument."""
         contract, pending = self._contract, _ParentsResult()
-        label = contract.complete(call.label)
-        payload = contract.bind(label, [pending, *call.args], call.kwargs)
-        if payload is None or label.version not in contract.shapes:
+        contract_headers = contract.complete(call.contract_headers)
+        payload = contract.bind(contract_headers, [pending, *call.args], call.kwargs)
+        if payload is None or contract_headers.version not in contract.specs:
             raise Refused("It holds a later step in a shape that this code does not know.")
-        payload, converted = self._steps(payload, contract.names.index(label.version))
+        payload, converted = self._steps(payload, contract.names.index(contract_headers.version))
         first = [name for name, value in payload.items() if value is pending]
         if len(first) != 1:
             raise Refused(
                 "It holds a later step whose downgrade needs the result of a task that has not run."
             )
-        shape = contract.shapes[self._target]
-        taken = {*shape.payload.names_under("properties"), *(shape.parameters or ())}
-        if not (converted or shape.payload.invites_other_keys or payload.keys() <= taken):
+        spec = contract.specs[self._target]
+        taken = {*spec.payload.names_under("properties"), *(spec.parameters or ())}
+        if not (converted or spec.payload.invites_other_keys or payload.keys() <= taken):
             raise Refused(
                 f"It holds a later step with an argument that version {self._target} does not take."
             )
-        label = contract.labels[self._target].hiding(label.sensitive).but(parameters=(first[0],))
+        contract_headers = (
+            contract.version_headers[self._target]
+            .with_sensitive(contract_headers.sensitive)
+            .replace(parameters=(first[0],))
+        )
         kwargs = {name: value for name, value in payload.items() if value is not pending}
-        contract.check_partial(Call(label, (), kwargs), 1)
-        return Call(label.but(continues=call.label.continues), (), kwargs)
+        contract.check_partial(Call(contract_headers, (), kwargs), 1)
+        return Call(contract_headers.replace(continues=call.contract_headers.continues), (), kwargs)
 
     def _steps(self, payload: Payload, start: int) -> tuple[Payload, bool]:
         """The payload after each downgrade, and whether the last of them was more than ``unchanged``."""

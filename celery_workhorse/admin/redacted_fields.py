@@ -9,10 +9,10 @@ from celery import states
 
 from celery_workhorse.admin import decoding
 from celery_workhorse.contracts import signatures
-from celery_workhorse.contracts.binding import Unbindable, bind
+from celery_workhorse.contracts.binding import BindingError, bind
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.headers import Label
-from celery_workhorse.contracts.redaction import CARRIERS, Knowledge, redact_call, redact_message
+from celery_workhorse.contracts.headers import ContractHeaders
+from celery_workhorse.contracts.redaction import WRAPPER_TASKS, HeaderResolver, redact_call, redact_message
 from celery_workhorse.store.admin.tasks import Result
 
 # Their text is this package's or Celery's own, and quotes no value.
@@ -61,55 +61,61 @@ class Failure(NamedTuple):
     traceback: str | None
 
 
-def label_of(task: str | None, envelope: str | None, know: Knowledge) -> Label | None:
+def headers_of(task: str | None, envelope: str | None, resolve: HeaderResolver) -> ContractHeaders | None:
     """None if there is no telling which keys are sensitive."""
     try:
         headers = decoding.envelope_of(envelope)["headers"] if envelope is not None else None
-        return know(Label.read(task or "", headers))
+        return resolve(ContractHeaders.read(task or "", headers))
     except (decoding.Unreadable, ContractValidationError):
         return None
 
 
-def call(task: str | None, envelope: str, body: bytes, know: Knowledge) -> Call:
-    label = label_of(task, envelope, know)
+def call(task: str | None, envelope: str, body: bytes, resolve: HeaderResolver) -> Call:
+    contract_headers = headers_of(task, envelope, resolve)
     headers: dict[str, Any] = {}
     try:
         fields = decoding.envelope_of(envelope)
         headers = {name: value for name in _HEADERS if (value := fields["headers"].get(name)) is not None}
         if task is None:
             raise decoding.Unreadable("It is not a call of a task.")
-        if label is None:
+        if contract_headers is None:
             raise decoding.Unreadable(
                 "Its contract headers are malformed, so any part of it may be sensitive."
             )
         decoded = decoding.body_of(fields, body)
         decoding.parts_of(decoded)
     except decoding.Unreadable as error:
-        return Call(None, None, _payload_keys(label), str(error), decoding.showable(headers), [])
-    shown = redact_message(fields["headers"], decoded, know)
+        return Call(None, None, _payload_keys(contract_headers), str(error), decoding.showable(headers), [])
+    shown = redact_message(fields["headers"], decoded, resolve)
     followers = [
         _follower(kind, signature)
         for field, kind in _FOLLOWERS.items()
         for signature in _tasks_in(shown["embedded"].get(field), backwards=field == "chain")
     ]
-    payload, args = _named(label, shown["args"], shown["kwargs"])
-    return Call(payload, args, _payload_keys(label), None, decoding.showable(headers), followers)
+    payload, args = _named(contract_headers, shown["args"], shown["kwargs"])
+    return Call(payload, args, _payload_keys(contract_headers), None, decoding.showable(headers), followers)
 
 
-def extended_call(result: Result, know: Knowledge) -> Call | None:
+def extended_call(result: Result, resolve: HeaderResolver) -> Call | None:
     """The arguments that ``result_extended`` keeps beside a result."""
     with contextlib.suppress(decoding.Unreadable):
         meta = decoding.result_of(result.content_type, result.meta)
         if result.task and (meta.get("args") is not None or meta.get("kwargs") is not None):
-            label = know(Label(result.task))
-            args, kwargs = redact_call(result.task, None, meta.get("args"), meta.get("kwargs"), know)
-            return Call(*_named(label, list(args), dict(kwargs)), _payload_keys(label), None, {}, [])
+            contract_headers = resolve(ContractHeaders(result.task))
+            args, kwargs = redact_call(result.task, None, meta.get("args"), meta.get("kwargs"), resolve)
+            return Call(
+                *_named(contract_headers, list(args), dict(kwargs)),
+                _payload_keys(contract_headers),
+                None,
+                {},
+                [],
+            )
     return None
 
 
-def outcome(result: Result, label: Label | None) -> Outcome:
+def outcome(result: Result, contract_headers: ContractHeaders | None) -> Outcome:
     """Stored results are redacted already, but not of keys that were marked later."""
-    hidden = sorted(label.sensitive.result) if label else []
+    hidden = sorted(contract_headers.sensitive.result) if contract_headers else []
     blank = Outcome(result.state, result.stored_at, None, hidden, None, None, None)
     try:
         meta = decoding.result_of(result.content_type, result.meta)
@@ -117,20 +123,26 @@ def outcome(result: Result, label: Label | None) -> Outcome:
         return blank._replace(unreadable=str(error))
     value = meta.get("result")
     if result.state in states.EXCEPTION_STATES:
-        error_text, traceback = failure(_error_text(value), meta.get("traceback"), label)
+        error_text, traceback = failure(_error_text(value), meta.get("traceback"), contract_headers)
         return blank._replace(error=error_text, traceback=traceback)
-    if label is None:
+    if contract_headers is None:
         return blank._replace(unreadable="There is no telling which of its keys are sensitive.")
     redact = (
-        label.sensitive.redact_result if result.state == states.SUCCESS else label.sensitive.redact_progress
+        contract_headers.sensitive.redact_result
+        if result.state == states.SUCCESS
+        else contract_headers.sensitive.redact_progress
     )
     return blank._replace(value=decoding.showable(redact(value)))
 
 
-def failure(error: str | None, traceback: object, label: Label | None) -> Failure:
+def failure(error: str | None, traceback: object, contract_headers: ContractHeaders | None) -> Failure:
     """A worker that did not know of a sensitive key, or knew of none yet, stored the error as it was."""
     whole = Failure(error, traceback if isinstance(traceback, str) else None)
-    if error is None or (label is not None and not label.sensitive and label.task not in CARRIERS):
+    if error is None or (
+        contract_headers is not None
+        and not contract_headers.sensitive
+        and contract_headers.task not in WRAPPER_TASKS
+    ):
         return whole
     kind = re.match(r"(\w+)\(", error, re.ASCII)
     if kind and kind[1] in _VALUE_FREE_ERRORS:
@@ -152,13 +164,19 @@ def _error_text(stored: Any) -> str | None:
     return f"{kind}({', '.join(map(repr, decoding.showable(parts)))})"
 
 
-def _payload_keys(label: Label | None) -> list[str]:
-    return sorted(label.sensitive.payload | label.sensitive.inherited) if label else []
+def _payload_keys(contract_headers: ContractHeaders | None) -> list[str]:
+    return (
+        sorted(contract_headers.sensitive.payload | contract_headers.sensitive.inherited)
+        if contract_headers
+        else []
+    )
 
 
-def _named(label: Label, args: list[Any], kwargs: dict[str, Any]) -> tuple[dict[str, Any], list[Any]]:
-    with contextlib.suppress(Unbindable):
-        args, kwargs = [], bind(label.parameters, args, kwargs)
+def _named(
+    contract_headers: ContractHeaders, args: list[Any], kwargs: dict[str, Any]
+) -> tuple[dict[str, Any], list[Any]]:
+    with contextlib.suppress(BindingError):
+        args, kwargs = [], bind(contract_headers.parameters, args, kwargs)
     return decoding.showable(kwargs), decoding.showable(args)
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeGuard
 
 from celery_workhorse.admin import dead_letters, decoding
 from celery_workhorse.admin.context import Admin
-from celery_workhorse.admin.dead_letters import Choice, Progress
+from celery_workhorse.admin.dead_letters import DeadLetterSelection, Progress
 from celery_workhorse.admin.text import moment
 from celery_workhorse.contracts import signatures
 from celery_workhorse.store.admin import dead_letters as stored
@@ -21,7 +21,7 @@ NAMED = 100
 _ENDED_CHORD = "Its chord has already failed. Redrive it detached (--detached) to run it without the chord."
 
 
-class Left(NamedTuple):
+class SkippedMessage(NamedTuple):
     id: str
     reason: str
 
@@ -29,7 +29,7 @@ class Left(NamedTuple):
 class Report(NamedTuple):
     redriven: int
     left: int
-    reasons: list[Left]
+    reasons: list[SkippedMessage]
 
 
 class _Member(NamedTuple):
@@ -41,30 +41,35 @@ class _Member(NamedTuple):
 
 class _Plan(NamedTuple):
     id: str
-    copies: list[stored.Copy]
+    copies: list[stored.RedrivenMessage]
     # Its own result, and those of the chain steps that failed with it.
     results: list[str]
     members: list[_Member]
 
 
-class _Obstacle(Exception):
+class _CannotRedrive(Exception):
     pass
 
 
 def redrive(
-    admin: Admin, choice: Choice, *, detached: bool = False, dry_run: bool = False, progress: Progress = int
+    admin: Admin,
+    selection: DeadLetterSelection,
+    *,
+    detached: bool = False,
+    dry_run: bool = False,
+    progress: Progress = int,
 ) -> Report:
     """Each batch is one transaction, so an interrupted run can be repeated."""
     redriven, left = 0, 0
-    reasons: list[Left] = []
-    for batch in dead_letters.batches(admin, choice, progress):
+    reasons: list[SkippedMessage] = []
+    for batch in dead_letters.batches(admin, selection, progress):
         with _transactions(admin) as (broker, backend):
             letters = stored.letters(broker, batch, lock=not dry_run)
             plans, refused = _plans(broker, letters)
             groups = sorted({member.group_id for plan in plans for member in plan.members})
             waiting = stored.chords(backend, groups, lock=not dry_run) if groups else {}
             if not detached:
-                refused += [Left(plan.id, _ENDED_CHORD) for plan in plans if _ended(plan, waiting)]
+                refused += [SkippedMessage(plan.id, _ENDED_CHORD) for plan in plans if _ended(plan, waiting)]
                 plans = [plan for plan in plans if not _ended(plan, waiting)]
             if plans and not dry_run:
                 _carry_out(admin, broker, backend, plans, waiting)
@@ -105,31 +110,35 @@ def _carry_out(
             queues.wake(broker, queue)
 
 
-def _plans(broker: Connection, letters: Sequence[stored.Letter]) -> tuple[list[_Plan], list[Left]]:
+def _plans(
+    broker: Connection, letters: Sequence[stored.DeadLetterRow]
+) -> tuple[list[_Plan], list[SkippedMessage]]:
     plans, refused = [], []
     for letter in letters:
         name = dead_letters.id_of(letter.letter_id, letter.task_id)
         try:
             plans.append(_plan(broker, name, letter))
-        except (_Obstacle, decoding.Unreadable) as obstacle:
-            refused.append(Left(name, str(obstacle)))
+        except (_CannotRedrive, decoding.Unreadable) as obstacle:
+            refused.append(SkippedMessage(name, str(obstacle)))
     return plans, refused
 
 
-def _plan(broker: Connection, name: str, letter: stored.Letter) -> _Plan:
+def _plan(broker: Connection, name: str, letter: stored.DeadLetterRow) -> _Plan:
     fields = decoding.envelope_of(letter.envelope)
     headers = fields["headers"]
     now = datetime.now(timezone.utc)
     # In both cases a worker would revoke it, and the letter would be gone.
     if letter.cancelled:
-        raise _Obstacle("It was cancelled, and workers remember that. Send it as a new task, or discard it.")
+        raise _CannotRedrive(
+            "It was cancelled, and workers remember that. Send it as a new task, or discard it."
+        )
     if (expires := _time(headers.get("expires"))) and expires <= now:
-        raise _Obstacle(f"It expired at {moment(expires)}, so no worker would run it.")
+        raise _CannotRedrive(f"It expired at {moment(expires)}, so no worker would run it.")
     targets = [letter.queue]
     if letter.reason == "unroutable":
         targets = stored.route(broker, str(fields.get("exchange")), letter.queue)
         if not targets:
-            raise _Obstacle(
+            raise _CannotRedrive(
                 f"Still no queue is bound to exchange {fields.get('exchange')!r} for {letter.queue!r}."
             )
     envelope = b""
@@ -139,7 +148,7 @@ def _plan(broker: Connection, name: str, letter: stored.Letter) -> _Plan:
         envelope = json.dumps(fields, separators=(",", ":")).encode()
     eta = _time(headers.get("eta"))
     due_at = eta if eta and eta > now else None
-    copies = [stored.Copy(letter.letter_id, queue, due_at, envelope) for queue in targets]
+    copies = [stored.RedrivenMessage(letter.letter_id, queue, due_at, envelope) for queue in targets]
     if letter.task_id is None:
         return _Plan(name, copies, [], [])
     plan = _Plan(name, copies, [letter.task_id], [])

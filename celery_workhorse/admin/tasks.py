@@ -53,19 +53,19 @@ class Page(NamedTuple):
     next: str | None
 
 
-class Death(NamedTuple):
+class DeadLetterInfo(NamedTuple):
     reason: str
     died_at: datetime
     error: str | None
     traceback: str | None
 
 
-class Story(NamedTuple):
+class TaskDetail(NamedTuple):
     """``task.state`` may also be "dead", or "running" for one that was acked early and has reported."""
 
     task: Task
     call: redacted_fields.Call | None
-    dead_letter: Death | None
+    dead_letter: DeadLetterInfo | None
     result: redacted_fields.Outcome | None
 
 
@@ -97,7 +97,7 @@ def page(admin: Admin, chosen: Filter, after: str | None = None, limit: int = pa
     )
 
 
-def _live(row: stored.Live) -> Task:
+def _live(row: stored.LiveTask) -> Task:
     return Task(
         row.task_id,
         row.task,
@@ -114,24 +114,26 @@ def _live(row: stored.Live) -> Task:
     )
 
 
-def show(admin: Admin, task_id: str) -> Story:
+def show(admin: Admin, task_id: str) -> TaskDetail:
     """Reads in the order in which a task moves, so that one which moves meanwhile is not missed."""
-    know = admin.knowledge()
-    task = call = death = envelope = None
+    resolve = admin.header_resolver()
+    task = call = dead_letter = envelope = None
     for row in stored.live(admin.database, [task_id])[-1:]:
         if content := stored.content(admin.database, row.message_id):
             task, envelope = _live(row), content[0]
-            call = redacted_fields.call(row.task, *content, know)
+            call = redacted_fields.call(row.task, *content, resolve)
     for letter in stored_letters.page(admin.database, dead_letters.with_ids([task_id]), before=None, limit=1):
         if kept := stored_letters.content(admin.database, letter.letter_id):
             if task is None:
                 version, envelope = version_of(letter.version), kept.envelope
                 task = Task(task_id, letter.task, "dead", version, letter.queue, None, letter.enqueued_at)
                 task = task._replace(finished_at=letter.died_at)
-                call = redacted_fields.call(letter.task, kept.envelope, kept.body, know)
-            label = redacted_fields.label_of(letter.task, kept.envelope, know)
-            death = Death(
-                letter.reason, letter.died_at, *redacted_fields.failure(kept.error, kept.traceback, label)
+                call = redacted_fields.call(letter.task, kept.envelope, kept.body, resolve)
+            contract_headers = redacted_fields.headers_of(letter.task, kept.envelope, resolve)
+            dead_letter = DeadLetterInfo(
+                letter.reason,
+                letter.died_at,
+                *redacted_fields.failure(kept.error, kept.traceback, contract_headers),
             )
     result = stored.result(admin.results, task_id)
     if task is None:
@@ -142,16 +144,18 @@ def show(admin: Admin, task_id: str) -> Story:
             )
         state = _STATE_OF.get(result.state, "running")
         task = Task(task_id, result.task, state, finished_at=result.stored_at if state in _FINISHED else None)
-        call = redacted_fields.extended_call(result, know)
-    outcome = result and redacted_fields.outcome(result, redacted_fields.label_of(task.task, envelope, know))
-    return Story(task, call, death, outcome or None)
+        call = redacted_fields.extended_call(result, resolve)
+    outcome = result and redacted_fields.outcome(
+        result, redacted_fields.headers_of(task.task, envelope, resolve)
+    )
+    return TaskDetail(task, call, dead_letter, outcome or None)
 
 
-def show_dead(admin: Admin, task_id: str) -> Story:
-    story = show(admin, task_id)
-    if story.dead_letter is None:
-        raise NotFound(f"There is no dead letter with the id {task_id!r}. Its state is: {story.task.state}.")
-    return story
+def show_dead(admin: Admin, task_id: str) -> TaskDetail:
+    detail = show(admin, task_id)
+    if detail.dead_letter is None:
+        raise NotFound(f"There is no dead letter with the id {task_id!r}. Its state is: {detail.task.state}.")
+    return detail
 
 
 def cancel(admin: Admin, task_ids: Sequence[str]) -> list[Task]:

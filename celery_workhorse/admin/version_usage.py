@@ -20,7 +20,7 @@ _OPENED = 5000
 Counts = collections.Counter[tuple[str, VersionName | None]]
 
 
-class Use(NamedTuple):
+class VersionUsage(NamedTuple):
     """Tasks that were sent without a version count towards the first."""
 
     version: VersionName
@@ -40,7 +40,7 @@ class Contract(NamedTuple):
     selected: VersionName
     deployed: VersionName
     pinned: VersionName | None
-    versions: list[Use]
+    versions: list[VersionUsage]
 
 
 def policy_of(admin: Admin, task: str) -> Policy:
@@ -73,16 +73,18 @@ def embedded(admin: Admin, limit: int | None) -> tuple[Counts, bool]:
         complete &= len(found) != limit
         for row in message_calls.rows(admin, table, found):
             try:
-                inside = message_calls.embedded(message_calls.open_message(row, decoding.body_of))
+                inside = message_calls.embedded(message_calls.decode_message(row, decoding.body_of))
             except decoding.Unreadable as error:
                 # A damaged one will never send what it holds; a pickled one may.
                 complete &= not isinstance(error, decoding.Unsafe)
             else:
-                counts.update({(call.label.task, call.label.version) for call, _ in inside})
+                counts.update(
+                    {(call.contract_headers.task, call.contract_headers.version) for call, _ in inside}
+                )
     return counts, complete
 
 
-def carrying_version(counts: Counts, policy: Policy, name: VersionName) -> int:
+def count_of_version(counts: Counts, policy: Policy, name: VersionName) -> int:
     unversioned = counts[policy.task, None] if name == next(iter(policy.documents)) else 0
     return counts[policy.task, name] + unversioned
 
@@ -92,9 +94,9 @@ def _contract(
 ) -> Contract:
     task = policy.task
     known = {worker.hostname: versions for worker in workers if (versions := worker.tasks.get(task))}
-    uses: list[Use] = []
+    uses: list[VersionUsage] = []
     for name in policy.documents:
-        own = {kind: carrying_version(count, policy, name) for kind, count in counts.items()}
+        own = {kind: count_of_version(count, policy, name) for kind, count in counts.items()}
         total = sum(own.values())
         reasons = {
             "it is pinned": name == policy.pinned,
@@ -110,7 +112,9 @@ def _contract(
         reason = next((reason for reason, holds in reasons.items() if holds), None)
         able = [hostname for hostname, versions in known.items() if name in versions]
         uses.append(
-            Use(name, **own, total=total, workers=able, safe_to_retire=not reason, needed_because=reason)
+            VersionUsage(
+                name, **own, total=total, workers=able, safe_to_retire=not reason, needed_because=reason
+            )
         )
     return Contract(task, policy.selected, policy.deployed, policy.pinned, uses)
 

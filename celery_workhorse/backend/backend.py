@@ -65,7 +65,7 @@ class Backend(Waiting, Chords):
             encoded = self._encode_meta({**meta, "args": None, "kwargs": None})
         task = getattr(request, "task", None)
         keep = self._failure_expires if state == states.FAILURE else self.expires
-        self._persist(
+        self._retry_through_outage(
             lambda: results.store(
                 self.database,
                 str(task_id),
@@ -94,7 +94,7 @@ class Backend(Waiting, Chords):
         # Celery fails the later steps of a chain, but leaves those inside a group pending for ever.
         steps = chain if store_result and isinstance(chain, list) else ()
         if inner := {task_id for step in steps for task_id in _inner_ids(step)}:
-            stored = self._persist(lambda: results.read(self.database, list(inner)))
+            stored = self._retry_through_outage(lambda: results.read(self.database, list(inner)))
             for task_id in inner.difference(row[0] for row in stored):
                 self.store_result(task_id, exc, states.FAILURE, traceback=traceback)
 
@@ -111,26 +111,28 @@ class Backend(Waiting, Chords):
         return encoded
 
     def _get_task_meta_for(self, task_id: str) -> Meta:
-        stored = self._persist(lambda: results.read(self.database, [str(task_id)]))
+        stored = self._retry_through_outage(lambda: results.read(self.database, [str(task_id)]))
         return self.decode_result(stored[0][2]) if stored else {"status": states.PENDING, "result": None}
 
     def _forget(self, task_id: str) -> None:
-        self._persist(lambda: results.forget(self.database, str(task_id)))
+        self._retry_through_outage(lambda: results.forget(self.database, str(task_id)))
 
     def _save_group(self, group_id: str, result: Any) -> Any:
         meta = ensure_bytes(self.encode({"result": result.as_tuple()}))
-        self._persist(lambda: results.save_group(self.database, group_id, self.expires or None, meta))
+        self._retry_through_outage(
+            lambda: results.save_group(self.database, group_id, self.expires or None, meta)
+        )
         return result
 
     def _restore_group(self, group_id: str) -> Meta | None:
-        raw = self._persist(lambda: results.read_group(self.database, group_id))
+        raw = self._retry_through_outage(lambda: results.read_group(self.database, group_id))
         return {"result": result_from_tuple(self.decode(raw)["result"], self.app)} if raw else None
 
     def _delete_group(self, group_id: str) -> None:
-        self._persist(lambda: results.delete_group(self.database, group_id))
+        self._retry_through_outage(lambda: results.delete_group(self.database, group_id))
 
     def cleanup(self) -> None:
-        while housekeeping.tidy_results(self.database):
+        while housekeeping.prune_results(self.database):
             pass
 
 

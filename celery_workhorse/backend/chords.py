@@ -17,7 +17,7 @@ from kombu.utils.encoding import ensure_bytes
 from celery_workhorse.store import chords, publishing
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
-from celery_workhorse.store.outages import persist
+from celery_workhorse.store.outages import retry_through_outage
 
 logger = logging.getLogger(__name__)
 
@@ -43,14 +43,16 @@ class Chords(base.Backend):
             spare_body = ensure_bytes(self.encode(dict(body)))
         # A signature that is applied again runs again, but a redelivered task must not end its chord twice.
         repeat = bool(current_task and (current_task.request.delivery_info or {}).get("redelivered"))
-        self._persist(
+        self._retry_through_outage(
             lambda: chords.begin(
                 self.database, group_id, self._open_seconds, shape, spare_body, reopen=not repeat
             )
         )
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
-        self._persist(lambda: chords.set_size(self.database, group_id, self._open_seconds, chord_size))
+        self._retry_through_outage(
+            lambda: chords.set_size(self.database, group_id, self._open_seconds, chord_size)
+        )
 
     def add_to_chord(self, group_id: str, result: Any) -> None:
         # Not repeated after a lost reply: counting a member twice would hang the chord.
@@ -58,18 +60,18 @@ class Chords(base.Backend):
 
     def chord_body(self, group_id: str) -> Any:
         """The body of an open chord, for a member that is too damaged to name it."""
-        raw = self._persist(lambda: chords.read_body(self.database, group_id))
+        raw = self._retry_through_outage(lambda: chords.read_body(self.database, group_id))
         return raw and self.decode(raw)
 
     def chord_needs(self, group_id: str, task_id: str) -> bool:
-        return self._persist(lambda: chords.needs(self.database, group_id, task_id))
+        return self._retry_through_outage(lambda: chords.needs(self.database, group_id, task_id))
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         if not (request.group and request.id):
             return
         value = ensure_bytes(self.encode([self.encode_result(result, state)]))
         part = chords.Part(request.id, state, value)
-        if self._persist(
+        if self._retry_through_outage(
             lambda: chords.return_part(
                 self.database, request.group, self._open_seconds, request.group_index, part
             )
@@ -80,11 +82,11 @@ class Chords(base.Backend):
     def _open_seconds(self) -> float:
         return max(self.expires or 0, _OPEN_SECONDS)
 
-    def _persist(self, action: Callable[[], T]) -> T:
-        return persist(action, self.database.patience)
+    def _retry_through_outage(self, action: Callable[[], T]) -> T:
+        return retry_through_outage(action, self.database.outage_seconds)
 
     def _end_chord(self, group_id: str, body: Any) -> None:
-        chord = self._persist(lambda: chords.read_open(self.database, group_id))
+        chord = self._retry_through_outage(lambda: chords.read_open(self.database, group_id))
         if chord is None:
             return
         with publishing.collect() as following:
@@ -97,7 +99,7 @@ class Chords(base.Backend):
                 # No transaction spans both. Before the end, so that a crash repeats it and cannot lose it.
                 outbox.flush()
         keep = max(self.expires or 0, _DAY)
-        self._persist(lambda: chords.end(self.database, group_id, state, keep, ours))
+        self._retry_through_outage(lambda: chords.end(self.database, group_id, state, keep, ours))
 
     def _call_body(self, group_id: str, chord: chords.OpenChord, body: Any) -> str:
         try:

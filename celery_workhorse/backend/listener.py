@@ -16,8 +16,8 @@ from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
 
 # A task id, the number of its store, and its meta if that fitted the notification. None: read again.
-News = tuple[str, int, bytes | None] | None
-Mailbox = Queue[News]
+Notification = tuple[str, int, bytes | None] | None
+NotificationQueue = Queue[Notification]
 
 # A process that waits now and then does not keep a connection for it.
 _IDLE_SECONDS = 60.0
@@ -39,7 +39,7 @@ class Listener:
         self._listening = False
         self._starting = threading.Lock()
         self._lock = threading.Lock()
-        self._mailboxes: dict[str, set[Mailbox]] = {}
+        self._mailboxes: dict[str, set[NotificationQueue]] = {}
         self._used_at = time.monotonic()
 
     def channel(self) -> str | None:
@@ -52,12 +52,12 @@ class Listener:
                     self._start()
             return self._name if self._listening else None
 
-    def subscribe(self, task_ids: Iterable[str], mailbox: Mailbox) -> None:
+    def subscribe(self, task_ids: Iterable[str], mailbox: NotificationQueue) -> None:
         with self._lock:
             for task_id in task_ids:
                 self._mailboxes.setdefault(task_id, set()).add(mailbox)
 
-    def unsubscribe(self, task_ids: Iterable[str], mailbox: Mailbox) -> None:
+    def unsubscribe(self, task_ids: Iterable[str], mailbox: NotificationQueue) -> None:
         with self._lock:
             for task_id in task_ids:
                 self._mailboxes[task_id].discard(mailbox)
@@ -93,7 +93,7 @@ class Listener:
             for mailbox in mailboxes:
                 mailbox.put(None)
 
-    def _tell(self, task_id: str, news: News) -> None:
+    def _tell(self, task_id: str, news: Notification) -> None:
         with self._lock:
             mailboxes = list(self._mailboxes.get(task_id, ()))
         for mailbox in mailboxes:

@@ -5,7 +5,7 @@ import queue
 import time
 from collections.abc import Iterable
 
-from celery_workhorse.backend.listener import Listener, Mailbox, News
+from celery_workhorse.backend.listener import Listener, Notification, NotificationQueue
 from celery_workhorse.store import results
 from celery_workhorse.store.connection import new_queue
 from celery_workhorse.store.database import Database
@@ -15,14 +15,14 @@ from celery_workhorse.store.results import Stored
 _FIRST_POLL_SECONDS = 0.01
 
 
-class Watch:
+class ResultWatch:
     """Reports each store of the watched tasks once, and never one that is older than the last."""
 
     def __init__(self, database: Database, *, only_ready: bool) -> None:
         self._database = database
         self._only_ready = only_ready
         self._listener = Listener.of(database)
-        self._mailbox: Mailbox = new_queue()
+        self._mailbox: NotificationQueue = new_queue()
         self._revisions: dict[str, int] = {}
         self._digests: dict[str, int] = {}
         self._unread: set[str] = set()
@@ -70,7 +70,7 @@ class Watch:
         return fresh
 
     def _hear(self, seconds: float) -> list[Stored]:
-        heard: list[News] = []
+        heard: list[Notification] = []
         with contextlib.suppress(queue.Empty):
             heard.append(self._mailbox.get(timeout=max(0, seconds)))
             while True:

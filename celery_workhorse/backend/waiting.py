@@ -13,7 +13,7 @@ from celery.backends import base
 from celery.result import AsyncResult, ResultSet
 from kombu.utils.compat import detect_environment
 
-from celery_workhorse.backend.result_watch import Watch
+from celery_workhorse.backend.result_watch import ResultWatch
 from celery_workhorse.store import results
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
@@ -41,9 +41,9 @@ class Waiting(base.Backend):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._green = detect_environment() != "default"
-        self._promised: dict[str, list[Any]] = {}
-        self._newly_promised: list[str] = []
-        self._keeping_promises = False
+        self._with_callbacks: dict[str, list[Any]] = {}
+        self._newly_added: list[str] = []
+        self._running_then_callbacks = False
 
     def wait_for_pending(
         self, result: Any, callback: Any = None, propagate: bool = True, **options: Any
@@ -85,7 +85,7 @@ class Waiting(base.Backend):
         max_iterations: int | None = None,
         **_: Any,
     ) -> Iterator[tuple[str, Meta]]:
-        """Yields each result as it becomes ready. An outage only delays it, for ``patience_seconds``."""
+        """Yields each result as it becomes ready. An outage only delays it, for ``result_outage_seconds``."""
         if max_iterations:
             for task_id, _revision, raw in results.read(self.database, list(task_ids), only_ready=True):
                 yield task_id, self.decode_result(raw)
@@ -94,7 +94,7 @@ class Waiting(base.Backend):
         heard_at = time.monotonic()
         give_up_at = math.inf if timeout is None else heard_at + timeout
         interval_at = heard_at + interval
-        with contextlib.closing(Watch(self.database, only_ready=on_message is None)) as watch:
+        with contextlib.closing(ResultWatch(self.database, only_ready=on_message is None)) as watch:
             watch.add(task_ids)
             while watch:
                 try:
@@ -105,7 +105,9 @@ class Waiting(base.Backend):
                     stores = watch.next(min(interval, give_up_at - time.monotonic()))
                     heard_at = time.monotonic()
                 except ConnectionLost:
-                    if time.monotonic() >= min(give_up_at, heard_at + self.database.options.patience_seconds):
+                    if time.monotonic() >= min(
+                        give_up_at, heard_at + self.database.options.result_outage_seconds
+                    ):
                         raise
                     time.sleep(_RETRY_SECONDS)
                     continue
@@ -122,33 +124,33 @@ class Waiting(base.Backend):
     def add_pending_result(self, result: Any, weak: bool = False) -> Any:
         """Under gevent and eventlet, callbacks of ``then`` fire unprompted; elsewhere, when someone waits."""
         if self._green and isinstance(result, AsyncResult) and not (result.ignored or known_meta(result)):
-            self._promised.setdefault(result.id, []).append(result)
-            self._newly_promised.append(result.id)
-            if not self._keeping_promises:
-                self._keeping_promises = True
-                threading.Thread(target=self._keep_promises, daemon=True).start()
+            self._with_callbacks.setdefault(result.id, []).append(result)
+            self._newly_added.append(result.id)
+            if not self._running_then_callbacks:
+                self._running_then_callbacks = True
+                threading.Thread(target=self._run_then_callbacks, daemon=True).start()
         return result
 
     def remove_pending_result(self, result: Any) -> Any:
-        if self._green and (promised := self._promised.pop(result.id, None)):
+        if self._green and (promised := self._with_callbacks.pop(result.id, None)):
             others = [other for other in promised if other is not result]
             if others:
-                self._promised[result.id] = others
+                self._with_callbacks[result.id] = others
         return result
 
-    def _keep_promises(self) -> None:
-        with contextlib.closing(Watch(self.database, only_ready=True)) as watch:
-            while self._promised:
-                added, self._newly_promised = self._newly_promised, []
-                watch.add(task_id for task_id in added if task_id in self._promised)
+    def _run_then_callbacks(self) -> None:
+        with contextlib.closing(ResultWatch(self.database, only_ready=True)) as watch:
+            while self._with_callbacks:
+                added, self._newly_added = self._newly_added, []
+                watch.add(task_id for task_id in added if task_id in self._with_callbacks)
                 try:
                     for task_id, raw in watch.next(_TAKE_UP_SECONDS):
                         if self.decode(raw)["status"] in states.READY_STATES:
                             watch.discard(task_id)
-                            for result in self._promised.pop(task_id, ()):
+                            for result in self._with_callbacks.pop(task_id, ()):
                                 fulfil(result, self.decode_result(raw))
                 except ConnectionLost:
                     time.sleep(_RETRY_SECONDS)
                 except Exception:
                     logger.exception("A result's callback raised.")
-            self._keeping_promises = False
+            self._running_then_callbacks = False

@@ -12,7 +12,7 @@ from celery_workhorse.admin.dead_letters import Filter
 from celery_workhorse.admin.text import counted, parse_since
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of
-from celery_workhorse.cli.tasks import print_story
+from celery_workhorse.cli.tasks import print_detail
 
 _filters = options.together(
     options.filters,
@@ -61,7 +61,7 @@ def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, *
 @click.pass_context
 def show(ctx: click.Context, task_id: str, as_json: bool) -> None:
     """One dead letter's payload and error, without its sensitive keys."""
-    print_story(tasks.show_dead(admin_of(ctx), task_id), as_json)
+    print_detail(tasks.show_dead(admin_of(ctx), task_id), as_json)
 
 
 @dead.command()

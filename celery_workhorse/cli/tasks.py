@@ -48,7 +48,7 @@ def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, *
 @click.pass_context
 def show(ctx: click.Context, task_id: str, as_json: bool) -> None:
     """One task's payload and outcome, without its sensitive keys."""
-    print_story(api.show(admin_of(ctx), task_id), as_json)
+    print_detail(api.show(admin_of(ctx), task_id), as_json)
 
 
 @tasks.command()
@@ -65,11 +65,11 @@ def _state(task: api.Task) -> str:
     return f"{task.state}, cancelled" if task.cancelled else task.state
 
 
-def print_story(story: api.Story, as_json: bool) -> None:
+def print_detail(detail: api.TaskDetail, as_json: bool) -> None:
     if as_json:
-        output.print_json(story)
+        output.print_json(detail)
         return
-    task, call, death, result = story
+    task, call, death, result = detail
     output.fields(
         [
             ("id", task.id),

@@ -10,7 +10,7 @@ Payload = dict[str, Any]
 Parameters = tuple[str, ...]
 
 
-class Unbindable(Exception):
+class BindingError(Exception):
     """The text says why, and quotes no value."""
 
 
@@ -27,7 +27,7 @@ def bind(parameters: Parameters | None, args: Sequence[Any], kwargs: Mapping[str
     if not args:
         return dict(kwargs)
     if parameters is None:
-        raise Unbindable(
+        raise BindingError(
             "it has positional arguments, and nothing says what this version calls them. "
             "Give the version parameters=[...], or pass them by keyword"
         )
@@ -37,10 +37,12 @@ def bind(parameters: Parameters | None, args: Sequence[Any], kwargs: Mapping[str
             del payload[parameters[-1]]
             payload[parameters[-1][1:]] = list(args[len(parameters) - 1 :])
     elif len(args) > len(parameters):
-        raise Unbindable(f"it has {len(args)} positional arguments, and this version takes {len(parameters)}")
+        raise BindingError(
+            f"it has {len(args)} positional arguments, and this version takes {len(parameters)}"
+        )
     if not payload.keys().isdisjoint(kwargs):
         twice = next(name for name in payload if name in kwargs)
-        raise Unbindable(f"the argument {twice!r} is given both by position and by keyword")
+        raise BindingError(f"the argument {twice!r} is given both by position and by keyword")
     payload.update(kwargs)
     return payload
 
@@ -65,7 +67,7 @@ class Function:
     def takes(self, name: str) -> bool:
         return self._takes_any or name in self.names
 
-    def misfit(
+    def call_problem(
         self, payload: Payload, nameable: Collection[str], pending: Collection[str] = ()
     ) -> str | None:
         """Why the function cannot be called with it. A key that is not ``nameable`` may be data."""

@@ -21,7 +21,7 @@ LABEL = "contract_label"
 # In the third part of a body: {"version": ..., "payload": ...}, the call as it was before a downgrade.
 ORIGINAL = "contract_original"
 
-_MAX_LABEL_CHARACTERS = 65536
+_MAX_HEADER_CHARACTERS = 65536
 _INTEGER = re.compile("[0-9]{1,18}")
 _NAME = re.compile(r"(?![0-9]+\Z)\w[\w.+-]{0,63}", re.ASCII)
 
@@ -41,7 +41,7 @@ def version_name(given: object) -> VersionName | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Label:
+class ContractHeaders:
     task: str
     version: VersionName | None = None
     parameters: Parameters | None = None
@@ -70,14 +70,16 @@ class Label:
         )
         return {LABEL: text} if self.version is None else {VERSION: self.version, LABEL: text}
 
-    def but(self, **changes: Any) -> "Label":
+    def replace(self, **changes: Any) -> "ContractHeaders":
         return _changed(self, **changes)
 
-    def hiding(self, sensitive: Sensitive) -> "Label":
-        return self if self.sensitive.covers(sensitive) else self.but(sensitive=self.sensitive | sensitive)
+    def with_sensitive(self, sensitive: Sensitive) -> "ContractHeaders":
+        return (
+            self if self.sensitive.covers(sensitive) else self.replace(sensitive=self.sensitive | sensitive)
+        )
 
     @classmethod
-    def read(cls, task: str, fields: Mapping[str, Any] | None) -> "Label":
+    def read(cls, task: str, fields: Mapping[str, Any] | None) -> "ContractHeaders":
         """Raises ``ContractValidationError`` for fields that are malformed."""
         given, text = (fields.get(VERSION), fields.get(LABEL)) if fields else (None, None)
         version = version_name(given)
@@ -85,36 +87,38 @@ class Label:
             raise ContractValidationError(
                 task, None, "payload", "", f"its {VERSION} is malformed; {NAME_RULE}"
             )
-        readable = text is None or (isinstance(text, str) and len(text) <= _MAX_LABEL_CHARACTERS)
-        label = _combine(task, version, text) if readable else None
-        if label is None:
+        readable = text is None or (isinstance(text, str) and len(text) <= _MAX_HEADER_CHARACTERS)
+        headers = _combine(task, version, text) if readable else None
+        if headers is None:
             raise ContractValidationError(task, version, "payload", "", f"its {LABEL} is malformed")
-        return label
+        return headers
 
 
 @functools.lru_cache(maxsize=1024)
-def _changed(label: Label, **changes: Any) -> Label:
+def _changed(headers: ContractHeaders, **changes: Any) -> ContractHeaders:
     """Cached so that the answer's ``fields`` are too."""
-    return dataclasses.replace(label, **changes)
+    return dataclasses.replace(headers, **changes)
 
 
 @functools.lru_cache(maxsize=1024)
-def _combine(task: str, version: VersionName | None, text: str | None) -> Label | None:
+def _combine(task: str, version: VersionName | None, text: str | None) -> ContractHeaders | None:
     if text is None:
-        return Label(task, version)
+        return ContractHeaders(task, version)
     try:
-        label = _parse(text)
+        headers = _parse(text)
     except (ValueError, RecursionError):
         return None
-    if label.task != task:
+    if headers.task != task:
         # Copied from another task's headers or options. A version that came with it means nothing here.
-        return Label(task, None if version == label.version else version, sensitive=label.sensitive)
-    if version is None or version == label.version or label.continues:
-        return label
-    return Label(task, version, sensitive=label.sensitive)
+        return ContractHeaders(
+            task, None if version == headers.version else version, sensitive=headers.sensitive
+        )
+    if version is None or version == headers.version or headers.continues:
+        return headers
+    return ContractHeaders(task, version, sensitive=headers.sensitive)
 
 
-def _parse(text: str) -> Label:
+def _parse(text: str) -> ContractHeaders:
     data = json.loads(text)
     if not isinstance(data, dict):
         raise ValueError
@@ -129,7 +133,7 @@ def _parse(text: str) -> Label:
         and version_name(result_version) == result_version
     ):
         raise ValueError
-    return Label(
+    return ContractHeaders(
         task,
         version,
         None if parameters is None else tuple(parameters),

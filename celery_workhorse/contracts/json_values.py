@@ -19,8 +19,8 @@ _TEXT = frozenset({str})
 
 # Past its limit a value is still counted, so that the error can give its size, but only this far:
 # one that holds the same list many times over is small in memory and endless as JSON.
-_PATIENCE_CONTAINERS = 100_000
-_PATIENCE_BYTES = 2 * MAX_BYTES
+_MAX_COUNTED_CONTAINERS = 100_000
+_MAX_COUNTED_BYTES = 2 * MAX_BYTES
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -113,11 +113,11 @@ class _Walk:
             if _SURROGATE.search(value):
                 # Two halves become one character in transit. A lone one travels as a six-byte escape,
                 # and the validator, which cannot read it, sees a replacement character of three.
-                joined = value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
-                value, lone = _SURROGATE.subn("\ufffd", joined)
+                transaction = value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+                value, lone = _SURROGATE.subn("\ufffd", transaction)
                 self.size += 3 * lone
             self.size += len(encode_basestring(value).encode())
-        if self.size > _PATIENCE_BYTES:
+        if self.size > _MAX_COUNTED_BYTES:
             raise TooLarge(self.size)
         return value
 
@@ -126,7 +126,7 @@ class _Walk:
             raise NotJSON(f"it is nested more than {MAX_DEPTH} levels deep")
         if self.size > self.max_bytes:
             self.containers += 1 + len(value) // 4
-            if self.containers > _PATIENCE_CONTAINERS or self.size > _PATIENCE_BYTES:
+            if self.containers > _MAX_COUNTED_CONTAINERS or self.size > _MAX_COUNTED_BYTES:
                 raise TooLarge(self.size)
         visit = self.visit
         if type(value) is not dict:

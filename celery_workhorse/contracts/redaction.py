@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Parameters
 from celery_workhorse.contracts.errors import WorkhorseError
-from celery_workhorse.contracts.headers import ORIGINAL, Label
+from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.profile import split_pointer
 from celery_workhorse.contracts.sensitive import as_pointer, in_each_item
 from celery_workhorse.contracts.stored_contract import Policy
 
 # Adds to a label what the observer knows itself, from its code or from the stored documents.
-Knowledge = Callable[[Label], Label]
+HeaderResolver = Callable[[ContractHeaders], ContractHeaders]
 
 # The tasks whose arguments hold another task's.
-CARRIERS = signatures.MAPS | signatures.CONTAINER_TASKS | {"celery.chord_unlock"}
+WRAPPER_TASKS = signatures.MAPS | signatures.CONTAINER_TASKS | {"celery.chord_unlock"}
 
 _VALUE_HEADERS = ("argsrepr", "kwargsrepr", ORIGINAL)
 
@@ -23,32 +23,34 @@ _VALUE_HEADERS = ("argsrepr", "kwargsrepr", ORIGINAL)
 _MALFORMED = (WorkhorseError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
 
 
-class Shown(NamedTuple):
+class RedactedCall(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 
 
-def label_alone(label: Label) -> Label:
-    return label
+def headers_as_sent(contract_headers: ContractHeaders) -> ContractHeaders:
+    return contract_headers
 
 
-def stored_knowledge(policies: Callable[[str], Policy | None]) -> Knowledge:
+def stored_resolver(policies: Callable[[str], Policy | None]) -> HeaderResolver:
     """Covers messages from producers that wrote no label, and keys that were marked after they were sent."""
 
-    def complete(label: Label) -> Label:
-        policy = policies(label.task)
+    def complete(contract_headers: ContractHeaders) -> ContractHeaders:
+        policy = policies(contract_headers.task)
         if policy is None:
-            return label
-        if label.parameters is None:
-            if label.version is None:
+            return contract_headers
+        if contract_headers.parameters is None:
+            if contract_headers.version is None:
                 # Which version it counts as is up to the code, so trust only names that all agree on.
                 orders = [document["parameters"] or () for document in policy.documents.values()]
                 columns = list(zip(*orders, strict=False))
                 agreed = next((i for i, names in enumerate(columns) if len(set(names)) > 1), len(columns))
-                label = label.but(parameters=tuple(orders[0][:agreed]))
-            elif label.version in policy.documents:
-                label = label.but(parameters=tuple(policy.documents[label.version]["parameters"] or ()))
-        return label.hiding(policy.sensitive)
+                contract_headers = contract_headers.replace(parameters=tuple(orders[0][:agreed]))
+            elif contract_headers.version in policy.documents:
+                contract_headers = contract_headers.replace(
+                    parameters=tuple(policy.documents[contract_headers.version]["parameters"] or ())
+                )
+        return contract_headers.with_sensitive(policy.sensitive)
 
     return complete
 
@@ -58,46 +60,52 @@ def redact_call(
     fields: Mapping[str, Any] | None,
     args: Any,
     kwargs: Any,
-    know: Knowledge = label_alone,
+    resolve: HeaderResolver = headers_as_sent,
     supplied: signatures.Supplied = 0,
-) -> Shown:
+) -> RedactedCall:
     """``fields`` are the message's headers or the signature's options."""
     try:
-        label = know(Label.read(task, fields))
+        contract_headers = resolve(ContractHeaders.read(task, fields))
         if supplied != 0:
-            label = label.but(parameters=_own_parameters(label, len(args or ()), supplied))
+            contract_headers = contract_headers.replace(
+                parameters=_own_parameters(contract_headers, len(args or ()), supplied)
+            )
     except _MALFORMED:
-        return Shown((), {})
-    return redact_labelled(label, args, kwargs, know)
+        return RedactedCall((), {})
+    return redact_with_headers(contract_headers, args, kwargs, resolve)
 
 
-def redact_labelled(label: Label, args: Any, kwargs: Any, know: Knowledge = label_alone) -> Shown:
+def redact_with_headers(
+    contract_headers: ContractHeaders, args: Any, kwargs: Any, resolve: HeaderResolver = headers_as_sent
+) -> RedactedCall:
     try:
-        return _call(label, args or (), kwargs or {}, know)
+        return _call(contract_headers, args or (), kwargs or {}, resolve)
     except _MALFORMED:
-        return Shown((), {})
+        return RedactedCall((), {})
 
 
-def _own_parameters(label: Label, count: int, supplied: signatures.Supplied) -> Parameters | None:
+def _own_parameters(
+    contract_headers: ContractHeaders, count: int, supplied: signatures.Supplied
+) -> Parameters | None:
     """The names of a partial signature's own arguments. None if a secret could be among them unnoticed."""
-    names = label.parameters or ()
+    names = contract_headers.parameters or ()
     open_ended = any(name.startswith("*") for name in names)
     if supplied is not None and not open_ended:
         return names[supplied:]
     if count >= len(names) and not open_ended:
         return names
-    marked = {split_pointer(as_pointer(key))[0] for key in label.sensitive.payload}
+    marked = {split_pointer(as_pointer(key))[0] for key in contract_headers.sensitive.payload}
     return names if marked.isdisjoint({"*", *(name.removeprefix("*") for name in names)}) else None
 
 
 def redact_signature(
-    signature: Any, know: Knowledge = label_alone, supplied: signatures.Supplied = None
+    signature: Any, resolve: HeaderResolver = headers_as_sent, supplied: signatures.Supplied = None
 ) -> Any:
     """A signature, or a list of them, with every task in it redacted."""
 
     def visit(task: signatures.Signature, supplied: signatures.Supplied) -> signatures.Signature:
         shown = redact_call(
-            task["task"], task.get("options"), task.get("args"), task.get("kwargs"), know, supplied
+            task["task"], task.get("options"), task.get("args"), task.get("kwargs"), resolve, supplied
         )
         return {**task, **shown._asdict()}
 
@@ -107,7 +115,9 @@ def redact_signature(
         return None
 
 
-def redact_message(headers: Mapping[str, Any], body: Any, know: Knowledge = label_alone) -> dict[str, Any]:
+def redact_message(
+    headers: Mapping[str, Any], body: Any, resolve: HeaderResolver = headers_as_sent
+) -> dict[str, Any]:
     """The ``headers``, ``args``, ``kwargs`` and ``embedded`` signatures of a decoded message."""
     if isinstance(body, dict):
         # Celery's first protocol, which has everything in the body.
@@ -116,7 +126,7 @@ def redact_message(headers: Mapping[str, Any], body: Any, know: Knowledge = labe
         task = headers.get("task")
     if not (isinstance(task, str) and isinstance(body, list | tuple) and len(body) == 3):
         task, body = "", ((), {}, None)
-    args, kwargs = redact_call(task, headers, body[0], body[1], know)
+    args, kwargs = redact_call(task, headers, body[0], body[1], resolve)
     embed = body[2] if isinstance(body[2], dict) else {}
     return {
         # A producer without this package wrote the reprs from the real values.
@@ -124,41 +134,45 @@ def redact_message(headers: Mapping[str, Any], body: Any, know: Knowledge = labe
         "args": list(args),
         "kwargs": dict(kwargs),
         "embedded": {
-            field: redact_signature(embed[field], know, supplied)
+            field: redact_signature(embed[field], resolve, supplied)
             for field, supplied in signatures.EMBEDDED.items()
             if embed.get(field)
         },
     }
 
 
-def result_keys(label: Label, kwargs: Any, know: Knowledge) -> frozenset[str]:
+def result_keys(contract_headers: ContractHeaders, kwargs: Any, resolve: HeaderResolver) -> frozenset[str]:
     """The sensitive keys of a task's result, also for Celery's own tasks that pass on others' results."""
-    keys = label.sensitive.result
-    if label.task in signatures.MAPS and "task" in kwargs:
-        return keys | in_each_item(know(signatures.label_of(signatures.map_target(kwargs))).sensitive.result)
-    if label.task == "celery.accumulate":
-        passed = label.sensitive.inherited
+    keys = contract_headers.sensitive.result
+    if contract_headers.task in signatures.MAPS and "task" in kwargs:
+        return keys | in_each_item(
+            resolve(signatures.headers_of(signatures.map_target(kwargs))).sensitive.result
+        )
+    if contract_headers.task == "celery.accumulate":
+        passed = contract_headers.sensitive.inherited
         return keys | passed | in_each_item(passed) | in_each_item(in_each_item(passed))
     return keys
 
 
-def _call(label: Label, args: Any, kwargs: Any, know: Knowledge) -> Shown:
+def _call(contract_headers: ContractHeaders, args: Any, kwargs: Any, resolve: HeaderResolver) -> RedactedCall:
     if not (isinstance(args, list | tuple) and isinstance(kwargs, Mapping)):
-        return Shown((), {})
-    if label.task in signatures.MAPS:
-        target = know(signatures.label_of(signatures.map_target(kwargs)))
+        return RedactedCall((), {})
+    if contract_headers.task in signatures.MAPS:
+        target = resolve(signatures.headers_of(signatures.map_target(kwargs)))
         if target.sensitive:
-            calls = signatures.mapped_calls(label.task, kwargs)
+            calls = signatures.mapped_calls(contract_headers.task, kwargs)
             items = [list(target.sensitive.redact_call(target.parameters, call, {})) for call in calls]
-            return Shown((), {**kwargs, "task": redact_signature(kwargs["task"], know), "it": items})
-    elif label.task in signatures.CONTAINER_TASKS:
+            return RedactedCall(
+                (), {**kwargs, "task": redact_signature(kwargs["task"], resolve), "it": items}
+            )
+    elif contract_headers.task in signatures.CONTAINER_TASKS:
         # A failed chain stores a result for each later step, and a step may be a whole group or chord.
-        kind = label.task.removeprefix("celery.")
-        canvas = {"task": label.task, "subtask_type": kind, "args": args, "kwargs": kwargs}
-        return Shown((), redact_signature(canvas, know)["kwargs"])
-    elif label.task == "celery.chord_unlock":
-        args = (args[0], redact_signature(args[1], know, 1), *args[2:])
-    return Shown(*label.sensitive.redact_call(label.parameters, args, kwargs))
+        kind = contract_headers.task.removeprefix("celery.")
+        canvas = {"task": contract_headers.task, "subtask_type": kind, "args": args, "kwargs": kwargs}
+        return RedactedCall((), redact_signature(canvas, resolve)["kwargs"])
+    elif contract_headers.task == "celery.chord_unlock":
+        args = (args[0], redact_signature(args[1], resolve, 1), *args[2:])
+    return RedactedCall(*contract_headers.sensitive.redact_call(contract_headers.parameters, args, kwargs))
 
 
 def _without_shared_arguments(value: Any) -> Any:

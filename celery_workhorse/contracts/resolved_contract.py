@@ -7,7 +7,7 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from celery_workhorse.contracts.binding import Parameters, Payload, Unbindable, bind
+from celery_workhorse.contracts.binding import BindingError, Parameters, Payload, bind
 from celery_workhorse.contracts.errors import (
     ContractUnavailableError,
     ContractValidationError,
@@ -16,7 +16,7 @@ from celery_workhorse.contracts.errors import (
     VersionName,
     WorkhorseError,
 )
-from celery_workhorse.contracts.headers import VERSION, Label
+from celery_workhorse.contracts.headers import VERSION, ContractHeaders
 from celery_workhorse.contracts.json_values import DEFAULT_MAX_BYTES, NotJSON, TooLarge, view_within
 from celery_workhorse.contracts.schema import Schema, Violation
 from celery_workhorse.contracts.sensitive import Sensitive
@@ -34,14 +34,14 @@ class Limits(NamedTuple):
 class Call(NamedTuple):
     """A call as a message holds it."""
 
-    label: Label
+    contract_headers: ContractHeaders
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     original: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Shape:
+class VersionSpec:
     """The part of a version that is data."""
 
     name: VersionName
@@ -52,11 +52,11 @@ class Shape:
     max_result_bytes: int | None
 
 
-class KnownContract(abc.ABC):
+class ResolvedContract(abc.ABC):
     def __init__(
         self,
         task: str,
-        shapes: Sequence[Shape],
+        specs: Sequence[VersionSpec],
         sensitive: Sensitive,
         *,
         default: VersionName,
@@ -64,33 +64,33 @@ class KnownContract(abc.ABC):
         limits: Limits,
     ) -> None:
         self.task = task
-        self.shapes = {shape.name: shape for shape in shapes}
-        self.names = list(self.shapes)
+        self.specs = {spec.name: spec for spec in specs}
+        self.names = list(self.specs)
         self.sensitive = sensitive
         # The shape of a call that does not say which it has.
         self.default = default
         self.enforce = enforce
         self.limits = limits
         numbered = all(isinstance(name, int) for name in self.names)
-        self.labels = {
-            shape.name: Label(
-                task, shape.name, shape.parameters, () if numbered else (*self.names[:index],), sensitive
+        self.version_headers = {
+            spec.name: ContractHeaders(
+                task, spec.name, spec.parameters, () if numbered else (*self.names[:index],), sensitive
             )
-            for index, shape in enumerate(shapes)
+            for index, spec in enumerate(specs)
         }
 
-    def complete(self, label: Label) -> Label:
+    def complete(self, headers: ContractHeaders) -> ContractHeaders:
         """The label with a version, and with all that is known here about it."""
-        known = self.labels.get(self.default if label.version is None else label.version)
+        known = self.version_headers.get(self.default if headers.version is None else headers.version)
         if known is None:
-            return label.hiding(self.sensitive)
-        if known is label:
-            return label
-        if label.parameters is not None and label.parameters != known.parameters:
-            known = known.but(parameters=label.parameters)
-        if label.result_version is not None:
-            known = known.but(result_version=label.result_version)
-        return known.hiding(label.sensitive)
+            return headers.with_sensitive(self.sensitive)
+        if known is headers:
+            return headers
+        if headers.parameters is not None and headers.parameters != known.parameters:
+            known = known.replace(parameters=headers.parameters)
+        if headers.result_version is not None:
+            known = known.replace(result_version=headers.result_version)
+        return known.with_sensitive(headers.sensitive)
 
     @abc.abstractmethod
     def write(self, call: Call) -> Call:
@@ -100,12 +100,12 @@ class KnownContract(abc.ABC):
     def readings(self, call: Call) -> dict[VersionName, Any]:
         """For each version that a call fits, a value that is equal where the outcome would be the same."""
 
-    def infer_version(self, call: Call, schedule: str) -> Label:
+    def infer_version(self, call: Call, schedule: str) -> ContractHeaders:
         """The version of a schedule that was stored without one."""
         readings = self.readings(call)
         if not readings:
             # Checking it as the default version gives the error.
-            return call.label
+            return call.contract_headers
         oldest, *others = readings
         if any(readings[name] != readings[oldest] for name in others):
             reason = (
@@ -114,66 +114,68 @@ class KnownContract(abc.ABC):
                 + json.dumps({VERSION: oldest})
             )
             self.refuse(ContractValidationError(self.task, None, "payload", "", reason))
-        return call.label.but(version=oldest)
+        return call.contract_headers.replace(version=oldest)
 
     def check_partial(self, call: Call, supplied: int) -> None:
         """Check a signature as far as can be before ``supplied`` arguments are put in front of its own."""
-        label = self.complete(call.label)
-        shape = self.shape_of(label)
-        if shape is None:
+        headers = self.complete(call.contract_headers)
+        spec = self.spec_of(headers)
+        if spec is None:
             return
-        payload = self.bind(label, [*[None] * supplied, *call.args], call.kwargs)
+        payload = self.bind(headers, [*[None] * supplied, *call.args], call.kwargs)
         if payload is not None:
-            pending = [name.removeprefix("*") for name in (label.parameters or ())[:supplied]]
-            self.refuse(self.payload_error(shape, payload, pending))
+            pending = [name.removeprefix("*") for name in (headers.parameters or ())[:supplied]]
+            self.refuse(self.payload_error(spec, payload, pending))
 
-    def shape_of(self, label: Label) -> Shape | None:
+    def spec_of(self, headers: ContractHeaders) -> VersionSpec | None:
         """None for a signature that newer code has made and checked: it is passed on as it is."""
-        assert label.version is not None
-        if label.version in self.shapes:
-            return self.shapes[label.version]
-        if label.parameters is not None and self.is_newer(label):
+        assert headers.version is not None
+        if headers.version in self.specs:
+            return self.specs[headers.version]
+        if headers.parameters is not None and self.is_newer(headers):
             return None
-        raise self.unavailable(label.version)
+        raise self.unavailable(headers.version)
 
     def unavailable(self, version: VersionName, advice: str = "") -> ContractUnavailableError:
         return ContractUnavailableError(
             self.task, version, f"The versions here are {self.names}. {advice}".strip()
         )
 
-    def is_newer(self, label: Label) -> bool | None:
+    def is_newer(self, headers: ContractHeaders) -> bool | None:
         """For a version that is not known here. None if it cannot be told from a retired one."""
         last = self.names[-1]
-        if last in label.earlier:
+        if last in headers.earlier:
             return True
-        if isinstance(label.version, int):
-            if any(isinstance(name, int) and name > label.version for name in self.names):
+        if isinstance(headers.version, int):
+            if any(isinstance(name, int) and name > headers.version for name in self.names):
                 return False
             if isinstance(last, int):
                 return True
         return None
 
-    def bind(self, label: Label, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Payload | None:
+    def bind(
+        self, headers: ContractHeaders, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Payload | None:
         """None if the arguments do not bind and the contract is not enforced."""
         try:
-            return bind(label.parameters, args, kwargs)
-        except Unbindable as error:
+            return bind(headers.parameters, args, kwargs)
+        except BindingError as error:
             reason = str(error)
-        self.refuse(ContractValidationError(self.task, label.version, "payload", "", reason))
+        self.refuse(ContractValidationError(self.task, headers.version, "payload", "", reason))
         return None
 
     def payload_error(
-        self, shape: Shape, payload: Payload, pending: Collection[str] = ()
+        self, spec: VersionSpec, payload: Payload, pending: Collection[str] = ()
     ) -> WorkhorseError | None:
         """``pending`` names arguments whose values are not to be judged."""
         if pending:
             payload = {name: value for name, value in payload.items() if name not in pending}
-        limit = shape.max_payload_bytes or self.limits.payload
-        return self._error(shape.name, "payload", shape.payload, payload, limit, pending)
+        limit = spec.max_payload_bytes or self.limits.payload
+        return self._error(spec.name, "payload", spec.payload, payload, limit, pending)
 
-    def result_error(self, shape: Shape, result: Any) -> WorkhorseError | None:
-        limit = shape.max_result_bytes or self.limits.result
-        return self._error(shape.name, "result", shape.result, result, limit, ())
+    def result_error(self, spec: VersionSpec, result: Any) -> WorkhorseError | None:
+        limit = spec.max_result_bytes or self.limits.result
+        return self._error(spec.name, "result", spec.result, result, limit, ())
 
     def _error(
         self,

@@ -6,7 +6,7 @@ Nothing here changes a signature. A walk returns a copy of what differs and shar
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from celery_workhorse.contracts.headers import LABEL, VERSION, Label
+from celery_workhorse.contracts.headers import LABEL, VERSION, ContractHeaders
 
 Signature = Mapping[str, Any]
 
@@ -31,26 +31,41 @@ def is_signature(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("task"), str)
 
 
-def stated_label(task: str, options: Mapping[str, Any] | None) -> Label:
+def stated_headers(task: str, options: Mapping[str, Any] | None) -> ContractHeaders:
     """The label that a call's options give it, directly or through their ``headers``."""
-    label = Label.read(task, options)
+    contract_headers = ContractHeaders.read(task, options)
     headers = options and options.get("headers")
     # Headers with a label were copied from another message, and say nothing about this call.
-    if isinstance(headers, dict) and VERSION in headers and LABEL not in headers and not label.continues:
-        stated = Label.read(task, headers)
-        return label if stated.version in (None, label.version) else stated.hiding(label.sensitive)
-    return label
+    if (
+        isinstance(headers, dict)
+        and VERSION in headers
+        and LABEL not in headers
+        and not contract_headers.continues
+    ):
+        stated = ContractHeaders.read(task, headers)
+        return (
+            contract_headers
+            if stated.version in (None, contract_headers.version)
+            else stated.with_sensitive(contract_headers.sensitive)
+        )
+    return contract_headers
 
 
-def label_of(signature: Signature) -> Label:
-    return stated_label(signature["task"], signature.get("options"))
+def headers_of(signature: Signature) -> ContractHeaders:
+    return stated_headers(signature["task"], signature.get("options"))
 
 
-def labelled(signature: Signature, label: Label) -> Signature:
+def with_headers(signature: Signature, contract_headers: ContractHeaders) -> Signature:
     options = signature.get("options") or {}
-    if options.get(LABEL) == label.fields[LABEL] and options.get(VERSION) == label.version:
+    if (
+        options.get(LABEL) == contract_headers.fields[LABEL]
+        and options.get(VERSION) == contract_headers.version
+    ):
         return signature
-    return {**signature, "options": {**{k: v for k, v in options.items() if k != VERSION}, **label.fields}}
+    return {
+        **signature,
+        "options": {**{k: v for k, v in options.items() if k != VERSION}, **contract_headers.fields},
+    }
 
 
 def map_target(kwargs: Mapping[str, Any]) -> Signature:

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from celery_workhorse.contracts.binding import Parameters, Unbindable, bind
+from celery_workhorse.contracts.binding import BindingError, Parameters, bind
 from celery_workhorse.contracts.definition import Version, unchanged
 from celery_workhorse.contracts.errors import ContractConflictError, VersionName
 from celery_workhorse.contracts.profile import same_meaning
-from celery_workhorse.contracts.resolved_contract import Call, KnownContract, Limits, Shape, logger
+from celery_workhorse.contracts.resolved_contract import Call, Limits, ResolvedContract, VersionSpec, logger
 from celery_workhorse.contracts.schema import Schema
 from celery_workhorse.contracts.sensitive import NOTHING, Sensitive, as_pointer
 
@@ -120,12 +120,12 @@ def _merge(stored: list[VersionName], declared: Sequence[VersionName]) -> list[V
     return order
 
 
-class StoredContract(KnownContract):
+class StoredContract(ResolvedContract):
     """For a process that has the documents but not the task, and so cannot run a step."""
 
     def __init__(self, policy: Policy, limits: Limits) -> None:
-        shapes = [
-            Shape(
+        specs = [
+            VersionSpec(
                 name,
                 Schema(document["payload"]),
                 Schema(document["result"]),
@@ -137,23 +137,23 @@ class StoredContract(KnownContract):
         ]
         enforce = policy.documents[policy.selected]["enforce"]
         super().__init__(
-            policy.task, shapes, policy.sensitive, default=policy.selected, enforce=enforce, limits=limits
+            policy.task, specs, policy.sensitive, default=policy.selected, enforce=enforce, limits=limits
         )
         self._documents = policy.documents
 
     def write(self, call: Call) -> Call:
         self.check_partial(call, 0)
-        return Call(self.complete(call.label), call.args, call.kwargs)
+        return Call(self.complete(call.contract_headers), call.args, call.kwargs)
 
     def readings(self, call: Call) -> dict[VersionName, Any]:
         readings = {}
         steps = 0
-        for name, shape in self.shapes.items():
+        for name, spec in self.specs.items():
             steps += self._documents[name]["migrates"]
             try:
-                payload = bind(shape.parameters, call.args, call.kwargs)
-            except Unbindable:
+                payload = bind(spec.parameters, call.args, call.kwargs)
+            except BindingError:
                 continue
-            if self.payload_error(shape, payload) is None:
+            if self.payload_error(spec, payload) is None:
                 readings[name] = (steps, payload)
         return readings

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from celery_workhorse.contracts import misspelling
-from celery_workhorse.contracts.binding import Function, Parameters, Payload, Unbindable, bind
+from celery_workhorse.contracts.binding import BindingError, Function, Parameters, Payload, bind
 from celery_workhorse.contracts.definition import Contract, Version, unchanged
 from celery_workhorse.contracts.errors import (
     ContractDefinitionError,
@@ -15,14 +15,14 @@ from celery_workhorse.contracts.errors import (
     WorkhorseError,
     redact_error,
 )
-from celery_workhorse.contracts.headers import Label, version_name
+from celery_workhorse.contracts.headers import ContractHeaders, version_name
 from celery_workhorse.contracts.json_values import copy_containers
-from celery_workhorse.contracts.resolved_contract import Call, KnownContract, Limits, Shape
+from celery_workhorse.contracts.resolved_contract import Call, Limits, ResolvedContract, VersionSpec
 from celery_workhorse.contracts.sensitive import NOTHING, Sensitive
 from celery_workhorse.contracts.stored_contract import Policy, document_of
 
 
-class Accepted(NamedTuple):
+class MigratedCall(NamedTuple):
     """A call in the last version's shape, ready for the function."""
 
     args: list[Any]
@@ -31,7 +31,7 @@ class Accepted(NamedTuple):
     result_version: VersionName
 
 
-class DeclaredContract(KnownContract):
+class TaskContract(ResolvedContract):
     """``policy`` adds what is stored. ``typing`` is Celery's option: check calls against the function."""
 
     def __init__(
@@ -54,22 +54,21 @@ class DeclaredContract(KnownContract):
             frozenset().union(*(version.sensitive_payload_keys for version in contract.versions)),
             frozenset().union(*(version.sensitive_result_keys for version in contract.versions)),
         )
-        shapes = [self._shape(version) for version in contract.versions]
-        if self._marked.payload and function.passes_through and shapes[-1].parameters == function.parameters:
+        specs = [self._spec(version) for version in contract.versions]
+        if self._marked.payload and function.passes_through and specs[-1].parameters == function.parameters:
             # Behind a decorator that hides the real names, any positional argument could be a marked one.
             self._marked |= Sensitive(frozenset(_plain(function.parameters)))
         sensitive = self._marked | (policy.sensitive if policy else NOTHING)
-        super().__init__(task, shapes, sensitive, default=self.last, enforce=contract.enforce, limits=limits)
+        super().__init__(task, specs, sensitive, default=self.last, enforce=contract.enforce, limits=limits)
         self._keys = {
-            shape.name: {*shape.payload.names_under("properties"), *_plain(shape.parameters)}
-            for shape in shapes
+            spec.name: {*spec.payload.names_under("properties"), *_plain(spec.parameters)} for spec in specs
         }
         self._nameable = function.names.union(*self._keys.values())
         self.selected = self._select()
-        self._check_fit(shapes[-1])
+        self._check_fit(specs[-1])
 
-    def under(self, policy: Policy | None, limits: Limits) -> "DeclaredContract":
-        return DeclaredContract(
+    def under(self, policy: Policy | None, limits: Limits) -> "TaskContract":
+        return TaskContract(
             self.task, self.contract, self.function, limits=limits, typing=self.typing, policy=policy
         )
 
@@ -78,7 +77,7 @@ class DeclaredContract(KnownContract):
             return self.function.parameters
         return version.parameters
 
-    def _shape(self, version: Version) -> Shape:
+    def _spec(self, version: Version) -> VersionSpec:
         parameters = self._stated_parameters(version)
         if parameters is None:
             stored = self.policy.documents.get(version.name) if self.policy else None
@@ -87,14 +86,14 @@ class DeclaredContract(KnownContract):
             names = version.payload.names_under("properties")
             parameters = names if names and not any(name.startswith("*") for name in names) else None
         limits = (version.max_payload_bytes, version.max_result_bytes)
-        return Shape(version.name, version.payload, version.result, parameters, *limits)
+        return VersionSpec(version.name, version.payload, version.result, parameters, *limits)
 
     def _select(self) -> VersionName:
         pinned = self.policy.pinned if self.policy else None
         if pinned is None:
             return self.contract.current
         # A pin is a ceiling, so code that does not reach it yet writes what it would have written.
-        if pinned not in self.shapes and not self._is_retired(pinned):
+        if pinned not in self.specs and not self._is_retired(pinned):
             return self.contract.current
         return pinned
 
@@ -102,29 +101,29 @@ class DeclaredContract(KnownContract):
         order = list(self.policy.documents) if self.policy else []
         return version in order and self.last in order[order.index(version) :]
 
-    def is_newer(self, label: Label) -> bool | None:
-        newer = super().is_newer(label)
-        return False if newer is None and self._is_retired(label.version) else newer
+    def is_newer(self, headers: ContractHeaders) -> bool | None:
+        newer = super().is_newer(headers)
+        return False if newer is None and self._is_retired(headers.version) else newer
 
-    def _check_fit(self, shape: Shape) -> None:
-        start = f"Version {shape.name} of {self.task}, the last, does not fit the task's function:"
-        for name in (*shape.payload.names_under("required"), *_plain(shape.parameters)):
+    def _check_fit(self, spec: VersionSpec) -> None:
+        start = f"Version {spec.name} of {self.task}, the last, does not fit the task's function:"
+        for name in (*spec.payload.names_under("required"), *_plain(spec.parameters)):
             if not self.function.takes(name):
                 raise ContractDefinitionError(f"{start} it has {name!r}, which the function does not take.")
         for name in sorted(self.function.required):
-            if self.typing and shape.payload.forbids_key(name):
+            if self.typing and spec.payload.forbids_key(name):
                 raise ContractDefinitionError(f"{start} it forbids {name!r}, which the function needs.")
 
     def check_sensitive_keys(self) -> None:
         payload = {
-            name: misspelling.top_names(shape.payload).union(
-                _plain(shape.parameters), self.function.names if name == self.last else ()
+            name: misspelling.top_names(spec.payload).union(
+                _plain(spec.parameters), self.function.names if name == self.last else ()
             )
-            for name, shape in self.shapes.items()
+            for name, spec in self.specs.items()
         }
         self._check_spelling("payload", payload)
         self._check_spelling(
-            "result", {name: misspelling.top_names(shape.result) for name, shape in self.shapes.items()}
+            "result", {name: misspelling.top_names(spec.result) for name, spec in self.specs.items()}
         )
 
     def _check_spelling(self, kind: Kind, names: dict[VersionName, set[str]]) -> None:
@@ -144,7 +143,7 @@ class DeclaredContract(KnownContract):
         documents = {
             name: document_of(
                 version,
-                self.shapes[name].parameters,
+                self.specs[name].parameters,
                 inferred=self._stated_parameters(version) is None,
                 enforce=self.enforce,
             )
@@ -153,33 +152,33 @@ class DeclaredContract(KnownContract):
         return Policy(self.task, documents, self.contract.current, self._marked)
 
     def payload_error(
-        self, shape: Shape, payload: Payload, pending: Collection[str] = ()
+        self, spec: VersionSpec, payload: Payload, pending: Collection[str] = ()
     ) -> WorkhorseError | None:
-        error = super().payload_error(shape, payload, pending)
-        if error is None and self.typing and shape.name == self.last:
-            reason = self.function.misfit(payload, self._nameable, pending)
+        error = super().payload_error(spec, payload, pending)
+        if error is None and self.typing and spec.name == self.last:
+            reason = self.function.call_problem(payload, self._nameable, pending)
             if reason:
-                return ContractValidationError(self.task, shape.name, "payload", "", reason)
+                return ContractValidationError(self.task, spec.name, "payload", "", reason)
         return error
 
     def write(self, call: Call, version: VersionName | None = None) -> Call:
         """Check a call, and bring it down to ``version`` (by default the selected one) if that is older."""
-        label = self.complete(call.label)
-        shape = self.shape_of(label)
+        headers = self.complete(call.contract_headers)
+        spec = self.spec_of(headers)
         target = self.selected if version is None else version
-        if target not in self.shapes:
+        if target not in self.specs:
             raise self.unavailable(target, "Pin one of those, or lift the pin." if version is None else "")
-        payload = None if shape is None else self.bind(label, call.args, call.kwargs)
-        if shape is None or payload is None:
-            return Call(label, call.args, call.kwargs)
-        if shape.name == target or self.names.index(shape.name) < self.names.index(target):
-            self.refuse(self.payload_error(shape, payload))
-            return Call(label, call.args, call.kwargs)
-        payload, original = self._downgrade(payload, shape.name, target, label)
-        return Call(self.labels[target].hiding(label.sensitive), (), payload, original)
+        payload = None if spec is None else self.bind(headers, call.args, call.kwargs)
+        if spec is None or payload is None:
+            return Call(headers, call.args, call.kwargs)
+        if spec.name == target or self.names.index(spec.name) < self.names.index(target):
+            self.refuse(self.payload_error(spec, payload))
+            return Call(headers, call.args, call.kwargs)
+        payload, original = self._downgrade(payload, spec.name, target, headers)
+        return Call(self.version_headers[target].with_sensitive(headers.sensitive), (), payload, original)
 
     def _downgrade(
-        self, payload: Payload, start: VersionName, target: VersionName, label: Label
+        self, payload: Payload, start: VersionName, target: VersionName, headers: ContractHeaders
     ) -> tuple[Payload, Payload | None]:
         original = None
         converted = False
@@ -189,18 +188,18 @@ class DeclaredContract(KnownContract):
             converted = step not in (None, unchanged)
             if step is None:
                 continue
-            self.refuse(self.payload_error(self.shapes[name], payload))
+            self.refuse(self.payload_error(self.specs[name], payload))
             original = original or {"version": name, "payload": payload}
-            payload = self._step(step, copy_containers(payload), name, older, label)
+            payload = self._step(step, copy_containers(payload), name, older, headers)
         if not converted:
-            self.refuse(self.payload_error(self.shapes[target], payload) or self._excess(payload, target))
+            self.refuse(self.payload_error(self.specs[target], payload) or self._excess(payload, target))
         return payload, original
 
     def _excess(self, payload: Payload, version: VersionName) -> WorkhorseError | None:
         """An open schema lets through an argument that an old worker's function would choke on."""
-        shape, keys = self.shapes[version], self._keys[version]
+        spec, keys = self.specs[version], self._keys[version]
         excess = [name for name in payload if name not in keys]
-        if not excess or shape.payload.invites_other_keys or (not keys and shape.parameters is None):
+        if not excess or spec.payload.invites_other_keys or (not keys and spec.parameters is None):
             return None
         name = repr(excess[0]) if excess[0] in self._nameable else "one of its arguments"
         reason = (
@@ -208,88 +207,98 @@ class DeclaredContract(KnownContract):
         )
         return ContractValidationError(self.task, version, "payload", "", reason)
 
-    def as_sent(self, label: Label) -> Label:
+    def as_sent(self, headers: ContractHeaders) -> ContractHeaders:
         """The complete label of a message that has arrived."""
-        return self.complete(label.but(version=self.contract.unversioned) if label.version is None else label)
+        return self.complete(
+            headers.replace(version=self.contract.unversioned) if headers.version is None else headers
+        )
 
     def must_wait(self, call: Call) -> bool:
         """Whether the message is for another worker, which may yet come."""
-        if call.label.version is None or call.label.version in self.shapes or self._original(call):
+        if (
+            call.contract_headers.version is None
+            or call.contract_headers.version in self.specs
+            or self._original(call)
+        ):
             return False
-        newer = self.is_newer(call.label)
+        newer = self.is_newer(call.contract_headers)
         return newer is None or (newer and self.contract.on_newer == "defer")
 
     def _original(self, call: Call) -> tuple[VersionName, Payload] | None:
         if isinstance(call.original, dict) and isinstance(call.original.get("payload"), dict):
             version = version_name(call.original.get("version"))
-            if version in self.shapes:
+            if version in self.specs:
                 return version, call.original["payload"]
         return None
 
-    def accept(self, call: Call, supplied: int = 0) -> Accepted:
+    def accept(self, call: Call, supplied: int = 0) -> MigratedCall:
         """Validate and migrate a copy of the call. The first ``supplied`` arguments are not payload."""
-        label = self.as_sent(call.label)
-        assert label.version is not None
-        version, payload = self._original(call) or (label.version, None)
-        newer = version not in self.shapes
-        if newer and not (self.is_newer(label) and self.contract.on_newer == "run"):
+        headers = self.as_sent(call.contract_headers)
+        assert headers.version is not None
+        version, payload = self._original(call) or (headers.version, None)
+        newer = version not in self.specs
+        if newer and not (self.is_newer(headers) and self.contract.on_newer == "run"):
             raise self.unavailable(version, "Run it with code that has this version.")
-        if newer and label.parameters is None:
-            label = label.but(parameters=self.shapes[self.last].parameters)
+        if newer and headers.parameters is None:
+            headers = headers.replace(parameters=self.specs[self.last].parameters)
         if payload is None:
-            payload = self.bind(label, call.args, call.kwargs)
+            payload = self.bind(headers, call.args, call.kwargs)
         if payload is None:
-            return Accepted(list(call.args), dict(call.kwargs), self.last)
+            return MigratedCall(list(call.args), dict(call.kwargs), self.last)
         if newer:
             version = self.last
             payload = {name: value for name, value in payload.items() if self._reaches_function(name)}
-        pending = _plain(label.parameters)[:supplied] if supplied else ()
-        self.refuse(self.payload_error(self.shapes[version], payload, pending))
+        pending = _plain(headers.parameters)[:supplied] if supplied else ()
+        self.refuse(self.payload_error(self.specs[version], payload, pending))
         payload = copy_containers(
             {k: v for k, v in payload.items() if k not in pending} if pending else payload
         )
         leading = self.function.parameters[:supplied]
-        payload = self._migrate(payload, version, label, pending, leading)
+        payload = self._migrate(payload, version, headers, pending, leading)
         if leading:
             payload.update(zip(leading, call.args, strict=False))
-        args, kwargs = self.function.arrange(payload, (label.parameters or ())[: len(call.args)])
-        expected = label.result_version
-        return Accepted(args, kwargs, expected if expected in self.shapes else version)
+        args, kwargs = self.function.arrange(payload, (headers.parameters or ())[: len(call.args)])
+        expected = headers.result_version
+        return MigratedCall(args, kwargs, expected if expected in self.specs else version)
 
-    def rewrite(self, sent: Call, accepted: Accepted, stated: Label, args: Any, kwargs: Any) -> Call:
+    def rewrite(
+        self, sent: Call, accepted: MigratedCall, stated: ContractHeaders, args: Any, kwargs: Any
+    ) -> Call:
         """The call of a retry that gives new ``args``, new ``kwargs`` or both."""
-        label = self.complete(stated).hiding(sent.label.sensitive)
-        shape = self.shape_of(label)
+        headers = self.complete(stated).with_sensitive(sent.contract_headers.sensitive)
+        spec = self.spec_of(headers)
         if args is None or kwargs is None:
             # By name, because a migration may have moved an argument from one half to the other.
             migrated = bind(self.function.parameters, accepted.args, accepted.kwargs)
-            given_by_position = _plain(sent.label.parameters)[: len(sent.args)]
+            given_by_position = _plain(sent.contract_headers.parameters)[: len(sent.args)]
             replaced = given_by_position if kwargs is None else sent.kwargs
             kept = {name: value for name, value in migrated.items() if name not in replaced}
-            new = self.bind(label, args or (), kwargs or {})
+            new = self.bind(headers, args or (), kwargs or {})
             args, kwargs = (args or (), kept) if new is None else ((), {**kept, **new})
-        payload = self.bind(label, args, kwargs)
-        if shape is not None and payload is not None:
-            self.refuse(self.payload_error(shape, payload))
-        if accepted.result_version != label.version:
-            label = label.but(result_version=accepted.result_version)
-        return Call(label, args, kwargs)
+        payload = self.bind(headers, args, kwargs)
+        if spec is not None and payload is not None:
+            self.refuse(self.payload_error(spec, payload))
+        if accepted.result_version != headers.version:
+            headers = headers.replace(result_version=accepted.result_version)
+        return Call(headers, args, kwargs)
 
     def _reaches_function(self, name: str) -> bool:
-        return self.function.takes(name) and not self.shapes[self.last].payload.forbids_key(name)
+        return self.function.takes(name) and not self.specs[self.last].payload.forbids_key(name)
 
     def _migrate(
         self,
         payload: Payload,
         start: VersionName,
-        label: Label,
+        headers: ContractHeaders,
         pending: Parameters = (),
         leading: Parameters = (),
     ) -> Payload:
         for index in range(self.names.index(start) + 1, len(self.names)):
             older, name = self.names[index - 1], self.names[index]
             step = self.versions[name].migrate or unchanged
-            payload = self._step(step, payload, older, name, label, leading if name == self.last else pending)
+            payload = self._step(
+                step, payload, older, name, headers, leading if name == self.last else pending
+            )
         return payload
 
     def _step(
@@ -298,44 +307,49 @@ class DeclaredContract(KnownContract):
         payload: Payload,
         start: VersionName,
         end: VersionName,
-        label: Label,
+        headers: ContractHeaders,
         pending: Parameters = (),
     ) -> Payload:
-        converted = self._run(step, payload, start, end, label)
+        converted = self._run(step, payload, start, end, headers)
         if not isinstance(converted, dict) or not all(isinstance(name, str) for name in converted):
             reason = f"It must return the payload as a dict by name, and returned {type(converted).__name__}."
             raise MigrationError(self.task, start, end, reason)
-        if error := self.payload_error(self.shapes[end], converted, pending):
+        if error := self.payload_error(self.specs[end], converted, pending):
             self.refuse(MigrationError(self.task, start, end, str(error)))
         return converted
 
     def _run(
-        self, step: Callable[[Any], Any], value: Any, start: VersionName, end: VersionName, label: Label
+        self,
+        step: Callable[[Any], Any],
+        value: Any,
+        start: VersionName,
+        end: VersionName,
+        headers: ContractHeaders,
     ) -> Any:
         try:
             return step(value)
         except Exception as error:
-            cause = redact_error(error) if self.sensitive or label.sensitive else error
+            cause = redact_error(error) if self.sensitive or headers.sensitive else error
             reason = f"It raised {type(error).__name__}."
         raise MigrationError(self.task, start, end, reason) from cause
 
-    def deliver(self, result: Any, version: VersionName, label: Label) -> Any:
+    def deliver(self, result: Any, version: VersionName, headers: ContractHeaders) -> Any:
         """The function's result, converted for and checked against the version that the caller expects."""
         for index in range(len(self.names) - 1, self.names.index(version), -1):
             name = self.names[index]
             if step := self.versions[name].downgrade_result:
-                result = self._run(step, result, name, self.names[index - 1], label)
-        self.refuse(self.result_error(self.shapes[version], result))
+                result = self._run(step, result, name, self.names[index - 1], headers)
+        self.refuse(self.result_error(self.specs[version], result))
         return result
 
     def readings(self, call: Call) -> dict[VersionName, Any]:
         readings = {}
-        for name, shape in self.shapes.items():
+        for name, spec in self.specs.items():
             try:
-                payload = bind(shape.parameters, call.args, call.kwargs)
-                if self.payload_error(shape, payload) is None:
-                    readings[name] = self._migrate(copy_containers(payload), name, call.label)
-            except (Unbindable, MigrationError):
+                payload = bind(spec.parameters, call.args, call.kwargs)
+                if self.payload_error(spec, payload) is None:
+                    readings[name] = self._migrate(copy_containers(payload), name, call.contract_headers)
+            except (BindingError, MigrationError):
                 continue
         return readings
 

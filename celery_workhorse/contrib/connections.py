@@ -8,26 +8,26 @@ from typing import Any
 
 import psycopg
 
-from celery_workhorse.store.caller_transaction import Lender, Lent
+from celery_workhorse.store.caller_transaction import CallerConnection, ConnectionSource
 from celery_workhorse.store.errors import ConfigurationError
 
 
-def lender_of(given: Any) -> Lender:
+def connection_source(given: Any) -> ConnectionSource:
     """Asked at each enqueue, because a session changes its connection at each commit."""
     if isinstance(given, psycopg.Connection):
-        return functools.partial(Lent, given)
+        return functools.partial(CallerConnection, given)
     if _is(given, "django.utils.connection", "ConnectionProxy") and hasattr(given, "vendor"):
         given = sys.modules["django.db"].connections[given.alias]
     if _is(given, "django.db.backends.base.base", "BaseDatabaseWrapper"):
         check_django(given)
-        return functools.partial(lend_django, given)
+        return functools.partial(django_connection, given)
     if _is(given, "sqlalchemy.orm", "scoped_session"):
         given = given()
     if _is(given, "sqlalchemy.orm", "Session"):
-        return lambda: _lend_sqlalchemy(given.connection())
+        return lambda: _sqlalchemy_connection(given.connection())
     if _is(given, "sqlalchemy.engine", "Connection"):
         _check_sqlalchemy(given.dialect)
-        return functools.partial(_lend_sqlalchemy, given)
+        return functools.partial(_sqlalchemy_connection, given)
     raise ConfigurationError(
         "publish_on takes a psycopg 3 connection, a Django connection, or a SQLAlchemy session or "
         f"connection, none of them asynchronous. It got {type(given).__module__}.{type(given).__qualname__}."
@@ -47,11 +47,11 @@ def check_django(wrapper: Any) -> None:
         )
 
 
-def lend_django(wrapper: Any) -> Lent:
+def django_connection(wrapper: Any) -> CallerConnection:
     wrapper.validate_thread_sharing()
     wrapper.validate_no_broken_transaction()
     wrapper.ensure_connection()
-    return Lent(wrapper.connection, functools.partial(_as_django_does, wrapper))
+    return CallerConnection(wrapper.connection, functools.partial(_as_django_does, wrapper))
 
 
 @contextlib.contextmanager
@@ -77,9 +77,9 @@ def _check_sqlalchemy(dialect: Any) -> None:
         )
 
 
-def _lend_sqlalchemy(connection: Any) -> Lent:
+def _sqlalchemy_connection(connection: Any) -> CallerConnection:
     _check_sqlalchemy(connection.dialect)
     if not connection.in_transaction():
         # As a first statement would. Otherwise commit() does nothing, and the task is lost.
         connection.begin()
-    return Lent(connection.connection.driver_connection)
+    return CallerConnection(connection.connection.driver_connection)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
-from celery_workhorse.task.requests import sensitive_of, shown_call
+from celery_workhorse.task.requests import redacted_call, sensitive_of
 from celery_workhorse.upstream.running import running_tasks
 from celery_workhorse.upstream.sending import represent
 
@@ -62,7 +62,7 @@ def _redact_job(job: Any, running: list[Any], hiding: list[Any]) -> None:
         return
     task = next((task for task in running if task.name == job.get("task_name")), None)
     if task is not None and task in hiding:
-        job["args"], job["kwargs"] = represent(task.app, *shown_call(task.app, task.request))
+        job["args"], job["kwargs"] = represent(task.app, *redacted_call(task.app, task.request))
     elif task is None or hiding:
         # The request has ended, and with it all knowledge of what its message marked.
         job["args"] = job["kwargs"] = _FILTERED
@@ -74,7 +74,7 @@ def _secrets_of(task: Any) -> set[str]:
     # As it was sent, too: a migration may have changed a value.
     calls = [request.args, request.kwargs, attempt and [attempt.call.args, attempt.call.kwargs]]
     try:
-        real, shown = json_view(calls)[0], json_view(shown_call(task.app, request))[0]
+        real, shown = json_view(calls)[0], json_view(redacted_call(task.app, request))[0]
     except (NotJSON, TooLarge):
         return set()
     return {text for text in set(_texts(real)) - set(_texts(shown)) if len(text) >= _SHORTEST_SOUGHT}

@@ -5,7 +5,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from celery_workhorse.contrib.connections import lender_of
+from celery_workhorse.contrib.connections import connection_source
 from celery_workhorse.store import caller_transaction
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.upstream import transactions
@@ -19,29 +19,29 @@ def publish_on(connection: object) -> Iterator[None]:
     begins nor commits a transaction. With ``None``, tasks are enqueued at once, whatever block is around.
     """
     transactions.install()
-    block = _Block(None if connection is None else lender_of(connection))
-    token = caller_transaction.chosen_lender.set(block.lend)
+    block = _Block(None if connection is None else connection_source(connection))
+    token = caller_transaction.chosen_source.set(block.connection)
     try:
         yield
     finally:
         block.open = False
-        caller_transaction.chosen_lender.reset(token)
+        caller_transaction.chosen_source.reset(token)
 
 
 class _Block:
     """A thread, a greenlet or an asyncio task can copy the context, and with it this block."""
 
-    def __init__(self, lender: caller_transaction.Lender | None) -> None:
+    def __init__(self, source: caller_transaction.ConnectionSource | None) -> None:
         self.open = True
-        self._lender = lender
-        self._outer = caller_transaction.chosen_lender.get()
+        self._source = source
+        self._outer = caller_transaction.chosen_source.get()
         self._owner = _running()
 
-    def lend(self) -> caller_transaction.Lent | None:
+    def connection(self) -> caller_transaction.CallerConnection | None:
         if not self.open:
-            outer = self._outer or caller_transaction.default_lender
+            outer = self._outer or caller_transaction.default_source
             return outer() if outer else None
-        if self._lender is None:
+        if self._source is None:
             return None
         if _running() != self._owner:
             # Joining would race with the commit, and not joining would break the block's promise in silence.
@@ -49,7 +49,7 @@ class _Block:
                 "This thread or greenlet has copied the context of another one's `publish_on` block. Open a "
                 "block here: `publish_on(connection)` to join a transaction, `publish_on(None)` not to."
             )
-        return self._lender()
+        return self._source()
 
 
 def _running() -> object:

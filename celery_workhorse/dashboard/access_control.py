@@ -28,7 +28,7 @@ _HEADERS = {
 }
 
 
-class Guard:
+class AccessControl:
     def __init__(self, password: str | None, allowed_hosts: Iterable[str], *, read_only: bool) -> None:
         if password is not None and not (isinstance(password, str) and password):
             raise ConfigurationError(
@@ -68,7 +68,7 @@ class Guard:
             _refuse(401, "Sign in with your name and the dashboard's password.", challenge)
         return given.username
 
-    def seal(self, response: flask.Response) -> flask.Response:
+    def stamp_version(self, response: flask.Response) -> flask.Response:
         request = flask.request
         response.headers.update(_HEADERS)
         if request.endpoint != "static":

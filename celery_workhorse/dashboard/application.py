@@ -11,7 +11,7 @@ from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.errors import BadRequest, NotFound, explained
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.dashboard import actions, formatting, notices, pages
-from celery_workhorse.dashboard.access_control import Guard
+from celery_workhorse.dashboard.access_control import AccessControl
 from celery_workhorse.store.errors import ConnectionLost, SchemaError, StatementError
 
 _STATUS = {BadRequest: 400, NotFound: 404, StatementError: 500, ConnectionLost: 503, SchemaError: 503}
@@ -37,13 +37,13 @@ def create_app(
     }
     application.jinja_env.filters.update(formatting.FILTERS)
     application.jinja_env.globals.update(read_only=read_only, task_url=formatting.task_url)
-    guard = Guard(password, allowed_hosts, read_only=read_only)
+    guard = AccessControl(password, allowed_hosts, read_only=read_only)
 
     @application.before_request
     def admit() -> None:
         flask.g.admin = admin.acting_as(guard.admit())
 
-    application.after_request(guard.seal)
+    application.after_request(guard.stamp_version)
     application.after_request(notices.expire)
     application.context_processor(lambda: {"notice": notices.current()})
     application.register_blueprint(pages.blueprint)

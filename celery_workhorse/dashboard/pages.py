@@ -48,7 +48,7 @@ def tasks() -> str:
 
 @blueprint.get("/tasks/<path:task_id>")
 def task(task_id: str) -> str:
-    return render_template("task.html", story=task_api.show(g.admin, task_id))
+    return render_template("task.html", detail=task_api.show(g.admin, task_id))
 
 
 @blueprint.get("/dead")

@@ -36,7 +36,7 @@ class _Identity(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Lent:
+class CallerConnection:
     """The caller's connection. ``guard`` lets its framework see a statement fail."""
 
     connection: psycopg.Connection[Any]
@@ -46,16 +46,16 @@ class Lent:
 
 
 @dataclasses.dataclass(frozen=True)
-class Joined:
+class CallerTransaction:
     """Never repeats a statement, and raises the driver's own errors, which the caller's retry loop knows."""
 
-    lent: Lent
+    caller: CallerConnection
     database: Database
 
     def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]:
-        connection = self.lent.connection
+        connection = self.caller.connection
         # Not connection.cursor(): query logs and tracers hook in there, and would record the payload.
-        with self.lent.guard(), psycopg.RawCursor(connection) as cursor:
+        with self.caller.guard(), psycopg.RawCursor(connection) as cursor:
             # Whether to prepare is left to the connection, whose owner knows if there is a pooler.
             cursor.execute(qualify(sql, self.database.options.schema), params, binary=True)
             if connection.pgconn.pipeline_status:
@@ -70,33 +70,33 @@ class Joined:
             return values.load_rows(0, result.ntuples, tuple)
 
 
-Lender = Callable[[], Lent | None]
+ConnectionSource = Callable[[], CallerConnection | None]
 
 # Set by ``publish_on``.
-chosen_lender: ContextVar[Lender | None] = ContextVar("chosen_lender", default=None)
+chosen_source: ContextVar[ConnectionSource | None] = ContextVar("chosen_lender", default=None)
 
 # Asked outside any ``publish_on``. The Django app sets it.
-default_lender: Lender | None = None
+default_source: ConnectionSource | None = None
 
 _identities: weakref.WeakKeyDictionary[Database, _Identity] = weakref.WeakKeyDictionary()
 _checked: weakref.WeakKeyDictionary[psycopg.Connection[Any], set[Database]] = weakref.WeakKeyDictionary()
 
 
-def callers_connection() -> Lent | None:
-    lender = chosen_lender.get() or default_lender
-    return lender() if lender else None
+def caller_connection() -> CallerConnection | None:
+    source = chosen_source.get() or default_source
+    return source() if source else None
 
 
-def callers_runner(database: Database, *, if_same: bool = False) -> Joined | None:
+def current_transaction(database: Database, *, if_same: bool = False) -> CallerTransaction | None:
     """Equal for the same connection. One to another database raises, or with ``if_same`` gives None."""
-    lent = callers_connection()
-    if lent is None:
+    caller = caller_connection()
+    if caller is None:
         return None
-    joined = Joined(lent, database)
-    if database in _checked.get(lent.connection, ()):
-        return joined
+    transaction = CallerTransaction(caller, database)
+    if database in _checked.get(caller.connection, ()):
+        return transaction
     known = _identities.get(database) or _identify(database)
-    callers = _Identity(*joined.run(_IDENTIFY, database.options.schema)[0])
+    callers = _Identity(*transaction.run(_IDENTIFY, database.options.schema)[0])
     # The server may have restarted since it was last asked.
     if not (callers.is_at(known) or callers.is_at(known := _identify(database))):
         if if_same:
@@ -112,8 +112,8 @@ def callers_runner(database: Database, *, if_same: bool = False) -> Joined | Non
             f'The transaction\'s role "{callers.role}" may not enqueue. Grant it USAGE on the schema '
             f'"{database.options.schema}", and SELECT, INSERT and UPDATE on its tables.'
         )
-    _checked.setdefault(lent.connection, set()).add(database)
-    return joined
+    _checked.setdefault(caller.connection, set()).add(database)
+    return transaction
 
 
 def _identify(database: Database) -> _Identity:

@@ -65,7 +65,7 @@ class OpenChord(NamedTuple):
 
 def _producer(database: Database) -> publishing.Runner:
     """A chord's count must roll back with its members, where they are in the caller's transaction."""
-    return caller_transaction.callers_runner(database, if_same=True) or database
+    return caller_transaction.current_transaction(database, if_same=True) or database
 
 
 def begin(

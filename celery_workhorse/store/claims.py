@@ -29,14 +29,14 @@ _DEAD_LETTER_COLUMNS = """workhorse.dead_letter
     (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body,
      reason, error, traceback)"""
 
-_BURY = f"""
+_DEAD_LETTER = f"""
 WITH moved AS (DELETE FROM workhorse.message WHERE id = $2 AND (consumer = $1) IS TRUE RETURNING *)
 INSERT INTO {_DEAD_LETTER_COLUMNS}
 SELECT enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, $3, $4, $5 FROM moved
 """
 
 # Repeatable: a second try, after a lost reply, finds the first one's row.
-_BURY_COPY = f"""
+_DEAD_LETTER_COPY = f"""
 INSERT INTO {_DEAD_LETTER_COLUMNS}
 SELECT now() - $1::float8 * interval '1 s', $2, $3, $4, $5, $6, $7, $8, $9, $10, $11
 WHERE NOT EXISTS (SELECT FROM workhorse.dead_letter WHERE task_id = $5 AND envelope = $7 AND queue = $3)
@@ -146,14 +146,14 @@ def defer(runner: Runner, holder: UUID, message_id: int, seconds: float, *, wake
     runner.run(_DEFER, holder, message_id, seconds, wake)
 
 
-def bury(runner: Runner, holder: UUID, message_id: int, cause: Cause) -> None:
-    runner.run(_BURY, holder, message_id, *cause.storable())
+def dead_letter(runner: Runner, holder: UUID, message_id: int, cause: Cause) -> None:
+    runner.run(_DEAD_LETTER, holder, message_id, *cause.storable())
 
 
-def bury_copy(runner: Runner, message: Outgoing, age: float, cause: Cause) -> None:
+def dead_letter_copy(runner: Runner, message: Outgoing, age: float, cause: Cause) -> None:
     """For a task that was acked before it ran: its row is gone, and only the worker still has it."""
     runner.run(
-        _BURY_COPY,
+        _DEAD_LETTER_COPY,
         age,
         message.priority,
         message.routing_key,

@@ -28,7 +28,7 @@ class Database:
 
     # Set in a worker, where a task's outcome and its follow-ups must outlast any outage.
     # Celery would take giving up for the failure of a task that has in fact succeeded.
-    patient: ClassVar[bool] = False
+    waits_out_outages: ClassVar[bool] = False
 
     def __init__(self, parameters: Mapping[str, str], options: Options) -> None:
         self.parameters = parameters
@@ -54,9 +54,9 @@ class Database:
             self._permits.put(None)
 
     @property
-    def patience(self) -> float:
+    def outage_seconds(self) -> float:
         """How long to keep trying a write through an outage."""
-        return math.inf if self.patient else 0.0
+        return math.inf if self.waits_out_outages else 0.0
 
     def is_same(self, other: "Database") -> bool:
         """Whether one transaction can span both."""

@@ -69,7 +69,7 @@ class Options:
         return max(5.0, self.lease_seconds / 2)
 
     @property
-    def patience_seconds(self) -> float:
+    def result_outage_seconds(self) -> float:
         """How long a wait for a result bears with an outage: enough for a restart or a failover."""
         return max(60.0, 4 * self.lease_seconds)
 

@@ -34,7 +34,7 @@ def is_stopping() -> bool:
     return bool(_stopping[0])
 
 
-def persist(action: Callable[[], T], seconds: float) -> T:
+def retry_through_outage(action: Callable[[], T], seconds: float) -> T:
     """Repeat an idempotent action through an outage: once at once, then for up to ``seconds``."""
     global _gave_up_at
     started = remind_at = time.monotonic()

@@ -8,7 +8,7 @@ from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, NamedTuple, Protocol
 
-from celery_workhorse.store.caller_transaction import Joined
+from celery_workhorse.store.caller_transaction import CallerTransaction
 from celery_workhorse.store.connection import Row
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import StaleSelection
@@ -69,14 +69,14 @@ def publish(
     *,
     wake: str | None,
     selection: int | None = None,
-    doubtful: bool = False,
+    may_be_duplicate: bool = False,
     durable: bool = True,
 ) -> int:
     """Write one message, and return how many queues got it."""
     copies: int
-    if message.exchange or message.due_at or doubtful or not durable or wake != "coalesced":
+    if message.exchange or message.due_at or may_be_duplicate or not durable or wake != "coalesced":
         statement = _PUBLISH if durable else _PUBLISH_TRANSIENT
-        copies = runner.run(statement, *message, selection, wake, doubtful, prepare=True)[0][0]
+        copies = runner.run(statement, *message, selection, wake, may_be_duplicate, prepare=True)[0][0]
     elif selection is None:
         copies = len(runner.run(_INSERT_PLAIN, *message[1:3], *message[4:], prepare=True))
     else:
@@ -105,18 +105,24 @@ def chunked(messages: Sequence[Outgoing]) -> list[list[Outgoing]]:
 
 
 def publish_many(
-    runner: Runner, messages: Sequence[Outgoing], *, wake: str | None, doubtful: bool = False
+    runner: Runner, messages: Sequence[Outgoing], *, wake: str | None, may_be_duplicate: bool = False
 ) -> list[int]:
     """Write messages in order, one statement a chunk, and return how many queues got each."""
     return [
         copies
         for chunk in chunked(messages)
-        for (copies,) in runner.run(_PUBLISH_MANY, *map(list, zip(*chunk, strict=True)), wake, doubtful)
+        for (copies,) in runner.run(
+            _PUBLISH_MANY, *map(list, zip(*chunk, strict=True)), wake, may_be_duplicate
+        )
     ]
 
 
-def publish_joined(
-    joined: Joined, messages: Sequence[Outgoing], *, wake: str | None, selection: int | None = None
+def publish_in_transaction(
+    transaction: CallerTransaction,
+    messages: Sequence[Outgoing],
+    *,
+    wake: str | None,
+    selection: int | None = None,
 ) -> list[int]:
     """Write messages in the caller's transaction. ``selection`` goes with a single one.
 
@@ -124,7 +130,7 @@ def publish_joined(
     process has just written, so those are read on the package's own connection.
     """
     routes = {
-        (exchange, key): joined.database.run("SELECT workhorse.route($1, $2)", exchange, key)[0][0]
+        (exchange, key): transaction.database.run("SELECT workhorse.route($1, $2)", exchange, key)[0][0]
         for exchange, key in {message[:2] for message in messages if message.exchange}
     }
     copies = [
@@ -135,13 +141,13 @@ def publish_joined(
     every = [copy for routed in copies for copy in routed]
     if len(every) == 1:
         try:
-            return [publish(joined, every[0], wake=wake, selection=selection)]
+            return [publish(transaction, every[0], wake=wake, selection=selection)]
         except StaleSelection:
             # Nothing was written; the check below has the last word.
             pass
     if selection is not None:
-        check_selection(joined.database, messages[0].task, selection)
-    counts = iter(publish_many(joined, every, wake=wake))
+        check_selection(transaction.database, messages[0].task, selection)
+    counts = iter(publish_many(transaction, every, wake=wake))
     return [sum(itertools.islice(counts, len(routed))) for routed in copies]
 
 

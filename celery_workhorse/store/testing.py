@@ -35,7 +35,7 @@ class Waiting(NamedTuple):
     body: bytes
 
 
-def start_afresh(database: Database) -> None:
+def empty_database(database: Database) -> None:
     with contextlib.closing(database.connect(check_schema=False)) as connection:
         schema.migrate(connection)
         # Not DROP or TRUNCATE, which would wait for the transaction that spans a Django TestCase.
@@ -45,7 +45,7 @@ def start_afresh(database: Database) -> None:
 
 def read(database: Database) -> list[Waiting]:
     """Inside a transaction that enqueues join, it sees what that has written so far."""
-    runner = caller_transaction.callers_runner(database, if_same=True) or database
+    runner = caller_transaction.current_transaction(database, if_same=True) or database
     return [Waiting._make(row) for row in runner.run(_READ)]
 
 

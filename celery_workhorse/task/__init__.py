@@ -26,7 +26,7 @@ from celery_workhorse.task import (
     size_limits,
     worker,
 )
-from celery_workhorse.task.base import ContractTask, refuse_idle_contract
+from celery_workhorse.task.base import ContractTask, refuse_contract_without_base
 from celery_workhorse.task.registry import sync_contracts
 from celery_workhorse.upstream import models, observers
 from celery_workhorse.upstream.canvas import Chain, Chord
@@ -41,7 +41,7 @@ def install() -> None:
     """Hook into Celery for the whole process: a message has its contract also where the task is unknown."""
     json_values.converters.extend([_as_kombu_encodes, open_up])
     models.intercept_returned_model(instances.dump_result)
-    on_subclass(Task, refuse_idle_contract)
+    on_subclass(Task, refuse_contract_without_base)
 
     intercept(sending.send)
     wrap(group, "apply_async", groups.apply_group_async)
@@ -63,7 +63,7 @@ def install() -> None:
     for owner in (xmap, xstarmap):
         wrap(owner, "__repr__", redacted_output.signature_repr)
     wrap_everywhere(Backend, "store_result", redacted_output.store_result)
-    observers.filter_shown_result(redacted_output.shown_result)
+    observers.filter_logged_result(redacted_output.redacted_result)
     observers.silence_message_dumps()
 
     wrap(Scheduler, "apply_async", beat.fire)
@@ -78,7 +78,7 @@ def _before_any_task(task: Any, **_: Any) -> None:
     if request.is_eager:
         eager.start(task, request)
     if request.chain or request.callbacks or request.errbacks or request.chord is not None:
-        embedded_signatures.hand_on(task, request)
+        embedded_signatures.prepare_follow_ups(task, request)
 
 
 def _as_kombu_encodes(value: Any) -> Any:

@@ -13,9 +13,9 @@ from celery_workhorse.contracts.binding import Function
 from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.headers import ORIGINAL, VERSION
-from celery_workhorse.contracts.task_contract import DeclaredContract
+from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.task import execution, instances, sending
-from celery_workhorse.task.registry import Catalog
+from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
 from celery_workhorse.task.task_errors import RedactedAndExpected, replace_error
 from celery_workhorse.upstream.sending import renew_sender
@@ -28,7 +28,7 @@ class ContractTask(Task):
     typing: ClassVar[bool | None]
     throws: ClassVar[Any]
 
-    _declared_contract: ClassVar[DeclaredContract | None] = None
+    _declared_contract: ClassVar[TaskContract | None] = None
     _checks_function: ClassVar[bool | None] = None
 
     @classmethod
@@ -62,7 +62,7 @@ class ContractTask(Task):
             cls._checks_function = bool(cls.typing)
         run = inspect.getattr_static(cls, "run")
         function = Function(run.__get__(cls, cls) if hasattr(run, "__get__") else run)
-        declared = DeclaredContract(name, contract, function, typing=cls._checks_function)
+        declared = TaskContract(name, contract, function, typing=cls._checks_function)
         declared.check_sensitive_keys()
         cls._declared_contract = declared
         # Celery would hold every call to today's function, whatever its version.
@@ -81,18 +81,22 @@ class ContractTask(Task):
             signature["args"], signature["kwargs"] = instances.flat_call(
                 self, signature.args, signature.kwargs, signature.options, partial=not signature.immutable
             )
-            label = signatures.stated_label(self.name, signature.options)
-            if label.version in (None, contract.last) and not label.continues:
-                label = contract.complete(label)
+            contract_headers = signatures.stated_headers(self.name, signature.options)
+            if contract_headers.version in (None, contract.last) and not contract_headers.continues:
+                contract_headers = contract.complete(contract_headers)
             # An older version's parameters are added at the publish, when the stored order is at hand.
-            signature.options.update(label.hiding(contract.sensitive).fields)
+            signature.options.update(contract_headers.with_sensitive(contract.sensitive).fields)
         return signature
 
     subtask = signature
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any) -> Any:
         if self._declared_contract is not None and self._declared_contract.sensitive.payload:
-            options = {"argsrepr": sending.REPR_TO_COME, "kwargsrepr": sending.REPR_TO_COME, **options}
+            options = {
+                "argsrepr": sending.REPR_PLACEHOLDER,
+                "kwargsrepr": sending.REPR_PLACEHOLDER,
+                **options,
+            }
         args, kwargs = instances.flat_call(self, args, kwargs, options)
         return super().apply_async(args, kwargs, *starargs, **options)
 
@@ -100,9 +104,12 @@ class ContractTask(Task):
         if self._declared_contract is not None:
             args, kwargs = instances.flat_call(self, args, kwargs, options)
             stated = sending.stated_call(self.name, args, kwargs, options)
-            call, _ = sending.prepare(Catalog.of(self.app), None, stated, options)
+            call, _ = sending.prepare(ContractRegistry.of(self.app), None, stated, options)
             args, kwargs = call.args, call.kwargs
-            options["headers"] = {**sending.without_own_fields(options.get("headers")), **call.label.fields}
+            options["headers"] = {
+                **sending.without_own_fields(options.get("headers")),
+                **call.contract_headers.fields,
+            }
             if call.original is not None:
                 options["headers"][ORIGINAL] = call.original
         return super().apply(args, kwargs, *starargs, **options)
@@ -113,17 +120,17 @@ class ContractTask(Task):
             return super().retry(args, kwargs, *starargs, **options)
         if args is not None or kwargs is not None:
             # Checked here, because Celery turns an error in the publish of a retry into a rejection.
-            stated = signatures.stated_label(self.name, {VERSION: options.pop(VERSION, None)})
+            stated = signatures.stated_headers(self.name, {VERSION: options.pop(VERSION, None)})
             call = attempt.contract.rewrite(attempt.call, attempt.accepted, stated, args, kwargs)
             args, kwargs = call.args, call.kwargs
-            options.update(call.label.but(continues=True).fields)
+            options.update(call.contract_headers.replace(continues=True).fields)
         try:
             attempt.retry = super().retry(args, kwargs, *starargs, **options)
         except Retry as retry:
             attempt.retry = retry
             raise
         except MaxRetriesExceededError as error:
-            if attempt.call.label.sensitive:
+            if attempt.call.contract_headers.sensitive:
                 # Celery's text and fields hold the arguments.
                 error.args = (f"Can't retry {self.name}[{self.request.id}]",)
                 error.task_args, error.task_kwargs = (), {}
@@ -140,7 +147,7 @@ class ContractTask(Task):
         if args is None and kwargs is None:
             call = call_of(self.name, request)
             args, kwargs = call.args, call.kwargs
-            options.update(contract.as_sent(call.label).but(continues=True).fields)
+            options.update(contract.as_sent(call.contract_headers).replace(continues=True).fields)
             if call.original is not None:
                 options[ORIGINAL] = call.original
         options["headers"] = sending.without_own_fields(
@@ -151,32 +158,32 @@ class ContractTask(Task):
     subtask_from_request = signature_from_request
 
     def update_state(self, task_id: Any = None, state: Any = None, meta: Any = None, **options: Any) -> None:
-        with self._labelled_request():
+        with self._request_with_headers():
             if isinstance(meta, BaseException) and sensitive_of(self.app, self.request):
                 meta = replace_error(meta)
             super().update_state(task_id, state, meta, **options)
 
     def send_event(self, type_: str, retry: bool = True, retry_policy: Any = None, **fields: Any) -> Any:
-        with self._labelled_request():
+        with self._request_with_headers():
             if sensitive := sensitive_of(self.app, self.request):
                 fields = sensitive.redact_progress(fields)
         return super().send_event(type_, retry, retry_policy, **fields)
 
     @contextlib.contextmanager
-    def _labelled_request(self) -> Iterator[None]:
+    def _request_with_headers(self) -> Iterator[None]:
         """The request of a direct call, as ``map`` makes one, does not even say which task it is for."""
         if self._declared_contract is None or not self.request.called_directly:
             yield
             return
         contract = execution.contract_of(self)
-        self.push_request(task=self.name, **contract.labels[contract.last].fields)
+        self.push_request(task=self.name, **contract.version_headers[contract.last].fields)
         try:
             yield
         finally:
             self.pop_request()
 
 
-def refuse_idle_contract(cls: Any) -> None:
+def refuse_contract_without_base(cls: Any) -> None:
     """Celery takes any option as an attribute, so a forgotten base class would go unnoticed."""
     if isinstance(getattr(cls, "contract", None), Contract) and not issubclass(cls, ContractTask):
         raise ContractDefinitionError(

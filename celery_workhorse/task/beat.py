@@ -12,18 +12,18 @@ from celery_workhorse.contracts.errors import ContractConflictError
 from celery_workhorse.contracts.headers import VERSION
 from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
 from celery_workhorse.task.redacted_output import hides_arguments
-from celery_workhorse.task.registry import DECLARED, Catalog
-from celery_workhorse.task.sending import Firing, firing
+from celery_workhorse.task.registry import DECLARED, ContractRegistry
+from celery_workhorse.task.sending import ScheduledCall, scheduled_call
 
 logger = logging.getLogger(__name__)
 
 
 def sync_at_start(sender: Any, **_: Any) -> None:
     """For ``beat_init``. A conflict stops only that task's schedules, each time that they fire."""
-    catalog = Catalog.of(sender.app)
-    for contract in catalog.all_declared():
+    registry = ContractRegistry.of(sender.app)
+    for contract in registry.all_declared():
         try:
-            catalog.selection(catalog.database, contract.task)
+            registry.selection(registry.database, contract.task)
         except ContractConflictError as conflict:
             logger.error("%s", conflict)
 
@@ -34,11 +34,11 @@ def fire(original: Any, scheduler: Any, entry: Any, *args: Any, **kwargs: Any) -
     in_code = _is_same_call(coded, entry)
     # A scheduler that copies the code's schedule to a database drops the options that it does not know.
     version = (coded.get("options") or {}).get(VERSION) if in_code else None
-    token = firing.set(Firing(entry.task, entry.name, in_code, version))
+    token = scheduled_call.set(ScheduledCall(entry.task, entry.name, in_code, version))
     try:
         return original(scheduler, entry, *args, **kwargs)
     finally:
-        firing.reset(token)
+        scheduled_call.reset(token)
 
 
 def _is_same_call(coded: Mapping[str, Any], entry: Any) -> bool:
@@ -53,10 +53,10 @@ def _is_same_call(coded: Mapping[str, Any], entry: Any) -> bool:
 
 
 def _may_be_sensitive(app: Any, task: str) -> bool:
-    catalog = Catalog.of(app)
-    contract = catalog.declared(task)
+    registry = ContractRegistry.of(app)
+    contract = registry.declared(task)
     if contract is None:
-        return task in redaction.CARRIERS or not catalog.is_plain(task)
+        return task in redaction.WRAPPER_TASKS or not registry.is_plain(task)
     return bool(contract.sensitive.payload)
 
 

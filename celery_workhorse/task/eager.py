@@ -6,9 +6,9 @@ from typing import Any
 
 from celery.result import EagerResult
 
-from celery_workhorse.contracts.headers import Label
+from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.sensitive import Keys, Sensitive, remove
-from celery_workhorse.task.requests import fields_of, sensitive_of, shown_call
+from celery_workhorse.task.requests import fields_of, redacted_call, sensitive_of
 from celery_workhorse.upstream.canvas import set_eager_value
 from celery_workhorse.upstream.sending import represent
 
@@ -47,12 +47,14 @@ def start(task: Any, request: Any) -> None:
     """Do for an eager task what a producer does for a message."""
     run = _run.get() or _Run()
     if run.all_keys:
-        label = Label.read(task.name, fields_of(request)).hiding(Sensitive(inherited=run.all_keys))
-        vars(request).update(label.fields)
+        headers = ContractHeaders.read(task.name, fields_of(request)).with_sensitive(
+            Sensitive(inherited=run.all_keys)
+        )
+        vars(request).update(headers.fields)
     sensitive = sensitive_of(task.app, request)
     if sensitive is None:
         return
-    request.argsrepr, request.kwargsrepr = represent(task.app, *shown_call(task.app, request))
+    request.argsrepr, request.kwargsrepr = represent(task.app, *redacted_call(task.app, request))
     if sensitive.result:
         run.keys[request.id] = sensitive.result | run.keys.get(request.id, frozenset())
         run.all_keys |= sensitive.result

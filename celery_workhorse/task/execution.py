@@ -14,11 +14,11 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError, MigrationError, SizeLimitError
 from celery_workhorse.contracts.headers import LABEL
 from celery_workhorse.contracts.resolved_contract import Call
-from celery_workhorse.contracts.task_contract import DeclaredContract
+from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.task.instances import flat_result
-from celery_workhorse.task.registry import DECLARED, Catalog
+from celery_workhorse.task.registry import DECLARED, ContractRegistry
 from celery_workhorse.task.requests import Attempt, call_of
-from celery_workhorse.task.task_errors import retry_attempt, shielded
+from celery_workhorse.task.task_errors import retry_attempt, with_redacted_errors
 from celery_workhorse.upstream.wrapping import surround
 
 # For each hook, the position of ``args`` among its arguments; ``kwargs`` comes next.
@@ -33,13 +33,13 @@ def enforce_on(cls: Any) -> None:
             surround(cls, name, functools.partial(_hook, position))
 
 
-def contract_of(task: Any) -> DeclaredContract:
-    contract: DeclaredContract = Catalog.of(task.app).declared(task.name) or getattr(task, DECLARED)
+def contract_of(task: Any) -> TaskContract:
+    contract: TaskContract = ContractRegistry.of(task.app).declared(task.name) or getattr(task, DECLARED)
     return contract
 
 
 def _guarded(task: Any, call: Call, action: Callable[[], Any]) -> Any:
-    return shielded(task, action) if call.label.sensitive else action()
+    return with_redacted_errors(task, action) if call.contract_headers.sensitive else action()
 
 
 def _before_start(before_start: Any, task: Any, args: Any, kwargs: Any) -> Any:
@@ -48,7 +48,7 @@ def _before_start(before_start: Any, task: Any, args: Any, kwargs: Any) -> Any:
         return before_start(*args, **kwargs)
     contract = contract_of(task)
     sent = call_of(task.name, request)
-    call = Call(contract.as_sent(sent.label), sent.args, sent.kwargs, sent.original)
+    call = Call(contract.as_sent(sent.contract_headers), sent.args, sent.kwargs, sent.original)
 
     def start() -> None:
         accepted = contract.accept(call)
@@ -64,8 +64,8 @@ def _hook(position: int, hook: Any, task: Any, args: Any, kwargs: Any) -> Any:
     attempt: Attempt | None = task.request.workhorse_attempt
     if attempt is not None and len(args) > position + 1:
         args = (*args[:position], attempt.accepted.args, attempt.accepted.kwargs, *args[position + 2 :])
-    if (attempt.call.label if attempt else contract_of(task)).sensitive:
-        return shielded(task, lambda: hook(*args, **kwargs))
+    if (attempt.call.contract_headers if attempt else contract_of(task)).sensitive:
+        return with_redacted_errors(task, lambda: hook(*args, **kwargs))
     return hook(*args, **kwargs)
 
 
@@ -85,7 +85,7 @@ def _attempt(function: Any, task: Any, attempt: Attempt) -> Any:
     if isinstance(result, Retry):
         raise result
     try:
-        return attempt.contract.deliver(result, accepted.result_version, attempt.call.label)
+        return attempt.contract.deliver(result, accepted.result_version, attempt.call.contract_headers)
     except (ContractValidationError, MigrationError, SizeLimitError) as error:
         failure = error
     if attempt.retry is not None:
@@ -101,7 +101,7 @@ def _call_for_map(function: Any, task: Any, carrier: Any, args: Any) -> Any:
         return function(*args)
     carrier.workhorse_mapping = True
     try:
-        return _call_directly(function, task, Call(signatures.label_of(target), args, {}))
+        return _call_directly(function, task, Call(signatures.headers_of(target), args, {}))
     finally:
         carrier.workhorse_mapping = False
 
@@ -109,25 +109,25 @@ def _call_for_map(function: Any, task: Any, carrier: Any, args: Any) -> Any:
 def call_signature(original: Any, signature: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps ``Signature.__call__``, by which Celery runs an errback that takes the request and the error."""
     if LABEL in signature.options and getattr(signature.type, DECLARED, None) is not None:
-        label = signatures.label_of(signature)
-        if label.continues:
+        headers = signatures.headers_of(signature)
+        if headers.continues:
             args, kwargs = ((), {}) if signature.immutable else (args, kwargs)
-            call = Call(label, (*args, *signature.args), {**signature.kwargs, **kwargs})
+            call = Call(headers, (*args, *signature.args), {**signature.kwargs, **kwargs})
             return _call_directly(signature.type, signature.type, call, len(args))
     return original(signature, *args, **kwargs)
 
 
 def _call_directly(function: Any, task: Any, call: Call, supplied: int = 0) -> Any:
-    if call.label.parameters is None and not task.app.conf.task_always_eager:
+    if call.contract_headers.parameters is None and not task.app.conf.task_always_eager:
         # Only a worker's main process has read the stored order, and this call did not pass through it.
-        catalog = Catalog.of(task.app)
-        catalog.selection(catalog.database, task.name)
+        registry = ContractRegistry.of(task.app)
+        registry.selection(registry.database, task.name)
     contract = contract_of(task)
-    call = call._replace(label=contract.as_sent(call.label))
+    call = call._replace(contract_headers=contract.as_sent(call.contract_headers))
 
     def run() -> Any:
         accepted = contract.accept(call, supplied)
         result = flat_result(task, contract, function(*accepted.args, **accepted.kwargs))
-        return contract.deliver(result, accepted.result_version, call.label)
+        return contract.deliver(result, accepted.result_version, call.contract_headers)
 
     return _guarded(task, call, run)

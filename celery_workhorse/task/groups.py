@@ -8,14 +8,14 @@ from celery import group
 from celery.canvas import maybe_signature
 
 from celery_workhorse.contracts import redaction, signatures
-from celery_workhorse.contracts.headers import Label
+from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.sensitive import Keys
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied
 from celery_workhorse.store import publishing
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.task import embedded_signatures, sending
-from celery_workhorse.task.registry import EMBEDDED_SECONDS, Catalog
+from celery_workhorse.task.registry import EMBEDDED_SECONDS, ContractRegistry
 from celery_workhorse.upstream import canvas
 
 # True while the members of an enclosing group are being sent, after they have all been checked.
@@ -26,8 +26,8 @@ class _Members:
     """The members of a group, with what the group passes to each."""
 
     def __init__(self, app: Any, tasks: Any, args: Any, kwargs: Any, options: Mapping[str, Any]) -> None:
-        self.catalog = Catalog.of(app)
-        self.database: Database | None = None if app.conf.task_always_eager else self.catalog.database
+        self.registry = ContractRegistry.of(app)
+        self.database: Database | None = None if app.conf.task_always_eager else self.registry.database
         self.tasks = tasks.tasks if isinstance(tasks, group) else tasks
         self.args, self.kwargs, self.options = tuple(args or ()), dict(kwargs or {}), options
         self.streaming = canvas.is_streaming(self.tasks) and not self._has_contract(
@@ -40,7 +40,7 @@ class _Members:
     def _has_contract(self, members: Any) -> bool:
         for task in signatures.tasks_in(members):
             name = signatures.map_target(task["kwargs"])["task"] if task["task"] in MAPS else task["task"]
-            if self.catalog.selection(self.database, name, EMBEDDED_SECONDS).contract is not None:
+            if self.registry.selection(self.database, name, EMBEDDED_SECONDS).contract is not None:
                 return True
         return False
 
@@ -71,33 +71,35 @@ class _Members:
     def check(self, members: Any) -> None:
         """Raise what publishing them would, for where a publish cannot be taken back."""
         first = {id(task) for task in signatures.first_tasks(members)}
-        seal = embedded_signatures.sealer(self.catalog, self.database)
+        stamp_version = embedded_signatures.version_stamper(self.registry, self.database)
 
         def visit(task: Signature, supplied: Supplied) -> Signature:
             if id(task) not in first or supplied is None:
-                seal(task, supplied)
+                stamp_version(task, supplied)
                 return task
             args, kwargs = task.get("args") or (), task.get("kwargs") or {}
             if not task.get("immutable"):
                 args, kwargs = (*self.args, *args), {**kwargs, **self.kwargs}
             options = {**(task.get("options") or {}), **self.options}
             call = sending.stated_call(task["task"], args, kwargs, options)
-            sending.prepare(self.catalog, self.database, call, options)
+            sending.prepare(self.registry, self.database, call, options)
             return task
 
         signatures.rewrite(members, visit, len(self.args))
 
     def result_keys(self, members: Any) -> Keys:
-        def know(label: Label) -> Label:
+        def resolve(headers: ContractHeaders) -> ContractHeaders:
             # A sealed label has what is stored, and a worker that continues a canvas asks no database.
-            database = None if label.continues else self.database
-            contract = self.catalog.selection(database, label.task, EMBEDDED_SECONDS).contract
-            return label if contract is None else label.hiding(contract.sensitive)
+            database = None if headers.continues else self.database
+            contract = self.registry.selection(database, headers.task, EMBEDDED_SECONDS).contract
+            return headers if contract is None else headers.with_sensitive(contract.sensitive)
 
         return frozenset(
             key
             for task in signatures.last_tasks(members)
-            for key in redaction.result_keys(know(signatures.label_of(task)), task.get("kwargs") or {}, know)
+            for key in redaction.result_keys(
+                resolve(signatures.headers_of(task)), task.get("kwargs") or {}, resolve
+            )
         )
 
 
@@ -143,15 +145,17 @@ def run_chord(
 
     if members.streaming:
         # The body leaves with the first member, before the others are known.
-        keys = frozenset(key for known in members.catalog.all_declared() for key in known.sensitive.result)
+        keys = frozenset(key for known in members.registry.all_declared() for key in known.sensitive.result)
     else:
         keys = checked_keys(members.tasks)
     # Sealed here, once, because a backend keeps a copy of the body or sends it as an argument.
-    sealed = signatures.rewrite(body, embedded_signatures.sealer(members.catalog, members.database), 1)
+    stamped = signatures.rewrite(
+        body, embedded_signatures.version_stamper(members.registry, members.database), 1
+    )
     if keys:
-        sealed = embedded_signatures.feed(sealed, keys)
-    if sealed is not body:
-        body = maybe_signature(sealed, app=app)
+        stamped = embedded_signatures.inherit_sensitive_keys(stamped, keys)
+    if stamped is not body:
+        body = maybe_signature(stamped, app=app)
     return members.send(lambda: original(self, header, body, partial_args, app, *more, **options), check_late)
 
 

@@ -7,7 +7,7 @@ from kombu.utils.json import JSONEncoder
 
 from celery_workhorse.contracts.instances import Flattener, open_up
 from celery_workhorse.contracts.json_values import SCALARS
-from celery_workhorse.contracts.task_contract import DeclaredContract
+from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.task.registry import DECLARED
 
 
@@ -27,7 +27,7 @@ def _is_flat(arguments: Any) -> bool:
 
 def flat_call(task: Any, args: Any, kwargs: Any, options: Mapping[str, Any], *, partial: bool = False) -> Any:
     """The ``args`` and ``kwargs`` to send. A ``partial`` call may yet get arguments in front of its own."""
-    declared: DeclaredContract | None = getattr(task, DECLARED)
+    declared: TaskContract | None = getattr(task, DECLARED)
     if declared is None or not (declared.contract.has_types or declared.sensitive.payload):
         return args, kwargs
     if (_is_flat(args) and _is_flat(kwargs)) or (options.get("serializer") or task.serializer) == "pickle":
@@ -42,7 +42,7 @@ def flat_call(task: Any, args: Any, kwargs: Any, options: Mapping[str, Any], *, 
     return args, flattener.flatten(kwargs)
 
 
-def flat_result(task: Any, contract: DeclaredContract, result: Any) -> Any:
+def flat_result(task: Any, contract: TaskContract, result: Any) -> Any:
     if not (contract.contract.has_types or contract.sensitive.result):
         return result
     if task.serializer == task.app.conf.result_serializer == "pickle":
@@ -52,7 +52,7 @@ def flat_result(task: Any, contract: DeclaredContract, result: Any) -> Any:
 
 def dump_result(app: Any, name: str, model: Any, options: Mapping[str, Any]) -> Any:
     """For ``pydantic=True``, where Celery's own dump would hand the next step asterisks."""
-    declared: DeclaredContract | None = getattr(app.tasks.get(name), DECLARED, None)
+    declared: TaskContract | None = getattr(app.tasks.get(name), DECLARED, None)
     if declared is None or not declared.sensitive.result or options.get("mode", "json") != "json":
         return model
     return Flattener(declared.sensitive.result, _travels, masks=True).flatten(open_up(model, **options))

@@ -9,9 +9,9 @@ from kombu.utils.functional import reprcall
 
 from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.headers import LABEL, VERSION, Label
-from celery_workhorse.task.registry import DECLARED, Catalog
-from celery_workhorse.task.requests import sensitive_of, shown_call
+from celery_workhorse.contracts.headers import LABEL, VERSION, ContractHeaders
+from celery_workhorse.task.registry import DECLARED, ContractRegistry
+from celery_workhorse.task.requests import redacted_call, sensitive_of
 from celery_workhorse.upstream.observers import set_reprs
 from celery_workhorse.upstream.sending import represent
 
@@ -29,37 +29,37 @@ def init_request(original: Any, request: Any, message: Any, *args: Any, **kwargs
     """Complete the label in the worker's main process, which has read the stored contract."""
     original(request, message, *args, **kwargs)
     name, fields = request.type, fields_of_message(message)
-    if not (LABEL in fields or name in redaction.CARRIERS or getattr(request.task, DECLARED, None)):
+    if not (LABEL in fields or name in redaction.WRAPPER_TASKS or getattr(request.task, DECLARED, None)):
         return
-    know = Catalog.of(request.app).know
+    resolve = ContractRegistry.of(request.app).resolve
     try:
-        sent = Label.read(name, fields)
+        sent = ContractHeaders.read(name, fields)
     except ContractValidationError:
         request.request_dict.update({field: fields.get(field) for field in (VERSION, LABEL)})
         set_reprs(request, "()", "{}")
         return
-    label = know(sent)
-    if label.version is not None or label.sensitive:
-        request.request_dict.update(label.fields)
-    written_with_care = fields is message.headers and sent.sensitive.covers(label.sensitive)
-    if name in redaction.CARRIERS or not written_with_care:
-        shown = redaction.redact_labelled(label, request.args, request.kwargs, know)
+    contract_headers = resolve(sent)
+    if contract_headers.version is not None or contract_headers.sensitive:
+        request.request_dict.update(contract_headers.fields)
+    written_with_care = fields is message.headers and sent.sensitive.covers(contract_headers.sensitive)
+    if name in redaction.WRAPPER_TASKS or not written_with_care:
+        shown = redaction.redact_with_headers(contract_headers, request.args, request.kwargs, resolve)
         set_reprs(request, *represent(request.app, *shown))
 
 
 def request_info(original: Any, request: Any, safe: bool = False) -> Any:
     """What ``inspect`` reports of a task."""
     info = original(request, safe)
-    if not safe and (LABEL in request.request_dict or request.type in redaction.CARRIERS):
-        know = Catalog.of(request.app).know
+    if not safe and (LABEL in request.request_dict or request.type in redaction.WRAPPER_TASKS):
+        resolve = ContractRegistry.of(request.app).resolve
         args, kwargs = redaction.redact_call(
-            request.type, request.request_dict, request.args, request.kwargs, know
+            request.type, request.request_dict, request.args, request.kwargs, resolve
         )
         info.update(args=list(args), kwargs=kwargs)
     return info
 
 
-def shown_result(task: Any, result: Any) -> Any:
+def redacted_result(task: Any, result: Any) -> Any:
     sensitive = sensitive_of(task.app, task.request)
     return sensitive.redact_result(result) if sensitive else result
 
@@ -81,7 +81,7 @@ def store_result(
             result = sensitive.redact_result(result)
         elif not isinstance(result, BaseException):
             result = sensitive.redact_progress(result)
-        args, kwargs = shown_call(backend.app, request)
+        args, kwargs = redacted_call(backend.app, request)
         fields = vars(request)
         # A copy, at a tenth of the cost of copy.copy.
         request = object.__new__(type(request))
@@ -111,12 +111,16 @@ def hides_arguments(app: Any, signature: signatures.Signature) -> bool:
     try:
         if signature["task"] in signatures.MAPS:
             signature = signatures.map_target(signature["kwargs"])
-        return bool(_as_written(app, signatures.label_of(signature)).sensitive)
+        return bool(_as_written(app, signatures.headers_of(signature)).sensitive)
     except (ContractValidationError, KeyError):
         return signature["task"] not in signatures.MAPS
 
 
-def _as_written(app: Any, label: Label) -> Label:
+def _as_written(app: Any, contract_headers: ContractHeaders) -> ContractHeaders:
     """A signature that was made from a name has no label. A repr must not finalize the app to get one."""
-    contract = Catalog.of(app).declared(label.task) if label.version is None and app.finalized else None
-    return label if contract is None else contract.complete(label)
+    contract = (
+        ContractRegistry.of(app).declared(contract_headers.task)
+        if contract_headers.version is None and app.finalized
+        else None
+    )
+    return contract_headers if contract is None else contract.complete(contract_headers)

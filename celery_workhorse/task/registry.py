@@ -13,18 +13,18 @@ from celery_workhorse.contracts.errors import (
     MigrationError,
     SizeLimitError,
 )
-from celery_workhorse.contracts.headers import Label
-from celery_workhorse.contracts.resolved_contract import KnownContract, Limits
+from celery_workhorse.contracts.headers import ContractHeaders
+from celery_workhorse.contracts.resolved_contract import Limits, ResolvedContract
 from celery_workhorse.contracts.stored_contract import Policy, StoredContract
-from celery_workhorse.contracts.task_contract import DeclaredContract
+from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.store import audit, contracts
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.store.outages import persist
+from celery_workhorse.store.outages import retry_through_outage
 
 T = TypeVar("T")
 
-# The attribute of a task class that holds its ``DeclaredContract``.
+# The attribute of a task class that holds its ``TaskContract``.
 DECLARED = "_declared_contract"
 
 REFUSALS = (ContractUnavailableError, ContractValidationError, MigrationError, SizeLimitError)
@@ -37,7 +37,7 @@ _MAX_SELECTIONS = 10_000
 
 
 class Selection(NamedTuple):
-    contract: KnownContract | None
+    contract: ResolvedContract | None
     # None where nothing is stored: on another broker, or for a plain task.
     revision: int | None = None
     read_at: float = 0.0
@@ -48,25 +48,25 @@ def database_of(connection: Any) -> Database | None:
     return transport.database if transport.driver_type == "workhorse" else None
 
 
-class Catalog:
+class ContractRegistry:
     def __init__(self, app: Any) -> None:
         self.app = app
         self._tasks: Mapping[str, Any] | None = None
-        self._declared: dict[Any, DeclaredContract] = {}
+        self._declared: dict[Any, TaskContract] = {}
         self._selections: dict[tuple[Database, str], Selection] = {}
 
     @staticmethod
-    def of(app: Any) -> "Catalog":
+    def of(app: Any) -> "ContractRegistry":
         try:
-            catalog: Catalog = app._workhorse_catalog
+            registry: ContractRegistry = app._workhorse_registry
         except AttributeError:
-            catalog = app._workhorse_catalog = Catalog(app)
-        return catalog
+            registry = app._workhorse_registry = ContractRegistry(app)
+        return registry
 
     @staticmethod
     def reset(app: Any) -> None:
         """For an app that has been given another broker."""
-        app._workhorse_catalog = Catalog(app)
+        app._workhorse_registry = ContractRegistry(app)
 
     @functools.cached_property
     def limits(self) -> Limits:
@@ -97,22 +97,22 @@ class Catalog:
         task = self.tasks.get(name)
         return task is not None and getattr(task, DECLARED, None) is None
 
-    def declared(self, name: str) -> DeclaredContract | None:
+    def declared(self, name: str) -> TaskContract | None:
         """The code's contract, with what has been read of the stored one. Never asks the database."""
-        written: DeclaredContract | None = getattr(self.tasks.get(name), DECLARED, None)
+        written: TaskContract | None = getattr(self.tasks.get(name), DECLARED, None)
         if written is None:
             return None
         if written not in self._declared:
             self._declared[written] = written.under(None, self.limits)
         return self._declared[written]
 
-    def all_declared(self) -> list[DeclaredContract]:
+    def all_declared(self) -> list[TaskContract]:
         return [contract for name in sorted(self.tasks) if (contract := self.declared(name))]
 
-    def know(self, label: Label) -> Label:
+    def resolve(self, contract_headers: ContractHeaders) -> ContractHeaders:
         """The label of a message that has arrived, with what the code adds to it."""
-        contract = self.declared(label.task)
-        return label if contract is None else contract.as_sent(label)
+        contract = self.declared(contract_headers.task)
+        return contract_headers if contract is None else contract.as_sent(contract_headers)
 
     def selection(self, database: Database | None, name: str, max_age: float | None = None) -> Selection:
         if database is None or self.is_plain(name):
@@ -120,14 +120,14 @@ class Catalog:
         cached = self._selections.get((database, name))
         if cached is None or (max_age is not None and time.monotonic() - cached.read_at > max_age):
             return self.refresh(database, name)
-        if isinstance(cached.contract, DeclaredContract) or self.declared(name) is None:
+        if isinstance(cached.contract, TaskContract) or self.declared(name) is None:
             return cached
         # The task was imported after its first use by name.
         del self._selections[database, name]
         return self.refresh(database, name)
 
     def refresh(self, database: Database, name: str) -> Selection:
-        policy = persist(lambda: self._load(database, name), database.patience)
+        policy = retry_through_outage(lambda: self._load(database, name), database.outage_seconds)
         return self._adopt(database, name, policy)
 
     def _load(self, database: Database, name: str) -> Policy | None:
@@ -163,7 +163,7 @@ class Catalog:
         self,
         database: Database | None,
         name: str,
-        judge: Callable[[KnownContract | None], T],
+        judge: Callable[[ResolvedContract | None], T],
         max_age: float | None = None,
     ) -> tuple[T, int | None]:
         """The judge's answer and the revision that it rests on. A refusal stands only if that is current."""
@@ -199,4 +199,4 @@ class Catalog:
 def sync_contracts(app: Any) -> None:
     """Store the contracts of the app's tasks, and make each one's ``current`` the deployed version."""
     app.loader.import_default_modules()
-    Catalog.of(app).sync(audit.local_actor())
+    ContractRegistry.of(app).sync(audit.local_actor())

@@ -8,18 +8,18 @@ from celery import current_task
 
 from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.headers import LABEL, ORIGINAL, VERSION, Label
-from celery_workhorse.contracts.resolved_contract import Call, KnownContract
+from celery_workhorse.contracts.headers import LABEL, ORIGINAL, VERSION, ContractHeaders
+from celery_workhorse.contracts.resolved_contract import Call, ResolvedContract
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError, StaleSelection
 from celery_workhorse.store.publishing import SELECTION
 from celery_workhorse.task import embedded_signatures, size_limits
-from celery_workhorse.task.registry import Catalog, database_of
+from celery_workhorse.task.registry import ContractRegistry, database_of
 from celery_workhorse.task.requests import call_of
 from celery_workhorse.upstream.sending import represent
 
 # Given as argsrepr, it spares Celery the repr that would be thrown away here.
-REPR_TO_COME = "..."
+REPR_PLACEHOLDER = "..."
 
 OWN_FIELDS = (VERSION, LABEL, ORIGINAL)
 
@@ -27,7 +27,7 @@ OWN_FIELDS = (VERSION, LABEL, ORIGINAL)
 _STALE_TRIES = 10
 
 
-class Firing(NamedTuple):
+class ScheduledCall(NamedTuple):
     """A schedule that beat is sending."""
 
     task: str
@@ -36,7 +36,7 @@ class Firing(NamedTuple):
     version: VersionName | None = None
 
 
-firing: ContextVar[Firing | None] = ContextVar("firing", default=None)
+scheduled_call: ContextVar[ScheduledCall | None] = ContextVar("firing", default=None)
 
 
 def without_own_fields(fields: Mapping[str, Any] | None) -> dict[str, Any]:
@@ -47,47 +47,47 @@ def without_own_fields(fields: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:
-    catalog = Catalog.of(app)
+    registry = ContractRegistry.of(app)
     if not isinstance(message.body, tuple):
-        if catalog.selection(database_of(producer.connection), name).contract is not None:
+        if registry.selection(database_of(producer.connection), name).contract is not None:
             raise ConfigurationError(f"{name} has a contract, which needs task_protocol = 2.")
         return publish(producer, name, message, **without_own_fields(options))
     args, kwargs, embed = message.body
     extra_headers = options.get("headers") or ()
-    if catalog.is_plain(name) and not (
+    if registry.is_plain(name) and not (
         LABEL in options
         or VERSION in options
         or LABEL in extra_headers
         or message.headers["retries"]
         or any(embed.values())
-        or name in redaction.CARRIERS
-        or catalog.limits.payload
+        or name in redaction.WRAPPER_TASKS
+        or registry.limits.payload
     ):
         return publish(producer, name, message, **options)
 
     database = database_of(producer.connection)
     call = _retried_call(name, message, options) or stated_call(name, args, kwargs, options)
     if any(embed.values()):
-        embed = signatures.rewrite_embedded(embed, embedded_signatures.sealer(catalog, database))
+        embed = signatures.rewrite_embedded(embed, embedded_signatures.version_stamper(registry, database))
     passed_on = without_own_fields(options)
     if extra_headers:
         passed_on["headers"] = without_own_fields(options["headers"])
     tries = _STALE_TRIES
     while True:
-        written, revision = prepare(catalog, database, call, options)
+        written, revision = prepare(registry, database, call, options)
         if revision is not None:
             passed_on[SELECTION] = revision
         try:
-            return publish(producer, name, _rebuild(catalog, message, written, embed, options), **passed_on)
+            return publish(producer, name, _rebuild(registry, message, written, embed, options), **passed_on)
         except StaleSelection:
             tries -= 1
             if database is None or not tries:
                 raise
-        catalog.refresh(database, name)
+        registry.refresh(database, name)
 
 
 def stated_call(name: str, args: Any, kwargs: Any, options: Mapping[str, Any]) -> Call:
-    return Call(signatures.stated_label(name, options), args or (), kwargs or {}, options.get(ORIGINAL))
+    return Call(signatures.stated_headers(name, options), args or (), kwargs or {}, options.get(ORIGINAL))
 
 
 def _retried_call(name: str, message: Any, options: Mapping[str, Any]) -> Call | None:
@@ -99,64 +99,87 @@ def _retried_call(name: str, message: Any, options: Mapping[str, Any]) -> Call |
         # Not from the headers, which retry(headers=...) replaces.
         sent = call_of(name, current_task.request)
         is_same_call = list(args) == list(sent.args) and kwargs == sent.kwargs if sent.original else False
-        return Call(sent.label.but(continues=True), args, kwargs, sent.original if is_same_call else None)
+        return Call(
+            sent.contract_headers.replace(continues=True),
+            args,
+            kwargs,
+            sent.original if is_same_call else None,
+        )
     if LABEL in (options.get("headers") or ()):
-        return Call(Label.read(name, options["headers"]).but(continues=True), args, kwargs)
+        return Call(ContractHeaders.read(name, options["headers"]).replace(continues=True), args, kwargs)
     return None
 
 
 def prepare(
-    catalog: Catalog, database: Database | None, call: Call, options: Mapping[str, Any]
+    registry: ContractRegistry, database: Database | None, call: Call, options: Mapping[str, Any]
 ) -> tuple[Call, int | None]:
     """The call as its message is to hold it, and the revision of the policy that chose its version."""
-    label = call.label
-    if label.continues:
+    contract_headers = call.contract_headers
+    if contract_headers.continues:
         # Refusing it here would fail its parent. It is checked when it starts.
-        label = label.but(continues=False)
-        declared = catalog.declared(label.task)
-        return call._replace(label=label.hiding(declared.sensitive) if declared else label), None
-    if label.task in signatures.MAPS:
-        call = call._replace(kwargs=embedded_signatures.seal_map(catalog, database, label.task, call.kwargs))
+        contract_headers = contract_headers.replace(continues=False)
+        declared = registry.declared(contract_headers.task)
+        return call._replace(
+            contract_headers=contract_headers.with_sensitive(declared.sensitive)
+            if declared
+            else contract_headers
+        ), None
+    if contract_headers.task in signatures.MAPS:
+        call = call._replace(
+            kwargs=embedded_signatures.stamp_map_version(
+                registry, database, contract_headers.task, call.kwargs
+            )
+        )
 
-    def write(contract: KnownContract | None) -> Call:
+    def write(contract: ResolvedContract | None) -> Call:
         if contract is not None:
-            return contract.write(call if label.version is not None else _scheduled(contract, call, options))
-        limit = catalog.limits.payload
-        if limit and size_limits.is_limited(catalog, label.task):
-            error = size_limits.size_error(label.task, "payload", [call.args, call.kwargs], limit)
+            return contract.write(
+                call if contract_headers.version is not None else _scheduled(contract, call, options)
+            )
+        limit = registry.limits.payload
+        if limit and size_limits.is_limited(registry, contract_headers.task):
+            error = size_limits.size_error(contract_headers.task, "payload", [call.args, call.kwargs], limit)
             if error:
                 raise error
         return call
 
-    return catalog.consult(database, label.task, write)
+    return registry.consult(database, contract_headers.task, write)
 
 
-def _scheduled(contract: KnownContract, call: Call, options: Mapping[str, Any]) -> Call:
+def _scheduled(contract: ResolvedContract, call: Call, options: Mapping[str, Any]) -> Call:
     """A schedule that is stored outside the code may be of any age."""
-    schedule = firing.get()
+    schedule = scheduled_call.get()
     if schedule is None or schedule.task != contract.task:
         # Django's admin runs a stored schedule by itself, with this header.
         name = (options.get("headers") or {}).get("periodic_task_name")
         if name is None or current_task:
             return call
-        schedule = Firing(contract.task, str(name), in_code=False)
+        schedule = ScheduledCall(contract.task, str(name), in_code=False)
     if schedule.in_code:
-        return call._replace(label=Label.read(contract.task, {VERSION: schedule.version}))
-    return call._replace(label=contract.infer_version(call, schedule.name))
+        return call._replace(
+            contract_headers=ContractHeaders.read(contract.task, {VERSION: schedule.version})
+        )
+    return call._replace(contract_headers=contract.infer_version(call, schedule.name))
 
 
-def _rebuild(catalog: Catalog, message: Any, call: Call, embed: Any, options: Mapping[str, Any]) -> Any:
-    label = call.label
+def _rebuild(
+    registry: ContractRegistry, message: Any, call: Call, embed: Any, options: Mapping[str, Any]
+) -> Any:
+    contract_headers = call.contract_headers
     headers = dict(message.headers)
-    if label.version is not None or label.sensitive:
-        headers.update(label.fields)
+    if contract_headers.version is not None or contract_headers.sensitive:
+        headers.update(contract_headers.fields)
     event = message.sent_event
-    hidden = label.sensitive.payload or label.sensitive.inherited or label.task in redaction.CARRIERS
-    if hidden or options.get("argsrepr") is REPR_TO_COME or options.get("kwargsrepr") is REPR_TO_COME:
-        shown = redaction.redact_labelled(label, call.args, call.kwargs, catalog.know)
-        for header, text in zip(("argsrepr", "kwargsrepr"), represent(catalog.app, *shown), strict=True):
+    hidden = (
+        contract_headers.sensitive.payload
+        or contract_headers.sensitive.inherited
+        or contract_headers.task in redaction.WRAPPER_TASKS
+    )
+    if hidden or options.get("argsrepr") is REPR_PLACEHOLDER or options.get("kwargsrepr") is REPR_PLACEHOLDER:
+        shown = redaction.redact_with_headers(contract_headers, call.args, call.kwargs, registry.resolve)
+        for header, text in zip(("argsrepr", "kwargsrepr"), represent(registry.app, *shown), strict=True):
             # A caller's own repr is kept, unless it is empty: Celery would then fall back on the values.
-            if not options.get(header) or options[header] is REPR_TO_COME:
+            if not options.get(header) or options[header] is REPR_PLACEHOLDER:
                 headers[header] = text
         event = event and {**event, "args": headers["argsrepr"], "kwargs": headers["kwargsrepr"]}
     if call.original is not None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from celery_workhorse.contracts.errors import Kind, SizeLimitError
 from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
-from celery_workhorse.task.registry import Catalog
+from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.task.task_errors import retry_attempt
 from celery_workhorse.upstream.wrapping import surround
 
@@ -24,23 +24,23 @@ def size_error(task: str, kind: Kind, value: Any, limit: int) -> SizeLimitError 
     return SizeLimitError(task, kind, size, limit) if size > limit else None
 
 
-def is_limited(catalog: Catalog, name: str) -> bool:
+def is_limited(registry: ContractRegistry, name: str) -> bool:
     # The bookkeeping of a large chord is no payload of the user's.
-    return name != "celery.chord_unlock" and catalog.declared(name) is None
+    return name != "celery.chord_unlock" and registry.declared(name) is None
 
 
 def limit_results(sender: Any, **_: Any) -> None:
     """For ``worker_init``."""
-    catalog = Catalog.of(sender.app)
-    if catalog.limits.result is not None:
-        for name, task in catalog.tasks.items():
-            if is_limited(catalog, name):
+    registry = ContractRegistry.of(sender.app)
+    if registry.limits.result is not None:
+        for name, task in registry.tasks.items():
+            if is_limited(registry, name):
                 surround(type(task), "__call__", _call_within_limit)
 
 
 def _call_within_limit(call: Any, task: Any, args: Any, kwargs: Any) -> Any:
     request = task.request
-    limit = Catalog.of(task.app).limits.result
+    limit = ContractRegistry.of(task.app).limits.result
     if limit is None or request.called_directly or request.workhorse_measured:
         return call(*args, **kwargs)
     # A direct call from inside the task sees the same request.

@@ -37,7 +37,7 @@ def retry_attempt(task: Any, error: Exception) -> NoReturn:
     raise task.retry(**options)
 
 
-def shielded(task: Any, action: Callable[[], T]) -> T:
+def with_redacted_errors(task: Any, action: Callable[[], T]) -> T:
     try:
         return action()
     except Exception as error:

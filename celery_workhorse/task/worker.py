@@ -9,12 +9,12 @@ from celery.backends.base import Backend
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.headers import ORIGINAL, Label
+from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.store import settings
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.task.redacted_output import fields_of_message
-from celery_workhorse.task.registry import Catalog, database_of
+from celery_workhorse.task.registry import ContractRegistry, database_of
 
 logger = logging.getLogger(__name__)
 
@@ -28,23 +28,23 @@ _KEPT_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
 def start_strategy(original: Any, task: Any, app: Any, consumer: Any, **kwargs: Any) -> Any:
     """Wraps ``Task.start_strategy``: the worker has connected, and an error here still stops it."""
     handle = original(task, app, consumer, **kwargs)
-    catalog = Catalog.of(app)
-    _ = catalog.limits  # A bad setting stops the worker now, not at its first task.
-    if catalog.declared(task.name) is not None:
-        contract = catalog.selection(database_of(consumer.connection), task.name).contract
+    registry = ContractRegistry.of(app)
+    _ = registry.limits  # A bad setting stops the worker now, not at its first task.
+    if registry.declared(task.name) is not None:
+        contract = registry.selection(database_of(consumer.connection), task.name).contract
         if contract is not None and contract.sensitive.result:
             _require_result_redaction(task)
     elif task.name not in signatures.MAPS:
         return handle
 
     def handle_or_defer(message: Any, *args: Any, **kwargs: Any) -> Any:
-        label = _awaited_version(catalog, task.name, message)
-        if label is None or not _defer(consumer, message):
+        contract_headers = _awaited_version(registry, task.name, message)
+        if contract_headers is None or not _defer(consumer, message):
             return handle(message, *args, **kwargs)
         logger.info(
             "This worker has no version %s of %s[%s]; deferred for one that has.",
-            label.version,
-            label.task,
+            contract_headers.version,
+            contract_headers.task,
             message.headers.get("id"),
         )
         return None
@@ -67,22 +67,22 @@ def _require_result_redaction(task: Any) -> None:
         )
 
 
-def _awaited_version(catalog: Catalog, name: str, message: Any) -> Label | None:
+def _awaited_version(registry: ContractRegistry, name: str, message: Any) -> ContractHeaders | None:
     """The message's label, if its version is one that another worker may have."""
     try:
         if name in signatures.MAPS:
-            label = signatures.label_of(signatures.map_target(message.payload[1]))
+            contract_headers = signatures.headers_of(signatures.map_target(message.payload[1]))
         else:
-            label = Label.read(name, fields_of_message(message))
-        contract = catalog.declared(label.task)
-        if contract is None or label.version is None or label.version in contract.shapes:
+            contract_headers = ContractHeaders.read(name, fields_of_message(message))
+        contract = registry.declared(contract_headers.task)
+        if contract is None or contract_headers.version is None or contract_headers.version in contract.specs:
             return None
         body = message.payload
         original = body[2].get(ORIGINAL) if isinstance(body, list | tuple) and body[2] else None
     except (ContractValidationError, AttributeError, LookupError, TypeError):
         # Malformed. It fails in its turn, where its caller is told.
         return None
-    return label if contract.must_wait(Call(label, (), {}, original)) else None
+    return contract_headers if contract.must_wait(Call(contract_headers, (), {}, original)) else None
 
 
 def _defer(consumer: Any, message: Any) -> bool:
@@ -117,7 +117,7 @@ def _send_back(consumer: Any, connection: Any, message: Any, deferrals: int) -> 
                 routing_key=message.delivery_info.get("routing_key"),
                 content_type=message.content_type,
                 content_encoding=message.content_encoding,
-                headers={**headers, **_label_fields(message), _DEFERRALS: deferrals},
+                headers={**headers, **_contract_fields(message), _DEFERRALS: deferrals},
                 **properties,
             )
     except Exception as error:
@@ -129,5 +129,5 @@ def _send_back(consumer: Any, connection: Any, message: Any, deferrals: int) -> 
         consumer.call_soon(message.ack_log_error, logger, consumer.connection_errors)
 
 
-def _label_fields(message: Any) -> dict[str, Any]:
+def _contract_fields(message: Any) -> dict[str, Any]:
     return {name: value for name, value in fields_of_message(message).items() if name.startswith("contract_")}

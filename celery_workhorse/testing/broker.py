@@ -11,7 +11,7 @@ from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.store.options import Options
 from celery_workhorse.task import size_limits
-from celery_workhorse.task.registry import Catalog
+from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.testing import enqueued
 from celery_workhorse.testing.enqueued import Enqueued
 from celery_workhorse.transport.consumer import Consumer
@@ -40,7 +40,7 @@ class Broker:
         self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> "Broker":
-        stored.start_afresh(self._database)
+        stored.empty_database(self._database)
         settings = {
             "broker_transport_options": self._options,
             "broker_use_ssl": False,
@@ -51,10 +51,10 @@ class Broker:
         with contextlib.ExitStack() as cleanup:
             # A test database cannot be dropped while it has connections.
             cleanup.callback(Database.close_all)
-            cleanup.callback(Catalog.reset, self.app)
+            cleanup.callback(ContractRegistry.reset, self.app)
             cleanup.enter_context(mock.patch.dict(os.environ, dict.fromkeys(_VARIABLES, self.url)))
             cleanup.enter_context(embedding.reconfigured(self.app, settings))
-            Catalog.reset(self.app)
+            ContractRegistry.reset(self.app)
             self._cleanup = cleanup.pop_all()
         return self
 
@@ -99,7 +99,7 @@ class Broker:
         With ``scheduled``, tasks and retries that are due later run too, in their turn and without the wait.
         """
         __tracebackhide__ = True
-        if caller_transaction.callers_connection():
+        if caller_transaction.caller_connection():
             raise ConfigurationError(
                 "No worker sees a task before its transaction commits, so call drain() after the block. "
                 "In Django, use TransactionTestCase, or pytest-django's transactional_db."

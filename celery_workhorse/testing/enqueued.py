@@ -6,9 +6,9 @@ from typing import Any
 
 import kombu
 
-from celery_workhorse.contracts.binding import Function, Unbindable, bind
+from celery_workhorse.contracts.binding import BindingError, Function, bind
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.headers import Label
+from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.store.testing import Waiting
 from celery_workhorse.transport import envelope
 
@@ -37,13 +37,13 @@ def read(app: Any, row: Waiting) -> Enqueued:
     ).decode()
     # Celery's first protocol has everything in the body.
     call = body if isinstance(body, dict) else {**fields["headers"], "args": body[0], "kwargs": body[1]}
-    label = Label.read(row.task, call)
-    parameters = label.parameters
+    contract_headers = ContractHeaders.read(row.task, call)
+    parameters = contract_headers.parameters
     if parameters is None and row.task in app.tasks:
         parameters = Function(app.tasks[row.task].run).parameters
     try:
         payload = bind(parameters, call["args"], call["kwargs"])
-    except Unbindable:
+    except BindingError:
         payload = {"*": list(call["args"]), **call["kwargs"]}
     eta = datetime.fromisoformat(call["eta"]) if call.get("eta") else None
-    return Enqueued(row.task, row.task_id, label.version, payload, row.queue, eta)
+    return Enqueued(row.task, row.task_id, contract_headers.version, payload, row.queue, eta)

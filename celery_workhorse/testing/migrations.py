@@ -5,11 +5,11 @@ from typing import Any
 from celery import Task
 
 from celery_workhorse.contracts.errors import VersionName, WorkhorseError
-from celery_workhorse.contracts.headers import Label
+from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
-from celery_workhorse.contracts.task_contract import DeclaredContract
+from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.task.registry import Catalog
+from celery_workhorse.task.registry import ContractRegistry
 
 try:
     import hypothesis
@@ -29,7 +29,7 @@ def check_migrations(task: Any, *, examples: int = 100) -> None:
     __tracebackhide__ = True
     if not isinstance(task, Task):
         raise ConfigurationError(f"check_migrations takes the task itself, not {task!r}.")
-    declared = Catalog.of(task.app).declared(task.name)
+    declared = ContractRegistry.of(task.app).declared(task.name)
     if declared is None:
         raise ConfigurationError(f"{task.name} has no contract, so it has no migrations to check.")
     contract = declared.under(None, declared.limits)
@@ -38,9 +38,9 @@ def check_migrations(task: Any, *, examples: int = 100) -> None:
         _check(contract, version, examples)
 
 
-def _check(contract: DeclaredContract, version: VersionName, examples: int) -> None:
+def _check(contract: TaskContract, version: VersionName, examples: int) -> None:
     __tracebackhide__ = True
-    shape = contract.shapes[version]
+    spec = contract.specs[version]
 
     @hypothesis.settings(
         max_examples=examples,
@@ -51,11 +51,11 @@ def _check(contract: DeclaredContract, version: VersionName, examples: int) -> N
         report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(payloads(shape).filter(lambda payload: not contract.payload_error(shape, payload)))
+    @hypothesis.given(payloads(spec).filter(lambda payload: not contract.payload_error(spec, payload)))
     def migrates(payload: dict[str, Any]) -> None:
         __tracebackhide__ = True
         try:
-            contract.accept(Call(Label(contract.task, version), (), payload))
+            contract.accept(Call(ContractHeaders(contract.task, version), (), payload))
         except WorkhorseError as error:
             raise AssertionError(f"Version {version} allows the payload {payload!r}. {error}") from error
 

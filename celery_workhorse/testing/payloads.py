@@ -6,7 +6,7 @@ from hypothesis import strategies
 from hypothesis_jsonschema import from_schema
 
 from celery_workhorse.contracts import profile
-from celery_workhorse.contracts.resolved_contract import Shape
+from celery_workhorse.contracts.resolved_contract import VersionSpec
 
 # Draft 7 has nothing for these. The real validator filters what is generated without them.
 _LEFT_OUT = {"$anchor", "$defs", "$ref", "contentSchema", "dependentRequired", "maxContains", "minContains"}
@@ -16,16 +16,16 @@ _LEFT_OUT |= {"unevaluatedItems", "unevaluatedProperties"}
 _RECURSIONS = 2
 
 
-def payloads(shape: Shape) -> strategies.SearchStrategy[Any]:
-    schema = _Draft7(shape.payload.targets).of(shape.payload.document, ())
+def payloads(spec: VersionSpec) -> strategies.SearchStrategy[Any]:
+    schema = _Draft7(spec.payload.targets).of(spec.payload.document, ())
     formats = {"uuid": strategies.uuids().map(str)}
     generated: strategies.SearchStrategy[Any] = from_schema(
         {"allOf": [{"type": "object"}, schema]}, custom_formats=formats
     )
-    if shape.payload.invites_other_keys:
+    if spec.payload.invites_other_keys:
         return generated
     # An open schema allows any key, but no caller could have passed one that the function did not take.
-    named = _names(schema) | {name.removeprefix("*") for name in shape.parameters or ()}
+    named = _names(schema) | {name.removeprefix("*") for name in spec.parameters or ()}
     return generated.map(lambda payload: {key: payload[key] for key in payload if key in named})
 
 

@@ -13,7 +13,7 @@ from celery_workhorse.store import claims, routing
 from celery_workhorse.store.claims import Cause, Claimed
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.transport import outbox
-from celery_workhorse.transport.claim_loop import CLAIM_LIMIT, Source
+from celery_workhorse.transport.claim_loop import CLAIM_LIMIT, Subscription
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.session import Session
 
@@ -28,7 +28,7 @@ class Channel(base.StdChannel):
         # Kombu registers on_return callbacks here. An unroutable task becomes a dead letter instead.
         self.events: defaultdict[str, set[Any]] = defaultdict(set)
         self._database = session.database
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, Subscription] = {}
         session.channels.append(self)
 
     def close(self) -> None:
@@ -92,7 +92,7 @@ class Channel(base.StdChannel):
             self._declare(routing.bind, queue, exchange, routing_key or "")
 
     def _declare(self, statement: Callable[..., Any], *arguments: Any) -> Any:
-        return outbox.patiently(self._database, lambda: statement(self._database, *arguments))
+        return outbox.retry_until_reachable(self._database, lambda: statement(self._database, *arguments))
 
     def queue_unbind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
         self.connection.declarations[queue].bindings.discard((exchange, routing_key or ""))
@@ -163,7 +163,9 @@ class Channel(base.StdChannel):
         tag = consumer_tag or str(uuid.uuid4())
         # A no_ack message is gone once it is read, so a lasting queue gives up only what is asked for.
         single = session.declarations[queue].idle_limit is None if no_ack else session.profile.one_at_a_time
-        self._sources[tag] = Source(queue, self, tag, callback, bool(no_ack), 1 if single else CLAIM_LIMIT)
+        self._sources[tag] = Subscription(
+            queue, self, tag, callback, bool(no_ack), 1 if single else CLAIM_LIMIT
+        )
         session.subscribe(self._sources[tag])
         return tag
 
@@ -195,7 +197,7 @@ class Channel(base.StdChannel):
             if requeue:
                 message.hand_back()
             else:
-                message.bury(Cause("rejected"))
+                message.dead_letter(Cause("rejected"))
 
     def basic_recover(self, requeue: bool = True) -> None:
         self.hand_back(list(self.unacked.values()))

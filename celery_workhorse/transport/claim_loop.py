@@ -11,7 +11,7 @@ from celery_workhorse.store.claims import Claimed
 from celery_workhorse.store.connection import Row
 from celery_workhorse.store.errors import ConnectionLost, StatementError
 from celery_workhorse.transport.message import Message
-from celery_workhorse.transport.poison_messages import Quarantine
+from celery_workhorse.transport.poison_messages import PoisonMessageIsolation
 
 if TYPE_CHECKING:
     from celery_workhorse.transport.channel import Channel
@@ -31,14 +31,14 @@ _LINGER_SECONDS = 0.01
 # Claims skip the dead index entries behind them; this often they look there for messages that came back.
 _FLOOR_SECONDS = 0.1
 
-_QUARANTINE_SECONDS = 0.1
+_ISOLATION_SECONDS = 0.1
 
 # All workers wake when a deferred message is due. One that has been deferring gives the others this long.
 _HEAD_START_SECONDS = 0.25
 
 
 @dataclasses.dataclass
-class Source:
+class Subscription:
     """A queue that is being consumed."""
 
     queue: str
@@ -54,19 +54,19 @@ class Source:
     floor_until: float = 0.0
 
 
-class Inbox:
+class ClaimLoop:
     """A driver calls ``pump``, waits until ``wake_at`` at most, and calls ``read`` if ``fd`` is ready."""
 
     def __init__(self, session: "Session") -> None:
         self._session = session
         self._options = session.database.options
-        self.sources: deque[Source] = deque()
-        self.arrived: deque[tuple[Source, Message]] = deque()
-        self._quarantine = Quarantine(self._options.max_deliveries, self._options.lease_seconds)
+        self.sources: deque[Subscription] = deque()
+        self.arrived: deque[tuple[Subscription, Message]] = deque()
+        self._isolation = PoisonMessageIsolation(self._options.max_deliveries, self._options.lease_seconds)
         self._queues_by_channel: dict[str, str] = {}
         self._follow_ups: deque[float] = deque()
         self._peek_at = 0.0
-        self._give_way_until = 0.0
+        self._yield_until = 0.0
         self._linger_until: float | None = None
         self._on_reply: Callable[[list[Row]], None] | None = None
         self._reply_by = 0.0
@@ -82,16 +82,16 @@ class Inbox:
     def wake_at(self) -> float:
         if self.is_busy:
             return min(self._reply_by, time.monotonic() + self._options.poll_seconds)
-        if self._quarantine.is_active:
+        if self._isolation.is_active:
             # Nothing announces the end of a task that was acked early.
-            return min(self._peek_at, time.monotonic() + _QUARANTINE_SECONDS)
+            return min(self._peek_at, time.monotonic() + _ISOLATION_SECONDS)
         return min(self._peek_at, self._linger_until or self._peek_at)
 
-    def add(self, source: Source) -> None:
+    def add(self, source: Subscription) -> None:
         self.sources.append(source)
         self._listen()
 
-    def remove(self, source: Source) -> None:
+    def remove(self, source: Subscription) -> None:
         """Hands back what was claimed for it and not yet delivered."""
         try:
             self._finish()
@@ -99,17 +99,17 @@ class Inbox:
             self.sources.remove(source)
             undelivered = [message for origin, message in self.arrived if origin is source]
             self.arrived = deque(pair for pair in self.arrived if pair[0] is not source)
-            for message in self._quarantine.waiting.copy():
+            for message in self._isolation.waiting.copy():
                 if message.delivery_info["consumer_tag"] == source.tag:
-                    self._quarantine.waiting.remove(message)
+                    self._isolation.waiting.remove(message)
                     undelivered.append(message)
             source.channel.hand_back(undelivered)
         if self.sources:
             self._listen()
 
-    def give_way(self, seconds: float) -> None:
+    def yield_to_other_workers(self, seconds: float) -> None:
         """Let other workers be first to what comes due within ``seconds``; this one could always win."""
-        self._give_way_until = max(self._give_way_until, time.monotonic() + seconds + _HEAD_START_SECONDS)
+        self._yield_until = max(self._yield_until, time.monotonic() + seconds + _HEAD_START_SECONDS)
 
     def close(self) -> None:
         self._connection.close()
@@ -126,8 +126,8 @@ class Inbox:
             self.read()
             if self.is_busy:
                 raise self._connection.timed_out()
-        if lease and self._quarantine.is_active and not (self.is_busy or self.arrived):
-            self._run_apart(self._quarantine.next_to_run(lease, self._session.profile, now))
+        if lease and self._isolation.is_active and not (self.is_busy or self.arrived):
+            self._run_alone(self._isolation.next_to_run(lease, self._session.profile, now))
         if self.is_busy or self.arrived:
             return
         if now >= self._peek_at:
@@ -200,7 +200,7 @@ class Inbox:
                 self._session.redeclare(queue)
             if ready:
                 self._mark_ready(queue)
-            if due_in is not None and time.monotonic() + due_in < self._give_way_until:
+            if due_in is not None and time.monotonic() + due_in < self._yield_until:
                 # Even if that puts off the poll, which would otherwise fall into the head start.
                 pause = max(due_in, 0) + _HEAD_START_SECONDS if due_in < pause else pause
             elif due_in is not None:
@@ -247,13 +247,13 @@ class Inbox:
             lambda rows: self._on_claim(source, wanted, rows),
         )
 
-    def _has_reserve(self, held: int, source: Source | None) -> bool:
+    def _has_reserve(self, held: int, source: Subscription | None) -> bool:
         concurrency = self._session.profile.concurrency
         if concurrency is None:
             return False
         return held > concurrency and (source is None or 2 * held > source.channel.prefetch_count)
 
-    def _next_source(self, now: float) -> tuple[Source | None, int]:
+    def _next_source(self, now: float) -> tuple[Subscription | None, int]:
         ready = [source for source in self.sources if source.ready]
         for source in ready:
             # Remote control first, so that a task does not overtake the revoke that was sent before it.
@@ -263,13 +263,13 @@ class Inbox:
             if source.no_ack:
                 return source, source.limit
             channel = source.channel
-            if channel.room > 0 and not self._quarantine.stops_claims(now):
+            if channel.room > 0 and not self._isolation.stops_claims(now):
                 rivals = sum(other.channel is channel for other in ready)
                 share = -(-(channel.prefetch_count or CLAIM_LIMIT) // rivals)
                 return source, min(channel.room, share, source.limit)
         return None, 0
 
-    def _on_claim(self, source: Source, wanted: int, rows: list[Row]) -> None:
+    def _on_claim(self, source: Subscription, wanted: int, rows: list[Row]) -> None:
         sign = 1 if self._options.priority_order == "low_first" else -1
         claimed = sorted(map(Claimed._make, rows), key=lambda row: (sign * row.priority, row.id))
         if len(claimed) == wanted:
@@ -279,10 +279,10 @@ class Inbox:
             source.ready, source.floor = True, None
         for row in claimed:
             message = self._session.admit(source.channel, source.queue, row, source.no_ack, source.tag)
-            if message and not (message.lease and self._quarantine.admits(message, time.monotonic())):
+            if message and not (message.lease and self._isolation.admits(message, time.monotonic())):
                 self.arrived.append((source, message))
 
-    def _run_apart(self, message: Message | None) -> None:
+    def _run_alone(self, message: Message | None) -> None:
         if message is not None:
             tag = message.delivery_info["consumer_tag"]
             self.arrived.extend((source, message) for source in self.sources if source.tag == tag)

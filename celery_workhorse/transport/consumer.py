@@ -14,8 +14,8 @@ from kombu.exceptions import ContentDisallowed, DecodeError, OperationalError
 from celery_workhorse.store import routing, settings
 from celery_workhorse.transport import dead_letters
 from celery_workhorse.transport.message import Message
-from celery_workhorse.transport.request import DeadLettering
-from celery_workhorse.transport.session import Profile, Session
+from celery_workhorse.transport.request import DeadLetterRequest
+from celery_workhorse.transport.session import Session, WorkerProfile
 from celery_workhorse.transport.transport import DRIVER
 from celery_workhorse.upstream import green_control, pools
 
@@ -54,13 +54,15 @@ class Consumer(consumer.Consumer):
     def connect(self) -> Any:
         connection = super().connect()
         session: Session = connection.connection
-        session.profile = Profile(
+        session.profile = WorkerProfile(
             hostname=self.hostname,
             tasks={name: _versions_of(task) for name, task in self.app.tasks.items()},
             concurrency=self._concurrency,
             one_at_a_time=self.runs_on_loop,
             count_unfinished=lambda: len(state.reserved_requests),
-            on_killer=lambda message: dead_letters.condemn_killer(self, message, message.row.losses),
+            on_poison_message=lambda message: dead_letters.fail_poison_message(
+                self, message, message.row.losses
+            ),
             on_revoked=lambda message: state.revoked.add(message.headers.get("id")),
         )
         if not self._sessions:
@@ -103,7 +105,7 @@ class Consumer(consumer.Consumer):
         own = {task for task in requests if "Request" in vars(task)}
         for task, base in requests.items():
             base = symbol_by_name(base)
-            bases = (DeadLettering,) if issubclass(DeadLettering, base) else (DeadLettering, base)
+            bases = (DeadLetterRequest,) if issubclass(DeadLetterRequest, base) else (DeadLetterRequest, base)
             task.Request = type(base.__name__, bases, {"consumer": self})
         try:
             super().update_strategies()
@@ -121,22 +123,24 @@ class Consumer(consumer.Consumer):
             level = logging.DEBUG if message.row.deferrals else logging.WARNING
             logger.log(level, "This worker has no task %s[%s]; deferred for one that has.", name, task_id)
             return
-        dead_letters.condemn(self, message, "unknown_task", NotRegistered(name))
+        dead_letters.fail_and_dead_letter(self, message, "unknown_task", NotRegistered(name))
         signals.task_unknown.send(sender=self, message=message, exc=exc, name=name, id=task_id)
 
     def on_decode_error(self, message: Message, exc: Exception) -> None:
         # The decoder's own words can quote the body.
         cause = exc.args[0] if exc.args and isinstance(exc.args[0], Exception) else exc
         error = DecodeError(f"The message is not valid {message.content_type} ({type(cause).__name__}).")
-        dead_letters.condemn(self, message, "undecodable", error)
+        dead_letters.fail_and_dead_letter(self, message, "undecodable", error)
 
     def on_invalid_task(self, body: Any, message: Message, exc: Exception) -> None:
         error = exc if isinstance(exc, ContentDisallowed) else InvalidTaskError(str(exc).partition(":")[0])
-        dead_letters.condemn(self, message, "undecodable", error)
+        dead_letters.fail_and_dead_letter(self, message, "undecodable", error)
         signals.task_rejected.send(sender=self, message=message, exc=exc)
 
     def on_unknown_message(self, body: Any, message: Message) -> None:
-        dead_letters.condemn(self, message, "undecodable", InvalidTaskError("The message is not a task."))
+        dead_letters.fail_and_dead_letter(
+            self, message, "undecodable", InvalidTaskError("The message is not a task.")
+        )
         signals.task_rejected.send(sender=self, message=message, exc=None)
 
     def create_task_handler(self, *args: Any, **kwargs: Any) -> Callable[[Message], None]:

@@ -21,7 +21,7 @@ def label(message: Message) -> str:
     return f"{message.headers['task']}[{message.headers.get('id')}]"
 
 
-def condemn(consumer: Any, message: Message, reason: str, error: Exception) -> None:
+def fail_and_dead_letter(consumer: Any, message: Message, reason: str, error: Exception) -> None:
     """For a message that does not reach, or must not again reach, its task."""
     logger.error("%s is now a dead letter: %r", label(message), error)
     request = request_of(consumer.app, message)
@@ -37,12 +37,12 @@ def condemn(consumer: Any, message: Message, reason: str, error: Exception) -> N
             logger.error("Could not store the failure of %s: %s", label(message), type(failure).__name__)
         if consumer.event_dispatcher:
             consumer.event_dispatcher.send("task-failed", uuid=request.id, exception=repr(error))
-    message.bury(Cause(reason, repr(error)))
+    message.dead_letter(Cause(reason, repr(error)))
 
 
-def condemn_killer(consumer: Any, message: Message, deliveries: int) -> None:
+def fail_poison_message(consumer: Any, message: Message, deliveries: int) -> None:
     error = WorkerLostError(f"The process that ran the task died on {deliveries} deliveries.")
-    condemn(consumer, message, "killed_worker", error)
+    fail_and_dead_letter(consumer, message, "killed_worker", error)
 
 
 def request_of(app: Any, message: Message) -> Any:

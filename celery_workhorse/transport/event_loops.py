@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from celery_workhorse.store.connection import wait_for_sockets
 from celery_workhorse.store.errors import ConnectionLost
-from celery_workhorse.transport.claim_loop import Inbox
+from celery_workhorse.transport.claim_loop import ClaimLoop
 
 if TYPE_CHECKING:
     from celery_workhorse.transport.session import Session
@@ -49,25 +49,25 @@ class Waker:
         self._writer.close()
 
 
-def drain(inbox: Inbox, waker: Waker, timeout: float | None) -> None:
+def drain(claim_loop: ClaimLoop, waker: Waker, timeout: float | None) -> None:
     """Deliver one message, or raise ``socket.timeout``."""
     waker.loop_thread = threading.get_ident()
     give_up_at = math.inf if timeout is None else time.monotonic() + timeout
-    ready = wait_for_sockets((inbox.fd,), (), 0) if not inbox.arrived else []
+    ready = wait_for_sockets((claim_loop.fd,), (), 0) if not claim_loop.arrived else []
     while True:
         if waker.fd in ready:
             waker.clear()
-        if inbox.fd in ready:
-            inbox.read()
-        inbox.pump()
-        if inbox.arrived:
-            inbox.deliver_one()
+        if claim_loop.fd in ready:
+            claim_loop.read()
+        claim_loop.pump()
+        if claim_loop.arrived:
+            claim_loop.deliver_one()
             return
         now = time.monotonic()
-        limit = give_up_at + _GRACE_SECONDS if inbox.is_busy else give_up_at
+        limit = give_up_at + _GRACE_SECONDS if claim_loop.is_busy else give_up_at
         if now >= limit:
             raise TimeoutError
-        ready = wait_for_sockets((inbox.fd, waker.fd), (), max(0, min(limit, inbox.wake_at) - now))
+        ready = wait_for_sockets((claim_loop.fd, waker.fd), (), max(0, min(limit, claim_loop.wake_at) - now))
 
 
 class HubDriver:
@@ -80,10 +80,10 @@ class HubDriver:
         self._alarm_at = 0.0
         hub.on_tick.add(self._on_tick)
 
-    def watch(self, inbox: Inbox, waker: Waker) -> None:
-        self._hub.add_reader(inbox.fd, self._on_readable, inbox)
+    def watch(self, claim_loop: ClaimLoop, waker: Waker) -> None:
+        self._hub.add_reader(claim_loop.fd, self._on_readable, claim_loop)
         self._hub.add_reader(waker.fd, waker.clear)
-        self._fds = (inbox.fd, waker.fd)
+        self._fds = (claim_loop.fd, waker.fd)
 
     def unwatch(self) -> None:
         for fd in self._fds:
@@ -97,13 +97,13 @@ class HubDriver:
         self.unwatch()
         self._hub.on_tick.discard(self._on_tick)
 
-    def _on_readable(self, inbox: Inbox) -> None:
-        inbox.read()
-        self._deliver(inbox)
+    def _on_readable(self, claim_loop: ClaimLoop) -> None:
+        claim_loop.read()
+        self._deliver(claim_loop)
 
-    def _deliver(self, inbox: Inbox) -> None:
-        while inbox.arrived:
-            inbox.deliver_one()
+    def _deliver(self, claim_loop: ClaimLoop) -> None:
+        while claim_loop.arrived:
+            claim_loop.deliver_one()
 
     def _on_tick(self) -> None:
         session = self._session
@@ -111,15 +111,15 @@ class HubDriver:
             # Kombu dropped the connection after a failed publish. Silence would stop the worker for good.
             self.detach()
             raise ConnectionLost("The connection to PostgreSQL was dropped.")
-        inbox, waker = session.inbox, session.waker
-        if inbox is None or waker is None:
+        claim_loop, waker = session.claim_loop, session.waker
+        if claim_loop is None or waker is None:
             return
         waker.loop_thread = threading.get_ident()
-        inbox.pump()
-        if inbox.arrived:
-            self._deliver(inbox)
+        claim_loop.pump()
+        if claim_loop.arrived:
+            self._deliver(claim_loop)
             waker.wake()
-        now, wake_at = time.monotonic(), inbox.wake_at
+        now, wake_at = time.monotonic(), claim_loop.wake_at
         if wake_at < self._alarm_at or self._alarm_at <= now:
             self._alarm_at = wake_at
             self._hub.call_later(max(0, wake_at - now), _alarm)

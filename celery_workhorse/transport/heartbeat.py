@@ -20,23 +20,23 @@ _ROUND_SECONDS = 0.1
 _RETRY_SECONDS = 0.25
 
 
-class Keeper:
+class LeaseRenewer:
     """One for each database, with a connection of its own, so that no other work can starve it.
 
     With no lease to keep, the thread parks on a lock. It never ends, and it is parked before the
     process exits: under gevent, a thread that stirs while the interpreter shuts down crashes it.
     """
 
-    _all: ClassVar[dict[Database, "Keeper"]] = {}
+    _all: ClassVar[dict[Database, "LeaseRenewer"]] = {}
     _lock = native("allocate_lock")()
 
     @classmethod
     def keep(cls, lease: Lease) -> None:
         with cls._lock:
-            keeper = cls._all.get(lease.database) or cls._all.setdefault(lease.database, cls(lease.database))
-            keeper._leases.append(lease)
-            if keeper._wanted.locked():
-                keeper._wanted.release()
+            renewer = cls._all.get(lease.database) or cls._all.setdefault(lease.database, cls(lease.database))
+            renewer._leases.append(lease)
+            if renewer._wanted.locked():
+                renewer._wanted.release()
 
     @classmethod
     def _after_fork(cls) -> None:
@@ -46,11 +46,11 @@ class Keeper:
 
     @classmethod
     def _park_all(cls) -> None:
-        for keeper in list(cls._all.values()):
+        for renewer in list(cls._all.values()):
             with cls._lock:
-                keeper._leases = []
-            if keeper._working.acquire(timeout=keeper._database.options.deadline_seconds):
-                keeper._working.release()
+                renewer._leases = []
+            if renewer._working.acquire(timeout=renewer._database.options.deadline_seconds):
+                renewer._working.release()
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -64,12 +64,12 @@ class Keeper:
     def _run(self) -> None:
         while self._wanted.acquire():
             with self._working:
-                self._keep_leases()
+                self._renew_leases()
                 if self._connection:
                     self._connection.close()
                     self._connection = None
 
-    def _keep_leases(self) -> None:
+    def _renew_leases(self) -> None:
         failing = False
         while leases := self._live_leases():
             try:
@@ -102,7 +102,7 @@ class Keeper:
         return self._connection
 
 
-_inherited: list[Keeper] = []
+_inherited: list[LeaseRenewer] = []
 
-os.register_at_fork(after_in_child=Keeper._after_fork)
-atexit.register(Keeper._park_all)
+os.register_at_fork(after_in_child=LeaseRenewer._after_fork)
+atexit.register(LeaseRenewer._park_all)

@@ -104,18 +104,18 @@ class Message(kombu.message.Message):
             return False
         seconds = min(2 ** min(row.deferrals, 10), _LONGEST_DEFERRAL_SECONDS)
         wake = lease.database.options.notify
-        if inbox := self.channel.connection.inbox:
-            inbox.give_way(seconds)
+        if claim_loop := self.channel.connection.claim_loop:
+            claim_loop.yield_to_other_workers(seconds)
         self._settle("REQUEUED", lambda runner: claims.defer(runner, lease.id, row.id, seconds, wake=wake))
         return True
 
-    def bury(self, cause: Cause) -> None:
+    def dead_letter(self, cause: Cause) -> None:
         """Make it a dead letter, whether or not it has been acked."""
         lease, row = self.lease, self.row
         if lease is None:
             return
         if not self.acknowledged:
-            self._settle("REJECTED", lambda runner: claims.bury(runner, lease.id, row.id, cause))
+            self._settle("REJECTED", lambda runner: claims.dead_letter(runner, lease.id, row.id, cause))
         elif self._state == "ACK":
             self._state = "REJECTED"
             names = [self.headers.get(name) for name in ("task", "id", "contract_version")]
@@ -124,7 +124,7 @@ class Message(kombu.message.Message):
                 "", self.queue, row.priority, None, task, task_id, version, row.envelope, row.body
             )
             age = row.age + time.monotonic() - self._received_at
-            lease.write(lambda runner: claims.bury_copy(runner, copy, age, cause))
+            lease.write(lambda runner: claims.dead_letter_copy(runner, copy, age, cause))
 
     def _settle(self, state: str, statement: Write) -> None:
         if self.lease:

@@ -10,7 +10,7 @@ from kombu.exceptions import OperationalError
 from celery_workhorse.store import caller_transaction, publishing
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
-from celery_workhorse.store.outages import persist
+from celery_workhorse.store.outages import retry_through_outage
 from celery_workhorse.store.publishing import SELECTION, Outgoing
 from celery_workhorse.transport import envelope, revoking
 
@@ -24,17 +24,21 @@ _TRANSIENT = 1
 _BATCH_RETRY_SECONDS = 2.0
 
 # Tasks whose publish lost its reply. A second try must first look whether the first one landed.
-_doubtful: set[str | None] = set()
-_DOUBTFUL_LIMIT = 100_000
+_may_be_duplicate: set[str | None] = set()
+_DUPLICATE_LIMIT = 100_000
 
 
 class BatchLost(ConnectionLost, OperationalError):
     """Also Kombu's error, which is what an app catches around any other publish."""
 
 
-def patiently(database: Database, action: Callable[[], T]) -> T:
+def retry_until_reachable(database: Database, action: Callable[[], T]) -> T:
     """For the steps before a publish. In a task they wait out an outage, as the publish itself does."""
-    return persist(action, database.patience) if database.patient and current_task else action()
+    return (
+        retry_through_outage(action, database.outage_seconds)
+        if database.waits_out_outages and current_task
+        else action()
+    )
 
 
 def publish(database: Database, message: Mapping[str, Any], exchange: str, routing_key: str) -> None:
@@ -55,12 +59,12 @@ def publish(database: Database, message: Mapping[str, Any], exchange: str, routi
 
 
 def _publish_task(database: Database, task: Outgoing, selection: int | None) -> None:
-    if callers := caller_transaction.callers_runner(database):
-        (copies,) = publishing.publish_joined(
+    if callers := caller_transaction.current_transaction(database):
+        (copies,) = publishing.publish_in_transaction(
             callers, [task], wake=_wake(database, "always"), selection=selection
         )
-    elif database.patient:
-        copies = persist(lambda: _try_task(database, task, selection), database.patience)
+    elif database.waits_out_outages:
+        copies = retry_through_outage(lambda: _try_task(database, task, selection), database.outage_seconds)
     else:
         copies = _try_task(database, task, selection)
     if not copies:
@@ -68,18 +72,22 @@ def _publish_task(database: Database, task: Outgoing, selection: int | None) -> 
 
 
 def _try_task(database: Database, task: Outgoing, selection: int | None) -> int:
-    doubtful = task.task_id in _doubtful
+    may_be_duplicate = task.task_id in _may_be_duplicate
     try:
         copies = publishing.publish(
-            database, task, wake=_wake(database, "coalesced"), selection=selection, doubtful=doubtful
+            database,
+            task,
+            wake=_wake(database, "coalesced"),
+            selection=selection,
+            may_be_duplicate=may_be_duplicate,
         )
     except ConnectionLost:
-        if len(_doubtful) >= _DOUBTFUL_LIMIT:
-            _doubtful.pop()
-        _doubtful.add(task.task_id)
+        if len(_may_be_duplicate) >= _DUPLICATE_LIMIT:
+            _may_be_duplicate.pop()
+        _may_be_duplicate.add(task.task_id)
         raise
-    if doubtful:
-        _doubtful.discard(task.task_id)
+    if may_be_duplicate:
+        _may_be_duplicate.discard(task.task_id)
     return copies
 
 
@@ -103,13 +111,13 @@ class Outbox:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.messages: list[Outgoing] = []
-        self._callers = caller_transaction.callers_runner(database)
+        self._callers = caller_transaction.current_transaction(database)
         self._selections: set[tuple[str | None, int]] = set()
-        self._doubtful = False
+        self._may_be_duplicate = False
 
     def add(self, message: Outgoing, selection: int | None) -> bool:
         """False for a message that belongs to another transaction than the batch does."""
-        if caller_transaction.callers_runner(self.database) != self._callers:
+        if caller_transaction.current_transaction(self.database) != self._callers:
             return False
         if selection is not None and (message.task, selection) not in self._selections:
             publishing.check_selection(self.database, message.task, selection)
@@ -122,12 +130,14 @@ class Outbox:
         if not messages:
             return
         if self._callers:
-            copies = publishing.publish_joined(self._callers, messages, wake=_wake(self.database, "always"))
+            copies = publishing.publish_in_transaction(
+                self._callers, messages, wake=_wake(self.database, "always")
+            )
         else:
-            self._doubtful = False
+            self._may_be_duplicate = False
             try:
-                copies = persist(
-                    lambda: self._write(messages), self.database.patience or _BATCH_RETRY_SECONDS
+                copies = retry_through_outage(
+                    lambda: self._write(messages), self.database.outage_seconds or _BATCH_RETRY_SECONDS
                 )
             except ConnectionLost as error:
                 raise BatchLost(str(error)) from None
@@ -136,10 +146,10 @@ class Outbox:
                 _warn_unroutable(message)
 
     def _write(self, messages: list[Outgoing]) -> list[int]:
-        doubtful, self._doubtful = self._doubtful, True
+        may_be_duplicate, self._may_be_duplicate = self._may_be_duplicate, True
         wake = _wake(self.database, "always")
         with self.database.transaction() as connection:
-            return publishing.publish_many(connection, messages, wake=wake, doubtful=doubtful)
+            return publishing.publish_many(connection, messages, wake=wake, may_be_duplicate=may_be_duplicate)
 
 
 class ProducerBatch:

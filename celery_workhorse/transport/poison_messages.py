@@ -8,20 +8,20 @@ from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
 
 if TYPE_CHECKING:
-    from celery_workhorse.transport.session import Profile
+    from celery_workhorse.transport.session import WorkerProfile
 
 
-class Quarantine:
+class PoisonMessageIsolation:
     """A message on its last delivery runs alone, so that one more death is surely its own doing.
 
     One long task must not idle the whole worker, so after a lease of waiting a suspect may share it with
     other tasks. It never shares it with another suspect, and is never marked before it can start.
     """
 
-    def __init__(self, max_deliveries: int, patience: float) -> None:
+    def __init__(self, max_deliveries: int, outage_seconds: float) -> None:
         self.waiting: deque[Message] = deque()
         self._suspect_from = max(1, max_deliveries - 1)
-        self._patience = patience
+        self._wait_seconds = outage_seconds
         self._running: Message | None = None
         self._until = 0.0
 
@@ -29,7 +29,7 @@ class Quarantine:
         if message.row.losses < self._suspect_from:
             return False
         if not self.is_active:
-            self._until = now + self._patience
+            self._until = now + self._wait_seconds
         self.waiting.append(message)
         return True
 
@@ -40,11 +40,11 @@ class Quarantine:
     def stops_claims(self, now: float) -> bool:
         return now < self._until if self._running is not None else bool(self.waiting)
 
-    def next_to_run(self, lease: Lease, profile: "Profile", now: float) -> Message | None:
+    def next_to_run(self, lease: Lease, profile: "WorkerProfile", now: float) -> Message | None:
         if self._running is not None:
             if self._running.row.id in lease.held:
                 return None
-            self._running, self._until = None, now + self._patience
+            self._running, self._until = None, now + self._wait_seconds
         if not self.waiting:
             return None
         # Tasks that were acked early are in the pool, and no longer held.
@@ -54,5 +54,5 @@ class Quarantine:
         # Those that ran before it must not come back marked, should this one kill the worker.
         lease.flush_acks(lease.database)
         claims.isolate(lease.database, lease.id, self.waiting[0].row.id)
-        self._running, self._until = self.waiting.popleft(), now + self._patience
+        self._running, self._until = self.waiting.popleft(), now + self._wait_seconds
         return self._running

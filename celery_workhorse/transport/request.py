@@ -19,7 +19,7 @@ from celery_workhorse.upstream import pools
 from celery_workhorse.upstream.wrapping import wrap
 
 
-class DeadLettering(Request):
+class DeadLetterRequest(Request):
     """Lets Celery store the outcome and reach its verdict first, and only then settles the message."""
 
     consumer: Any
@@ -49,7 +49,7 @@ class DeadLettering(Request):
         error = get_pickled_exception(error.exc if isinstance(error, ExceptionWithTraceback) else error)
         if isinstance(error, SystemExit | KeyboardInterrupt):
             # Before 5.7, Celery fails to store these. Nor should they be raised in a caller of get().
-            kind = Terminated if pools.was_called_off(self) else WorkerLostError
+            kind = Terminated if pools.was_revoked_or_cancelled(self) else WorkerLostError
             error = kind(f"The task ended its process with {type(error).__name__}.")
             exc_info = _info_of(error)
         if isinstance(error, Retry | Ignore | Terminated):
@@ -76,7 +76,7 @@ class DeadLettering(Request):
         super().send_event(type, **fields)
 
     def _judge(self, handle: Callable[[], Any], error: BaseException, traceback: str | None) -> Any:
-        self._failed = not pools.was_called_off(self)
+        self._failed = not pools.was_revoked_or_cancelled(self)
         verdicts: list[str] = []
         try:
             with self.message.withholding(verdicts):
@@ -106,7 +106,7 @@ class DeadLettering(Request):
             self._requeue(lost=died or isinstance(error, TimeLimitExceeded))
         elif self._failed:
             reason = "killed_worker" if died else "rejected" if isinstance(error, Reject) else "failed"
-            message.bury(Cause(reason, safe_repr(error), traceback))
+            message.dead_letter(Cause(reason, safe_repr(error), traceback))
         elif verdicts and not message.acknowledged:
             message.ack()
 
@@ -114,7 +114,7 @@ class DeadLettering(Request):
         message = self.message
         deliveries = message.row.losses + 1
         if lost and message.lease and deliveries >= message.lease.database.options.max_deliveries:
-            dead_letters.condemn_killer(self.consumer, message, deliveries)
+            dead_letters.fail_poison_message(self.consumer, message, deliveries)
         else:
             message.hand_back(lost=lost)
 
@@ -126,20 +126,20 @@ def _info_of(error: BaseException) -> ExceptionInfo:
         return ExceptionInfo()
 
 
-def _take_outcome(original: Any, request: DeadLettering, outcome: Any, **options: Any) -> Any:
+def _take_outcome(original: Any, request: DeadLetterRequest, outcome: Any, **options: Any) -> Any:
     """Pools other than prefork report a BaseException here, in a form that Celery cannot read."""
     if isinstance(outcome, ExceptionInfo):
         return request.on_failure(outcome)
     return original(request, outcome, **options)
 
 
-def _hand_to_child(original: Any, request: DeadLettering, pool: Any, **options: Any) -> Any:
+def _hand_to_child(original: Any, request: DeadLetterRequest, pool: Any, **options: Any) -> Any:
     """Arguments can decode and still be too deep, or too odd, to pickle. Celery would end the worker."""
     try:
         return original(request, pool, **options)
     except (RecursionError, pickle.PicklingError, TypeError, AttributeError) as cause:
         error = InvalidTaskError(f"The message cannot be passed to a child process ({type(cause).__name__}).")
     pools.withdraw(pool, request)
-    dead_letters.condemn(request.consumer, request.message, "undecodable", error)
+    dead_letters.fail_and_dead_letter(request.consumer, request.message, "undecodable", error)
     # The one error at which the worker frees the task's place in the pool.
     raise TaskRevokedError(request.id)

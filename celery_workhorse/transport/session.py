@@ -15,8 +15,8 @@ from celery_workhorse.store.claims import Cause, Claimed
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.transport import event_loops
-from celery_workhorse.transport.claim_loop import Inbox, Source
-from celery_workhorse.transport.heartbeat import Keeper
+from celery_workhorse.transport.claim_loop import ClaimLoop, Subscription
+from celery_workhorse.transport.heartbeat import LeaseRenewer
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
 
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def _bury_killer(message: Message) -> None:
-    message.bury(Cause("killed_worker", f"Its consumer died on {message.row.losses} deliveries."))
+def _dead_letter_poison(message: Message) -> None:
+    message.dead_letter(Cause("killed_worker", f"Its consumer died on {message.row.losses} deliveries."))
 
 
 def _ignore(message: Message) -> None:
@@ -35,7 +35,7 @@ def _ignore(message: Message) -> None:
 
 
 @dataclasses.dataclass
-class Profile:
+class WorkerProfile:
     """What a Celery worker tells the transport about itself. The defaults suit any other consumer."""
 
     hostname: str = dataclasses.field(default_factory=socket.gethostname)
@@ -44,7 +44,7 @@ class Profile:
     # A task that runs on the loop's own thread would keep the others of its claim from idle workers.
     one_at_a_time: bool = False
     count_unfinished: Callable[[], int] = lambda: 0
-    on_killer: Callable[[Message], None] = _bury_killer
+    on_poison_message: Callable[[Message], None] = _dead_letter_poison
     on_revoked: Callable[[Message], None] = _ignore
 
 
@@ -66,10 +66,10 @@ class Session:
     def __init__(self, client: Any, database: Database) -> None:
         self.client = client
         self.database = database
-        self.profile = Profile()
+        self.profile = WorkerProfile()
         self.declarations: defaultdict[str, Declaration] = defaultdict(Declaration)
         self.channels: list[Channel] = []
-        self.inbox: Inbox | None = None
+        self.claim_loop: ClaimLoop | None = None
         self.lease: Lease | None = None
         self.waker: event_loops.Waker | None = None
         self.closed = False
@@ -84,8 +84,8 @@ class Session:
     def attach(self, hub: Any) -> None:
         self.detach()
         self._driver = event_loops.HubDriver(self, hub)
-        if self.inbox and self.waker:
-            self._driver.watch(self.inbox, self.waker)
+        if self.claim_loop and self.waker:
+            self._driver.watch(self.claim_loop, self.waker)
 
     def detach(self) -> None:
         if self._driver:
@@ -95,24 +95,24 @@ class Session:
     def hold_lease(self) -> Lease:
         if self.lease is None:
             self.lease = Lease(self.database, self.profile.hostname, self.profile.tasks, self._queues())
-            Keeper.keep(self.lease)
+            LeaseRenewer.keep(self.lease)
         return self.lease
 
-    def subscribe(self, source: Source) -> None:
+    def subscribe(self, source: Subscription) -> None:
         if not self.is_live:
             raise ConnectionLost("The connection to PostgreSQL is closed.")
-        (self.inbox or self._open_inbox()).add(source)
+        (self.claim_loop or self._open_claim_loop()).add(source)
         if self.lease:
             self.lease.advertise(self._queues())
         elif not source.no_ack:
             self.hold_lease()
 
-    def unsubscribe(self, source: Source) -> None:
-        if not (self.is_live and self.inbox):
+    def unsubscribe(self, source: Subscription) -> None:
+        if not (self.is_live and self.claim_loop):
             return
-        self.inbox.remove(source)
-        if not self.inbox.sources:
-            self._close_inbox()
+        self.claim_loop.remove(source)
+        if not self.claim_loop.sources:
+            self._close_claim_loop()
         if self.lease:
             self.lease.advertise(self._queues())
         if self.declarations[source.queue].auto_delete and source.queue not in self._queues():
@@ -134,7 +134,7 @@ class Session:
         if row.priority and self.database.options.priority_order is None:
             self._warn_of_priorities()
         if row.isolated:
-            self.profile.on_killer(message)
+            self.profile.on_poison_message(message)
             return None
         if not message.is_task and message.is_stale:
             message.ack()
@@ -145,26 +145,26 @@ class Session:
         return message
 
     def drain_events(self, timeout: float | None = None) -> None:
-        if not (self.inbox and self.waker):
+        if not (self.claim_loop and self.waker):
             time.sleep(self.database.options.poll_seconds if timeout is None else timeout)
             raise TimeoutError
         try:
-            event_loops.drain(self.inbox, self.waker, timeout)
+            event_loops.drain(self.claim_loop, self.waker, timeout)
         except ConnectionLost:
             if self.lease or not self.is_live:
                 raise
             # With no claims at stake there is nothing to sort out. And a green worker's remote
             # control listens like this, with nobody to restart it.
-            sources = self.inbox.sources
-            inbox = self._open_inbox()
+            sources = self.claim_loop.sources
+            claim_loop = self._open_claim_loop()
             for source in sources:
-                inbox.add(source)
-            event_loops.drain(inbox, self.waker, timeout)
+                claim_loop.add(source)
+            event_loops.drain(claim_loop, self.waker, timeout)
 
     def stop_claiming(self, running: Collection[Message]) -> None:
         """Hand back all claims but the running ones. The lease lasts until those are settled."""
         self.detach()
-        self._close_inbox()
+        self._close_claim_loop()
         if self.lease and not self.lease.winding_down:
             # Celery forgets a task just before it acks it.
             unacked = [message for channel in self.channels for message in channel.unacked.copy().values()]
@@ -185,31 +185,31 @@ class Session:
     def drop(self) -> None:
         """Let go without a word to the server. A worker itself says which of its claims to keep."""
         if self.is_live:
-            self._close_inbox()
+            self._close_claim_loop()
             if self.waker:
                 self.waker.close()
             if self.lease and self.profile.tasks is None:
                 self.lease.wind_down(())
         self.closed = True
 
-    def _open_inbox(self) -> Inbox:
-        inbox = Inbox(self)
-        self._close_inbox()
-        self.inbox = inbox
+    def _open_claim_loop(self) -> ClaimLoop:
+        claim_loop = ClaimLoop(self)
+        self._close_claim_loop()
+        self.claim_loop = claim_loop
         self.waker = self.waker or event_loops.Waker()
         if self._driver:
-            self._driver.watch(inbox, self.waker)
-        return inbox
+            self._driver.watch(claim_loop, self.waker)
+        return claim_loop
 
-    def _close_inbox(self) -> None:
+    def _close_claim_loop(self) -> None:
         if self._driver:
             self._driver.unwatch()
-        if self.inbox:
-            self.inbox.close()
-            self.inbox = None
+        if self.claim_loop:
+            self.claim_loop.close()
+            self.claim_loop = None
 
     def _queues(self) -> list[str]:
-        return sorted({source.queue for source in self.inbox.sources}) if self.inbox else []
+        return sorted({source.queue for source in self.claim_loop.sources}) if self.claim_loop else []
 
     @classmethod
     def _warn_of_priorities(cls) -> None:

@@ -56,7 +56,7 @@ class Transport(base.Transport):
 
     def establish_connection(self) -> Session:
         try:
-            outbox.patiently(self.database, self.database.check)
+            outbox.retry_until_reachable(self.database, self.database.check)
         except ConnectionLost as error:
             if outages.is_stopping():
                 # Not a connection error to Kombu, which retries a heartbeat or a reply without end.

@@ -25,7 +25,7 @@ def set_reprs(request: Request, argsrepr: str, kwargsrepr: str) -> None:
     request.request_dict.update(argsrepr=argsrepr, kwargsrepr=kwargsrepr)
 
 
-def filter_shown_result(redact: Callable[[Any, Any], Any]) -> None:
+def filter_logged_result(redact: Callable[[Any, Any], Any]) -> None:
     """The tracer's one repr of a result feeds both its log line and the ``task-succeeded`` event."""
 
     def repr_of_result(result: Any, maxlen: int | None = None) -> str:

@@ -48,7 +48,7 @@ def withdraw(pool: Any, request: Any) -> None:
     state.task_ready(request)
 
 
-def was_called_off(request: Any) -> bool:
+def was_revoked_or_cancelled(request: Any) -> bool:
     """Whether it was revoked or cancelled, so that the error which ended it is no failure."""
     return bool(request._already_revoked or request._already_cancelled)
 

@@ -28,7 +28,7 @@ def _refuse_other_brokers() -> None:
         # Protocol 1 names the task in the body.
         if _names_a_task(kwargs.get("headers")) or _names_a_task(body):
             driver = self.connection.transport.driver_type
-            if f"{driver}://" != SCHEME and caller_transaction.callers_connection():
+            if f"{driver}://" != SCHEME and caller_transaction.caller_connection():
                 raise ConfigurationError(
                     f"The broker is {driver}, so no task can be a part of the transaction. Use a {SCHEME} "
                     "broker in the same database, or enqueue outside the transaction with `publish_on(None)`."
@@ -45,10 +45,10 @@ def _names_a_task(fields: object) -> bool:
 def _outside_the_transaction(method: Any) -> Any:
     @functools.wraps(method)
     def outside(*args: Any, **kwargs: Any) -> Any:
-        token = caller_transaction.chosen_lender.set(lambda: None)
+        token = caller_transaction.chosen_source.set(lambda: None)
         try:
             return method(*args, **kwargs)
         finally:
-            caller_transaction.chosen_lender.reset(token)
+            caller_transaction.chosen_source.reset(token)
 
     return outside

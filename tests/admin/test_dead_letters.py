@@ -7,7 +7,7 @@ from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.redrive import redrive
 from celery_workhorse.store.database import Database
 from tests.support import wait_until
-from tests.support.operating import bury
+from tests.support.operating import dead_letter
 
 
 def multiply(site, times):
@@ -25,9 +25,9 @@ def multiply(site, times):
 def test_dead_letters_are_filtered_and_paged_newest_first(site, app, old, console):
     ancient, first = app.tasks["echo"].apply_async(queue="other"), old.tasks["mail.send"].delay("ann")
     second = app.tasks["mail.send"].delay("bob")
-    bury(site, ancient, reason="rejected")
+    dead_letter(site, ancient, reason="rejected")
     site.query("UPDATE workhorse.dead_letter SET died_at = '2020-01-01Z'")
-    bury(site, first, second)
+    dead_letter(site, first, second)
 
     def listed(*options):
         return [letter["id"] for letter in console.json("dead", "list", *options)["dead_letters"]]
@@ -47,14 +47,14 @@ def test_a_redrive_keeps_the_body_the_version_the_queue_and_the_priority(site, o
         "SELECT queue, priority, task, task_id, contract_version, envelope, body FROM workhorse.message"
     )
     sent = site.query(statement)
-    bury(site, result)
+    dead_letter(site, result)
     console("dead", "redrive", result.id)
     assert (site.query(statement), site.count("dead_letter")) == (sent, 0)
 
 
 def test_a_letter_that_no_worker_would_run_is_kept(site, app, console):
     expired, damaged, sound = (app.tasks["echo"].apply_async(expires=when) for when in (0.001, None, 3600))
-    bury(site, expired, damaged, sound)
+    dead_letter(site, expired, damaged, sound)
     site.query("UPDATE workhorse.dead_letter SET envelope = '[' WHERE task_id = %s", damaged.id)
     report = console.json("dead", "redrive", "--all", code=1)
     assert (report["redriven"], site.count("dead_letter")) == (1, 2)
@@ -65,7 +65,7 @@ def test_a_letter_that_no_worker_would_run_is_kept(site, app, console):
 
 
 def test_two_operators_who_redrive_at_once_send_each_letter_once(site, app):
-    bury(site, app.tasks["echo"].delay())
+    dead_letter(site, app.tasks["echo"].delay())
     multiply(site, 2500)
     admin = Admin.of(app)
     choice, steps = dead_letters.choose(admin, dead_letters.Filter()), []
@@ -79,7 +79,7 @@ def test_two_operators_who_redrive_at_once_send_each_letter_once(site, app):
 
 
 def test_a_bulk_action_reads_each_letter_a_few_times_however_many_there_are(site, app, console):
-    bury(site, app.tasks["echo"].delay())
+    dead_letter(site, app.tasks["echo"].delay())
     # As in an incident: the statistics are from before it.
     site.query("ALTER TABLE workhorse.dead_letter SET (autovacuum_enabled = off)")
     multiply(site, 30_000)
@@ -96,10 +96,10 @@ def test_a_bulk_action_reads_each_letter_a_few_times_however_many_there_are(site
 
 def test_a_letter_that_dies_again_during_a_bulk_redrive_is_not_sent_twice(site, app):
     result = app.tasks["echo"].delay()
-    bury(site, result)
+    dead_letter(site, result)
     admin = Admin.of(app)
     report = redrive(
-        admin, dead_letters.choose(admin, dead_letters.Filter()), progress=lambda _: bury(site, result)
+        admin, dead_letters.choose(admin, dead_letters.Filter()), progress=lambda _: dead_letter(site, result)
     )
     assert (report.redriven, site.count("dead_letter")) == (1, 1)
 
@@ -107,7 +107,7 @@ def test_a_letter_that_dies_again_during_a_bulk_redrive_is_not_sent_twice(site, 
 @pytest.mark.parametrize("action", ["redrive", "discard"])
 def test_an_unclear_or_mistyped_choice_changes_nothing(site, app, console, action):
     result = app.tasks["echo"].delay()
-    bury(site, result)
+    dead_letter(site, result)
     for words in ([], ["--all", "--task", "echo"], [result.id, "--all"]):
         assert "in one way" in console("dead", action, *words, code=2)
     assert "'typo'" in console("dead", action, result.id, "typo", code=4)
@@ -118,7 +118,7 @@ def test_an_unclear_or_mistyped_choice_changes_nothing(site, app, console, actio
 
 
 def test_discarding_by_filter_needs_consent(site, app, console):
-    bury(site, app.tasks["echo"].delay(), app.tasks["total"].delay([]))
+    dead_letter(site, app.tasks["echo"].delay(), app.tasks["total"].delay([]))
     assert "Add --yes" in console("dead", "discard", "--task", "echo", code=2)
     assert console.json("dead", "discard", "--task", "echo", "--yes") == {"discarded": 1, "dry_run": False}
     assert site.query("SELECT task FROM workhorse.dead_letter") == [("total",)]
@@ -126,7 +126,7 @@ def test_discarding_by_filter_needs_consent(site, app, console):
 
 
 def test_a_letter_that_is_no_task_has_an_id_of_its_own(site, app, console):
-    bury(site, app.tasks["echo"].delay("hunter2"), reason="undecodable")
+    dead_letter(site, app.tasks["echo"].delay("hunter2"), reason="undecodable")
     site.query("UPDATE workhorse.dead_letter SET task = NULL, task_id = NULL")
     (letter,) = console.json("dead", "list")["dead_letters"]
     assert "not a call" in console("dead", "show", letter["id"])

@@ -8,7 +8,7 @@ from celery_workhorse.store.url import connection_parameters
 from tests.support import libpq_url, wait_until
 from tests.support.operating import Console, new_role, pretend_worker, url_only
 from tests.support.site import Site
-from tests.system.faults.rigs import pgbouncer
+from tests.system.faults.servers import pgbouncer
 
 MANY_TRANSACTIONS = (
     "DO $$ BEGIN FOR n IN 1..10001 LOOP PERFORM pg_current_xact_id(); COMMIT; END LOOP; END $$"

@@ -5,7 +5,7 @@ from celery import chain
 from kombu.utils import json
 
 from celery_workhorse.store.admin import version_references
-from tests.support.operating import Console, bury
+from tests.support.operating import Console, dead_letter
 from tests.system.operators.releases import MODULE
 
 BODIES = "SELECT id, envelope, body FROM workhorse.message ORDER BY id"
@@ -39,7 +39,7 @@ def test_a_message_keeps_its_place_its_types_and_its_newer_shape(site, app, old)
 
 
 def test_a_dry_run_changes_nothing_and_dead_letters_are_only_counted(site, app):
-    bury(site, app.tasks["mail.send"].delay("ann"))
+    dead_letter(site, app.tasks["mail.send"].delay("ann"))
     app.tasks["mail.send"].delay("bob")
     before = site.query(BODIES)
     report = downgrade(site, "mail.send", "--dry-run")

@@ -1,7 +1,7 @@
 import pytest
 from celery import chain, chord
 
-from tests.support.operating import Console, bury
+from tests.support.operating import Console, dead_letter
 from tests.system.operators.releases import MODULE
 
 
@@ -25,22 +25,24 @@ def test_an_edited_version_is_refused(site, app):
     assert "edited: Version 1 of mail.send differs from the stored one in: payload" in said
 
 
-CARRIERS = {
+WRAPPER_TASKS = {
     "queued": lambda site, send, echo: send.delay("ann"),
     "scheduled": lambda site, send, echo: send.apply_async(["ann"], countdown=3600),
-    "dead": lambda site, send, echo: bury(site, send.delay("ann")),
+    "dead": lambda site, send, echo: dead_letter(site, send.delay("ann")),
     "chain step": lambda site, send, echo: chain(echo.s(), send.s()).apply_async(compression="gzip"),
     "chord body": lambda site, send, echo: chord([echo.s(), echo.s()], send.si("ann")).delay(),
-    "dead letter's callback": lambda site, send, echo: bury(site, echo.apply_async(link=send.si("ann"))),
+    "dead letter's callback": lambda site, send, echo: dead_letter(
+        site, echo.apply_async(link=send.si("ann"))
+    ),
     "map": lambda site, send, echo: send.map(["ann"]).delay(),
     "pin": lambda site, send, echo: Console(site.app())("contracts", "pin", "mail.send", 1),
 }
 
 
-@pytest.mark.parametrize("carrier", CARRIERS)
+@pytest.mark.parametrize("carrier", WRAPPER_TASKS)
 def test_a_version_may_be_dropped_only_when_nothing_carries_it(site, old, carrier):
     assert problems(site, "dropped", code=0) == []
-    CARRIERS[carrier](site, old.tasks["mail.send"], old.tasks["echo"])
+    WRAPPER_TASKS[carrier](site, old.tasks["mail.send"], old.tasks["echo"])
     assert problems(site, "dropped") == [("dropped", "mail.send", 1)]
 
 

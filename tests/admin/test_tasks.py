@@ -8,7 +8,7 @@ from celery import chain
 from kombu.utils.json import register_type
 
 from celery_workhorse import sync_contracts
-from tests.support.operating import Console, bury, url_only
+from tests.support.operating import Console, dead_letter, url_only
 from tests.system.operators.releases import MODULE
 
 
@@ -105,12 +105,12 @@ def test_nothing_is_unpickled_even_for_an_app_that_accepts_pickle(site, tmp_path
     sync_contracts(app)
     result = chain(app.tasks["echo"].s(Trap(str(trap))), app.tasks["echo"].s()).delay().parent
     app.backend.store_result(result.id, Trap(str(trap)), "PROGRESS")
-    bury(site, result)
+    dead_letter(site, result)
     console = Console(app)
 
-    story = console.json("tasks", "show", result.id)
-    assert "could run code" in story["call"]["unreadable"]
-    assert "could run code" in story["result"]["unreadable"]
+    detail = console.json("tasks", "show", result.id)
+    assert "could run code" in detail["call"]["unreadable"]
+    assert "could run code" in detail["result"]["unreadable"]
     assert "not every message" in console("contracts", "list")
     console("dead", "redrive", result.id)
     assert not trap.exists()
@@ -135,7 +135,7 @@ def test_a_key_inside_a_registered_type_is_hidden_and_its_decoder_is_not_run(sit
 def test_a_key_that_is_marked_later_is_hidden_in_what_was_stored_before(site):
     careless = site.app(MODULE, marked=False)
     failed, done = (careless.tasks["mail.send"].delay("ann", "hunter2") for _ in range(2))
-    bury(site, failed, error="ValueError('Cannot sign in with hunter2')")
+    dead_letter(site, failed, error="ValueError('Cannot sign in with hunter2')")
     careless.backend.mark_as_failure(
         failed.id, ValueError("hunter2"), traceback="raise ValueError('hunter2')"
     )
@@ -173,7 +173,7 @@ def test_a_damaged_message_is_described_and_not_shown(site, app, console, damage
 
 def test_a_cancel_is_all_or_none_and_is_audited(site, app, console):
     queued, buried = app.tasks["echo"].delay(), app.tasks["echo"].delay()
-    bury(site, buried)
+    dead_letter(site, buried)
     assert "no message, dead letter or result" in console("tasks", "cancel", queued.id, "typo", code=4)
     assert "dead discard" in console("tasks", "cancel", queued.id, buried.id, code=1)
     assert site.count("revocation") == 0

@@ -2,7 +2,7 @@ import json
 
 from celery import chain
 
-from tests.support.operating import bury, pretend_worker
+from tests.support.operating import dead_letter, pretend_worker
 
 
 def uses(console, task="mail.send"):
@@ -13,7 +13,7 @@ def uses(console, task="mail.send"):
 def test_each_version_shows_what_carries_it_and_who_can_run_it(site, app, old, console):
     send = old.tasks["mail.send"]
     send.delay("ann"), send.delay("bob"), send.apply_async(["eve"], countdown=3600)
-    bury(site, send.delay("joe"))
+    dead_letter(site, send.delay("joe"))
     chain(old.tasks["echo"].s(), send.si("kim")).apply_async(compression="gzip")
     app.tasks["mail.send"].delay("liz")
     pretend_worker(site, "old", ["celery"], {"mail.send": [1]})
@@ -39,8 +39,10 @@ def test_a_version_is_safe_to_retire_only_when_nothing_needs_it(site, app, old, 
     later = chain(old.tasks["echo"].s(), old.tasks["mail.send"].si("ann"))
     assert [use["safe_to_retire"] for use in uses(console)] == [True, False]
     assert reason_once(unversioned) == "tasks carry it"
-    assert reason_once(lambda: bury(site, later.delay().parent)) == "tasks carry it"
-    assert reason_once(lambda: bury(site, old.tasks["mail.send"].delay("ann"))) == "dead letters carry it"
+    assert reason_once(lambda: dead_letter(site, later.delay().parent)) == "tasks carry it"
+    assert (
+        reason_once(lambda: dead_letter(site, old.tasks["mail.send"].delay("ann"))) == "dead letters carry it"
+    )
     assert "live worker" in reason_once(lambda: pretend_worker(site, "old", ["celery"], {"mail.send": [1]}))
     assert reason_once(lambda: console("contracts", "pin", "mail.send", 1)) == "it is pinned"
 

@@ -52,9 +52,9 @@ def test_expired_results_are_unseen_and_then_removed_in_batches(site):
     )
     assert backend.get_state("old") == states.PENDING
 
-    assert housekeeping.tidy_results(backend.database)
+    assert housekeeping.prune_results(backend.database)
     assert site.count("result") == 2
-    assert not housekeeping.tidy_results(backend.database)
+    assert not housekeeping.prune_results(backend.database)
     assert site.query("SELECT task_id FROM workhorse.result") == [("new",)]
 
 

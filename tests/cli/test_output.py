@@ -6,7 +6,7 @@ import sys
 
 from celery import Celery
 
-from tests.support.operating import Console, bury, new_role, pretend_worker, url_only
+from tests.support.operating import Console, dead_letter, new_role, pretend_worker, url_only
 from tests.system.operators.releases import MODULE
 
 HOSTILE = "a'; DROP TABLE workhorse.queue; -- $1 ? %s {} $(id) \x1b[2J\x9b\u202e\r\nforged"
@@ -18,7 +18,7 @@ def test_users_text_stays_text_in_sql_and_on_the_terminal(site):
         app.send_task(HOSTILE, [HOSTILE], {HOSTILE: HOSTILE}, task_id=f"{n}{HOSTILE}", queue=HOSTILE)
         for n in (1, 2)
     )
-    bury(site, dead, error=f"ValueError({HOSTILE})")
+    dead_letter(site, dead, error=f"ValueError({HOSTILE})")
     pretend_worker(site, HOSTILE, [HOSTILE], {})
     console = url_only(site)
 
@@ -78,7 +78,7 @@ def test_a_role_that_lacks_a_right_is_told_which_it_needs(site):
 
 
 def test_a_bulk_redrive_shows_a_progress_bar_on_a_terminal(site):
-    bury(site, *(site.app().send_task("echo") for _ in range(2)))
+    dead_letter(site, *(site.app().send_task("echo") for _ in range(2)))
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "celery", "-b", site.url, "workhorse", "dead", "redrive", "--all"]
     try:

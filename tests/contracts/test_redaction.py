@@ -7,19 +7,21 @@ from hypothesis import strategies as st
 
 from celery_workhorse import Contract, ContractDefinitionError, Version, WorkhorseError, unchanged
 from celery_workhorse.contracts.binding import Function
-from celery_workhorse.contracts.headers import Label
+from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.redaction import (
     redact_call,
     redact_message,
     redact_signature,
-    stored_knowledge,
+    stored_resolver,
 )
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.sensitive import Sensitive, remove
-from celery_workhorse.contracts.task_contract import DeclaredContract
+from celery_workhorse.contracts.task_contract import TaskContract
 from tests.contracts.strategies import NAMES, VALUES, seeded
 
-LOGIN = Label("login", 1, ("user", "token", "site"), sensitive=Sensitive(payload=frozenset(["token"])))
+LOGIN = ContractHeaders(
+    "login", 1, ("user", "token", "site"), sensitive=Sensitive(payload=frozenset(["token"]))
+)
 
 
 def signature(*args, immutable=False, **options):
@@ -99,14 +101,14 @@ def contract(**options):
     def login(user, site, token): ...
 
     versions = Version(1, parameters=["user", "token"]), Version(2, migrate=unchanged, **options)
-    return DeclaredContract("login", Contract(*versions, on_newer="run"), Function(login))
+    return TaskContract("login", Contract(*versions, on_newer="run"), Function(login))
 
 
 def test_stored_documents_cover_a_message_that_has_no_label():
-    know = stored_knowledge({"login": contract(sensitive_payload_keys=["token"]).as_policy()}.get)
+    resolve = stored_resolver({"login": contract(sensitive_payload_keys=["token"]).as_policy()}.get)
 
     def shown(args, **headers):
-        return redact_message({"task": "login", **headers}, [args, {}, {}], know)["args"]
+        return redact_message({"task": "login", **headers}, [args, {}, {}], resolve)["args"]
 
     assert shown(["ann", "shop", "secret"], contract_version=2) == ["ann", "shop"]
     assert shown(["ann", "secret"], contract_version="1") == ["ann"]
@@ -156,11 +158,11 @@ FUZZED = contract(sensitive_payload_keys=["token"])
 @seeded(700)
 @given(HEADERS, ORIGINALS, st.lists(VALUES, max_size=3), VALUES)
 def test_any_headers_end_in_a_call_or_in_one_of_our_errors(headers, original, args, embed):
-    know = stored_knowledge({"login": FUZZED.as_policy()}.get)
+    resolve = stored_resolver({"login": FUZZED.as_policy()}.get)
     body = [args, {"token": "secret"}, {"chain": embed}]
-    assert "secret" not in str(redact_message({"task": "login", **headers}, body, know))
+    assert "secret" not in str(redact_message({"task": "login", **headers}, body, resolve))
     try:
-        call = Call(Label.read("login", headers), args, {"token": "secret"}, original)
+        call = Call(ContractHeaders.read("login", headers), args, {"token": "secret"}, original)
         FUZZED.must_wait(call)
         accepted = FUZZED.accept(call)
     except WorkhorseError as error:

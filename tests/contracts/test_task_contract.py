@@ -15,10 +15,10 @@ from celery_workhorse import (
     unchanged,
 )
 from celery_workhorse.contracts.binding import Function
-from celery_workhorse.contracts.headers import Label
+from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call, Limits
 from celery_workhorse.contracts.stored_contract import synced
-from celery_workhorse.contracts.task_contract import DeclaredContract
+from celery_workhorse.contracts.task_contract import TaskContract
 
 INTEGER = {"type": "integer"}
 
@@ -31,13 +31,11 @@ def job(a, b=0): ...
 
 
 def declare(*versions, function=job, limits=None, **options):
-    return DeclaredContract(
-        "job", Contract(*versions, **options), Function(function), limits=limits or Limits()
-    )
+    return TaskContract("job", Contract(*versions, **options), Function(function), limits=limits or Limits())
 
 
 def call(*args, version=None, **kwargs):
-    return Call(Label("job", version), args, kwargs)
+    return Call(ContractHeaders("job", version), args, kwargs)
 
 
 def arguments(contract, sent):
@@ -49,7 +47,7 @@ def test_positional_names_come_from_the_message_then_parameters_then_the_store_t
     later = Version(2, migrate=unchanged)
     inferred = declare(Version(1, payload=keys("b", "a")), later)
     assert arguments(inferred, call(1, 2)) == ([2, 1], {})
-    assert arguments(inferred, Call(Label("job", 1, ("a", "b")), (1, 2), {})) == ([1, 2], {})
+    assert arguments(inferred, Call(ContractHeaders("job", 1, ("a", "b")), (1, 2), {})) == ([1, 2], {})
     stored = declare(Version(1, payload=keys("b", "a"))).as_policy()
     assert arguments(inferred.under(stored, Limits()), call(1, 2)) == ([1, 2], {})
     stated = declare(Version(1, payload=keys("b", "a"), parameters=["a", "b"]), later)
@@ -162,31 +160,31 @@ def test_without_a_downgrade_a_call_is_sent_as_it_stands_or_refused():
     )
     contract = declare(*versions, current=1)
     written = contract.write(call(1))
-    assert (written.label.version, written.kwargs, written.original) == (1, {"a": 1}, None)
+    assert (written.contract_headers.version, written.kwargs, written.original) == (1, {"a": 1}, None)
     with pytest.raises(ContractValidationError, match="does not take 'b'"):
         contract.write(call(1, 2))
 
 
 @pytest.mark.parametrize(
-    ("known", "label", "waits"),
+    ("known", "headers", "waits"),
     [
-        ([2, 3], Label("job", 4), True),
-        ([2, 4], Label("job", 3), False),
-        ([2, 3], Label("job", 1), False),
-        (["b"], Label("job", "c", earlier=("a", "b")), True),
-        (["b"], Label("job", "a"), True),
-        ([1], Label("job", "named"), True),
+        ([2, 3], ContractHeaders("job", 4), True),
+        ([2, 4], ContractHeaders("job", 3), False),
+        ([2, 3], ContractHeaders("job", 1), False),
+        (["b"], ContractHeaders("job", "c", earlier=("a", "b")), True),
+        (["b"], ContractHeaders("job", "a"), True),
+        ([1], ContractHeaders("job", "named"), True),
     ],
 )
-def test_a_message_waits_unless_its_version_is_known_to_be_retired(known, label, waits):
+def test_a_message_waits_unless_its_version_is_known_to_be_retired(known, headers, waits):
     contract = declare(*(Version(name, migrate=unchanged) for name in known))
-    assert contract.must_wait(Call(label, (), {"a": 1})) is waits
+    assert contract.must_wait(Call(headers, (), {"a": 1})) is waits
     with pytest.raises(ContractUnavailableError):
-        contract.accept(Call(label, (), {"a": 1}))
+        contract.accept(Call(headers, (), {"a": 1}))
 
 
 def test_on_newer_applies_only_to_what_is_known_to_be_newer():
-    newer = Call(Label("job", "c", ("a", "extra", "b"), earlier=("b",)), (1, 2, 3), {})
+    newer = Call(ContractHeaders("job", "c", ("a", "extra", "b"), earlier=("b",)), (1, 2, 3), {})
     unclear = call(1, version="a")
     assert arguments(declare(Version("b"), on_newer="run"), newer) == ([1, 3], {})
     for on_newer in ("run", "fail"):
@@ -206,7 +204,7 @@ def test_a_pin_is_a_ceiling():
 
     def written(pinned, kept, **options):
         policy = dataclasses.replace(stored, pinned=pinned)
-        return declare(*kept, **options).under(policy, Limits()).write(call(1)).label.version
+        return declare(*kept, **options).under(policy, Limits()).write(call(1)).contract_headers.version
 
     assert [written(2, versions), written(3, versions[:2]), written(3, versions, current=1)] == [2, 2, 3]
     with pytest.raises(ContractUnavailableError, match="lift the pin"):
@@ -227,7 +225,7 @@ def test_a_contract_that_is_not_enforced_logs_without_values_and_lets_pass(caplo
     with caplog.at_level(logging.WARNING):
         for sent in (call("secret"), call("secret" * 10), call("secret", 2, 3)):
             assert arguments(contract, contract.write(sent)) == (list(sent.args), {})
-        assert contract.deliver("secret", 1, Label("job")) == "secret"
+        assert contract.deliver("secret", 1, ContractHeaders("job")) == "secret"
     assert len(caplog.records) == 7
     assert "/properties/a/type" in caplog.text
     assert "secret" not in caplog.text

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import wait_until
-from tests.support.operating import bury, wait_for_dead_letters
+from tests.support.operating import dead_letter, wait_for_dead_letters
 from tests.system.operators.releases import MODULE, mend
 
 pytestmark = pytest.mark.browser
@@ -132,7 +132,7 @@ def test_a_failed_task_is_found_from_the_overview_redriven_and_seen_to_finish(si
 
 
 def test_versions_are_compared_and_a_pin_changes_what_producers_write(site, app, browser):
-    bury(site, app.tasks["mail.send"].delay("ann"))
+    dead_letter(site, app.tasks["mail.send"].delay("ann"))
     browser.open("/contracts")
     assert len(browser.find("rect.dead")) == 1
     browser.review("contracts")

@@ -8,7 +8,7 @@ from werkzeug.test import Client
 
 from celery_workhorse import Contract, ContractTask, Version, sync_contracts
 from celery_workhorse.dashboard import create_app
-from tests.support.operating import bury, pretend_worker, url_only
+from tests.support.operating import dead_letter, pretend_worker, url_only
 
 HOSTILE = "../<script>alert(1)</script>\"'&{{7*7}}\u202e\n?#%2F"
 
@@ -39,7 +39,7 @@ def test_mounted_under_a_path_every_link_works_and_users_text_stays_text(site):
 
     sync_contracts(app)
     _, dead = (task.apply_async([HOSTILE + "\ud800"], task_id=f"{HOSTILE}{n}", queue=HOSTILE) for n in (1, 2))
-    bury(site, dead)
+    dead_letter(site, dead)
     pretend_worker(site, HOSTILE, [HOSTILE], {HOSTILE: [1]})
     url_only(site)("queues", "pause", HOSTILE)
     client = Client(DispatcherMiddleware(None, {"/jobs": create_app(site.url, password=None)}))
@@ -63,9 +63,9 @@ def test_mounted_under_a_path_every_link_works_and_users_text_stays_text(site):
 
 
 def test_a_bulk_redrive_takes_only_the_letters_that_its_page_had_counted(site, app, client):
-    bury(site, app.tasks["echo"].delay(), app.tasks["echo"].delay(), app.tasks["total"].delay([]))
+    dead_letter(site, app.tasks["echo"].delay(), app.tasks["echo"].delay(), app.tasks["total"].delay([]))
     page = client.get("/dead?task=echo&queue=").text
-    bury(site, app.tasks["echo"].delay())
+    dead_letter(site, app.tasks["echo"].delay())
     assert "Redrive 2 dead letters" in page
     assert "Redrove 2 dead letters." in submit(client, page, "through=").text
     assert site.query("SELECT task FROM workhorse.dead_letter ORDER BY id") == [("total",), ("echo",)]
@@ -98,7 +98,7 @@ def test_the_url_that_it_is_given_wins_over_celerys_variables(site, app, tmp_pat
 
 
 def test_the_failures_chart_counts_each_letter_in_its_hour(site, app, client):
-    bury(site, *(app.tasks["echo"].delay() for _ in range(4)))
+    dead_letter(site, *(app.tasks["echo"].delay() for _ in range(4)))
     site.query(
         "UPDATE workhorse.dead_letter SET died_at = now() - (ARRAY[5, 5, 2, 30])[id] * interval '1 hour'"
     )
@@ -111,7 +111,7 @@ def test_the_failures_chart_counts_each_letter_in_its_hour(site, app, client):
 def test_metrics_are_what_prometheus_reads(site, app, client):
     queue = 'a"b\\c\nd'
     sent = [app.tasks["echo"].apply_async(queue=queue, countdown=wait) for wait in (0, 0, 0, 3600)]
-    bury(site, sent[0])
+    dead_letter(site, sent[0])
     site.query("UPDATE workhorse.message SET enqueued_at = now() - interval '90 s'")
     pretend_worker(site, "ann", [queue], {})
     samples = {

@@ -48,7 +48,7 @@ def new_role(site, grant):
     return site.url.replace("//postgres@", f"//{name}@")
 
 
-def bury(site, *results, reason="failed", error="ValueError('no')"):
+def dead_letter(site, *results, reason="failed", error="ValueError('no')"):
     """Make dead letters of queued tasks, for tests that are not about how they died."""
     site.query(
         """

@@ -97,7 +97,7 @@ def test_a_request_shows_the_reprs_that_it_is_given(app):
 
 def test_the_tracer_shows_a_result_through_its_modules_saferepr(app, monkeypatch):
     monkeypatch.setattr(trace, "saferepr", trace.saferepr)
-    observers.filter_shown_result(lambda task, result: [task.name, *result])
+    observers.filter_logged_result(lambda task, result: [task.name, *result])
     tracer = trace.build_tracer("job", app.tasks["job"], app=app, eager=True)
     assert tracer("id", ["secret"], {}, {}).retstr == "['job', 'token']"
 

@@ -3,7 +3,7 @@
 from django.apps import AppConfig
 from django.db import DEFAULT_DB_ALIAS, connections
 
-from celery_workhorse.contrib.connections import check_django, lend_django
+from celery_workhorse.contrib.connections import check_django, django_connection
 from celery_workhorse.store import caller_transaction
 from celery_workhorse.upstream import transactions
 
@@ -19,8 +19,8 @@ class WorkhorseConfig(AppConfig):
     def ready(self) -> None:
         check_django(connections[self.using])
         transactions.install()
-        caller_transaction.default_lender = self._lend
+        caller_transaction.default_source = self._connection
 
-    def _lend(self) -> caller_transaction.Lent | None:
+    def _connection(self) -> caller_transaction.CallerConnection | None:
         connection = connections[self.using]
-        return lend_django(connection) if connection.in_atomic_block else None
+        return django_connection(connection) if connection.in_atomic_block else None

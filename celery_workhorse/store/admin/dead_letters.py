@@ -97,7 +97,7 @@ class Filter(NamedTuple):
         return where
 
 
-class Listed(NamedTuple):
+class DeadLetterSummary(NamedTuple):
     letter_id: int
     task_id: str | None
     task: str | None
@@ -116,7 +116,7 @@ class Content(NamedTuple):
     traceback: str | None
 
 
-class Letter(NamedTuple):
+class DeadLetterRow(NamedTuple):
     letter_id: int
     task_id: str | None
     queue: str
@@ -126,7 +126,7 @@ class Letter(NamedTuple):
     cancelled: bool
 
 
-class Copy(NamedTuple):
+class RedrivenMessage(NamedTuple):
     """The message that a letter is to become."""
 
     letter_id: int
@@ -136,12 +136,12 @@ class Copy(NamedTuple):
     envelope: bytes
 
 
-def page(database: Database, chosen: Filter, *, before: int | None, limit: int) -> list[Listed]:
+def page(database: Database, chosen: Filter, *, before: int | None, limit: int) -> list[DeadLetterSummary]:
     """Newest first."""
     where = chosen.where().add("id < ?", before)
     ids = f"SELECT id FROM workhorse.dead_letter WHERE {where} ORDER BY id DESC LIMIT {where.param(limit)}"
     statement = f"{_LISTED} WHERE letter_id = ANY (ARRAY({ids})) ORDER BY letter_id DESC"
-    return [Listed._make(row) for row in read(database, statement, *where.params)]
+    return [DeadLetterSummary._make(row) for row in read(database, statement, *where.params)]
 
 
 def count(database: Database, chosen: Filter) -> tuple[int, int]:
@@ -172,8 +172,8 @@ def find(database: Database, chosen: Filter) -> list[tuple[int, int]]:
     return sorted(read(database, statement, *where.params))
 
 
-def letters(runner: Runner, letter_ids: Sequence[int], *, lock: bool) -> list[Letter]:
-    return [Letter._make(row) for row in runner.run(_LETTERS + "FOR UPDATE" * lock, list(letter_ids))]
+def letters(runner: Runner, letter_ids: Sequence[int], *, lock: bool) -> list[DeadLetterRow]:
+    return [DeadLetterRow._make(row) for row in runner.run(_LETTERS + "FOR UPDATE" * lock, list(letter_ids))]
 
 
 def route(runner: Runner, exchange: str, routing_key: str) -> list[str]:
@@ -181,7 +181,7 @@ def route(runner: Runner, exchange: str, routing_key: str) -> list[str]:
     return queues
 
 
-def redrive(runner: Runner, copies: Sequence[Copy]) -> None:
+def redrive(runner: Runner, copies: Sequence[RedrivenMessage]) -> None:
     runner.run(_REDRIVE, *map(list, zip(*copies, strict=True)))
 
 

@@ -23,7 +23,7 @@ FROM workhorse.tasks_view
 """
 
 
-class Live(NamedTuple):
+class LiveTask(NamedTuple):
     message_id: int
     task_id: str | None
     task: str
@@ -62,20 +62,20 @@ def live_page(
     version: str | None,
     after: int | None,
     limit: int,
-) -> list[Live]:
+) -> list[LiveTask]:
     """Oldest first."""
     where = Where(["task IS NOT NULL", *([_STATES[state]] if state else [])])
     where.add("task = ?", task).add("queue = ?", queue).add("contract_version = ?", version)
     where.add("id > ?", after)
     page = f"SELECT id FROM workhorse.message WHERE {where} ORDER BY id LIMIT {where.param(limit)}"
     statement = f"{_LIVE} WHERE message_id = ANY (ARRAY({page})) ORDER BY message_id"
-    return [Live._make(row) for row in read(database, statement, *where.params)]
+    return [LiveTask._make(row) for row in read(database, statement, *where.params)]
 
 
-def live(runner: Runner, task_ids: Sequence[str]) -> list[Live]:
+def live(runner: Runner, task_ids: Sequence[str]) -> list[LiveTask]:
     """A task has several messages while its retry overlaps it, or if it was routed to several queues."""
     rows = runner.run(f"{_LIVE} WHERE task_id = ANY ($1) ORDER BY message_id", list(task_ids))
-    return [Live._make(row) for row in rows]
+    return [LiveTask._make(row) for row in rows]
 
 
 def content(runner: Runner, message_id: int) -> tuple[str, bytes] | None:

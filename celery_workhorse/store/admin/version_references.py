@@ -68,7 +68,7 @@ class Tally(NamedTuple):
     dead: int
 
 
-class Carrier(NamedTuple):
+class StoredMessage(NamedTuple):
     row_id: int
     task_id: str | None
     task: str
@@ -122,7 +122,7 @@ def batches(found: Sequence[tuple[int, int]]) -> Iterator[list[int]]:
         yield batch
 
 
-def fetch(database: Database, table: Table, row_ids: Sequence[int]) -> list[Carrier]:
+def fetch(database: Database, table: Table, row_ids: Sequence[int]) -> list[StoredMessage]:
     """Those that are still there."""
     with transaction(database) as connection:
         rows = connection.run(
@@ -130,10 +130,10 @@ def fetch(database: Database, table: Table, row_ids: Sequence[int]) -> list[Carr
             f"FROM workhorse.{table} WHERE id = ANY ($1) ORDER BY id",
             list(row_ids),
         )
-    return [Carrier._make(row) for row in rows]
+    return [StoredMessage._make(row) for row in rows]
 
 
-def replace(runner: Runner, changes: Sequence[tuple[Carrier, Carrier]]) -> set[int]:
+def replace(runner: Runner, changes: Sequence[tuple[StoredMessage, StoredMessage]]) -> set[int]:
     """In a transaction. Puts the second of each pair in the place of the first, and returns their ids.
 
     Leaves a message that a worker has, and one that another task's downgrade has changed since it was read.

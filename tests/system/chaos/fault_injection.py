@@ -6,15 +6,15 @@ import threading
 import time
 
 import psutil
-from tests.system.faults.rigs import drop_connections
 
 from tests.system.chaos.tasks import MODULE
+from tests.system.faults.servers import drop_connections
 
 POOLS = ("prefork", "prefork", "threads", "gevent")
 FAULTS = ("kill_worker", "kill_child", "stop_worker", "drop_connections", "crash_server")
 
 
-class Havoc:
+class FaultInjector:
     """A fault returns while its damage lasts, so that the next one can land on top of it."""
 
     def __init__(self, site, server, random, lease_seconds):

@@ -20,7 +20,7 @@ from celery_workhorse.embedded import Server
 from celery_workhorse.store.errors import ConnectionLost
 from tests.support import wait_until
 from tests.support.site import Site
-from tests.system.chaos.havoc import FAULTS, Havoc
+from tests.system.chaos.fault_injection import FAULTS, FaultInjector
 from tests.system.chaos.tasks import LINE_BYTES, MODULE, trace_file
 
 pytestmark = [pytest.mark.chaos, pytest.mark.timeout(3600)]
@@ -106,7 +106,7 @@ def run(site, server, capsys, faults, lease_seconds):
     producer = Producer(site.app(MODULE))
     inflicted, started = collections.Counter(), time.monotonic()
     with (
-        contextlib.closing(Havoc(site, server, dice, lease_seconds)) as havoc,
+        contextlib.closing(FaultInjector(site, server, dice, lease_seconds)) as injector,
         ThreadPoolExecutor(1) as sender,
     ):
         site.query(AUDIT)
@@ -116,11 +116,11 @@ def run(site, server, capsys, faults, lease_seconds):
             sending = sender.submit(producer.send_round)
             wait_until(lambda mark=mark: traces.stat().st_size >= mark, 300, what="progress")
             if fault:
-                wait_until(lambda fault=fault: getattr(havoc, fault)() is not False, 120, what=fault)
+                wait_until(lambda fault=fault: getattr(injector, fault)() is not False, 120, what=fault)
                 inflicted[fault] += 1
             sending.result()
     wait_until_drained(site)
-    assert all(worker.alive for worker in havoc.workers)
+    assert all(worker.alive for worker in injector.workers)
 
     runs = collections.Counter(traces.read_text().split())
     repeats = runs.total() - len(runs)

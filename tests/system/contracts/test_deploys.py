@@ -35,7 +35,7 @@ def send_from_plain_celery(site, *signatures):
 
 
 def test_a_parameter_added_in_the_middle_shifts_nothing_and_a_retry_migrates_once(anywhere):
-    labelled = release(anywhere, 1).tasks["signup"].delay("flaky-ann", "a@x", True)
+    with_headers = release(anywhere, 1).tasks["signup"].delay("flaky-ann", "a@x", True)
     plain, step = send_from_plain_celery(
         anywhere,
         [("signup", ("flaky-bob", "b@x", True))],
@@ -43,7 +43,7 @@ def test_a_parameter_added_in_the_middle_shifts_nothing_and_a_retry_migrates_onc
     )
     worker(anywhere, 2, "--pool=prefork")
 
-    assert [result.get(30) for result in (labelled, plain, step)] == [
+    assert [result.get(30) for result in (with_headers, plain, step)] == [
         "flaky-ann@2",
         "flaky-bob@2",
         "flaky-cy@2",

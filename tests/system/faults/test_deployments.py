@@ -11,7 +11,7 @@ from celery import chord, group
 from tests.support import accepts, free_port, libpq_url, wait_until
 from tests.system.broker.tasks import MODULE, runs
 from tests.system.faults.helpers import late_ack, wait_for_pong, wait_until_empty
-from tests.system.faults.rigs import pgbouncer
+from tests.system.faults.servers import pgbouncer
 
 
 def database_of(site):

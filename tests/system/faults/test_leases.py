@@ -15,7 +15,7 @@ from tests.system.faults.helpers import (
     wait_for_pong,
     wait_until_empty,
 )
-from tests.system.faults.rigs import drop_connections
+from tests.system.faults.servers import drop_connections
 
 pytestmark = pytest.mark.faults
 

@@ -13,7 +13,7 @@ from tests.support import wait_until
 from tests.support.site import Site
 from tests.system.broker.tasks import MODULE, open_gate, runs
 from tests.system.faults.helpers import claimed, every_pool, late_ack, wait_for_pong, wait_until_empty
-from tests.system.faults.rigs import Proxy, drop_connections
+from tests.system.faults.servers import Proxy, drop_connections
 
 pytestmark = pytest.mark.faults
 
