@@ -14,7 +14,8 @@ from celery_workhorse.admin.gate import Problem, Verdict, edits
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.files import read_json
 from celery_workhorse.contracts.headers import version_name
-from celery_workhorse.contracts.profile import pointer, vet
+from celery_workhorse.contracts.pointers import pointer
+from celery_workhorse.contracts.schemas.keywords import vet
 from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.contracts.stored_contract import Document, Policy
 

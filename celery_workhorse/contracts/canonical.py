@@ -9,15 +9,16 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from celery_workhorse.contracts import profile
 from celery_workhorse.contracts.errors import ContractDefinitionError
+from celery_workhorse.contracts.pointers import Steps, pointer
+from celery_workhorse.contracts.schemas import keywords
 from celery_workhorse.contracts.sensitive import Keys
 
 SECRET = {"format": "password", "writeOnly": True}
 
 _DEFINITIONS = "#/$defs/"
 # Whatever else a type adds is meant for other readers, such as OpenAPI tools.
-_PLAIN = (profile.ASSERTIONS - {"$anchor", "$ref"}) | {"description", *SECRET}
+_PLAIN = (keywords.ASSERTIONS - {"$anchor", "$ref"}) | {"description", *SECRET}
 
 # How many types of a cycle a key leads through. Among n that refer to each other there are n! ways.
 _RECURSIVE_TYPES = 3
@@ -53,11 +54,11 @@ def form(generated: dict[str, Any]) -> dict[str, Any]:
             kept["$ref"] = schema["$ref"]
         # In sorted order, which decides the numbers.
         for keyword, value in sorted(schema.items()):
-            if keyword in profile.HOLDS_ONE - {"contentSchema"}:
+            if keyword in keywords.HOLDS_ONE - {"contentSchema"}:
                 kept[keyword] = visit(value)
-            elif keyword in profile.HOLDS_LIST:
+            elif keyword in keywords.HOLDS_LIST:
                 kept[keyword] = [visit(item) for item in value]
-            elif keyword in profile.HOLDS_MAP - {"$defs"}:
+            elif keyword in keywords.HOLDS_MAP - {"$defs"}:
                 visited = {key: visit(value[key]) for key in sorted(value)}
                 kept[keyword] = {key: visited[key] for key in value}
         return _simplified(kept)
@@ -90,12 +91,12 @@ def _simplified(schema: dict[str, Any]) -> dict[str, Any]:
             for outer in schema["anyOf"]
             for member in (outer["anyOf"] if list(outer) == ["anyOf"] else [outer])
         ]
-        schema["anyOf"] = sorted(members, key=lambda one: json.dumps(profile.essence(one), sort_keys=True))
+        schema["anyOf"] = sorted(members, key=lambda one: json.dumps(keywords.essence(one), sort_keys=True))
     return schema
 
 
 def _allows_anything(schema: Any) -> bool:
-    return profile.essence(schema) is True and not _is_secret(schema)
+    return keywords.essence(schema) is True and not _is_secret(schema)
 
 
 def _is_secret(schema: Any) -> bool:
@@ -129,7 +130,7 @@ def secret_keys(document: dict[str, Any]) -> Keys:
     own = {name for name, schema in definitions.items() if any(map(_is_secret, _nodes(schema)))}
     holding = own | {name for name, schema in definitions.items() if own & _reached(schema, definitions)}
 
-    def visit(schema: Any, path: profile.Path, entered: frozenset[str]) -> Iterator[profile.Path]:
+    def visit(schema: Any, path: Steps, entered: frozenset[str]) -> Iterator[Steps]:
         if not isinstance(schema, dict):
             return
         name = schema.get("$ref", "").removeprefix(_DEFINITIONS)
@@ -152,6 +153,6 @@ def secret_keys(document: dict[str, Any]) -> Keys:
             yield from visit(child, (*path, str(step)), entered)
 
     return frozenset(
-        path[0] if len(path) == 1 and path[0].isidentifier() else profile.pointer(path)
+        path[0] if len(path) == 1 and path[0].isidentifier() else pointer(path)
         for path in visit(document, (), frozenset())
     )

@@ -9,8 +9,8 @@ from celery_workhorse.contracts import sources
 from celery_workhorse.contracts.binding import Payload, are_parameters
 from celery_workhorse.contracts.errors import MAX_BYTES, ContractDefinitionError, Kind, VersionName
 from celery_workhorse.contracts.headers import NAME_RULE, version_name
-from celery_workhorse.contracts.profile import same_meaning
-from celery_workhorse.contracts.schema import Schema
+from celery_workhorse.contracts.schemas.compiled import CompiledSchema
+from celery_workhorse.contracts.schemas.keywords import same_meaning
 from celery_workhorse.contracts.sensitive import Keys, Sensitive, key_problem
 from celery_workhorse.contracts.sources import SchemaSource
 
@@ -92,10 +92,10 @@ class Version:
     def _error(self, reason: str) -> ContractDefinitionError:
         return ContractDefinitionError(f"Version {self.name}: {reason}")
 
-    def _schema(self, kind: Kind, source: SchemaSource) -> tuple[Schema, Keys]:
+    def _schema(self, kind: Kind, source: SchemaSource) -> tuple[CompiledSchema, Keys]:
         try:
             document, secrets = sources.resolve(source, kind)
-            return Schema.of(document), secrets
+            return CompiledSchema.of(document), secrets
         except ContractDefinitionError as error:
             raise self._error(f"the {kind} schema is refused {error}") from None
 

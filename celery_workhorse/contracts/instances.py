@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from celery_workhorse.contracts.json_values import MAX_DEPTH, SCALARS
-from celery_workhorse.contracts.profile import Path, split_pointer
+from celery_workhorse.contracts.pointers import Steps, split_pointer
 from celery_workhorse.contracts.sensitive import Keys, as_pointer
 
 
@@ -64,7 +64,7 @@ def _with_secrets(dumped: Any, python: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def _paths(keys: Keys) -> list[Path]:
+def _paths(keys: Keys) -> list[Steps]:
     return [split_pointer(as_pointer(key)) for key in keys]
 
 
@@ -87,7 +87,7 @@ class Flattener:
         paths = _paths(self.keys)
         return self._visit(value, paths if names is None else _below(paths, names), 0)
 
-    def _visit(self, value: Any, paths: list[Path], depth: int) -> Any:
+    def _visit(self, value: Any, paths: list[Steps], depth: int) -> Any:
         kind = type(value)
         if kind in SCALARS or depth > MAX_DEPTH:
             return value
@@ -114,6 +114,6 @@ class Flattener:
         return self._visit(opened, paths, depth + 1)
 
 
-def _below(paths: list[Path], names: Sequence[str]) -> list[Path]:
+def _below(paths: list[Steps], names: Sequence[str]) -> list[Steps]:
     """An empty path means that everything from here down is sensitive."""
     return [path[1:] for path in paths if not path or path[0] == "*" or path[0] in names]

@@ -8,23 +8,26 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from celery_workhorse.contracts import profile
-from celery_workhorse.contracts.schema import Schema
+from celery_workhorse.contracts.pointers import Steps, pointer, split_pointer
+from celery_workhorse.contracts.schemas import keywords
+from celery_workhorse.contracts.schemas.compiled import CompiledSchema
 from celery_workhorse.contracts.sensitive import Keys, as_pointer
 
 # Met by one wrong, missing or swapped letter in a name of five.
 _LIKENESS = 0.8
 
 
-def top_names(schema: Schema) -> set[str]:
-    return _names(schema.applied([schema.document], profile.IN_PLACE))
+def top_names(schema: CompiledSchema) -> set[str]:
+    return _names(schema.applied([schema.document], keywords.IN_PLACE))
 
 
-def advice(key: str, schema: Schema, names: Collection[str], known: Collection[str], marked: Keys) -> str:
+def advice(
+    key: str, schema: CompiledSchema, names: Collection[str], known: Collection[str], marked: Keys
+) -> str:
     """What to write instead, if anything. ``names``: the version's top-level keys; ``known``: any one's."""
-    hidden = {profile.split_pointer(as_pointer(other)) for other in marked}
-    path = profile.split_pointer(as_pointer(key))
-    every = _names(part for _, part in profile.subschemas(schema.document, ()))
+    hidden = {split_pointer(as_pointer(other)) for other in marked}
+    path = split_pointer(as_pointer(key))
+    every = _names(part for _, part in keywords.subschemas(schema.document, ()))
     meant = None
     if path[0] == "*" or path[0] in known:
         meant = _corrected(path, schema)
@@ -38,22 +41,22 @@ def advice(key: str, schema: Schema, names: Collection[str], known: Collection[s
         meant = (name, *path[1:])
     if meant is None or any(meant[:length] in hidden for length in range(1, len(meant) + 1)):
         return ""
-    return f"Did you mean {meant[0] if len(meant) == 1 else profile.pointer(meant)!r}?"
+    return f"Did you mean {meant[0] if len(meant) == 1 else pointer(meant)!r}?"
 
 
-def _corrected(path: profile.Path, schema: Schema) -> profile.Path:
+def _corrected(path: Steps, schema: CompiledSchema) -> Steps:
     """Each step after the first as the schema spells it at that place."""
     steps: list[str] = []
     here: list[Any] = [schema.document]
     for given in path:
-        here = schema.applied(here, profile.IN_PLACE)
+        here = schema.applied(here, keywords.IN_PLACE)
         names = _names(here)
         step = given if not steps or given in names else _resembled(given, names) or given
         steps.append(step)
         here = [
             part
             for outer in here
-            for (keyword, *name), part in profile.children(outer)
+            for (keyword, *name), part in keywords.children(outer)
             if keyword in ("items", "additionalProperties")
             or (keyword in ("properties", "prefixItems") and step in (*name, "*"))
         ]

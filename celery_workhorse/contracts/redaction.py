@@ -7,7 +7,7 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Parameters
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
-from celery_workhorse.contracts.profile import split_pointer
+from celery_workhorse.contracts.pointers import split_pointer
 from celery_workhorse.contracts.sensitive import as_pointer, in_each_item
 from celery_workhorse.contracts.stored_contract import Policy
 

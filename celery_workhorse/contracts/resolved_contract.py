@@ -18,7 +18,7 @@ from celery_workhorse.contracts.errors import (
 )
 from celery_workhorse.contracts.headers import VERSION, ContractHeaders
 from celery_workhorse.contracts.json_values import DEFAULT_MAX_BYTES, NotJSON, TooLarge, view_within
-from celery_workhorse.contracts.schema import Schema, Violation
+from celery_workhorse.contracts.schemas.compiled import CompiledSchema, Violation
 from celery_workhorse.contracts.sensitive import Sensitive
 
 logger = logging.getLogger("celery_workhorse.contracts")
@@ -45,8 +45,8 @@ class VersionSpec:
     """The part of a version that is data."""
 
     name: VersionName
-    payload: Schema
-    result: Schema
+    payload: CompiledSchema
+    result: CompiledSchema
     parameters: Parameters | None
     max_payload_bytes: int | None
     max_result_bytes: int | None
@@ -181,7 +181,7 @@ class ResolvedContract(abc.ABC):
         self,
         version: VersionName,
         kind: Kind,
-        schema: Schema,
+        schema: CompiledSchema,
         value: Any,
         limit: int | None,
         pending: Collection[str],

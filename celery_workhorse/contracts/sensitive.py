@@ -8,7 +8,7 @@ from typing import Any
 
 from celery_workhorse.contracts.binding import Parameters
 from celery_workhorse.contracts.json_values import MAX_DEPTH, NotJSON, has_text_keys, key_text, simplify
-from celery_workhorse.contracts.profile import pointer, split_pointer
+from celery_workhorse.contracts.pointers import pointer, split_pointer
 
 Keys = frozenset[str]
 

@@ -7,9 +7,9 @@ from typing import Any
 from celery_workhorse.contracts.binding import BindingError, Parameters, bind
 from celery_workhorse.contracts.definition import Version, unchanged
 from celery_workhorse.contracts.errors import ContractConflictError, VersionName
-from celery_workhorse.contracts.profile import same_meaning
 from celery_workhorse.contracts.resolved_contract import Call, Limits, ResolvedContract, VersionSpec, logger
-from celery_workhorse.contracts.schema import Schema
+from celery_workhorse.contracts.schemas.compiled import CompiledSchema
+from celery_workhorse.contracts.schemas.keywords import same_meaning
 from celery_workhorse.contracts.sensitive import NOTHING, Sensitive, as_pointer
 
 Document = dict[str, Any]
@@ -127,8 +127,8 @@ class StoredContract(ResolvedContract):
         specs = [
             VersionSpec(
                 name,
-                Schema(document["payload"]),
-                Schema(document["result"]),
+                CompiledSchema(document["payload"]),
+                CompiledSchema(document["result"]),
                 None if document["parameters"] is None else tuple(document["parameters"]),
                 document["max_payload_bytes"],
                 document["max_result_bytes"],

@@ -5,8 +5,8 @@ from typing import Any
 from hypothesis import strategies
 from hypothesis_jsonschema import from_schema
 
-from celery_workhorse.contracts import profile
 from celery_workhorse.contracts.resolved_contract import VersionSpec
+from celery_workhorse.contracts.schemas import keywords
 
 # Draft 7 has nothing for these. The real validator filters what is generated without them.
 _LEFT_OUT = {"$anchor", "$defs", "$ref", "contentSchema", "dependentRequired", "maxContains", "minContains"}
@@ -46,19 +46,19 @@ class _Draft7:
         if not isinstance(schema, dict):
             return schema
         new = {}
-        applied = schema.keys() & (profile.IN_PLACE | {"$ref"})
+        applied = schema.keys() & (keywords.IN_PLACE | {"$ref"})
         delegates = whole and "properties" not in schema and applied in ({"anyOf"}, {"$ref"})
         for keyword, value in schema.items():
             if keyword in _LEFT_OUT:
                 continue
-            alone = delegates or keyword not in profile.IN_PLACE
-            if keyword in profile.ASSERTIONS or keyword == "format":
+            alone = delegates or keyword not in keywords.IN_PLACE
+            if keyword in keywords.ASSERTIONS or keyword == "format":
                 new[keyword] = value
-            elif keyword in profile.HOLDS_ONE:
+            elif keyword in keywords.HOLDS_ONE:
                 new[keyword] = self.of(value, followed, whole=alone)
-            elif keyword in profile.HOLDS_LIST:
+            elif keyword in keywords.HOLDS_LIST:
                 new[keyword] = [self.of(item, followed, whole=alone) for item in value]
-            elif keyword in profile.HOLDS_MAP:
+            elif keyword in keywords.HOLDS_MAP:
                 new[keyword] = {name: self.of(item, followed, whole=alone) for name, item in value.items()}
         if whole and not applied and "properties" in new and "patternProperties" not in new:
             # Keys that nothing describes take most of the generator's time, and tell nothing.

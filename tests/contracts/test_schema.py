@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from celery_workhorse import ContractDefinitionError, Version
-from celery_workhorse.contracts.profile import same_meaning
-from celery_workhorse.contracts.schema import Schema
+from celery_workhorse.contracts.schemas.compiled import CompiledSchema
+from celery_workhorse.contracts.schemas.keywords import same_meaning
 from tests.contracts.strategies import SCHEMAS, VALUES, seeded
 
 
@@ -40,7 +40,7 @@ def test_a_schema_outside_the_profile_is_refused_with_its_place(schema, message)
 
 
 def test_references_anchors_and_keyword_like_names_are_allowed():
-    schema = Schema.of(
+    schema = CompiledSchema.of(
         {
             "$id": "urn:example:tree",
             "$defs": {"a b": {"$anchor": "leaf", "type": "integer"}},
@@ -59,17 +59,20 @@ def test_references_anchors_and_keyword_like_names_are_allowed():
 @pytest.mark.parametrize("reference", ["#mail", "#/$defs/a%20b"])
 def test_top_level_keys_are_found_behind_any_reference(reference):
     mail = {"$anchor": "mail", "properties": {"to": True, "cc": True}}
-    assert Schema.of({"$ref": reference, "$defs": {"a b": mail}}).names_under("properties") == ("to", "cc")
+    assert CompiledSchema.of({"$ref": reference, "$defs": {"a b": mail}}).names_under("properties") == (
+        "to",
+        "cc",
+    )
 
 
 def test_a_pattern_that_would_backtrack_for_ever_gives_its_verdict():
-    assert Schema.of({"pattern": "^(a+)+$"}).violation("a" * 100_000 + "!").schema_path == "/pattern"
+    assert CompiledSchema.of({"pattern": "^(a+)+$"}).violation("a" * 100_000 + "!").schema_path == "/pattern"
 
 
 @seeded(400)
 @given(SCHEMAS, st.lists(VALUES, min_size=4, max_size=4))
 def test_verdicts_agree_with_jsonschema(document, values):
-    schema, oracle = Schema.of(document), jsonschema.Draft202012Validator(document)
+    schema, oracle = CompiledSchema.of(document), jsonschema.Draft202012Validator(document)
     assert [schema.violation(value) is None for value in values] == [
         oracle.is_valid(value) for value in values
     ]
@@ -85,14 +88,14 @@ def test_verdicts_agree_with_jsonschema(document, values):
     ],
 )
 def test_known_differences_from_jsonschema(document, value, valid_here):
-    assert (Schema.of(document).violation(value) is None) is valid_here
+    assert (CompiledSchema.of(document).violation(value) is None) is valid_here
     assert jsonschema.Draft202012Validator(document).is_valid(value) is not valid_here
 
 
 @seeded(200)
 @given(SCHEMAS)
 def test_a_violation_holds_no_key_or_value_of_the_instance(document):
-    schema = Schema.of(document)
+    schema = CompiledSchema.of(document)
     for value in ("secret", ["secret", "secret"], {"secret": "secret", "a": {"secret": ["secret"]}}):
         assert "secret" not in str(schema.violation(value))
 

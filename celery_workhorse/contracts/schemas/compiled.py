@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 import jsonschema_rs
 
-from celery_workhorse.contracts import profile
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
+from celery_workhorse.contracts.pointers import pointer
+from celery_workhorse.contracts.schemas import keywords
 
 
 class Violation(NamedTuple):
@@ -17,26 +18,26 @@ class Violation(NamedTuple):
     reason: str
 
 
-class Schema:
+class CompiledSchema:
     def __init__(self, document: dict[str, Any] | bool) -> None:
-        profile.vet(document)
+        keywords.vet(document)
         self.document = document
-        self.targets = profile.targets(document)
-        self.allows_anything = profile.essence(document) is True
+        self.targets = keywords.targets(document)
+        self.allows_anything = keywords.essence(document) is True
         if isinstance(document, dict):
             # References are fragments, so the base that an $id would give them has no use.
             document = {keyword: value for keyword, value in document.items() if keyword != "$id"}
         try:
-            self._validator = profile.compile_schema(document)
+            self._validator = keywords.compile_schema(document)
         except (ValueError, jsonschema_rs.ReferencingError) as error:
-            place = profile.pointer(getattr(error, "instance_path", ())) or "its root"
+            place = pointer(getattr(error, "instance_path", ())) or "its root"
             raise ContractDefinitionError(f"at {place}: {str(error).splitlines()[0]}.") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Schema, (self.document,)
+        return CompiledSchema, (self.document,)
 
     @classmethod
-    def of(cls, source: object) -> "Schema":
+    def of(cls, source: object) -> "CompiledSchema":
         """From a document that nothing has checked yet."""
         if not isinstance(source, Mapping | bool):
             raise ContractDefinitionError(
@@ -94,13 +95,13 @@ class Schema:
             reason = f"it must meet {keyword}: {rule}"
         else:
             reason = f"it must meet {keyword}"
-        return Violation(profile.pointer(path), reason)
+        return Violation(pointer(path), reason)
 
     def top_level(self) -> list[dict[str, Any]]:
         """The subschemas that the value as a whole must always meet: the root, its $ref and its allOf."""
         return self.applied([self.document], {"allOf"})
 
-    def applied(self, schemas: Iterable[Any], keywords: Collection[str]) -> list[dict[str, Any]]:
+    def applied(self, schemas: Iterable[Any], through: Collection[str]) -> list[dict[str, Any]]:
         """The schemas, and those that they apply to the same value through $ref or the keywords."""
         found: dict[int, dict[str, Any]] = {}
         waiting = list(schemas)
@@ -109,7 +110,7 @@ class Schema:
             if not isinstance(schema, dict) or id(schema) in found:
                 continue
             found[id(schema)] = schema
-            waiting.extend(reversed([part for step, part in profile.children(schema) if step[0] in keywords]))
+            waiting.extend(reversed([part for step, part in keywords.children(schema) if step[0] in through]))
             if "$ref" in schema:
                 waiting.append(self.targets[schema["$ref"]])
         return list(found.values())

@@ -10,8 +10,7 @@ from urllib.parse import unquote
 import jsonschema_rs
 
 from celery_workhorse.contracts.errors import ContractDefinitionError
-
-Path = tuple[str, ...]
+from celery_workhorse.contracts.pointers import Steps, pointer, split_pointer
 
 _DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
@@ -35,14 +34,6 @@ ASSERTIONS = {
 _KEYWORDS = HOLDS_ONE | HOLDS_LIST | HOLDS_MAP | _ANNOTATIONS | ASSERTIONS
 _DYNAMIC = {"$dynamicAnchor", "$dynamicRef", "$recursiveAnchor", "$recursiveRef", "$vocabulary"}
 _RENAMED = {"additionalItems": "items", "definitions": "$defs", "dependencies": "dependentRequired"}
-
-
-def pointer(path: Iterable[object]) -> str:
-    return "".join("/" + str(part).replace("~", "~0").replace("/", "~1") for part in path)
-
-
-def split_pointer(text: str) -> Path:
-    return tuple(part.replace("~1", "/").replace("~0", "~") for part in text.split("/")[1:])
 
 
 def compile_schema(document: Any) -> jsonschema_rs.Draft202012Validator:
@@ -73,7 +64,7 @@ def _refusal(path: Iterable[object], reason: str) -> ContractDefinitionError:
     return ContractDefinitionError(f"at {pointer(path) or 'its root'}: {reason}")
 
 
-def children(schema: Any) -> Iterator[tuple[Path, Any]]:
+def children(schema: Any) -> Iterator[tuple[Steps, Any]]:
     if not isinstance(schema, dict):
         return
     for keyword, value in schema.items():
@@ -85,18 +76,18 @@ def children(schema: Any) -> Iterator[tuple[Path, Any]]:
             yield from (((keyword, name), item) for name, item in value.items())
 
 
-def subschemas(schema: Any, path: Path) -> Iterator[tuple[Path, Any]]:
+def subschemas(schema: Any, path: Steps) -> Iterator[tuple[Steps, Any]]:
     yield path, schema
     for step, child in children(schema):
         yield from subschemas(child, path + step)
 
 
-def _anchors(schemas: dict[Path, Any]) -> dict[str, Path]:
+def _anchors(schemas: dict[Steps, Any]) -> dict[str, Steps]:
     objects = ((path, schema) for path, schema in schemas.items() if isinstance(schema, dict))
     return {schema["$anchor"]: path for path, schema in objects if "$anchor" in schema}
 
 
-def _target(reference: str, anchors: dict[str, Path]) -> Path | None:
+def _target(reference: str, anchors: dict[str, Steps]) -> Steps | None:
     fragment = unquote(reference[1:])
     return split_pointer(fragment) if fragment[:1] in ("", "/") else anchors.get(fragment)
 
@@ -110,7 +101,7 @@ def targets(document: Any) -> dict[str, Any]:
     return {reference: schemas[path] for reference, path in paths.items() if path is not None}
 
 
-def _vet_keywords(schema: dict[str, Any], path: Path) -> None:
+def _vet_keywords(schema: dict[str, Any], path: Steps) -> None:
     for keyword, value in schema.items():
         place = (*path, keyword)
         if keyword in _DYNAMIC:
@@ -141,12 +132,12 @@ def _vet_against_metaschema(document: Any) -> None:
         raise _refusal((), "it is nested too deeply. Move parts of it to $defs.") from None
 
 
-def _vet_references(schemas: dict[Path, Any], objects: dict[Path, dict[str, Any]]) -> None:
+def _vet_references(schemas: dict[Steps, Any], objects: dict[Steps, dict[str, Any]]) -> None:
     anchors = _anchors(schemas)
     for path, schema in objects.items():
         if "$anchor" in schema and anchors[schema["$anchor"]] != path:
             raise _refusal((*path, "$anchor"), "another subschema has the same anchor.")
-    applies: dict[Path, list[Path]] = {}
+    applies: dict[Steps, list[Steps]] = {}
     for path, schema in objects.items():
         applies[path] = [path + step for step, _ in children(schema) if step[0] in IN_PLACE]
         if "$ref" not in schema:
@@ -166,7 +157,7 @@ def _vet_references(schemas: dict[Path, Any], objects: dict[Path, dict[str, Any]
         raise _refusal(error.args[1][0], "its references lead back to it without end.") from None
 
 
-def _vet_pattern(pattern: str, path: Path) -> None:
+def _vet_pattern(pattern: str, path: Steps) -> None:
     try:
         compile_schema({"pattern": pattern})
     except ValueError:

@@ -1,0 +1,13 @@
+"""JSON Pointers, which name a place in a schema or in a value."""
+
+from collections.abc import Iterable
+
+Steps = tuple[str, ...]
+
+
+def pointer(path: Iterable[object]) -> str:
+    return "".join("/" + str(part).replace("~", "~0").replace("/", "~1") for part in path)
+
+
+def split_pointer(text: str) -> Steps:
+    return tuple(part.replace("~1", "/").replace("~0", "~") for part in text.split("/")[1:])

@@ -1,0 +1,1 @@
+"""JSON Schemas: reading them from files, bundling them into one document, and validating values."""
