@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from celery_workhorse.contrib.connections import connection_source
 from celery_workhorse.store import caller_transaction
 from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.upstream import transactions
+from celery_workhorse.upstream import patches
 
 
 @contextlib.contextmanager
@@ -18,7 +18,7 @@ def publish_on(connection: object) -> Iterator[None]:
     It takes a psycopg connection, a Django connection, or a SQLAlchemy session or connection, and neither
     begins nor commits a transaction. With ``None``, tasks are enqueued at once, whatever block is around.
     """
-    transactions.install()
+    patches.install(patches.TRANSACTIONS)
     block = _Block(None if connection is None else connection_source(connection))
     token = caller_transaction.chosen_source.set(block.connection)
     try:

@@ -18,6 +18,7 @@ from celery_workhorse.task import execution, instances, sending
 from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
 from celery_workhorse.task.task_errors import RedactedAndExpected, replace_error
+from celery_workhorse.upstream.opt_in import opt_in
 from celery_workhorse.upstream.sending import renew_sender
 
 
@@ -38,6 +39,7 @@ class ContractTask(Task):
             cls._declared_contract = None
         elif (name := cls._registered_name(app)) and vars(cls).get("_declared_contract") is None:
             cls._declare(name, cls.contract)
+        opt_in(app)
         renew_sender(app)
         return app
 

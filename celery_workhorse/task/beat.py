@@ -4,7 +4,6 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from celery import current_app
 from celery.canvas import Signature
 
 from celery_workhorse.contracts import redaction, signatures
@@ -14,6 +13,7 @@ from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
 from celery_workhorse.task.redacted_output import hides_arguments
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
 from celery_workhorse.task.sending import ScheduledCall, scheduled_call
+from celery_workhorse.upstream.observers import app_of_settings
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ def sync_at_start(sender: Any, **_: Any) -> None:
             logger.error("%s", conflict)
 
 
-def fire(original: Any, scheduler: Any, entry: Any, *args: Any, **kwargs: Any) -> Any:
+def send_scheduled_task(original: Any, scheduler: Any, entry: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps ``Scheduler.apply_async``."""
     coded = (scheduler.app.conf.beat_schedule or {}).get(entry.name) or {}
     in_code = _is_same_call(coded, entry)
@@ -62,24 +62,24 @@ def _may_be_sensitive(app: Any, task: str) -> bool:
 
 def entry_repr(original: Any, entry: Any) -> str:
     """Beat logs its whole schedule. An entry's version may be unknown, so none of its arguments is shown."""
-    if entry.app is not None and _may_be_sensitive(entry.app, entry.task):
+    if _may_be_sensitive(entry.app, entry.task):
         return f"<{type(entry).__name__}: {entry.name} {entry.task}(...) {entry.schedule}>"
     return str(original(entry))
 
 
 def settings_table(original: Any, settings: Any, with_defaults: bool = False, censored: bool = True) -> Any:
     """What ``inspect conf`` and ``celery report`` show."""
-    table = original(settings, with_defaults, censored)
+    app, table = app_of_settings(settings), original(settings, with_defaults, censored)
     for key, schedule in table.items():
         if censored and key.lower().endswith("beat_schedule") and isinstance(schedule, Mapping):
-            table[key] = {name: _shown_entry(entry) for name, entry in schedule.items()}
+            table[key] = {name: _shown_entry(app, entry) for name, entry in schedule.items()}
     return table
 
 
-def _shown_entry(entry: Any) -> Any:
+def _shown_entry(app: Any, entry: Any) -> Any:
     if not isinstance(entry, Mapping):
         return entry
-    hidden = ("args", "kwargs") if _may_be_sensitive(current_app, str(entry.get("task"))) else ()
+    hidden = ("args", "kwargs") if _may_be_sensitive(app, str(entry.get("task"))) else ()
     shown = {field: value for field, value in entry.items() if field not in hidden}
     if isinstance(options := shown.get("options"), Mapping):
         shown["options"] = {name: "..." if name in signatures.LINKS else options[name] for name in options}

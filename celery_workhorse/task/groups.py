@@ -25,9 +25,11 @@ _checked: ContextVar[bool] = ContextVar("checked", default=False)
 class _Members:
     """The members of a group, with what the group passes to each."""
 
-    def __init__(self, app: Any, tasks: Any, args: Any, kwargs: Any, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, app: Any, tasks: Any, args: Any, kwargs: Any, options: Mapping[str, Any], *, eager: bool
+    ) -> None:
         self.registry = ContractRegistry.of(app)
-        self.database: Database | None = None if app.conf.task_always_eager else self.registry.database
+        self.database: Database | None = None if eager else self.registry.database
         self.tasks = tasks.tasks if isinstance(tasks, group) else tasks
         self.args, self.kwargs, self.options = tuple(args or ()), dict(kwargs or {}), options
         self.streaming = canvas.is_streaming(self.tasks) and not self._has_contract(
@@ -108,12 +110,12 @@ def apply_group_async(
 ) -> Any:
     if self.app.conf.task_always_eager:
         return original(self, args, kwargs, *more, **options)
-    members = _Members(self.app, self.tasks, args, kwargs, {**self.options, **options})
+    members = _Members(self.app, self.tasks, args, kwargs, {**self.options, **options}, eager=False)
     return members.send(lambda: original(self, args, kwargs, *more, **options), members.check)
 
 
 def apply_group(original: Any, self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
-    members = _Members(self.app, list(self.tasks), args, kwargs, {**self.options, **options})
+    members = _Members(self.app, list(self.tasks), args, kwargs, {**self.options, **options}, eager=True)
     members.check(members.tasks)
     return original(self, args, kwargs, **options)
 
@@ -130,7 +132,12 @@ def run_chord(
 ) -> Any:
     app = app or self.app
     members = _Members(
-        app, header, partial_args, options.get("kwargs"), {**header.options, **self.options, **options}
+        app,
+        header,
+        partial_args,
+        options.get("kwargs"),
+        {**header.options, **self.options, **options},
+        eager=app.conf.task_always_eager,
     )
 
     def checked_keys(tasks: Any) -> Keys:

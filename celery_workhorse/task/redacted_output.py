@@ -13,6 +13,8 @@ from celery_workhorse.contracts.headers import LABEL, VERSION, ContractHeaders
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
 from celery_workhorse.task.requests import redacted_call, sensitive_of
 from celery_workhorse.upstream.observers import set_reprs
+from celery_workhorse.upstream.reprs import simple_repr
+from celery_workhorse.upstream.running import running_task
 from celery_workhorse.upstream.sending import represent
 
 
@@ -25,9 +27,9 @@ def fields_of_message(message: Any) -> Mapping[str, Any]:
     return headers
 
 
-def init_request(original: Any, request: Any, message: Any, *args: Any, **kwargs: Any) -> None:
-    """Complete the label in the worker's main process, which has read the stored contract."""
-    original(request, message, *args, **kwargs)
+def redact_request(request: Any) -> None:
+    """Complete the contract headers in the worker's main process, which has read the stored contract."""
+    message = request.message
     name, fields = request.type, fields_of_message(message)
     if not (LABEL in fields or name in redaction.WRAPPER_TASKS or getattr(request.task, DECLARED, None)):
         return
@@ -59,9 +61,12 @@ def request_info(original: Any, request: Any, safe: bool = False) -> Any:
     return info
 
 
-def redacted_result(task: Any, result: Any) -> Any:
-    sensitive = sensitive_of(task.app, task.request)
-    return sensitive.redact_result(result) if sensitive else result
+def result_repr(saferepr: Any, result: Any, maxlen: int | None = None) -> str:
+    """The tracer makes one repr of a result, for both its log line and the ``task-succeeded`` event."""
+    task = running_task()
+    if sensitive := sensitive_of(task.app, task.request):
+        result = sensitive.redact_result(result)
+    return simple_repr(result, maxlen) or str(saferepr(result, maxlen))
 
 
 def store_result(

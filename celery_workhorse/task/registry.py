@@ -21,6 +21,7 @@ from celery_workhorse.store import audit, contracts
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.store.outages import retry_through_outage
+from celery_workhorse.upstream import opt_in
 
 T = TypeVar("T")
 
@@ -67,6 +68,7 @@ class ContractRegistry:
     def reset(app: Any) -> None:
         """For an app that has been given another broker."""
         app._workhorse_registry = ContractRegistry(app)
+        opt_in.reconsider(app)
 
     @functools.cached_property
     def limits(self) -> Limits:

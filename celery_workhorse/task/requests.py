@@ -13,9 +13,6 @@ from celery_workhorse.contracts.sensitive import NOTHING, Sensitive
 from celery_workhorse.contracts.task_contract import MigratedCall, TaskContract
 from celery_workhorse.task.registry import ContractRegistry
 
-# The fields that this package adds to a request.
-FIELDS = (ORIGINAL, "workhorse_attempt", "workhorse_mapping", "workhorse_measured", "workhorse_redacted")
-
 
 @dataclasses.dataclass(repr=False, slots=True)
 class Attempt:

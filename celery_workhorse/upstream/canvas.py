@@ -26,7 +26,8 @@ def is_streaming(members: Any) -> bool:
 
 
 def produced(members: Any) -> list[Any]:
-    return list(members._regen__consumed)
+    """The members that exist so far. A generator is not advanced."""
+    return list(members._regen__consumed if isinstance(members, _regen) else members)
 
 
 def reroute(members: Any, through: Callable[[Iterator[Any]], Iterator[Any]]) -> None:

@@ -5,9 +5,10 @@ import logging
 import time
 from typing import Any
 
-import kombu.utils.functional
 from celery import bootsteps
 from celery.worker.pidbox import gPidbox
+
+from celery_workhorse.upstream import patches
 
 logger = logging.getLogger(__name__)
 
@@ -18,8 +19,7 @@ def keep_listening(consumer: Any) -> None:
     for step in consumer.steps:
         if isinstance(getattr(step, "box", None), gPidbox):
             step.box.loop = functools.partial(_listen, step.box.loop)
-            # Celery 5.5 imports Kombu before it patches `time`, so a reconnect would stop every greenlet.
-            kombu.utils.functional.sleep = time.sleep
+            patches.install(patches.GREEN_WORKER)
 
 
 def _listen(loop: Any, consumer: Any) -> None:

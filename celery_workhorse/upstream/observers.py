@@ -1,22 +1,26 @@
-"""The places where a worker shows a task's arguments or result, and takes no instruction about it."""
+"""The places where Celery shows a task's arguments, and has no option to hide them."""
 
 import logging
-from collections.abc import Callable
-from typing import Any
+import sys
+from typing import Any, NamedTuple
 
-from celery._state import get_current_task
-from celery.app import trace
-from celery.app.task import Context
+from celery import _state
 from celery.worker.consumer import consumer
 from celery.worker.request import Request
 
-from celery_workhorse.upstream.reprs import quick_repr
+_POOL_LINE = "TaskPool: Apply"
+_CONSUMER_LINES = (
+    consumer.UNKNOWN_TASK_ERROR,
+    consumer.INVALID_TASK_ERROR,
+    consumer.MESSAGE_DECODE_ERROR,
+    consumer.UNKNOWN_FORMAT,
+)
 
 
-def reserve_request_fields(*names: str) -> None:
-    """Any field of a request that ``Context`` lacks counts as a header, and a retry would send it as one."""
-    for name in names:
-        setattr(Context, name, None)
+class DumpedMessage(NamedTuple):
+    # None if the app cannot be told.
+    app: Any
+    parts: object
 
 
 def set_reprs(request: Request, argsrepr: str, kwargsrepr: str) -> None:
@@ -25,33 +29,35 @@ def set_reprs(request: Request, argsrepr: str, kwargsrepr: str) -> None:
     request.request_dict.update(argsrepr=argsrepr, kwargsrepr=kwargsrepr)
 
 
-def filter_logged_result(redact: Callable[[Any, Any], Any]) -> None:
-    """The tracer's one repr of a result feeds both its log line and the ``task-succeeded`` event."""
-
-    def repr_of_result(result: Any, maxlen: int | None = None) -> str:
-        task = get_current_task()
-        return quick_repr(result if task is None else redact(task, result), maxlen)
-
-    trace.saferepr = repr_of_result
+def app_of_settings(settings: Any) -> Any:
+    """A ``Settings`` has no reference to its app. A copy of one counts as the current app's."""
+    return next((app for app in list(_state._apps) if app._conf is settings), _state.get_current_app())
 
 
-def silence_message_dumps() -> None:
-    """These records print a message whole, and its contract may be unknown here."""
-    logging.getLogger("celery.pool").addFilter(_without_pool_arguments)
-    consumer.logger.addFilter(_without_message)
+def dumped_message(record: logging.LogRecord) -> DumpedMessage | None:
+    """The message that a log record prints in full, and its app. None for any other record."""
+    is_from_pool = str(record.msg).startswith(_POOL_LINE) and isinstance(record.args, tuple)
+    if not is_from_pool and record.msg not in _CONSUMER_LINES:
+        return None
+    # The record holds only truncated text. A filter runs inside the logging call, so the method that made
+    # the call is on the stack. Wrapping that method instead would slow every task.
+    frame: Any = sys._getframe()
+    while frame and (frame.f_code.co_filename, frame.f_code.co_name) != (record.pathname, record.funcName):
+        frame = frame.f_back
+    variables = frame.f_locals if frame else {}
+    app = getattr(variables.get("self"), "app", None)
+    if message := variables.get("message"):
+        return DumpedMessage(app, (message.headers, message.properties, message.body))
+    return DumpedMessage(app, variables["args"]) if "args" in variables else DumpedMessage(None, None)
 
 
-def _without_pool_arguments(record: logging.LogRecord) -> bool:
-    if str(record.msg).startswith("TaskPool: Apply") and isinstance(record.args, tuple):
-        # The repr of (name, id, request, body, ...), of which the request is the first dict.
-        target, arguments = record.args[:2]
-        record.msg, record.args = "TaskPool: Apply %s %s...)", (target, str(arguments).partition("{")[0])
-    return True
-
-
-def _without_message(record: logging.LogRecord) -> bool:
+def remove_message_dump(record: logging.LogRecord) -> bool:
+    """Rewrite a record that prints a message in full. This process may not know the message's contract."""
     args: Any = record.args
-    if record.msg == consumer.UNKNOWN_TASK_ERROR:
+    if record.msg.startswith(_POOL_LINE):
+        # The repr of (name, id, request, body, ...), in which the request is the first dict.
+        record.msg, record.args = "TaskPool: Apply %s %s...)", (args[0], str(args[1]).partition("{")[0])
+    elif record.msg == consumer.UNKNOWN_TASK_ERROR:
         record.msg = "Received unregistered task of type %s, with id %s. It has been discarded."
         record.args = (args[0], args[2].get("id"))
     elif record.msg == consumer.INVALID_TASK_ERROR:
@@ -60,10 +66,8 @@ def _without_message(record: logging.LogRecord) -> bool:
     elif record.msg == consumer.MESSAGE_DECODE_ERROR:
         record.msg = "Can't decode message body (%s) [type:%r encoding:%r]. It has been discarded."
         record.args = (type(args[0]).__name__, *args[1:3])
-    elif record.msg == consumer.UNKNOWN_FORMAT:
-        record.msg, record.args = "Received and deleted unknown message. Wrong destination?", ()
     else:
-        return True
+        record.msg, record.args = "Received and deleted unknown message. Wrong destination?", ()
     # A decoder's error quotes what it could not read.
     record.exc_info = None
     return True

@@ -1,9 +1,15 @@
-"""``current_task`` is only the innermost: a task that is called directly or eagerly hides its caller."""
+"""The tasks that are running in this thread."""
 
 from typing import Any
 
 from celery import _state
 
 
+def running_task() -> Any:
+    """``celery.current_task`` without its proxy, which is slow."""
+    return _state.get_current_task()
+
+
 def running_tasks() -> list[Any]:
+    """Outermost first. A task that is called directly or eagerly runs inside its caller."""
     return list(_state._task_stack.stack)

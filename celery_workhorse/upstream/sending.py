@@ -1,32 +1,16 @@
-"""The one function that every task message passes, whether or not the process has the task.
+"""An app's function that publishes task messages, and the reprs of the arguments in a message."""
 
-``before_task_publish`` sees as much, but Celery swallows what its receivers raise.
-"""
-
-import functools
-from collections.abc import Callable
 from typing import Any
 
-from celery.app.amqp import AMQP
 from celery.utils.saferepr import saferepr
 
 from celery_workhorse.upstream.reprs import simple_repr
-from celery_workhorse.upstream.wrapping import wrap
-
-
-def intercept(sender: Callable[..., Any]) -> None:
-    """``sender`` gets the app, Celery's own sender, and that one's arguments."""
-
-    def create(original: Any, amqp: Any) -> Any:
-        return functools.partial(sender, amqp.app, original(amqp))
-
-    wrap(AMQP, "_create_task_sender", create)
 
 
 def renew_sender(app: Any) -> None:
-    """An app keeps the sender of its first message, which may be older than the hook."""
+    """An app caches its sender at its first publish, which may have been before the patch was applied."""
     cached = vars(app.amqp) if "amqp" in vars(app) else {}
-    if not isinstance(cached.get("send_task_message"), functools.partial):
+    if not hasattr(cached.get("send_task_message"), "__wrapped__"):
         cached.pop("send_task_message", None)
 
 

@@ -3,28 +3,39 @@
 import functools
 from typing import Any
 
-from celery.app import amqp
-from kombu import Producer
+from celery.app.amqp import AMQP
 
-from celery_workhorse.upstream.reprs import quick_repr
-from celery_workhorse.upstream.wrapping import wrap
+from celery_workhorse.upstream.reprs import simple_repr
 
 
-@functools.cache
-def install(driver: str) -> None:
-    amqp.saferepr = quick_repr
-    wrap(Producer, "maybe_declare", functools.partial(_declare_once, driver))
+def use_quick_reprs(create_sender: Any, amqp: Any) -> Any:
+    """Runs at an app's first publish, and changes only that app. One that builds its own messages is left."""
+    create_message = amqp.create_task_message
+    if getattr(create_message, "__func__", None) is AMQP.as_task_v2:
+        amqp.create_task_message = functools.partial(_create_message, amqp, create_message)
+    return create_sender(amqp)
 
 
-def _declare_once(driver: str, original: Any, producer: Any, entity: Any, *args: Any, **kwargs: Any) -> Any:
-    """For each publish, Kombu copies the queue twice before it sees that it has been declared."""
-    connection = producer.connection
-    if (
-        entity
-        and connection is not None
-        and hash(entity) in connection.declared_entities
-        and connection.transport.driver_type == driver
-        and entity.can_cache_declaration
-    ):
+def _create_message(
+    amqp: Any,
+    create: Any,
+    /,
+    task_id: Any,
+    name: Any,
+    args: Any = None,
+    kwargs: Any = None,
+    *more: Any,
+    **options: Any,
+) -> Any:
+    # Celery calls saferepr only for a repr that is still None.
+    if options.get("argsrepr") is None:
+        options["argsrepr"] = simple_repr(args or (), amqp.argsrepr_maxsize)
+    if options.get("kwargsrepr") is None:
+        options["kwargsrepr"] = simple_repr(kwargs or {}, amqp.kwargsrepr_maxsize)
+    return create(task_id, name, args, kwargs, *more, **options)
+
+
+def declare_once(original: Any, producer: Any, entity: Any, *args: Any, **kwargs: Any) -> Any:
+    if entity and hash(entity) in producer.connection.declared_entities and entity.can_cache_declaration:
         return False
     return original(producer, entity, *args, **kwargs)

@@ -29,20 +29,6 @@ def on_subclass(base: Any, callback: Callable[[Any], None]) -> None:
     base.__init_subclass__ = classmethod(__init_subclass__)
 
 
-def wrap_everywhere(base: Any, name: str, wrapper: Wrapper) -> None:
-    """Also in every subclass that overrides the method, whenever it is defined."""
-
-    def wrap_own(cls: Any) -> None:
-        if name in vars(cls):
-            wrap(cls, name, wrapper)
-
-    family = [base]
-    for cls in family:
-        family.extend(child for child in cls.__subclasses__() if child not in family)
-        wrap_own(cls)
-    on_subclass(base, wrap_own)
-
-
 def surround(cls: Any, name: str, wrapper: Wrapper) -> None:
     """Wrap a method for one class. An inherited one is found at each call: a worker swaps ``__call__``."""
     own = vars(cls).get(name)

@@ -18,16 +18,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kombu import Message
 
-from celery_workhorse.task import install
-from celery_workhorse.upstream import canvas, observers, sending, wrapping
+from celery_workhorse import Contract, ContractTask, Version
+from celery_workhorse.upstream import canvas, observers, patching, sending
 from celery_workhorse.upstream.sending import represent
 from tests.contracts.strategies import seeded
 
 
 @pytest.fixture
 def app():
-    install()
-    with Celery(broker="memory://", backend="cache+memory://") as app:
+    with Celery(broker="memory://", backend="cache+memory://", task_cls=ContractTask) as app:
         app.task(name="job", shared=False, lazy=False)(dict_of)
         yield app
 
@@ -49,10 +48,12 @@ def message_of(app, name="job"):
 
 
 def test_the_task_sender_is_ours_and_an_older_one_is_replaced(app):
-    assert app.amqp.send_task_message.args[0] is app
-    app.amqp.send_task_message = app.amqp.send_task_message.args[1]
+    ours = app.amqp.send_task_message
     sending.renew_sender(app)
-    assert app.amqp.send_task_message.args[0] is app
+    assert app.amqp.send_task_message is ours
+    app.amqp.send_task_message = ours.__wrapped__
+    sending.renew_sender(app)
+    assert app.amqp.send_task_message.__code__ is ours.__code__
 
 
 def test_reprs_are_written_as_celery_writes_them(app):
@@ -95,11 +96,11 @@ def test_a_request_shows_the_reprs_that_it_is_given(app):
     assert "secret" not in f"{request!r} {request.info(safe=True)}"
 
 
-def test_the_tracer_shows_a_result_through_its_modules_saferepr(app, monkeypatch):
-    monkeypatch.setattr(trace, "saferepr", trace.saferepr)
-    observers.filter_logged_result(lambda task, result: [task.name, *result])
-    tracer = trace.build_tracer("job", app.tasks["job"], app=app, eager=True)
-    assert tracer("id", ["secret"], {}, {}).retstr == "['job', 'token']"
+def test_the_tracer_shows_a_result_through_its_modules_saferepr(app):
+    contract = Contract(Version(1, sensitive_result_keys=["token"]))
+    task = app.task(name="login", contract=contract, shared=False, lazy=False)(dict_of)
+    tracer = trace.build_tracer("login", task, app=app, eager=True)
+    assert tracer("id", ["secret"], {}, {"task": "login"}).retstr == "{}"
 
 
 def test_no_log_line_dumps_a_message(app, caplog):
@@ -135,7 +136,7 @@ def test_a_method_is_wrapped_in_subclasses_old_and_new():
         def name(self):
             return "old"
 
-    wrapping.wrap_everywhere(Base, "name", lambda original, self: original(self).upper())
+    patching.wrap_with_overrides(Base, "name", lambda original, self: original(self).upper(), lambda _: True)
 
     class New(Old):
         def name(self):

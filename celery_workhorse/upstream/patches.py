@@ -1,0 +1,387 @@
+"""Every change that this package makes to Celery, Kombu or Flower for the whole process.
+
+Nothing else may make one: tests/upstream/test_patches.py compares those libraries before and after the
+import, and runs an app that has not opted in through every row. ``Patch`` explains the fields.
+"""
+
+import threading
+
+from celery_workhorse.upstream import conditions, patching
+from celery_workhorse.upstream.patching import Patch
+
+_SECRETS = "system/contracts/test_secrets.py::test_no_observer_sees_the_secret_that_every_handler_gets"
+_CHECKS_ITS_BROKER = "The function itself returns at once unless the worker has our broker or result backend."
+_ONLY_OUR_STATE = "It changes only this package's own threads and database connections."
+
+# Applied when Contract or ContractTask is imported, and together with BROKER.
+CONTRACTS = [
+    Patch(
+        targets=["celery.app.task:Task.__init_subclass__"],
+        how=patching.after_subclassing,
+        use=".task.base:refuse_contract_without_base",
+        when=conditions.class_with_contract,
+        reason="Celery takes any task option, so a contract on another base class would be ignored.",
+        test="task/test_execution.py::test_a_contract_on_another_base_class_or_of_another_type_is_refused",
+    ),
+    Patch(
+        targets=["celery.app.amqp:AMQP._create_task_sender"],
+        how=patching.wrap_task_sender,
+        use=".task.sending:send",
+        when=conditions.outgoing_message,
+        reason="Checks each outgoing task and writes its contract headers. Every route passes here, and "
+        "Celery swallows what a before_task_publish receiver raises.",
+        test="task/test_enqueue.py::test_every_route_refuses_a_bad_payload_and_enqueues_nothing",
+    ),
+    Patch(
+        targets=["celery.canvas:group.apply_async"],
+        how=patching.wrap,
+        use=".task.groups:apply_group_async",
+        when=conditions.canvas_to_run,
+        reason="Enqueues all the members of a group or none.",
+        test="task/test_enqueue.py::test_a_plain_group_is_written_in_one_transaction",
+    ),
+    Patch(
+        targets=["celery.canvas:group.apply"],
+        how=patching.wrap,
+        use=".task.groups:apply_group",
+        when=conditions.canvas_to_run,
+        reason="Checks all the members of an eager group before the first one runs.",
+        test="task/test_groups.py::test_an_eager_group_with_a_bad_member_runs_no_member",
+    ),
+    Patch(
+        targets=["celery.canvas:_chord.run"],
+        how=patching.wrap,
+        use=".task.groups:run_chord",
+        when=conditions.chord_to_run,
+        reason="Checks a chord before it is sent, and tells its body which keys of the results to hide.",
+        test="system/contracts/test_secrets.py::test_redis_refuses_only_a_chord_whose_header_is_nested",
+    ),
+    Patch(
+        targets=["celery.app.task:Task.replace"],
+        how=patching.wrap,
+        use=".task.embedded_signatures:replace",
+        when=conditions.task_request,
+        reason="A replacement's result becomes the replaced task's, so it must hide the same keys.",
+        test=_SECRETS,
+    ),
+    Patch(
+        targets=["celery.app.task:Task.apply"],
+        how=patching.wrap,
+        use=".task.eager:apply",
+        when=conditions.owner,
+        reason="Redacts an eager result, which passes through no result backend.",
+        test="task/test_execution.py::test_eager_steps_get_real_results_and_nobody_else_does",
+    ),
+    Patch(
+        targets=["celery.canvas:_chain.apply", "celery.canvas:_chord.apply"],
+        how=patching.wrap,
+        use=".task.eager:apply",
+        when=conditions.canvas_to_run,
+        reason="Delays the redaction of eager results until the later steps have had the real ones.",
+        test="task/test_execution.py::test_eager_steps_get_real_results_and_nobody_else_does",
+    ),
+    Patch(
+        targets=["celery.app.base:pydantic_wrapper"],
+        how=patching.convert_returned_model,
+        use=".task.instances:dump_result",
+        when=conditions.app,
+        reason="Celery's own dump of a returned model would give the next step asterisks for its secrets.",
+        test="contrib/test_typed_tasks.py::test_handlers_and_chain_steps_get_the_real_secrets_and_nobody_else_does",
+    ),
+    Patch(
+        targets=["celery.app.task:Task.start_strategy"],
+        how=patching.wrap,
+        use=".task.worker:start_strategy",
+        when=conditions.owner,
+        reason="Checks a worker's contracts as it starts, and defers messages of a version that it lacks.",
+        test="system/contracts/test_deploys.py::test_a_newer_version_waits_for_a_worker_that_has_it",
+    ),
+    Patch(
+        targets=["celery.canvas:Signature.__call__"],
+        how=patching.wrap,
+        use=".task.execution:call_signature",
+        when=conditions.signature_with_headers,
+        reason="Migrates the arguments of an errback that Celery calls directly, without a message.",
+        test="system/contracts/test_deploys.py::test_every_canvas_written_by_old_code_runs_on_code_two_versions_later",
+    ),
+    Patch(
+        targets=[
+            "celery.app.task:Context.contract_original",
+            "celery.app.task:Context.workhorse_attempt",
+            "celery.app.task:Context.workhorse_mapping",
+            "celery.app.task:Context.workhorse_measured",
+            "celery.app.task:Context.workhorse_redacted",
+        ],
+        how=patching.assign,
+        use=None,
+        when="Only this package uses these names.",
+        reason="Celery counts any field of a request that Context lacks as a header, and a retry sends it.",
+        test="upstream/test_contract_hooks.py::test_reserved_fields_are_no_headers",
+    ),
+    Patch(
+        targets=["celery.signals:worker_init"],
+        how=patching.connect,
+        use=".task.size_limits:limit_results",
+        when=conditions.sender,
+        reason="Applies workhorse_max_result_bytes to tasks that have no contract.",
+        test="system/contracts/test_values.py::test_the_result_setting_covers_plain_tasks",
+    ),
+    Patch(
+        targets=["celery.signals:task_prerun"],
+        how=patching.connect,
+        use=".task:before_any_task",
+        when=conditions.task_request,
+        reason="Passes a task's sensitive result keys on to the tasks that will get its result.",
+        test=_SECRETS,
+    ),
+    Patch(
+        targets=["celery.worker.request:Request.__init__"],
+        how=patching.after_init,
+        use=".task.redacted_output:redact_request",
+        when=conditions.incoming_request,
+        reason="Redacts the arguments in a worker's log lines and events, if the producer has not.",
+        test="system/contracts/test_secrets.py::test_on_redis_only_a_producer_without_the_task_shows_the_secret",
+    ),
+    Patch(
+        targets=["celery.worker.request:Request.info"],
+        how=patching.wrap,
+        use=".task.redacted_output:request_info",
+        when=conditions.incoming_request,
+        reason="Redacts the arguments that `celery inspect` shows.",
+        test=_SECRETS,
+    ),
+    Patch(
+        targets=[
+            "celery.canvas:Signature.reprcall",
+            "celery.canvas:xmap.__repr__",
+            "celery.canvas:xstarmap.__repr__",
+        ],
+        how=patching.wrap,
+        use=".task.redacted_output:signature_repr",
+        when=conditions.signature_to_show,
+        reason="Redacts the repr of a signature.",
+        test="task/test_enqueue.py::test_no_form_of_schedule_shows_a_secret_or_shadows_another",
+    ),
+    Patch(
+        targets=["celery.backends.base:Backend.store_result"],
+        how=patching.wrap_with_overrides,
+        use=".task.redacted_output:store_result",
+        when=conditions.stored_result,
+        reason="Redacts a result and its extended arguments before any result backend stores them.",
+        test="system/contracts/test_secrets.py::test_a_lookup_gives_the_result_without_its_sensitive_keys",
+    ),
+    Patch(
+        targets=["celery.app.trace:saferepr"],
+        how=patching.wrap,
+        use=".task.redacted_output:result_repr",
+        when=conditions.running_task,
+        reason="Redacts the result in a task's success log line and its task-succeeded event.",
+        test=_SECRETS,
+    ),
+    Patch(
+        targets=["celery.concurrency.base:logger", "celery.worker.consumer.consumer:logger"],
+        how=patching.add_log_filter,
+        use=".upstream.observers:remove_message_dump",
+        when=conditions.logged_message,
+        reason="The pool's debug line, and the errors about unknown or invalid messages, print whole bodies.",
+        test="upstream/test_contract_hooks.py::test_no_log_line_dumps_a_message",
+    ),
+    Patch(
+        targets=["celery.beat:Scheduler.apply_async"],
+        how=patching.wrap,
+        use=".task.beat:send_scheduled_task",
+        when=conditions.owner,
+        reason="A schedule that is stored outside the code may have been written for an older version.",
+        test="system/contracts/test_beat.py::test_django_celery_beat_migrates_what_it_can_tell_and_refuses_the_rest",
+    ),
+    Patch(
+        targets=["celery.app.base:Celery.add_periodic_task"],
+        how=patching.wrap,
+        use=".task.beat:add_periodic_task",
+        when=conditions.periodic_task,
+        reason="Celery names a schedule by its repr, so two that differ only in a secret would become one.",
+        test="task/test_enqueue.py::test_periodic_tasks_that_differ_only_in_a_secret_stay_apart",
+    ),
+    Patch(
+        targets=["celery.app.utils:Settings.table"],
+        how=patching.wrap,
+        use=".task.beat:settings_table",
+        when=conditions.settings,
+        reason="Hides the arguments of schedules in `inspect conf` and `celery report`.",
+        test="task/test_enqueue.py::test_no_form_of_schedule_shows_a_secret_or_shadows_another",
+    ),
+    Patch(
+        targets=["celery.beat:ScheduleEntry.__repr__"],
+        how=patching.wrap_with_overrides,
+        use=".task.beat:entry_repr",
+        when=conditions.schedule_entry,
+        reason="Hides the arguments of schedules in beat's log.",
+        test=_SECRETS,
+    ),
+    Patch(
+        targets=["celery.signals:beat_init"],
+        how=patching.connect,
+        use=".task.beat:sync_at_start",
+        when=conditions.sender,
+        reason="Stores the app's contracts as beat starts, and logs any conflict then.",
+        test="task/test_beat.py::test_beat_stores_the_contracts_as_it_starts",
+    ),
+]
+
+# Applied when Celery or Kombu first meets a workhorse:// URL.
+BROKER = [
+    Patch(
+        targets=["kombu.transport:TRANSPORT_ALIASES"],
+        how=patching.by_entry_point,
+        use=None,
+        when="It only adds the scheme workhorse://.",
+        reason="Kombu has no entry point for transports.",
+        test="upstream/test_broker_hooks.py::test_the_url_alone_is_enough_and_costs_other_apps_nothing",
+    ),
+    Patch(
+        targets=[
+            "celery.worker.consumer:Mingle.compatible_transports",
+            "celery.worker.consumer:Gossip.compatible_transports",
+        ],
+        how=patching.add_to_set,
+        use=".upstream.opt_in:DRIVER",
+        when="It only adds the name of our transport.",
+        reason="Mingle and gossip turn themselves off on a transport that is not on their lists.",
+        test="system/broker/test_features.py::test_mingle_and_gossip_find_a_neighbour",
+    ),
+    Patch(
+        targets=["celery.app.utils:sanitize_url", "celery.app.utils:maybe_sanitize_url"],
+        how=patching.wrap,
+        use=".upstream.broker_hooks:mask_url",
+        when=conditions.workhorse_url,
+        reason="`celery report` and `inspect conf` would show ?password=, and fail on several hosts.",
+        test="upstream/test_broker_hooks.py::test_no_banner_report_or_inspection_shows_the_password",
+        optional=True,
+    ),
+    Patch(
+        targets=["celery.worker.consumer:Connection.info"],
+        how=patching.wrap,
+        use=".upstream.broker_hooks:mask_broker_stats",
+        when=conditions.consumer,
+        reason="`inspect stats` shows the broker's host name, which for our transport is the whole URL.",
+        test="upstream/test_broker_hooks.py::test_no_banner_report_or_inspection_shows_the_password",
+    ),
+    Patch(
+        targets=["flower.views:Broker", "flower.views.broker:Broker", "flower.api.tasks:Broker"],
+        how=patching.wrap,
+        use=".upstream.flower_broker:queue_counter",
+        when=conditions.workhorse_url,
+        reason="Flower can count the messages in a queue only on RabbitMQ and Redis.",
+        test="system/faults/test_deployments.py::test_flower_sees_workers_and_tasks_and_controls_them",
+        optional=True,
+    ),
+    Patch(
+        targets=["celery.app.amqp:AMQP._create_task_sender"],
+        how=patching.wrap,
+        use=".upstream.shortcuts:use_quick_reprs",
+        when=conditions.owner,
+        reason="Celery's saferepr is slow, and repr gives the same text for short and simple arguments.",
+        test="upstream/test_shortcuts.py::test_quick_reprs_save_the_calls_that_the_table_states",
+        saves="at least 100 Python function calls for each publish of two simple arguments and a keyword",
+    ),
+    Patch(
+        targets=["kombu.messaging:Producer.maybe_declare"],
+        how=patching.wrap,
+        use=".upstream.shortcuts:declare_once",
+        when=conditions.workhorse_producer,
+        reason="At each publish, Kombu copies the queue twice before it sees that it has been declared.",
+        test="upstream/test_shortcuts.py::test_declaring_once_saves_the_calls_that_the_table_states",
+        saves="at least 30 Python function calls for each publish",
+    ),
+    Patch(
+        targets=["celery.signals:worker_init"],
+        how=patching.connect,
+        use=".transport.consumer:adapt",
+        when=_CHECKS_ITS_BROKER,
+        reason="Gives a worker on our broker the consumer that knows leases, deferral and dead letters.",
+        test="system/broker/test_dead_letters.py::test_a_task_that_fails_for_good_is_kept",
+    ),
+    Patch(
+        targets=["celery.signals:worker_ready"],
+        how=patching.connect,
+        use=".plugin:start_housekeeping",
+        when=_CHECKS_ITS_BROKER,
+        reason="Prunes expired results and dead letters without beat.",
+        test="system/broker/test_housekeeping.py::test_a_worker_prunes_from_its_start_until_its_shutdown",
+    ),
+    Patch(
+        targets=["celery.signals:worker_shutdown"],
+        how=patching.connect,
+        use=".plugin:stop_housekeeping",
+        when=_ONLY_OUR_STATE,
+        reason="Stops the thread that prunes.",
+        test="system/broker/test_housekeeping.py::test_a_worker_prunes_from_its_start_until_its_shutdown",
+    ),
+    Patch(
+        # Not worker_init: with another broker, the plugin is loaded only after that signal.
+        targets=["celery.signals:worker_process_init", "celery.signals:worker_ready"],
+        how=patching.connect,
+        use=".plugin:wait_out_outages",
+        when=_ONLY_OUR_STATE,
+        reason="A worker waits for the database through an outage, where a producer gets an error.",
+        test="system/faults/test_outages.py::test_an_outage_of_many_leases_turns_no_finished_task_into_a_failure",
+    ),
+    Patch(
+        targets=[
+            "celery.signals:worker_ready",
+            "celery.signals:worker_shutting_down",
+            "celery.signals:worker_shutdown",
+        ],
+        how=patching.connect,
+        use=".plugin:note_whether_stopping",
+        when=_ONLY_OUR_STATE,
+        reason="A worker that is shutting down gives up waiting for the database.",
+        test="system/faults/test_outages.py::test_a_warm_shutdown_during_an_outage_ends_and_the_task_comes_again",
+    ),
+]
+
+# Applied by the first publish_on, and when Django loads celery_workhorse.contrib.django.
+TRANSACTIONS = [
+    Patch(
+        targets=["kombu.messaging:Producer.publish"],
+        how=patching.wrap,
+        use=".upstream.transactions:refuse_other_brokers",
+        when=conditions.caller_transaction_possible,
+        reason="A task for another broker cannot join the transaction, and must not leave it unnoticed.",
+        test="contrib/test_transactions.py::test_redis_is_refused_rather_than_published_to",
+    ),
+    Patch(
+        targets=["celery.app.task:Task.retry", "celery.app.task:Task.replace"],
+        how=patching.wrap,
+        use=".upstream.transactions:outside_the_transaction",
+        when=conditions.caller_transaction_possible,
+        reason="Both publish and then raise, which rolls the transaction back and would lose the task.",
+        test="contrib/test_transactions.py::test_a_task_that_rolls_back_around_its_own_follow_up_still_ends",
+    ),
+]
+
+# Applied when a gevent or eventlet worker starts on our broker.
+GREEN_WORKER = [
+    Patch(
+        targets=["kombu.utils.functional:sleep"],
+        how=patching.assign,
+        use="time:sleep",
+        when="Only a worker on our broker applies it, and its pool has already replaced time.sleep.",
+        reason="Celery 5.5 imports Kombu before it patches `time`, so a reconnect would stop every greenlet.",
+        test="system/faults/test_outages.py::test_a_green_workers_remote_control_outlives_a_refused_reconnect",
+    ),
+]
+
+ALL = [*CONTRACTS, *BROKER, *TRANSACTIONS, *GREEN_WORKER]
+
+_applied: set[int] = set()
+_lock = threading.RLock()
+
+
+def install(patches: list[Patch]) -> None:
+    """Apply one of the lists above, unless that has been done."""
+    with _lock:
+        if id(patches) not in _applied:
+            _applied.add(id(patches))
+            for patch in patches:
+                patch.apply()
