@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from celery import states
 from celery.app.task import Context
-from celery.exceptions import TimeoutError
 
 from celery_workhorse.store import housekeeping
 
@@ -72,15 +71,18 @@ def test_many_threads_wait_on_one_listener_and_miss_no_store(site):
 
 
 def test_a_slow_on_interval_is_called_less_often(site):
-    calls = []
+    app, calls = site.app(), []
 
     def slow():
-        calls.append(None)
-        time.sleep(0.2)
+        calls.append(time.monotonic())
+        time.sleep(0.05)
+        if len(calls) == 2:
+            app.backend.mark_as_done("t", 1)
 
-    with pytest.raises(TimeoutError):
-        site.app().AsyncResult("t").get(timeout=1, interval=0.01, on_interval=slow)
-    assert len(calls) <= 1
+    # Not through AsyncResult.get, which calls a caller's own on_interval only once.
+    assert app.backend.wait_for("t", timeout=20, interval=0.01, on_interval=slow)["result"] == 1
+    # It may take a tenth of the wait. A slow machine only widens the gap.
+    assert calls[1] - calls[0] > 9 * 0.05
 
 
 def test_it_takes_the_brokers_schema_unless_it_has_its_own(site):
