@@ -121,18 +121,27 @@ KEYS = NAMES | st.lists(NAMES | st.sampled_from(["~0", "~1", "-", "1"]), max_siz
 )
 
 
-@seeded(300)
-@given(st.lists(KEYS | VALUES, max_size=3), VALUES)
-def test_any_key_is_refused_at_definition_or_only_ever_removes(keys, value):
-    try:
-        marked = Version(1, sensitive_payload_keys=keys).sensitive_payload_keys
-    except ContractDefinitionError:
-        return
-    before = copy.deepcopy(value)
-    shown = remove(marked, value)
-    assert value == before
-    assert len(json.dumps(shown)) <= len(json.dumps(value))
-    assert not (isinstance(shown, dict) and {key for key in marked if not key.startswith("/")} & shown.keys())
+def test_any_key_is_refused_at_definition_or_only_ever_removes():
+    checked = []
+
+    @seeded(300)
+    @given(st.lists(KEYS | VALUES, max_size=3), VALUES)
+    def check(keys, value):
+        try:
+            marked = Version(1, sensitive_payload_keys=keys).sensitive_payload_keys
+        except ContractDefinitionError:
+            return
+        before = copy.deepcopy(value)
+        shown = remove(marked, value)
+        checked.append(shown != before)
+        assert value == before
+        assert len(json.dumps(shown)) <= len(json.dumps(value))
+        assert not (
+            isinstance(shown, dict) and {key for key in marked if not key.startswith("/")} & shown.keys()
+        )
+
+    check()
+    assert any(checked)
 
 
 LABEL_FIELDS = st.sampled_from(

@@ -92,12 +92,19 @@ def test_known_differences_from_jsonschema(document, value, valid_here):
     assert jsonschema.Draft202012Validator(document).is_valid(value) is not valid_here
 
 
-@seeded(200)
-@given(SCHEMAS)
-def test_a_violation_holds_no_key_or_value_of_the_instance(document):
-    schema = CompiledSchema.of(document)
-    for value in ("secret", ["secret", "secret"], {"secret": "secret", "a": {"secret": ["secret"]}}):
-        assert "secret" not in str(schema.violation(value))
+def test_a_violation_holds_no_key_or_value_of_the_instance():
+    checked = []
+
+    @seeded(200)
+    @given(SCHEMAS)
+    def check(document):
+        schema = CompiledSchema.of(document)
+        for value in ("secret", ["secret", "secret"], {"secret": "secret", "a": {"secret": ["secret"]}}):
+            checked.append(schema.violation(value))
+            assert "secret" not in str(checked[-1])
+
+    check()
+    assert any(checked)
 
 
 KEYWORDS = st.sampled_from(
@@ -116,16 +123,23 @@ FUZZED = st.recursive(
 )
 
 
-@seeded(600)
-@given(st.dictionaries(KEYWORDS, FUZZED, min_size=1, max_size=2), VALUES)
-def test_any_schema_is_refused_at_definition_or_gives_verdicts(document, value):
-    try:
-        schema = Version(1, payload=document).payload
-    except ContractDefinitionError:
-        return
-    violation = schema.violation(value)
-    assert violation is None or violation.reason
-    assert same_meaning(schema.document, schema.document)
+def test_any_schema_is_refused_at_definition_or_gives_verdicts():
+    checked = []
+
+    @seeded(600)
+    @given(st.dictionaries(KEYWORDS, FUZZED, min_size=1, max_size=2), VALUES)
+    def check(document, value):
+        try:
+            schema = Version(1, payload=document).payload
+        except ContractDefinitionError:
+            return
+        violation = schema.violation(value)
+        checked.append(violation is None)
+        assert violation is None or violation.reason
+        assert same_meaning(schema.document, schema.document)
+
+    check()
+    assert set(checked) == {True, False}
 
 
 def test_annotations_and_order_do_not_change_the_meaning():
