@@ -168,7 +168,20 @@ def test_workers_with_different_task_names_share_a_queue(site):
         for number in (1, 2):
             app.send_task(f"only_in_release_{number}", [index], ignore_result=True)
 
-    wait_until(lambda: len(noted(site, "only")) == 100, 170)
+    handed_back = set()
+
+    def all_ran():
+        # Each deferral doubles the next wait. Forgetting the count keeps every wait at the first, of 1 s.
+        handed_back.update(
+            site.query(
+                "UPDATE workhorse.message SET deferrals = 0 WHERE id IN (SELECT id FROM workhorse.message "
+                "WHERE deferrals > 0 AND consumer IS NULL FOR UPDATE SKIP LOCKED) RETURNING task"
+            )
+        )
+        return len(noted(site, "only")) >= 100
+
+    wait_until(all_ran, 170)
+    assert handed_back
     assert sorted(noted(site, "only")) == [(number, index) for number in (1, 2) for index in range(50)]
 
 
