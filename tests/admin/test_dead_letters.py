@@ -71,10 +71,10 @@ def test_two_operators_who_redrive_at_once_send_each_letter_once(site, app):
     choice, steps = dead_letters.choose(admin, dead_letters.Filter()), []
     with concurrent.futures.ThreadPoolExecutor() as pool:
         reports = list(
-            pool.map(lambda progress: redrive(admin, choice, progress=progress), (steps.append, int))
+            pool.map(lambda progress: redrive(admin, choice, progress=progress), [steps.append] * 2)
         )
     assert sum(report.redriven for report in reports) == site.count("message") == 2500
-    assert max(steps) <= 1000
+    assert max(steps) <= 1000 < 2500 <= sum(steps)
     assert site.query("SELECT sum(json_array_length(detail -> 'ids')) FROM workhorse.audit") == [(2500,)]
 
 
@@ -91,7 +91,7 @@ def test_a_bulk_action_reads_each_letter_a_few_times_however_many_there_are(site
     Database.close_all()
     counts = "SELECT seq_tup_read + idx_tup_fetch FROM pg_stat_user_tables WHERE relname = 'dead_letter'"
     ((read,),) = wait_until(lambda: site.query(f"{counts} AND n_tup_del = 30000"))
-    assert read <= 4 * 30_000
+    assert 30_000 <= read <= 4 * 30_000
 
 
 def test_a_letter_that_dies_again_during_a_bulk_redrive_is_not_sent_twice(site, app):

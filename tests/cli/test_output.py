@@ -58,7 +58,8 @@ def test_exit_codes_tell_the_kinds_of_failure_apart(site, tmp_path):
     assert "Nothing was cancelled" in console("tasks", "cancel", "typo", code=4)
     assert "-b URL" in Console(site.app(broker_url="memory://"))("status", code=2)
     down = site.app(broker_url=f"workhorse://ann:hunter2@/db?host={tmp_path}")
-    assert "hunter2" not in Console(down)("status", code=3)
+    said = Console(down)("status", code=3)
+    assert ("Cannot connect" in said, "hunter2" in said) == (True, False)
 
 
 def test_a_role_that_lacks_a_right_is_told_which_it_needs(site):

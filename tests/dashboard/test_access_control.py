@@ -71,7 +71,8 @@ def test_an_action_must_come_from_its_own_page(site, app):
 def test_read_only_offers_no_action_and_refuses_each(site, app):
     client, token = client_of(site, read_only=True), "0" * 32
     client.set_cookie("workhorse_csrf", token)
-    assert 'method="post"' not in client.get("/contracts?task=mail.send").text
+    pages = [each.get("/contracts?task=mail.send") for each in (client_of(site), client)]
+    assert [(page.status_code, 'method="post"' in page.text) for page in pages] == [(200, True), (200, False)]
     actions = [rule.rule for rule in client.application.url_map.iter_rules() if "POST" in rule.methods]
     statuses = [
         client.post(f"{path}?task=mail.send&version=1", data={"csrf_token": token}) for path in actions

@@ -69,7 +69,8 @@ def test_a_bulk_redrive_takes_only_the_letters_that_its_page_had_counted(site, a
     assert "Redrive 2 dead letters" in page
     assert "Redrove 2 dead letters." in submit(client, page, "through=").text
     assert site.query("SELECT task FROM workhorse.dead_letter ORDER BY id") == [("total",), ("echo",)]
-    assert "Redrove" not in client.get("/dead").text
+    again = client.get("/dead")
+    assert (again.status_code, "Redrove" in again.text) == (200, False)
 
 
 def test_a_request_that_cannot_work_says_why(site, client, tmp_path):

@@ -86,7 +86,7 @@ def test_the_readme_and_getting_started_work_word_for_word(wheel, tmp_path):
         (folder / "shop.py").write_text(blocks("README.md", "python")[0])
         with terminal(worker) as process:
             assert shell(call).stdout == "sent to ada@example.com\n"
-        assert "s3cret" not in process.log
+        assert "s3cret" not in process.wait_for_log("succeeded")
 
         first, second = blocks("docs/getting-started.md", "python")
         _, calls, deploy = (block.splitlines() for block in blocks("docs/getting-started.md", "sh"))

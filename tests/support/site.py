@@ -59,7 +59,9 @@ class Process:
         return self.popen.poll() is None
 
     def wait_for_log(self, text, count=1, seconds=30):
+        """Returns the log. Search this for what must not be there: an empty log would pass too."""
         wait_until(lambda: self.log.count(text) >= count, seconds, what=f"{text!r} in the log")
+        return self.log
 
     def signal_all(self, number):
         with contextlib.suppress(ProcessLookupError):

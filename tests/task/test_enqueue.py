@@ -191,7 +191,8 @@ def test_no_form_of_schedule_shows_a_secret_or_shadows_another(eager_app, define
     entries = eager_app.conf.beat_schedule
     assert list(entries) == [name, f"{name} #2"]
     assert "secret 2" in json.dumps(entries[f"{name} #2"])
-    assert "secret" not in json.dumps(eager_app.conf.table()["beat_schedule"])
+    shown = json.dumps(eager_app.conf.table()["beat_schedule"])
+    assert (name in shown, "secret" in shown) == (True, False)
     assert "secret" not in repr([ScheduleEntry(key, app=eager_app, **entries[key]) for key in entries])
 
 

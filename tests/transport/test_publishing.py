@@ -42,16 +42,15 @@ def test_a_batch_that_raises_writes_none_of_its_own(connection, stored):
     assert stored() == ["outer"]
 
 
-if hasattr(kombu.Producer, "batch"):
-
-    def test_kombus_batch_is_written_at_its_size_and_at_its_end(connection, stored):
-        producer = connection.Producer()
-        assert producer.supports_batch_publish
-        with producer.batch(max_size=2):
-            for task_id in "abc":
-                send(producer, task_id)
-            assert stored() == ["a", "b"]
-        assert stored() == ["a", "b", "c"]
+@pytest.mark.skipif(not hasattr(kombu.Producer, "batch"), reason="Kombu has no batches before 5.7")
+def test_kombus_batch_is_written_at_its_size_and_at_its_end(connection, stored):
+    producer = connection.Producer()
+    assert producer.supports_batch_publish
+    with producer.batch(max_size=2):
+        for task_id in "abc":
+            send(producer, task_id)
+        assert stored() == ["a", "b"]
+    assert stored() == ["a", "b", "c"]
 
 
 def test_a_message_past_the_limit_is_refused(connection, stored):

@@ -93,7 +93,8 @@ def test_a_request_shows_the_reprs_that_it_is_given(app):
     request = Request(message_of(app), app=app)
     observers.set_reprs(request, "(a)", "{k}")
     assert (request.argsrepr, request.kwargsrepr) == ("(a)", "{k}")
-    assert "secret" not in f"{request!r} {request.info(safe=True)}"
+    shown = f"{request!r} {request.info(safe=True)}"
+    assert ("(a)" in shown, "secret" in shown) == (True, False)
 
 
 def test_the_tracer_shows_a_result_through_its_modules_saferepr(app):

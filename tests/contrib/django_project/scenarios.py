@@ -53,7 +53,9 @@ def atomic_blocks_and_savepoints():
         last = app.send_task("echo", ["not-for-the-query-log"])
         assert queued() == [outside.id]
     assert queued() == [outside.id, first.id, last.id]
+    assert "SAVEPOINT" in str(connection.queries)
     assert "publish" not in str(connection.queries)
+    assert "INSERT" not in str(connection.queries)
 
     with rolled_back(), publish_on(None):
         alert = echo.delay()

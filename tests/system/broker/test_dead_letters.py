@@ -39,11 +39,12 @@ def test_a_task_that_fails_for_good_is_kept(shared_site, app):
     assert dead_letter(shared_site, result) == ("failed", "ValueError('not yet')")
 
 
-def test_a_task_that_succeeds_on_a_retry_or_is_ignored_is_not_kept(shared_site, app):
+def test_a_task_that_succeeds_on_a_retry_or_is_ignored_is_not_kept(shared_site, app, acking):
     ignored, retried = app.tasks["ignore"].delay("ignored"), app.tasks["flaky"].delay(2)
     assert retried.get(timeout=20) == 2
     ids = [ignored.id, retried.id]
     wait_until(lambda: not shared_site.count("message WHERE task_id = ANY (%s)", ids))
+    acking.wait_for_log(f"[{ignored.id}] ignored")
     assert shared_site.count("dead_letter WHERE task_id = ANY (%s)", ids) == 0
 
 
@@ -105,7 +106,7 @@ def test_a_damaged_member_fails_its_chord(shared_site, app, acking, body):
     with pytest.raises(ChordError, match=damaged.id):
         result.get(timeout=20, follow_parents=False)
     assert dead_letter(shared_site, damaged)[0] == "undecodable"
-    assert "canary" not in acking.log
+    assert "canary" not in acking.wait_for_log(damaged.id)
     if body.startswith(b"\xff"):
         assert isinstance(damaged.result, DecodeError)
 

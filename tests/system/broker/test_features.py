@@ -132,7 +132,7 @@ def test_priority_comes_first_and_then_arrival(site, order, expected):
 
     wait_until(lambda: len(runs(site, "order")) == 6)
     assert runs(site, "order") == expected.split()
-    assert "priority_order" not in worker.log
+    assert "priority_order" not in worker.wait_for_log("succeeded", count=6)
 
 
 def test_a_revoke_holds_with_no_worker_up(site):

@@ -24,8 +24,9 @@ def test_a_pool_runs_tasks_and_canvases_answers_a_ping_and_leaves_nothing(site, 
     assert worker.stop() == 0
     assert site.count("message WHERE task IS NOT NULL") == 0
     assert site.count("consumer") == site.count("dead_letter") == site.count("chord_part") == 0
-    assert "ERROR" not in worker.log
-    assert "WARNING" not in worker.log
+    log = worker.wait_for_log("succeeded", count=104)
+    assert "ERROR" not in log
+    assert "WARNING" not in log
 
 
 def test_a_task_that_raises_past_exception_fails_and_is_kept(site, pool):

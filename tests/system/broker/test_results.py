@@ -95,7 +95,7 @@ def test_a_failed_first_step_in_a_header_fails_the_chord_once(shared_site, app, 
         result.get(timeout=20, follow_parents=False)
     wait_until(lambda: shared_site.count("chord WHERE state = 'failed'"))
     assert runs(shared_site, "chord_errback") == ["ChordError"]
-    assert "chord_unlock[" not in worker.log
+    assert "chord_unlock[" not in worker.wait_for_log("as asked")
 
 
 def test_get_raises_the_failed_members_own_error_as_on_redis(app):

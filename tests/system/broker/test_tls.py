@@ -34,5 +34,6 @@ def test_tasks_and_results_of_any_size_pass(site, tls_url, pool):
 
     assert sent.get(timeout=60) == values
     assert worker.stop() == 0
-    assert "deadline" not in worker.log
-    assert "ERROR" not in worker.log
+    log = worker.wait_for_log("succeeded", count=len(values))
+    assert "deadline" not in log
+    assert "ERROR" not in log

@@ -120,7 +120,7 @@ def run(site, server, capsys, faults, lease_seconds):
                 inflicted[fault] += 1
             sending.result()
     wait_until_drained(site)
-    assert all(worker.alive for worker in injector.workers)
+    assert {worker.alive for worker in injector.workers} == {True}
 
     runs = collections.Counter(traces.read_text().split())
     repeats = runs.total() - len(runs)

@@ -45,7 +45,7 @@ def test_everything_works_through_pgbouncer_with_two_server_connections(postgres
         for worker in workers:
             wait_for_pong(app, worker)
             assert worker.stop() == 0
-            assert "ERROR" not in worker.log
+            assert "ERROR" not in worker.wait_for_log("ready.")
         wait_until_empty(site)
 
 
@@ -70,7 +70,7 @@ def test_two_hundred_sleeping_tasks_fit_a_role_with_fifteen_connections(site, po
     assert results.get(timeout=30) == [f"sleeper{n}" for n in range(200)]
     assert [standing for _, standing in leases] == [True]
     assert {len(runs(site, f"sleeper{n}")) for n in range(200)} == {1}
-    assert "too many connections" not in worker.log
+    assert "too many connections" not in worker.wait_for_log("succeeded", count=200)
 
 
 @pytest.mark.faults
@@ -124,7 +124,7 @@ def test_a_role_with_data_rights_runs_on_a_schema_that_its_owner_installed(site)
     wait_until(lambda: site.count("dead_letter"))
     wait_for_pong(app, worker)
     assert worker.stop() == 0
-    assert "permission denied" not in worker.log
+    assert "permission denied" not in worker.wait_for_log("as asked")
 
 
 @pytest.mark.faults

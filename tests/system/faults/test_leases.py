@@ -138,7 +138,7 @@ def test_a_locked_claim_of_a_dead_worker_does_not_stall_the_living(site, sql):
         living = site.worker(MODULE)
         assert free.get(timeout=30) == "free"
     assert locked.get(timeout=60) == "locked"
-    assert "Cannot renew" not in living.log
+    assert "Cannot renew" not in living.wait_for_log("succeeded", count=2)
 
 
 def test_a_cold_shutdown_hands_back_the_running_task_without_blame(site):

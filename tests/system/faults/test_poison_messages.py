@@ -85,7 +85,9 @@ def test_a_suspect_is_not_blamed_for_what_outlasts_a_lease_beside_it(site, neigh
     supervise(site, lambda: not site.count("message WHERE task IS NOT NULL"), *arguments)
 
     assert innocent.get(timeout=10) == "innocent"
-    assert dead_letters(site).keys() <= {killer.id}
+    assert len(runs(site, "killer")) == 1
+    # A task that was acked early leaves no message to make a dead letter of.
+    assert dead_letters(site) == ({killer.id: "killed_worker"} if neighbour == "suspect" else {})
 
 
 def test_a_long_task_on_its_last_delivery_does_not_idle_the_worker(site):

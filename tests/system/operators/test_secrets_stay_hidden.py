@@ -138,5 +138,5 @@ def test_a_secret_is_shown_only_when_no_contract_marks_it(site, marked):
 
     assert "visible" in pages
     assert "visible" in printed
-    assert CANARY not in views
+    assert ("mail.send" in views, CANARY in views) == (True, False)
     assert (CANARY in pages, CANARY in printed) == (not marked, not marked)

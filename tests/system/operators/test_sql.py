@@ -47,7 +47,7 @@ def test_a_worker_migrates_and_runs_it_and_dead_letters_a_bad_one(site, sql, app
             app.AsyncResult(task_id).get(timeout=30)
     wait_for_dead_letters(site, 2)
     assert received(site)[0] == {"recipient": "Zoë'; --", "token": "hunter2", "note": None}
-    assert "hunter2" not in worker.log
+    assert "hunter2" not in worker.wait_for_log(f"[{failing}] raised")
     # No validator accepts this payload.
     assert url_only(site).json("dead", "show", bad)["call"]["payload"] == {"recipient": 5}
 
