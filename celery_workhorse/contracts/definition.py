@@ -60,6 +60,7 @@ class Version:
         self.name = name
         self.payload, payload_secrets = self._schema("payload", payload)
         self.result, result_secrets = self._schema("result", result)
+        self.payload_type = payload if sources.is_type(payload) else None
         self.has_types = sources.is_type(payload) or sources.is_type(result)
         for schema in self.payload.top_level():
             if "object" not in schema.get("type", "object"):
