@@ -20,6 +20,7 @@ if TYPE_CHECKING:
         SizeLimitError,
         WorkhorseError,
     )
+    from celery_workhorse.contracts.sources import Schema
     from celery_workhorse.contrib.transactions import publish_on
     from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, SchemaError
     from celery_workhorse.task import ContractTask, sync_contracts
@@ -35,6 +36,7 @@ __all__ = [
     "ContractValidationError",
     "MigrationError",
     "RedactedTaskError",
+    "Schema",
     "SchemaError",
     "SizeLimitError",
     "Version",
@@ -45,7 +47,14 @@ __all__ = [
 ]
 
 # Searched in this order, the cheapest to import first.
-_HOMES = ("contracts.errors", "store.errors", "contracts.definition", "task", "contrib.transactions")
+_HOMES = (
+    "contracts.errors",
+    "store.errors",
+    "contracts.sources",
+    "contracts.definition",
+    "task",
+    "contrib.transactions",
+)
 
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.

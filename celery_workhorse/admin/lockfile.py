@@ -15,7 +15,7 @@ from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.files import read_json
 from celery_workhorse.contracts.headers import version_name
 from celery_workhorse.contracts.pointers import pointer
-from celery_workhorse.contracts.schemas.keywords import vet
+from celery_workhorse.contracts.schemas.checks import check_bundle
 from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.contracts.stored_contract import Document, Policy
 
@@ -137,7 +137,7 @@ def _policy(task: str, versions: Mapping[str, Document]) -> Policy:
         if (name := version_name(given)) is None:
             raise ValueError(f"{given!r}, of {task}, is not a version")
         Sensitive.from_json(document["sensitive"])
-        vet(document["payload"])
-        vet(document["result"])
+        check_bundle(document["payload"])
+        check_bundle(document["result"])
         documents[name] = document
     return Policy(task, documents, list(documents)[-1])

@@ -60,7 +60,7 @@ class Version:
         self.name = name
         self.payload, payload_secrets = self._schema("payload", payload)
         self.result, result_secrets = self._schema("result", result)
-        self.payload_type = payload if sources.is_type(payload) else None
+        self.payload_type = sources.type_of(payload)
         self.has_types = sources.is_type(payload) or sources.is_type(result)
         for schema in self.payload.top_level():
             if "object" not in schema.get("type", "object"):
@@ -95,8 +95,7 @@ class Version:
 
     def _schema(self, kind: Kind, source: SchemaSource) -> tuple[CompiledSchema, Keys]:
         try:
-            document, secrets = sources.resolve(source, kind)
-            return CompiledSchema.of(document), secrets
+            return sources.load(source, kind)
         except ContractDefinitionError as error:
             raise self._error(f"the {kind} schema is refused {error}") from None
 

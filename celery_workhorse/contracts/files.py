@@ -1,16 +1,21 @@
 """Reading the JSON files that users keep: schemas and lock files."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 
 def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes(), object_pairs_hook=_without_repeats)
+    return parse_json(path.read_bytes())
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """The json module keeps the last of two keys, and would drop a rule or a version in silence."""
+def parse_json(content: bytes) -> Any:
+    return json.loads(content, object_pairs_hook=without_repeated_keys)
+
+
+def without_repeated_keys(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Parsers keep the last of two equal keys, which would silently drop a rule or a version."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:

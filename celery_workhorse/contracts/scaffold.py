@@ -144,7 +144,7 @@ class _Hints:
 
     def _by_pydantic(self, hint: Any) -> dict[str, Any]:
         # As the item of a list, where even a bare secret has a place.
-        listed, _ = sources.resolve(types.GenericAlias(list, (hint,)), self._kind)
+        listed, _ = sources.schema_of_type(types.GenericAlias(list, (hint,)), self._kind)
         prefix = f"{len(self._definitions)}-"
         listed = json.loads(json.dumps(listed).replace('"#/$defs/', f'"#/$defs/{prefix}'))
         self._definitions.update({prefix + name: part for name, part in listed.get("$defs", {}).items()})

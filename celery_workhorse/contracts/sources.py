@@ -1,30 +1,90 @@
-"""What ``payload=`` and ``result=`` take besides a schema itself: the path of a JSON file, or a type."""
+"""What ``payload=`` and ``result=`` take: a schema, a file's path or a type, bare or in a ``Schema``."""
 
 import importlib.util
 import os
 import re
 import typing
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from celery_workhorse.contracts.errors import ContractDefinitionError, Kind
-from celery_workhorse.contracts.files import read_json
+from celery_workhorse.contracts.schemas import loading
+from celery_workhorse.contracts.schemas.drafts import DRAFTS
 from celery_workhorse.contracts.sensitive import Keys
 
-# A schema, a path or a type. No narrower annotation admits a union or ``Annotated[...]`` as a value.
+# No narrower annotation admits a union or ``Annotated[...]`` as a value.
 SchemaSource = object
 
 
+class Schema:
+    """A dict, a type or a file's path (which may end in ``#/pointer``), with options for reading it.
+
+    ``draft`` overrides ``$schema``. ``search`` lists folders with the files that it refers to. ``ignore``
+    lists unknown keywords to take as annotations. ``formats`` makes ``format`` a rule.
+    """
+
+    def __init__(
+        self,
+        source: SchemaSource,
+        *,
+        draft: Literal[4, 6, 7, 2019, 2020, "openapi-3.0"] | None = None,
+        search: Iterable[str | os.PathLike[str]] = (),
+        ignore: Iterable[str] = (),
+        formats: bool = False,
+    ) -> None:
+        if isinstance(source, Schema):
+            raise ContractDefinitionError("A Schema cannot hold another. Give all the options to one.")
+        if draft is not None and (type(draft) not in (int, str) or draft not in DRAFTS):
+            raise ContractDefinitionError(f"A Schema's draft must be one of {list(DRAFTS)}, not {draft!r}.")
+        if not isinstance(formats, bool):
+            raise ContractDefinitionError(f"A Schema's formats must be True or False, not {formats!r}.")
+        folders = [Path(path).absolute() for path in _listed("search", search, (str, os.PathLike), "folders")]
+        for folder in folders:
+            if not os.path.exists(folder):
+                raise ContractDefinitionError(f"A Schema's search has {folder}, which does not exist.")
+        self._source = source
+        self._options = loading.Options(
+            DRAFTS.get(draft), folders, _listed("ignore", ignore, (str,), "keywords"), formats
+        )
+
+    def __repr__(self) -> str:
+        return f"Schema({self._source!r})"
+
+
+def _listed(option: str, given: object, kinds: tuple[type, ...], what: str) -> list[Any]:
+    if isinstance(given, Iterable) and not isinstance(given, str):
+        items = list(given)
+        if all(isinstance(item, kinds) for item in items):
+            return items
+    raise ContractDefinitionError(f"A Schema's {option} must be a list of {what}, not {given!r}.")
+
+
+def type_of(source: SchemaSource) -> Any:
+    """The type that the source is or holds. None for a dict or a file."""
+    bare = source._source if isinstance(source, Schema) else source
+    return bare if isinstance(bare, type) or typing.get_origin(bare) is not None else None
+
+
 def is_type(source: SchemaSource) -> bool:
-    return isinstance(source, type) or typing.get_origin(source) is not None
+    return type_of(source) is not None
 
 
-def resolve(source: SchemaSource, kind: Kind) -> tuple[Any, Keys]:
-    """The schema that the source stands for, and the keys that its types make sensitive."""
-    if isinstance(source, str | os.PathLike):
-        return _read(Path(source)), frozenset()
-    if not is_type(source):
-        return source, frozenset()
+def load(source: SchemaSource, kind: Kind) -> loading.Loaded:
+    """The compiled schema, and the keys that its types or its ``x-sensitive`` marks make sensitive."""
+    schema = source if isinstance(source, Schema) else Schema(source)
+    if isinstance(schema._source, str | os.PathLike):
+        return loading.load_file(os.fsdecode(schema._source), schema._options)
+    if not is_type(schema):
+        return loading.load_document(schema._source, schema._options)
+    document, keys = schema_of_type(schema._source, kind)
+    # A generated schema is of draft 2020-12, whatever draft= says.
+    loaded = loading.load_document(document, schema._options._replace(draft=None))
+    return loading.Loaded(loaded.schema, keys)
+
+
+def schema_of_type(source: SchemaSource, kind: Kind) -> tuple[Any, Keys]:
+    """The generated schema, and the keys that hold a secret type."""
     if importlib.util.find_spec("pydantic") is None:
         raise ContractDefinitionError(
             "as a type: reading types needs pydantic. Install celery-workhorse with its `pydantic` extra."
@@ -39,17 +99,3 @@ def resolve(source: SchemaSource, kind: Kind) -> tuple[Any, Keys]:
     from celery_workhorse.contracts import typed
 
     return typed.schema_of(source, kind)
-
-
-def _read(path: Path) -> Any:
-    try:
-        document = read_json(path)
-    except OSError as error:
-        cause = f"{error.strerror}."
-    except (ValueError, RecursionError) as error:
-        cause = f"it is not valid JSON: {error}."
-    else:
-        if isinstance(document, dict | bool):
-            return document
-        cause = "it must hold one JSON object."
-    raise ContractDefinitionError(f"in the file {path.absolute()}: {cause}")

@@ -1,6 +1,7 @@
 """Stored contracts: a document for each version, the task's policy, and what a sync makes of them."""
 
 import dataclasses
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from celery_workhorse.contracts.binding import BindingError, Parameters, bind
 from celery_workhorse.contracts.definition import Version, unchanged
 from celery_workhorse.contracts.errors import ContractConflictError, VersionName
 from celery_workhorse.contracts.resolved_contract import Call, Limits, ResolvedContract, VersionSpec, logger
-from celery_workhorse.contracts.schemas.compiled import CompiledSchema
+from celery_workhorse.contracts.schemas.compiled import CompiledSchema, is_standard
 from celery_workhorse.contracts.schemas.keywords import same_meaning
 from celery_workhorse.contracts.sensitive import NOTHING, Sensitive, as_pointer
 
@@ -31,6 +32,34 @@ def document_of(
         "migrates": version.migrate not in (None, unchanged),
         # False marks a draft, which a later sync may replace.
         "enforce": enforce,
+    }
+
+
+def to_stored(document: Document) -> str:
+    """The JSON text for the database, which processes of release 0.1 read too.
+
+    They refuse a whole contract if one of its schemas is not standard. Such a schema is stored under a
+    second name, and they get an outline of it that allows at least as much.
+    """
+    stored = dict(document)
+    for kind in ("payload", "result"):
+        if not is_standard(document[kind]):
+            stored[f"full_{kind}"] = document[kind]
+            stored[kind] = _outline(CompiledSchema.of(document[kind]))
+    return json.dumps(stored)
+
+
+def from_stored(text: str) -> Document:
+    document: Document = json.loads(text)
+    for kind in ("payload", "result"):
+        document[kind] = document.pop(f"full_{kind}", document[kind])
+    return document
+
+
+def _outline(schema: CompiledSchema) -> dict[str, Any]:
+    return {
+        "properties": dict.fromkeys(schema.names_under("properties"), True),
+        "required": list(schema.names_under("required")),
     }
 
 
@@ -127,8 +156,8 @@ class StoredContract(ResolvedContract):
         specs = [
             VersionSpec(
                 name,
-                CompiledSchema(document["payload"]),
-                CompiledSchema(document["result"]),
+                CompiledSchema.of(document["payload"]),
+                CompiledSchema.of(document["result"]),
                 None if document["parameters"] is None else tuple(document["parameters"]),
                 document["max_payload_bytes"],
                 document["max_result_bytes"],

@@ -62,7 +62,7 @@ def _policy(rows: list[Row]) -> Policy:
     task, deployed, pinned, sensitive, revision = rows[0][:5]
     return Policy(
         task,
-        {_name(version): json.loads(document) for *_, version, document in rows},
+        {_name(version): stored_contract.from_stored(document) for *_, version, document in rows},
         _name(deployed),
         Sensitive.from_json(json.loads(sensitive)),
         None if pinned is None else _name(pinned),
@@ -149,7 +149,7 @@ def _require(stored: Policy | None, task: str, version: VersionName | None) -> P
 def _write(connection: Connection, stored: Policy | None, wanted: Policy) -> Policy:
     for name, document in wanted.documents.items():
         if stored is None or stored.documents.get(name) != document:
-            connection.run(_WRITE_DOCUMENT, wanted.task, str(name), json.dumps(document))
+            connection.run(_WRITE_DOCUMENT, wanted.task, str(name), stored_contract.to_stored(document))
     ((revision,),) = connection.run(
         _WRITE_POLICY,
         wanted.task,

@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celery_workhorse import ContractDefinitionError, Version
+from celery_workhorse import ContractDefinitionError, Schema, Version
 from celery_workhorse.contracts.schemas.compiled import CompiledSchema
+from celery_workhorse.contracts.schemas.drafts import DRAFTS
 from celery_workhorse.contracts.schemas.keywords import same_meaning
 from tests.contracts.strategies import SCHEMAS, VALUES, seeded
 
@@ -18,23 +19,25 @@ from tests.contracts.strategies import SCHEMAS, VALUES, seeded
             {"properties": {"a": {"requierd": []}}},
             "/properties/a/requierd: unknown keyword. Did you mean 'required'",
         ),
-        ({"definitions": {}}, r"Did you mean '\$defs'"),
-        ({"$ref": "other.json"}, r"/\$ref: a reference must stay inside"),
+        ({"$ref": "other.json"}, r"/\$ref: no file has the path or the \$id 'other.json'.*search="),
         ({"items": {"$ref": "#/$defs/gone"}}, r"/items/\$ref: .* leads to no subschema"),
-        ({"const": {"$ref": "other.json"}, "$ref": "#/const"}, "leads to no subschema"),
-        ({"$dynamicRef": "#a"}, "dynamic references"),
-        ({"$schema": "http://json-schema.org/draft-07/schema#"}, "the only dialect"),
-        ({"items": {"$id": "inner"}}, r"/items/\$id"),
+        ({"const": 3, "$ref": "#/const"}, "leads to no subschema"),
+        ({"$dynamicRef": "#a"}, "leads to no subschema"),
+        ({"$ref": "http://[x/"}, "not a valid reference"),
+        ({"$ref": "#a", "not": {"$anchor": "a"}, "items": {"$anchor": "a"}}, "/items: .* the anchor 'a' too"),
         ({"allOf": [{"$ref": "#"}]}, "without end"),
-        ({"pattern": r"(a)\1"}, "/pattern: .* linear time"),
-        ({"patternProperties": {"(?=a)": True}}, "linear time"),
+        ({"pattern": "(a"}, "/pattern: '.a' is not a regular expression"),
+        ({"patternProperties": {"[b-a]": True}}, r"/patternProperties/\[b-a\]: .* not a regular"),
+        ({"properties": {"a": "string"}}, "/properties/a: a schema must be an object"),
+        ({"properties": {"a": {"required": True}}}, "/properties/a/required: it must be a list of names"),
+        ({"type": ["string", "nul"]}, "/type: 'nul' is not one of"),
         ({"minimum": "3"}, "/minimum: '3' is not of type 'number'"),
         ({"type": "str"}, r"/type: 'str' is not one of \['array', 'boolean'"),
         ({"items": [{}]}, "/items"),
         ({"maximum": float("inf")}, "infinity"),
     ],
 )
-def test_a_schema_outside_the_profile_is_refused_with_its_place(schema, message):
+def test_an_invalid_schema_is_refused_with_its_place(schema, message):
     with pytest.raises(ContractDefinitionError, match=f"Version 1: the result schema .*{message}"):
         Version(1, result=schema)
 
@@ -111,6 +114,8 @@ KEYWORDS = st.sampled_from(
     [
         *("$ref", "$defs", "$anchor", "$id", "$schema", "type", "properties", "items", "allOf", "not"),
         *("pattern", "patternProperties", "required", "enum", "multipleOf", "minLength", "dependentRequired"),
+        *("$dynamicRef", "$dynamicAnchor", "$recursiveRef", "id", "dependencies", "additionalItems"),
+        *("exclusiveMinimum", "nullable", "format", "x-sensitive"),
     ]
 )
 JUNK = st.sampled_from(
@@ -127,10 +132,12 @@ def test_any_schema_is_refused_at_definition_or_gives_verdicts():
     checked = []
 
     @seeded(600)
-    @given(st.dictionaries(KEYWORDS, FUZZED, min_size=1, max_size=2), VALUES)
-    def check(document, value):
+    @given(
+        st.dictionaries(KEYWORDS, FUZZED, min_size=1, max_size=2), VALUES, st.sampled_from([None, *DRAFTS])
+    )
+    def check(document, value, draft):
         try:
-            schema = Version(1, payload=document).payload
+            schema = Version(1, payload=Schema(document, draft=draft)).payload
         except ContractDefinitionError:
             return
         violation = schema.violation(value)

@@ -1,55 +1,68 @@
-"""A vetted schema, and its verdicts."""
+"""A bundle that is ready to validate values."""
 
-from collections.abc import Collection, Iterable, Mapping
+import functools
+import json
+from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
 import jsonschema_rs
 
-from celery_workhorse.contracts.errors import ContractDefinitionError
-from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
 from celery_workhorse.contracts.pointers import pointer
-from celery_workhorse.contracts.schemas import keywords
+from celery_workhorse.contracts.schemas import checks, keywords, patterns
+from celery_workhorse.contracts.schemas.limits import MAX_BACKTRACKING_STEPS
 
 
 class Violation(NamedTuple):
-    """Made only of what the schema says: a validator's own message quotes the value."""
+    """Made only of what the schema says, because a validator's own message quotes the value."""
 
     schema_path: str
     reason: str
 
 
+class _StrictInteger:
+    def __init__(self, parent_schema: dict[str, Any], value: Any, schema_path: list[str | int]) -> None:
+        pass
+
+    def validate(self, instance: Any) -> None:
+        if isinstance(instance, float):
+            raise ValueError("not an integer")
+
+
+# Versions share schemas, and a stored contract is built again at each change of its policy.
+@functools.lru_cache(maxsize=4096)
+def _compiled(text: str) -> "CompiledSchema":
+    return CompiledSchema(json.loads(text))
+
+
 class CompiledSchema:
     def __init__(self, document: dict[str, Any] | bool) -> None:
-        keywords.vet(document)
+        checks.check_bundle(document)
         self.document = document
         self.targets = keywords.targets(document)
         self.allows_anything = keywords.essence(document) is True
+        self._backtracks = _backtracks(document)
         if isinstance(document, dict):
             # References are fragments, so the base that an $id would give them has no use.
             document = {keyword: value for keyword, value in document.items() if keyword != "$id"}
         try:
-            self._validator = keywords.compile_schema(document)
+            self._validator = jsonschema_rs.Draft202012Validator(
+                document,
+                validate_formats=keywords.checks_formats(document),
+                offline=True,
+                pattern_options=patterns.BACKTRACKING if self._backtracks else patterns.LINEAR,
+                keywords={keywords.STRICT_INTEGER: _StrictInteger},
+            )
         except (ValueError, jsonschema_rs.ReferencingError) as error:
-            place = pointer(getattr(error, "instance_path", ())) or "its root"
-            raise ContractDefinitionError(f"at {place}: {str(error).splitlines()[0]}.") from None
+            path = getattr(error, "instance_path", ())
+            raise checks.InvalidBundle(path, f"{str(error).splitlines()[0]}.") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledSchema, (self.document,)
+        return CompiledSchema.of, (self.document,)
 
-    @classmethod
-    def of(cls, source: object) -> "CompiledSchema":
-        """From a document that nothing has checked yet."""
-        if not isinstance(source, Mapping | bool):
-            raise ContractDefinitionError(
-                f"at its root: it must be a dict, a type or a file's path, not {type(source).__name__}."
-            )
-        try:
-            document, _ = json_view(source)
-        except NotJSON as error:
-            raise ContractDefinitionError(f"as JSON: {error}.") from None
-        except TooLarge:
-            raise ContractDefinitionError("as JSON: it is too large.") from None
-        return cls(document)
+    @staticmethod
+    def of(document: Any) -> "CompiledSchema":
+        """Compiles a bundle once in a process. Raises ``InvalidBundle``."""
+        return _compiled(json.dumps(document))
 
     def violation(self, view: Any) -> Violation | None:
         if self._validator.is_valid(view):
@@ -84,14 +97,18 @@ class CompiledSchema:
                 break
             path.append(step)
         keyword = path[-1] if path else None
+        if keyword == keywords.STRICT_INTEGER:
+            return Violation(pointer([*path[:-1], "type"]), "it must meet type: integer")
         missing = error.kind.as_dict().get("property") if keyword == "required" else None
         if isinstance(rule, list) and missing is not None and missing in rule:
             reason = f"the key {missing!r} is required"
+        elif self._backtracks and _passed_backtracking_limit(error):
+            reason = f"a pattern needs more than {MAX_BACKTRACKING_STEPS:,} backtracking steps for it"
         elif keyword in ("additionalProperties", "unevaluatedProperties"):
             reason = "it has a key that the schema does not list"
         elif keyword is None or rule is False:
             reason = "the schema allows no value here"
-        elif keyword == "type" or isinstance(rule, int | float):
+        elif keyword in ("format", "type") or isinstance(rule, int | float):
             reason = f"it must meet {keyword}: {rule}"
         else:
             reason = f"it must meet {keyword}"
@@ -102,7 +119,7 @@ class CompiledSchema:
         return self.applied([self.document], {"allOf"})
 
     def applied(self, schemas: Iterable[Any], through: Collection[str]) -> list[dict[str, Any]]:
-        """The schemas, and those that they apply to the same value through $ref or the keywords."""
+        """The schemas, and those that they apply to the same value through $ref or the given keywords."""
         found: dict[int, dict[str, Any]] = {}
         waiting = list(schemas)
         while waiting:
@@ -121,7 +138,7 @@ class CompiledSchema:
 
     @property
     def invites_other_keys(self) -> bool:
-        """Whether it welcomes keys beyond its ``properties`` in so many words."""
+        """Whether it explicitly allows keys beyond its ``properties``."""
         return any(
             "patternProperties" in schema or schema.get("additionalProperties", False) is not False
             for schema in self.top_level()
@@ -134,3 +151,18 @@ class CompiledSchema:
             and name not in schema.get("properties", ())
             for schema in self.top_level()
         )
+
+
+def _backtracks(document: Any) -> bool:
+    found = checks.patterns_in(keywords.subschemas(document, ()))
+    return any(patterns.engine_for(pattern) is patterns.BACKTRACKING for _, pattern in found)
+
+
+def _passed_backtracking_limit(error: jsonschema_rs.ValidationError) -> bool:
+    return isinstance(error.kind, jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded)
+
+
+def is_standard(document: Any) -> bool:
+    """Whether a bundle needs neither our own keywords nor backtracking."""
+    parts = (part for _, part in keywords.subschemas(document, ()) if isinstance(part, dict))
+    return all(keywords.EXTENSIONS.isdisjoint(part) for part in parts) and not _backtracks(document)

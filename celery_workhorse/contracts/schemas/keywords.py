@@ -1,18 +1,17 @@
-"""The part of JSON Schema that contracts allow: draft 2020-12, self-contained, and linear in time."""
+"""The keywords of a bundle, and walking and comparing bundles.
 
-import difflib
-import graphlib
+A bundle is the one form in which schemas are stored, locked and read: a single document of draft 2020-12
+whose references all start with ``#``.
+"""
+
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-import jsonschema_rs
+from celery_workhorse.contracts.pointers import Steps, split_pointer
 
-from celery_workhorse.contracts.errors import ContractDefinitionError
-from celery_workhorse.contracts.pointers import Steps, pointer, split_pointer
-
-_DIALECT = "https://json-schema.org/draft/2020-12/schema"
+DIALECT = "https://json-schema.org/draft/2020-12/schema"
 
 HOLDS_ONE = {
     *("additionalProperties", "contains", "contentSchema", "else", "if", "items", "not", "propertyNames"),
@@ -22,7 +21,7 @@ HOLDS_LIST = {"allOf", "anyOf", "oneOf", "prefixItems"}
 HOLDS_MAP = {"$defs", "dependentSchemas", "patternProperties", "properties"}
 # These apply their subschemas to the value itself, not to a part of it.
 IN_PLACE = {"allOf", "anyOf", "dependentSchemas", "else", "if", "not", "oneOf", "then"}
-_ANNOTATIONS = {
+ANNOTATIONS = {
     *("$comment", "$id", "$schema", "contentEncoding", "contentMediaType", "contentSchema", "default"),
     *("deprecated", "description", "examples", "format", "readOnly", "title", "writeOnly"),
 }
@@ -31,37 +30,13 @@ ASSERTIONS = {
     *("maxContains", "maximum", "maxItems", "maxLength", "maxProperties", "minContains", "minimum"),
     *("minItems", "minLength", "minProperties", "multipleOf", "pattern", "required", "type", "uniqueItems"),
 }
-_KEYWORDS = HOLDS_ONE | HOLDS_LIST | HOLDS_MAP | _ANNOTATIONS | ASSERTIONS
-_DYNAMIC = {"$dynamicAnchor", "$dynamicRef", "$recursiveAnchor", "$recursiveRef", "$vocabulary"}
-_RENAMED = {"additionalItems": "items", "definitions": "$defs", "dependencies": "dependentRequired"}
+STANDARD = HOLDS_ONE | HOLDS_LIST | HOLDS_MAP | ANNOTATIONS | ASSERTIONS
 
-
-def compile_schema(document: Any) -> jsonschema_rs.Draft202012Validator:
-    return jsonschema_rs.Draft202012Validator(
-        document, validate_formats=False, offline=True, pattern_options=jsonschema_rs.RegexOptions()
-    )
-
-
-def vet(document: Any) -> None:
-    """Raise ``ContractDefinitionError``, naming the place, unless the document is within the profile."""
-    if isinstance(document, bool):
-        return
-    schemas = dict(subschemas(document, ()))
-    for path, schema in schemas.items():
-        if isinstance(schema, dict):
-            _vet_keywords(schema, path)
-    _vet_against_metaschema(document)
-    objects = {path: schema for path, schema in schemas.items() if isinstance(schema, dict)}
-    _vet_references(schemas, objects)
-    for path, schema in objects.items():
-        if "pattern" in schema:
-            _vet_pattern(schema["pattern"], (*path, "pattern"))
-        for pattern in schema.get("patternProperties", ()):
-            _vet_pattern(pattern, (*path, "patternProperties", pattern))
-
-
-def _refusal(path: Iterable[object], reason: str) -> ContractDefinitionError:
-    return ContractDefinitionError(f"at {pointer(path) or 'its root'}: {reason}")
+# Two rules that draft 2020-12 cannot express. At the root: ``format`` is a rule throughout the bundle.
+CHECK_FORMATS = "x-check-formats"
+# Beside ``type``: 1.0 is not an integer, as in draft 4.
+STRICT_INTEGER = "x-strict-integer"
+EXTENSIONS = {CHECK_FORMATS, STRICT_INTEGER}
 
 
 def children(schema: Any) -> Iterator[tuple[Steps, Any]]:
@@ -82,90 +57,27 @@ def subschemas(schema: Any, path: Steps) -> Iterator[tuple[Steps, Any]]:
         yield from subschemas(child, path + step)
 
 
-def _anchors(schemas: dict[Steps, Any]) -> dict[str, Steps]:
-    objects = ((path, schema) for path, schema in schemas.items() if isinstance(schema, dict))
-    return {schema["$anchor"]: path for path, schema in objects if "$anchor" in schema}
-
-
-def _target(reference: str, anchors: dict[str, Steps]) -> Steps | None:
-    fragment = unquote(reference[1:])
-    return split_pointer(fragment) if fragment[:1] in ("", "/") else anchors.get(fragment)
+def reference_paths(schemas: dict[Steps, Any]) -> dict[str, Steps]:
+    """Where each ``$ref`` among a bundle's subschemas leads. One that leads nowhere is left out."""
+    objects = {path: schema for path, schema in schemas.items() if isinstance(schema, dict)}
+    anchors = {schema["$anchor"]: path for path, schema in objects.items() if "$anchor" in schema}
+    found = {}
+    for reference in {schema["$ref"] for schema in objects.values() if "$ref" in schema}:
+        fragment = unquote(reference[1:])
+        path = split_pointer(fragment) if fragment[:1] in ("", "/") else anchors.get(fragment)
+        if reference.startswith("#") and path is not None and path in schemas:
+            found[reference] = path
+    return found
 
 
 def targets(document: Any) -> dict[str, Any]:
-    """The subschema that each ``$ref`` of a vetted document leads to."""
+    """The subschema that each ``$ref`` of a bundle leads to."""
     schemas = dict(subschemas(document, ()))
-    anchors = _anchors(schemas)
-    references = {schema.get("$ref") for schema in schemas.values() if isinstance(schema, dict)} - {None}
-    paths = {str(reference): _target(str(reference), anchors) for reference in references}
-    return {reference: schemas[path] for reference, path in paths.items() if path is not None}
+    return {reference: schemas[path] for reference, path in reference_paths(schemas).items()}
 
 
-def _vet_keywords(schema: dict[str, Any], path: Steps) -> None:
-    for keyword, value in schema.items():
-        place = (*path, keyword)
-        if keyword in _DYNAMIC:
-            raise _refusal(place, "dynamic references and vocabularies are not supported. Use $ref.")
-        if keyword not in _KEYWORDS:
-            close = (
-                [_RENAMED[keyword]] if keyword in _RENAMED else difflib.get_close_matches(keyword, _KEYWORDS)
-            )
-            raise _refusal(place, "unknown keyword." + (f" Did you mean {close[0]!r}?" if close else ""))
-        if keyword == "$schema" and value not in (_DIALECT, _DIALECT + "#"):
-            raise _refusal(place, f"the only dialect is {_DIALECT}. Write that, or leave $schema out.")
-        if keyword == "$id" and path:
-            raise _refusal(place, "only the root may have an $id. Use $anchor.")
-
-
-def _vet_against_metaschema(document: Any) -> None:
-    # Imported here because it takes a tenth of a second, which a process without schemas need not pay.
-    import jsonschema
-
-    try:
-        # Without formats: Python's re is not the judge of patterns.
-        jsonschema.Draft202012Validator.check_schema(document, format_checker=jsonschema.FormatChecker(()))
-    except jsonschema.SchemaError as error:
-        # Where the metaschema has alternatives, as for "type", only their own errors say what is allowed.
-        cause = error.context[0] if error.context else error
-        raise _refusal(error.absolute_path, f"{cause.message}.") from None
-    except RecursionError:
-        raise _refusal((), "it is nested too deeply. Move parts of it to $defs.") from None
-
-
-def _vet_references(schemas: dict[Steps, Any], objects: dict[Steps, dict[str, Any]]) -> None:
-    anchors = _anchors(schemas)
-    for path, schema in objects.items():
-        if "$anchor" in schema and anchors[schema["$anchor"]] != path:
-            raise _refusal((*path, "$anchor"), "another subschema has the same anchor.")
-    applies: dict[Steps, list[Steps]] = {}
-    for path, schema in objects.items():
-        applies[path] = [path + step for step, _ in children(schema) if step[0] in IN_PLACE]
-        if "$ref" not in schema:
-            continue
-        reference = schema["$ref"]
-        if not reference.startswith("#"):
-            raise _refusal(
-                (*path, "$ref"), "a reference must stay inside the document, so start it with '#'."
-            )
-        target = _target(reference, anchors)
-        if target is None or target not in schemas:
-            raise _refusal((*path, "$ref"), f"{reference!r} leads to no subschema.")
-        applies[path].append(target)
-    try:
-        graphlib.TopologicalSorter(applies).prepare()
-    except graphlib.CycleError as error:
-        raise _refusal(error.args[1][0], "its references lead back to it without end.") from None
-
-
-def _vet_pattern(pattern: str, path: Steps) -> None:
-    try:
-        compile_schema({"pattern": pattern})
-    except ValueError:
-        raise _refusal(
-            path,
-            "this is no regular expression that runs in linear time. "
-            "Lookahead, lookbehind and backreferences are not supported.",
-        ) from None
+def checks_formats(document: Any) -> bool:
+    return isinstance(document, dict) and CHECK_FORMATS in document
 
 
 def essence(schema: Any) -> Any:
@@ -174,7 +86,7 @@ def essence(schema: Any) -> Any:
         return schema
     kept: dict[str, Any] = {}
     for keyword, value in schema.items():
-        if keyword in _ANNOTATIONS:
+        if keyword in ANNOTATIONS:
             continue
         if keyword in HOLDS_ONE:
             value = essence(value)
@@ -182,13 +94,58 @@ def essence(schema: Any) -> Any:
             value = [essence(item) for item in value]
         elif keyword in HOLDS_MAP:
             value = {name: essence(item) for name, item in value.items()}
-        elif keyword in ("enum", "required", "type"):
-            items = value if isinstance(value, list) else [value]
-            value = sorted(items, key=lambda item: json.dumps(item, sort_keys=True))
+        else:
+            value = _in_fixed_order(keyword, value)
         kept[keyword] = value
     return kept or True
 
 
+def _in_fixed_order(keyword: str, value: Any) -> Any:
+    if keyword not in ("enum", "required", "type"):
+        return value
+    return sorted(value if isinstance(value, list) else [value], key=_text)
+
+
+def _text(value: Any) -> str:
+    # Values are compared as text, because Python holds True equal to 1.
+    return json.dumps(value, sort_keys=True)
+
+
 def same_meaning(first: Any, second: Any) -> bool:
-    # As text, because Python holds True equal to 1.
-    return json.dumps(essence(first), sort_keys=True) == json.dumps(essence(second), sort_keys=True)
+    """Whether two bundles have the same rules, wherever they define them and whatever they call them."""
+    if _text(first) == _text(second):
+        return True
+    left, right = _Rules(first), _Rules(second)
+    waiting = [(first, second)]
+    compared = set()
+    while waiting:
+        one, other = waiting.pop()
+        if (id(one), id(other)) in compared:
+            continue
+        compared.add((id(one), id(other)))
+        (own, parts), (other_own, other_parts) = left.of(one), right.of(other)
+        if own != other_own or parts.keys() != other_parts.keys():
+            return False
+        waiting += [(parts[step], other_parts[step]) for step in parts]
+    return True
+
+
+class _Rules:
+    def __init__(self, document: Any) -> None:
+        self._targets = targets(document)
+        self._skipped = ANNOTATIONS | {"$anchor", "$defs", CHECK_FORMATS}
+        if checks_formats(document):
+            self._skipped.remove("format")
+
+    def of(self, schema: Any) -> tuple[str, dict[Steps, Any]]:
+        """A subschema's own rules as text, and the subschemas that it applies."""
+        if not isinstance(schema, dict):
+            return _text({} if schema is True else schema), {}
+        rules = {keyword: value for keyword, value in schema.items() if keyword not in self._skipped}
+        parts = dict(children(rules))
+        if "$ref" in rules:
+            target = parts["$ref",] = self._targets[rules.pop("$ref")]
+            if not rules:
+                return self.of(target)
+        own = rules.keys() - HOLDS_ONE - HOLDS_LIST - HOLDS_MAP
+        return _text({keyword: _in_fixed_order(keyword, rules[keyword]) for keyword in own}), parts
