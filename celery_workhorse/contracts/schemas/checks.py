@@ -81,15 +81,10 @@ def _explain_metaschema_error(objects: dict[Steps, dict[str, Any]], document: An
         jsonschema.Draft202012Validator.check_schema(schema, format_checker=jsonschema.FormatChecker(()))
     except jsonschema.SchemaError as error:
         # Where the metaschema has alternatives, as for "type", only their own errors say what is allowed.
-        cause = jsonschema.exceptions.best_match(error.context) if _is_list(error) else None
-        cause = cause or (error.context[0] if error.context else error)
+        cause = max(error.context or [error], key=lambda one: len(one.absolute_path))
         raise InvalidBundle((*path, *error.absolute_path), f"{cause.message[-300:]}.") from None
     except RecursionError:
         raise InvalidBundle(path, "it does not follow the rules of its draft.") from None
-
-
-def _is_list(error: Any) -> bool:
-    return bool(error.context) and isinstance(error.instance, list)
 
 
 def _check_references(schemas: dict[Steps, Any], objects: dict[Steps, dict[str, Any]]) -> None:
