@@ -81,7 +81,7 @@ def _explain_metaschema_error(objects: dict[Steps, dict[str, Any]], document: An
         jsonschema.Draft202012Validator.check_schema(schema, format_checker=jsonschema.FormatChecker(()))
     except jsonschema.SchemaError as error:
         # Where the metaschema has alternatives, as for "type", only their own errors say what is allowed.
-        cause = max(error.context or [error], key=lambda one: len(one.absolute_path))
+        cause = max(error.context, key=lambda one: len(one.absolute_path)) if error.context else error
         raise InvalidBundle((*path, *error.absolute_path), f"{cause.message[-300:]}.") from None
     except RecursionError:
         raise InvalidBundle(path, "it does not follow the rules of its draft.") from None
