@@ -11,6 +11,7 @@ from celery_workhorse.store import audit, contracts
 from celery_workhorse.store.admin.statements import ExistingDatabase
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.store.identity import is_same_database
 from celery_workhorse.store.url import SCHEME, is_workhorse_url
 
 
@@ -30,7 +31,7 @@ class Admin:
                 f"The broker is not a {SCHEME} URL. Put `-A APP` or `-b URL` before the word `workhorse`."
             )
         database = results = ExistingDatabase.like(app.connection_for_write().transport.database)
-        if is_workhorse_url(app.conf.result_backend) and not app.backend.database.is_same(database):
+        if is_workhorse_url(app.conf.result_backend) and not is_same_database(database, app.backend.database):
             results = ExistingDatabase.like(app.backend.database)
         return cls(app, database, results, audit.local_actor())
 

@@ -7,13 +7,13 @@ from typing import NamedTuple
 from celery_workhorse.admin import contracts, version_usage
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import Progress, version_of
-from celery_workhorse.admin.decoding import Unreadable
 from celery_workhorse.admin.errors import NotFound, Refused
 from celery_workhorse.admin.gate import Meter
 from celery_workhorse.admin.message_downgrade import MessageDowngrader
 from celery_workhorse.admin.redrive import NAMED, SkippedMessage
 from celery_workhorse.admin.text import command
 from celery_workhorse.contracts.errors import VersionName, WorkhorseError
+from celery_workhorse.message import UndecodableError
 from celery_workhorse.store import audit
 from celery_workhorse.store.admin import statements, version_references
 from celery_workhorse.store.admin.version_references import StoredMessage
@@ -100,7 +100,7 @@ class _Run:
             return self._rewriter.rewrite(row)
         except WorkhorseError as error:
             self.leave(row, str(error))
-        except Unreadable as error:
+        except UndecodableError as error:
             # Another task's message that this app cannot read is no concern of this rollback.
             if row.task in self._admin.app.tasks:
                 self.leave(row, str(error))

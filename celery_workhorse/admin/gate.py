@@ -10,7 +10,6 @@ from celery_workhorse.admin import message_calls
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.contracts import declared_by
 from celery_workhorse.admin.dead_letters import Progress, version_of
-from celery_workhorse.admin.decoding import Unreadable
 from celery_workhorse.admin.text import command, counted
 from celery_workhorse.contracts import stored_contract
 from celery_workhorse.contracts.errors import VersionName, WorkhorseError
@@ -18,6 +17,7 @@ from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.stored_contract import Policy
 from celery_workhorse.contracts.task_contract import TaskContract
+from celery_workhorse.message import UndecodableError, accepted_by
 from celery_workhorse.store import contracts
 from celery_workhorse.store.admin import version_references
 
@@ -124,7 +124,7 @@ class _DryRun:
     found: dict[_Key, tuple[int, list[str]]] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._decode = message_calls.worker_decoder(self.admin.app)
+        self._accept = accepted_by(self.admin.app)
 
     def ignores(self, task: str) -> bool:
         return any(fnmatch.fnmatchcase(task, pattern) for pattern in self.ignored)
@@ -144,9 +144,9 @@ class _DryRun:
 
     def examine(self, row: version_references.StoredMessage, *, own: bool, live: bool) -> None:
         try:
-            message = message_calls.decode_message(row, self._decode)
+            message = message_calls.decode_message(row, self._accept)
             inside = message_calls.embedded(message)
-        except Unreadable as error:
+        except UndecodableError as error:
             if own:
                 self.note((False, row.task, version_of(row.version), str(error)), 1, row.task_id)
             return

@@ -1,10 +1,7 @@
 """The calls that a stored message carries: its own, and those in the signatures inside it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
-
-from kombu.compression import decompress
-from kombu.serialization import loads, prepare_accept_content
 
 from celery_workhorse.admin import decoding
 from celery_workhorse.admin.context import Admin
@@ -13,14 +10,13 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.message import Accept, TaskMessage, UndecodableError
 from celery_workhorse.store.admin import version_references
 from celery_workhorse.store.admin.version_references import StoredMessage, Table
 
-Decoder = Callable[[dict[str, Any], bytes], Any]
-
 
 class DecodedMessage(NamedTuple):
-    envelope: dict[str, Any]
+    stored: TaskMessage
     call: Call
     embed: dict[str, Any]
 
@@ -31,23 +27,6 @@ class Embedded(NamedTuple):
     supplied: signatures.Supplied
 
 
-def worker_decoder(app: Any) -> Decoder:
-    """For commands that run the app's own steps, which must get the values that a worker would give them."""
-    accept = prepare_accept_content(app.conf.accept_content)
-
-    def decode(envelope: dict[str, Any], body: bytes) -> Any:
-        content_type, compression = envelope.get("content_type"), envelope["headers"].get("compression")
-        try:
-            data = decompress(body, compression) if compression else body
-            return loads(data, content_type, envelope.get("content_encoding"), accept=accept)
-        except Exception as error:
-            # The decoder's own words can quote the body.
-            cause = type(error).__name__
-        raise decoding.Unreadable(f"This app cannot decode it as {content_type} ({cause}).")
-
-    return decode
-
-
 def rows(
     admin: Admin, table: Table, found: Sequence[tuple[int, int]], progress: Progress = int
 ) -> Iterator[StoredMessage]:
@@ -56,16 +35,16 @@ def rows(
         progress(len(batch))
 
 
-def decode_message(row: StoredMessage, decode: Decoder) -> DecodedMessage:
-    envelope = decoding.envelope_of(row.envelope)
-    args, kwargs, embed = decoding.parts_of(decode(envelope, row.body))
+def decode_message(row: StoredMessage, accept: Accept) -> DecodedMessage:
+    stored = TaskMessage.stored(row.envelope, row.body, accept)
+    args, kwargs, embed = stored.parts
     if not (isinstance(args, list | tuple) and isinstance(kwargs, dict)):
-        raise decoding.Unreadable("It is not a call of a task.")
+        raise UndecodableError("It is not a call of a task.")
     try:
-        contract_headers = ContractHeaders.read(row.task, envelope["headers"])
+        contract_headers = ContractHeaders.read(row.task, stored.headers)
     except ContractValidationError as error:
-        raise decoding.Unreadable(str(error)) from None
-    return DecodedMessage(envelope, Call(contract_headers, args, kwargs, embed.get(ORIGINAL)), embed)
+        raise UndecodableError(str(error)) from None
+    return DecodedMessage(stored, Call(contract_headers, args, kwargs, embed.get(ORIGINAL)), embed)
 
 
 def embedded(message: DecodedMessage) -> list[Embedded]:
@@ -82,7 +61,7 @@ def embedded(message: DecodedMessage) -> list[Embedded]:
         if message.call.contract_headers.task == "celery.chord_unlock":
             signatures.rewrite(message.call.args[1], note, 1)
     except (ContractValidationError, *decoding.MALFORMED):
-        raise decoding.Unreadable("A signature in it is malformed.") from None
+        raise UndecodableError("A signature in it is malformed.") from None
     return found
 
 

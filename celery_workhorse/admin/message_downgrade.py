@@ -1,13 +1,8 @@
 """One stored message, with every call of a task in it brought down to an older version."""
 
-import json
 from typing import Any, NoReturn
 
-from kombu.compression import compress
-from kombu.serialization import dumps, registry
-
 from celery_workhorse.admin import message_calls
-from celery_workhorse.admin.decoding import Unreadable
 from celery_workhorse.admin.errors import Refused
 from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.binding import Payload
@@ -17,6 +12,7 @@ from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.json_values import copy_containers
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.task_contract import TaskContract
+from celery_workhorse.message import accepted_by
 from celery_workhorse.store.admin.version_references import StoredMessage
 from celery_workhorse.upstream.sending import represent
 
@@ -36,7 +32,7 @@ class MessageDowngrader:
         self._app = app
         self._contract = contract
         self._target = target
-        self._decode = message_calls.worker_decoder(app)
+        self._accept = accepted_by(app)
 
     def is_newer(self, task: str, version: VersionName | None) -> bool:
         names = self._contract.names
@@ -47,13 +43,13 @@ class MessageDowngrader:
         return names.index(version) > names.index(self._target)
 
     def rewrite(self, row: StoredMessage) -> StoredMessage | None:
-        """None if it holds no newer call. Raises ``WorkhorseError`` or ``Unreadable`` with the obstacle."""
-        message = message_calls.decode_message(row, self._decode)
-        call, headers = message.call, message.envelope["headers"]
+        """Returns None if it holds no newer call. An error that it raises says what is in the way."""
+        message = message_calls.decode_message(row, self._accept)
+        call, headers = message.call, {}
         newer = [inner for inner in message_calls.embedded(message) if self._concerns(inner.call)]
         if not (newer or self._concerns(call)):
             return None
-        if "task" in message.embed:
+        if message.stored.is_protocol_1:
             raise Refused("It is in Celery's first message protocol.")
         embed = signatures.rewrite_embedded(message.embed, self._signature)
         if call.contract_headers.task == "celery.chord_unlock":
@@ -65,12 +61,11 @@ class MessageDowngrader:
             call = self._whole(call)
             shown = redaction.redact_call(row.task, call.contract_headers.fields, call.args, call.kwargs)
             reprs = dict(zip(("argsrepr", "kwargsrepr"), represent(self._app, *shown), strict=True))
-            headers = {**headers, **call.contract_headers.fields, **reprs}
+            headers = {**call.contract_headers.fields, **reprs}
             embed = embed if call.original is None else {**embed, ORIGINAL: call.original}
             row = row._replace(version=str(call.contract_headers.version))
-        envelope = {**message.envelope, "headers": headers}
-        body = _encode(envelope, (call.args, call.kwargs, embed))
-        return row._replace(envelope=json.dumps(envelope, separators=(",", ":")), body=body)
+        body = message.stored.encode_body(call.args, call.kwargs, embed)
+        return row._replace(envelope=message.stored.envelope_with(headers), body=body)
 
     def _concerns(self, call: Call) -> bool:
         return self.is_newer(call.contract_headers.task, call.contract_headers.version)
@@ -146,15 +141,3 @@ class MessageDowngrader:
                     f"{type(error).__name__}. It may need the result of a task that has not run."
                 ) from None
         return payload, step not in (None, unchanged)
-
-
-def _encode(envelope: dict[str, Any], value: Any) -> bytes:
-    """With the serializer and the compression that it came in."""
-    try:
-        _, encoding, data = dumps(value, serializer=registry.type_to_name[envelope["content_type"]])
-        body: bytes = data.encode(encoding) if isinstance(data, str) else data
-        if compression := envelope["headers"].get("compression"):
-            body = compress(body, compression)[0]
-    except Exception as error:
-        raise Unreadable(f"Its older shape cannot be encoded ({type(error).__name__}).") from None
-    return body

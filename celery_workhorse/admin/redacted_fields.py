@@ -13,6 +13,7 @@ from celery_workhorse.contracts.binding import BindingError, bind
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.redaction import WRAPPER_TASKS, HeaderResolver, redact_call, redact_message
+from celery_workhorse.message import TaskMessage, UndecodableError
 from celery_workhorse.store.admin.tasks import Result
 
 # Their text is this package's or Celery's own, and quotes no value.
@@ -64,9 +65,9 @@ class Failure(NamedTuple):
 def headers_of(task: str | None, envelope: str | None, resolve: HeaderResolver) -> ContractHeaders | None:
     """None if there is no telling which keys are sensitive."""
     try:
-        headers = decoding.envelope_of(envelope)["headers"] if envelope is not None else None
+        headers = TaskMessage.stored(envelope).headers if envelope is not None else None
         return resolve(ContractHeaders.read(task or "", headers))
-    except (decoding.Unreadable, ContractValidationError):
+    except (UndecodableError, ContractValidationError):
         return None
 
 
@@ -74,19 +75,16 @@ def call(task: str | None, envelope: str, body: bytes, resolve: HeaderResolver) 
     contract_headers = headers_of(task, envelope, resolve)
     headers: dict[str, Any] = {}
     try:
-        fields = decoding.envelope_of(envelope)
-        headers = {name: value for name in _HEADERS if (value := fields["headers"].get(name)) is not None}
+        message = TaskMessage.stored(envelope, body)
+        headers = {name: value for name in _HEADERS if (value := message.headers.get(name)) is not None}
         if task is None:
-            raise decoding.Unreadable("It is not a call of a task.")
+            raise UndecodableError("It is not a call of a task.")
         if contract_headers is None:
-            raise decoding.Unreadable(
-                "Its contract headers are malformed, so any part of it may be sensitive."
-            )
-        decoded = decoding.body_of(fields, body)
-        decoding.parts_of(decoded)
-    except decoding.Unreadable as error:
+            raise UndecodableError("Its contract headers are malformed, so any part of it may be sensitive.")
+        parts = message.parts
+    except UndecodableError as error:
         return Call(None, None, _payload_keys(contract_headers), str(error), decoding.showable(headers), [])
-    shown = redact_message(fields["headers"], decoded, resolve)
+    shown = redact_message(task, message.headers, parts, resolve)
     followers = [
         _follower(kind, signature)
         for field, kind in _FOLLOWERS.items()
@@ -98,7 +96,7 @@ def call(task: str | None, envelope: str, body: bytes, resolve: HeaderResolver) 
 
 def extended_call(result: Result, resolve: HeaderResolver) -> Call | None:
     """The arguments that ``result_extended`` keeps beside a result."""
-    with contextlib.suppress(decoding.Unreadable):
+    with contextlib.suppress(UndecodableError):
         meta = decoding.result_of(result.content_type, result.meta)
         if result.task and (meta.get("args") is not None or meta.get("kwargs") is not None):
             contract_headers = resolve(ContractHeaders(result.task))
@@ -119,7 +117,7 @@ def outcome(result: Result, contract_headers: ContractHeaders | None) -> Outcome
     blank = Outcome(result.state, result.stored_at, None, hidden, None, None, None)
     try:
         meta = decoding.result_of(result.content_type, result.meta)
-    except decoding.Unreadable as error:
+    except UndecodableError as error:
         return blank._replace(unreadable=str(error))
     value = meta.get("result")
     if result.state in states.EXCEPTION_STATES:

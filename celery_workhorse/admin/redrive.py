@@ -1,7 +1,6 @@
 """Sending dead letters again, with the body and the version that they were first sent with."""
 
 import contextlib
-import json
 from collections.abc import Iterator, Sequence
 from datetime import datetime, timezone
 from typing import Any, NamedTuple, TypeGuard
@@ -11,6 +10,7 @@ from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import DeadLetterSelection, Progress
 from celery_workhorse.admin.text import moment
 from celery_workhorse.contracts import signatures
+from celery_workhorse.message import TaskMessage, UndecodableError
 from celery_workhorse.store.admin import dead_letters as stored
 from celery_workhorse.store.admin import queues, statements
 from celery_workhorse.store.connection import Connection
@@ -118,35 +118,32 @@ def _plans(
         name = dead_letters.id_of(letter.letter_id, letter.task_id)
         try:
             plans.append(_plan(broker, name, letter))
-        except (_CannotRedrive, decoding.Unreadable) as obstacle:
+        except (_CannotRedrive, UndecodableError) as obstacle:
             refused.append(SkippedMessage(name, str(obstacle)))
     return plans, refused
 
 
 def _plan(broker: Connection, name: str, letter: stored.DeadLetterRow) -> _Plan:
-    fields = decoding.envelope_of(letter.envelope)
-    headers = fields["headers"]
+    message = TaskMessage.stored(letter.envelope, letter.body)
+    exchange = message.envelope.get("exchange")
     now = datetime.now(timezone.utc)
     # In both cases a worker would revoke it, and the letter would be gone.
     if letter.cancelled:
         raise _CannotRedrive(
             "It was cancelled, and workers remember that. Send it as a new task, or discard it."
         )
-    if (expires := _time(headers.get("expires"))) and expires <= now:
+    if (expires := message.time("expires")) and expires <= now:
         raise _CannotRedrive(f"It expired at {moment(expires)}, so no worker would run it.")
     targets = [letter.queue]
     if letter.reason == "unroutable":
-        targets = stored.route(broker, str(fields.get("exchange")), letter.queue)
+        targets = stored.route(broker, str(exchange), letter.queue)
         if not targets:
-            raise _CannotRedrive(
-                f"Still no queue is bound to exchange {fields.get('exchange')!r} for {letter.queue!r}."
-            )
+            raise _CannotRedrive(f"Still no queue is bound to exchange {exchange!r} for {letter.queue!r}.")
     envelope = b""
-    if headers.get("retries"):
+    if message.headers.get("retries"):
         # Or its first error would end it again.
-        fields["headers"] = {**headers, "retries": 0}
-        envelope = json.dumps(fields, separators=(",", ":")).encode()
-    eta = _time(headers.get("eta"))
+        envelope = message.envelope_with({"retries": 0}).encode()
+    eta = message.time("eta")
     due_at = eta if eta and eta > now else None
     copies = [stored.RedrivenMessage(letter.letter_id, queue, due_at, envelope) for queue in targets]
     if letter.task_id is None:
@@ -154,12 +151,12 @@ def _plan(broker: Connection, name: str, letter: stored.DeadLetterRow) -> _Plan:
     plan = _Plan(name, copies, [letter.task_id], [])
     in_chord = False
     # A body that cannot be read here is sent all the same; the worker may be able to.
-    with contextlib.suppress(decoding.Unreadable, *decoding.MALFORMED):
-        embedded = decoding.parts_of(decoding.body_of(fields, letter.body))[2]
+    with contextlib.suppress(UndecodableError, *decoding.MALFORMED):
+        embedded = message.parts[2]
         in_chord = bool(embedded.get("chord"))
         _add_chain(plan, embedded.get("chain") or [])
-    if _is_id(headers.get("group")):
-        plan.members.append(_Member(headers["group"], letter.task_id, in_chord))
+    if _is_id(message.group_id):
+        plan.members.append(_Member(message.group_id, letter.task_id, in_chord))
     return plan
 
 
@@ -175,11 +172,3 @@ def _add_chain(plan: _Plan, steps: list[Any]) -> None:
 
 def _is_id(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and bool(value) and value.isprintable()
-
-
-def _time(value: object) -> datetime | None:
-    try:
-        when = datetime.fromisoformat(value.replace("Z", "+00:00")) if isinstance(value, str) else None
-    except ValueError:
-        return None
-    return when.replace(tzinfo=timezone.utc) if when and not when.tzinfo else when

@@ -4,13 +4,14 @@ import collections
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from celery_workhorse.admin import decoding, message_calls
+from celery_workhorse.admin import message_calls
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import version_of
 from celery_workhorse.admin.errors import NotFound
 from celery_workhorse.admin.text import command
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.stored_contract import Policy
+from celery_workhorse.message import NeedsAppError, UndecodableError
 from celery_workhorse.store import contracts
 from celery_workhorse.store.admin import queues, version_references
 
@@ -73,10 +74,10 @@ def embedded(admin: Admin, limit: int | None) -> tuple[Counts, bool]:
         complete &= len(found) != limit
         for row in message_calls.rows(admin, table, found):
             try:
-                inside = message_calls.embedded(message_calls.decode_message(row, decoding.body_of))
-            except decoding.Unreadable as error:
+                inside = message_calls.embedded(message_calls.decode_message(row, None))
+            except UndecodableError as error:
                 # A damaged one will never send what it holds; a pickled one may.
-                complete &= not isinstance(error, decoding.Unsafe)
+                complete &= not isinstance(error, NeedsAppError)
             else:
                 counts.update(
                     {(call.contract_headers.task, call.contract_headers.version) for call, _ in inside}

@@ -11,6 +11,7 @@ from kombu.utils.encoding import ensure_bytes
 
 from celery_workhorse.backend.chords import Chords
 from celery_workhorse.backend.waiting import Meta, Waiting
+from celery_workhorse.protocols import ResultBackend
 from celery_workhorse.store import housekeeping, results
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.options import Options
@@ -20,7 +21,7 @@ from celery_workhorse.store.url import is_workhorse_url, mask
 MAX_RESULT_BYTES = 512 * 1024 * 1024
 
 
-class Backend(Waiting, Chords):
+class Backend(Waiting, Chords, ResultBackend):
     supports_autoexpire = True
     supports_failure_expires = True
     supports_result_compression = True

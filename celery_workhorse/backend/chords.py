@@ -17,6 +17,7 @@ from kombu.utils.encoding import ensure_bytes
 from celery_workhorse.store import chords, publishing
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.store.identity import is_same_database
 from celery_workhorse.store.outages import retry_through_outage
 
 logger = logging.getLogger(__name__)
@@ -93,7 +94,7 @@ class Chords(base.Backend):
             state = self._call_body(group_id, chord, body)
         ours = []
         for database, outbox in following.outboxes.items():
-            if database.is_same(self.database):
+            if is_same_database(self.database, database):
                 ours += outbox.messages
             else:
                 # No transaction spans both. Before the end, so that a crash repeats it and cannot lose it.

@@ -6,6 +6,7 @@ import click
 
 from celery_workhorse.cli.context import app_of, database_of
 from celery_workhorse.store import schema
+from celery_workhorse.store.identity import is_same_database
 from celery_workhorse.store.url import is_workhorse_url
 
 
@@ -27,7 +28,7 @@ def migrate(ctx: click.Context, print_only: bool, after: int | None) -> None:
         click.echo(schema.script(databases[0].options.schema, after or 0), nl=False)
         return
     app = app_of(ctx)
-    if is_workhorse_url(app.conf.result_backend) and not app.backend.database.is_same(databases[0]):
+    if is_workhorse_url(app.conf.result_backend) and not is_same_database(databases[0], app.backend.database):
         databases.append(app.backend.database)
     for database in databases:
         with contextlib.closing(database.connect(check_schema=False)) as connection:

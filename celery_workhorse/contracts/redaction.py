@@ -116,18 +116,14 @@ def redact_signature(
 
 
 def redact_message(
-    headers: Mapping[str, Any], body: Any, resolve: HeaderResolver = headers_as_sent
+    task: str,
+    headers: Mapping[str, Any],
+    parts: tuple[Any, Any, Mapping[str, Any]],
+    resolve: HeaderResolver = headers_as_sent,
 ) -> dict[str, Any]:
     """The ``headers``, ``args``, ``kwargs`` and ``embedded`` signatures of a decoded message."""
-    if isinstance(body, dict):
-        # Celery's first protocol, which has everything in the body.
-        task, body = body.get("task"), (body.get("args"), body.get("kwargs"), body)
-    else:
-        task = headers.get("task")
-    if not (isinstance(task, str) and isinstance(body, list | tuple) and len(body) == 3):
-        task, body = "", ((), {}, None)
-    args, kwargs = redact_call(task, headers, body[0], body[1], resolve)
-    embed = body[2] if isinstance(body[2], dict) else {}
+    args, kwargs = redact_call(task, headers, parts[0], parts[1], resolve)
+    embed = parts[2]
     return {
         # A producer without this package wrote the reprs from the real values.
         "headers": {key: value for key, value in headers.items() if key not in _VALUE_HEADERS},

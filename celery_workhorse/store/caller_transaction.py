@@ -5,7 +5,7 @@ import dataclasses
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import psycopg
 from psycopg.adapt import Transformer
@@ -13,26 +13,16 @@ from psycopg.adapt import Transformer
 from celery_workhorse.store.connection import Row, qualify
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.store.identity import identify, is_same_database
 
-# The start time tells servers apart where the system identifier does not: a standby and a restored
-# copy share that. None of this can fail, so a refusal leaves the transaction usable.
-_IDENTIFY = """
-SELECT date_part('epoch', pg_postmaster_start_time()), current_database()::text, current_user::text,
+# The right is null where the snapshot is older than the schema. The query cannot fail, so a refusal
+# leaves the transaction usable.
+_RIGHTS = """
+SELECT current_user::text,
        (SELECT has_schema_privilege(n.oid, 'USAGE') AND has_table_privilege(c.oid, 'INSERT')
         FROM pg_namespace n JOIN pg_class c ON c.relnamespace = n.oid
         WHERE n.nspname = $1 AND c.relname = 'message')
 """
-
-
-class _Identity(NamedTuple):
-    started_at: float
-    name: str
-    role: str
-    # None where the snapshot is older than the schema.
-    may_enqueue: bool | None
-
-    def is_at(self, other: "_Identity") -> bool:
-        return (self.started_at, self.name) == (other.started_at, other.name)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,12 +63,11 @@ class CallerTransaction:
 ConnectionSource = Callable[[], CallerConnection | None]
 
 # Set by ``publish_on``.
-chosen_source: ContextVar[ConnectionSource | None] = ContextVar("chosen_lender", default=None)
+chosen_source: ContextVar[ConnectionSource | None] = ContextVar("chosen_source", default=None)
 
 # Asked outside any ``publish_on``. The Django app sets it.
 default_source: ConnectionSource | None = None
 
-_identities: weakref.WeakKeyDictionary[Database, _Identity] = weakref.WeakKeyDictionary()
 _checked: weakref.WeakKeyDictionary[psycopg.Connection[Any], set[Database]] = weakref.WeakKeyDictionary()
 
 
@@ -95,27 +84,22 @@ def current_transaction(database: Database, *, if_same: bool = False) -> CallerT
     transaction = CallerTransaction(caller, database)
     if database in _checked.get(caller.connection, ()):
         return transaction
-    known = _identities.get(database) or _identify(database)
-    callers = _Identity(*transaction.run(_IDENTIFY, database.options.schema)[0])
-    # The server may have restarted since it was last asked.
-    if not (callers.is_at(known) or callers.is_at(known := _identify(database))):
+    if not is_same_database(database, transaction):
         if if_same:
             return None
-        where = "on the same server" if callers.started_at == known.started_at else "on another server"
+        known, callers = identify(database, again=True), identify(transaction)
+        same_server = callers.server_started_at == known.server_started_at
+        where = "on the same server" if same_server else "on another server"
         raise ConfigurationError(
             f'The transaction is in the database "{callers.name}", but the broker is "{known.name}" {where}, '
             "so no task can be a part of it. Point both at one database, or enqueue outside the "
             "transaction with `publish_on(None)`."
         )
-    if callers.may_enqueue is False:
+    role, may_enqueue = transaction.run(_RIGHTS, database.options.schema)[0]
+    if may_enqueue is False:
         raise ConfigurationError(
-            f'The transaction\'s role "{callers.role}" may not enqueue. Grant it USAGE on the schema '
+            f'The transaction\'s role "{role}" may not enqueue. Grant it USAGE on the schema '
             f'"{database.options.schema}", and SELECT, INSERT and UPDATE on its tables.'
         )
     _checked.setdefault(caller.connection, set()).add(database)
     return transaction
-
-
-def _identify(database: Database) -> _Identity:
-    identity = _identities[database] = _Identity(*database.run(_IDENTIFY, database.options.schema)[0])
-    return identity

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from celery_workhorse.store import caller_transaction, publishing
+from celery_workhorse.store.connection import Runner
 from celery_workhorse.store.database import Database
 
 _BEGIN = """
@@ -63,7 +64,7 @@ class OpenChord(NamedTuple):
     parts: list[Part]
 
 
-def _producer(database: Database) -> publishing.Runner:
+def _producer(database: Database) -> Runner:
     """A chord's count must roll back with its members, where they are in the caller's transaction."""
     return caller_transaction.current_transaction(database, if_same=True) or database
 

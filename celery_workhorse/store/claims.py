@@ -6,7 +6,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from uuid import UUID
 
-from celery_workhorse.store.publishing import Outgoing, Runner
+from celery_workhorse.store.connection import Runner
+from celery_workhorse.store.publishing import Outgoing
 
 # Sent without blocking by the consumer's event loop; see 0001_broker.sql for arguments and rows.
 CLAIM = "SELECT * FROM workhorse.claim($1, $2, $3, $4, $5, $6, $7, $8)"

@@ -61,6 +61,12 @@ def wait_for_sockets(readers: Sequence[int], writers: Sequence[int], seconds: fl
     return [fd for fd, _ in poller.poll(seconds * 1000)]
 
 
+class Runner(Protocol):
+    """A pool, a connection, or an adapter over the caller's own connection."""
+
+    def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]: ...
+
+
 class Queue(Protocol[T]):
     def put(self, item: T) -> None: ...
 

@@ -11,9 +11,8 @@ from celery_workhorse.contracts.errors import VersionName, WorkhorseError
 from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.contracts.stored_contract import Policy
 from celery_workhorse.store import audit
-from celery_workhorse.store.connection import Connection, Row
+from celery_workhorse.store.connection import Connection, Row, Runner
 from celery_workhorse.store.database import Database
-from celery_workhorse.store.publishing import Runner
 
 # Counting the tasks of a version reads the whole backlog.
 _COUNT_SECONDS = 300

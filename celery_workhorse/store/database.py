@@ -58,10 +58,6 @@ class Database:
         """How long to keep trying a write through an outage."""
         return math.inf if self.waits_out_outages else 0.0
 
-    def is_same(self, other: "Database") -> bool:
-        """Whether one transaction can span both."""
-        return self.parameters == other.parameters and self.options.schema == other.options.schema
-
     def connect(self, deadline: float | None = None, *, check_schema: bool = True) -> Connection:
         """A connection outside the pool, for listening or for long statements. The caller closes it."""
         started = time.monotonic()

@@ -6,15 +6,18 @@ import itertools
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from celery_workhorse.store.caller_transaction import CallerTransaction
-from celery_workhorse.store.connection import Row
+from celery_workhorse.store.connection import Runner
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import StaleSelection
 
 # The message property in which a producer states the policy revision that it chose a version from.
 SELECTION = "workhorse_selection"
+
+# The message property in which a producer names a task of protocol 1, whose body may be pickled.
+TASK_FIELDS = "workhorse_task_fields"
 
 # A statement of this size takes the server some tens of milliseconds.
 _CHUNK_MESSAGES = 1000
@@ -55,12 +58,6 @@ class Outgoing(NamedTuple):
     contract_version: str | None
     envelope: str
     body: bytes
-
-
-class Runner(Protocol):
-    """A pool, a connection, or an adapter over the caller's own connection."""
-
-    def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]: ...
 
 
 def publish(

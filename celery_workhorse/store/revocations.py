@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from celery_workhorse.store.connection import Runner
 from celery_workhorse.store.database import Database
-from celery_workhorse.store.publishing import Runner
 
 # A revoked task is delivered at once, not at its ETA, so that a worker ends its result and its chord.
 _REVOKE = """

@@ -11,6 +11,7 @@ from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.sensitive import Keys
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied
+from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.store import publishing
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
@@ -168,7 +169,7 @@ def run_chord(
 
 def _require_real_results(backend: Any, members: Any) -> None:
     """Most backends build a body's argument from the stored results, which lack the sensitive keys."""
-    if hasattr(type(backend), "database"):
+    if is_our_backend(backend):
         return
     is_redis = any(cls.__module__ == "celery.backends.redis" for cls in type(backend).__mro__)
     if not is_redis or any(map(_ends_in_group, members)):

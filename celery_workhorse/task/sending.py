@@ -10,9 +10,10 @@ from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import LABEL, ORIGINAL, VERSION, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call, ResolvedContract
+from celery_workhorse.message import TaskMessage
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError, StaleSelection
-from celery_workhorse.store.publishing import SELECTION
+from celery_workhorse.store.publishing import SELECTION, TASK_FIELDS
 from celery_workhorse.task import embedded_signatures, size_limits
 from celery_workhorse.task.registry import ContractRegistry, database_of
 from celery_workhorse.task.requests import call_of
@@ -48,11 +49,14 @@ def without_own_fields(fields: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:
     registry = ContractRegistry.of(app)
-    if not isinstance(message.body, tuple):
-        if registry.selection(database_of(producer.connection), name).contract is not None:
+    unsent = TaskMessage.unsent(message.headers, message.body)
+    if unsent.is_protocol_1:
+        database = database_of(producer.connection)
+        if registry.selection(database, name).contract is not None:
             raise ConfigurationError(f"{name} has a contract, which needs task_protocol = 2.")
-        return publish(producer, name, message, **without_own_fields(options))
-    args, kwargs, embed = message.body
+        identity = {TASK_FIELDS: unsent.fields} if database else {}
+        return publish(producer, name, message, **without_own_fields(options), **identity)
+    args, kwargs, embed = unsent.parts
     extra_headers = options.get("headers") or ()
     if registry.is_plain(name) and not (
         LABEL in options
@@ -66,7 +70,7 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
         return publish(producer, name, message, **options)
 
     database = database_of(producer.connection)
-    call = _retried_call(name, message, options) or stated_call(name, args, kwargs, options)
+    call = _retried_call(name, unsent, options) or stated_call(name, args, kwargs, options)
     if any(embed.values()):
         embed = signatures.rewrite_embedded(embed, embedded_signatures.version_stamper(registry, database))
     passed_on = without_own_fields(options)
@@ -90,11 +94,11 @@ def stated_call(name: str, args: Any, kwargs: Any, options: Mapping[str, Any]) -
     return Call(signatures.stated_headers(name, options), args or (), kwargs or {}, options.get(ORIGINAL))
 
 
-def _retried_call(name: str, message: Any, options: Mapping[str, Any]) -> Call | None:
+def _retried_call(name: str, message: TaskMessage, options: Mapping[str, Any]) -> Call | None:
     """The retry of a task that has no contract here, though its message may have one."""
     if LABEL in options or not message.headers["retries"]:
         return None
-    args, kwargs, _ = message.body
+    args, kwargs, _ = message.parts
     if current_task and current_task.request.id == message.headers["id"]:
         # Not from the headers, which retry(headers=...) replaces.
         sent = call_of(name, current_task.request)

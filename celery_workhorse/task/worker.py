@@ -2,7 +2,6 @@
 
 import logging
 import random
-from collections.abc import Callable
 from typing import Any
 
 from celery.backends.base import Backend
@@ -11,6 +10,8 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.message import TaskMessage, UndecodableError
+from celery_workhorse.protocols import is_deferrable
 from celery_workhorse.store import settings
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.task.redacted_output import fields_of_message
@@ -68,27 +69,26 @@ def _require_result_redaction(task: Any) -> None:
 
 
 def _awaited_version(registry: ContractRegistry, name: str, message: Any) -> ContractHeaders | None:
-    """The message's label, if its version is one that another worker may have."""
+    """The message's contract headers, if its version is one that another worker may have."""
+    received = TaskMessage.received(message)
     try:
         if name in signatures.MAPS:
-            contract_headers = signatures.headers_of(signatures.map_target(message.payload[1]))
+            contract_headers = signatures.headers_of(signatures.map_target(received.parts[1]))
         else:
             contract_headers = ContractHeaders.read(name, fields_of_message(message))
         contract = registry.declared(contract_headers.task)
         if contract is None or contract_headers.version is None or contract_headers.version in contract.specs:
             return None
-        body = message.payload
-        original = body[2].get(ORIGINAL) if isinstance(body, list | tuple) and body[2] else None
-    except (ContractValidationError, AttributeError, LookupError, TypeError):
+        original = received.parts[2].get(ORIGINAL)
+    except (ContractValidationError, UndecodableError, AttributeError, LookupError, TypeError):
         # Malformed. It fails in its turn, where its caller is told.
         return None
     return contract_headers if contract.must_wait(Call(contract_headers, (), {}, original)) else None
 
 
 def _defer(consumer: Any, message: Any) -> bool:
-    defer: Callable[[float], bool] | None = getattr(message, "defer", None)
-    if defer is not None:
-        return defer(settings.defer_seconds(consumer.app.conf))
+    if is_deferrable(message):
+        return message.defer(settings.defer_seconds(consumer.app.conf))
     deferrals = message.headers.get(_DEFERRALS)
     deferrals = deferrals if type(deferrals) is int and deferrals > 0 else 0
     # Whole seconds would keep step with this worker's own polling, and it would get the message every time.

@@ -116,9 +116,8 @@ class Broker:
                         "pass scheduled=False; otherwise raise limit."
                     )
                 if message := channel.basic_get(queue):
-                    call = message.headers if message.is_task else message.payload
                     row = stored.Waiting(
-                        call["id"], call["task"], queue, message.row.envelope, message.row.body
+                        message.task_id, message.task, queue, message.row.envelope, message.row.body
                     )
                     delivered.append(enqueued.read(self.app, row))
                     run(message)

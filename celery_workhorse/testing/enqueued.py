@@ -4,13 +4,11 @@ import dataclasses
 from datetime import datetime
 from typing import Any
 
-import kombu
-
 from celery_workhorse.contracts.binding import BindingError, Function, bind
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import ContractHeaders
+from celery_workhorse.message import TaskMessage
 from celery_workhorse.store.testing import Waiting
-from celery_workhorse.transport import envelope
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,24 +24,16 @@ class Enqueued:
 
 
 def read(app: Any, row: Waiting) -> Enqueued:
-    fields = envelope.unpack(row.envelope)
-    body = kombu.Message(
-        row.body,
-        content_type=fields["content_type"],
-        content_encoding=fields["content_encoding"],
-        headers=fields["headers"],
-        # The test has written it itself.
-        accept={fields["content_type"]},
-    ).decode()
-    # Celery's first protocol has everything in the body.
-    call = body if isinstance(body, dict) else {**fields["headers"], "args": body[0], "kwargs": body[1]}
-    contract_headers = ContractHeaders.read(row.task, call)
-    parameters = contract_headers.parameters
+    # The test has written the message itself, so any serializer is accepted.
+    content_type = TaskMessage.stored(row.envelope).envelope["content_type"]
+    message = TaskMessage.stored(row.envelope, row.body, {content_type})
+    args, kwargs, _ = message.parts
+    headers = ContractHeaders.read(row.task, message.fields)
+    parameters = headers.parameters
     if parameters is None and row.task in app.tasks:
         parameters = Function(app.tasks[row.task].run).parameters
     try:
-        payload = bind(parameters, call["args"], call["kwargs"])
+        payload = bind(parameters, args, kwargs)
     except BindingError:
-        payload = {"*": list(call["args"]), **call["kwargs"]}
-    eta = datetime.fromisoformat(call["eta"]) if call.get("eta") else None
-    return Enqueued(row.task, row.task_id, contract_headers.version, payload, row.queue, eta)
+        payload = {"*": list(args), **kwargs}
+    return Enqueued(row.task, row.task_id, headers.version, payload, row.queue, message.time("eta"))

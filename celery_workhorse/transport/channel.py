@@ -13,9 +13,10 @@ from celery_workhorse.store import claims, routing
 from celery_workhorse.store.claims import Cause, Claimed
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.transport import outbox
-from celery_workhorse.transport.claim_loop import CLAIM_LIMIT, Subscription
+from celery_workhorse.transport.claim_loop import CLAIM_LIMIT
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.session import Session
+from celery_workhorse.transport.subscription import Subscription
 
 EXCHANGE_TYPES = frozenset({"direct", "topic", "fanout"})
 
@@ -27,7 +28,7 @@ class Channel(base.StdChannel):
         self.unacked: dict[int, Message] = {}
         # Kombu registers on_return callbacks here. An unroutable task becomes a dead letter instead.
         self.events: defaultdict[str, set[Any]] = defaultdict(set)
-        self._database = session.database
+        self.database = session.database
         self._sources: dict[str, Subscription] = {}
         session.channels.append(self)
 
@@ -43,7 +44,7 @@ class Channel(base.StdChannel):
 
     def exchange_declare(self, exchange: str, type: str = "direct", passive: bool = False, **_: Any) -> None:
         if passive:
-            if not routing.has_exchange(self._database, exchange):
+            if not routing.has_exchange(self.database, exchange):
                 raise _not_found("exchange", exchange)
         elif (type or "direct") in EXCHANGE_TYPES:
             self._declare(routing.declare_exchange, exchange, type or "direct")
@@ -53,7 +54,7 @@ class Channel(base.StdChannel):
             )
 
     def exchange_delete(self, exchange: str, **_: Any) -> None:
-        routing.delete_exchange(self._database, exchange)
+        routing.delete_exchange(self.database, exchange)
 
     def prepare_queue_arguments(self, arguments: Mapping[str, Any], **options: Any) -> Any:
         return base.to_rabbitmq_queue_arguments(arguments, **options)
@@ -68,7 +69,7 @@ class Channel(base.StdChannel):
         **_: Any,
     ) -> Any:
         if passive:
-            exists, messages, consumers = routing.inspect_queue(self._database, queue)
+            exists, messages, consumers = routing.inspect_queue(self.database, queue)
             if not (exists or messages):
                 raise _not_found("queue", queue)
             return queue_declare_ok_t(queue, messages, consumers)
@@ -79,7 +80,7 @@ class Channel(base.StdChannel):
         declared.message_ttl = None if ttl_ms is None else ttl_ms / 1000
         if declared.auto_delete or expires_ms is not None:
             # A consumer counts as present for as long as its lease, or its poll, would.
-            options = self._database.options
+            options = self.database.options
             declared.idle_limit = max(
                 (expires_ms or 0) / 1000, options.lease_seconds, 3 * options.poll_seconds
             )
@@ -92,27 +93,27 @@ class Channel(base.StdChannel):
             self._declare(routing.bind, queue, exchange, routing_key or "")
 
     def _declare(self, statement: Callable[..., Any], *arguments: Any) -> Any:
-        return outbox.retry_until_reachable(self._database, lambda: statement(self._database, *arguments))
+        return outbox.retry_until_reachable(self.database, lambda: statement(self.database, *arguments))
 
     def queue_unbind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
         self.connection.declarations[queue].bindings.discard((exchange, routing_key or ""))
-        routing.unbind(self._database, queue, exchange, routing_key or "")
+        routing.unbind(self.database, queue, exchange, routing_key or "")
 
     def queue_purge(self, queue: str, **_: Any) -> int:
-        return routing.purge_queue(self._database, queue)
+        return routing.purge_queue(self.database, queue)
 
     def queue_delete(self, queue: str, if_unused: bool = False, if_empty: bool = False, **_: Any) -> int:
         if if_unused or if_empty:
-            _exists, messages, consumers = routing.inspect_queue(self._database, queue)
+            _exists, messages, consumers = routing.inspect_queue(self.database, queue)
             if (if_empty and messages) or (if_unused and consumers):
                 return 0
         self.connection.declarations.pop(queue, None)
-        return routing.delete_queue(self._database, queue)
+        return routing.delete_queue(self.database, queue)
 
     def get_bindings(self) -> list[dict[str, str]]:
         return [
             {"destination": queue, "source": exchange, "routing_key": routing_key}
-            for queue, exchange, routing_key in routing.bindings(self._database)
+            for queue, exchange, routing_key in routing.bindings(self.database)
         ]
 
     def prepare_message(
@@ -138,10 +139,10 @@ class Channel(base.StdChannel):
     def basic_publish(
         self, message: Mapping[str, Any], exchange: str = "", routing_key: str = "", **_: Any
     ) -> None:
-        outbox.publish(self._database, message, exchange or "", routing_key or "")
+        outbox.publish(self.database, message, exchange or "", routing_key or "")
 
     def create_publish_batch(self, max_size: int) -> outbox.ProducerBatch:
-        return outbox.ProducerBatch(self, self._database, max_size)
+        return outbox.ProducerBatch(self, self.database, max_size)
 
     def basic_qos(self, prefetch_size: int = 0, prefetch_count: int = 0, apply_global: bool = False) -> None:
         self.prefetch_count = prefetch_count
@@ -176,10 +177,10 @@ class Channel(base.StdChannel):
     def basic_get(self, queue: str, no_ack: bool = False, **_: Any) -> Message | None:
         lease = None if no_ack else self.connection.hold_lease()
         if lease:
-            lease.flush_acks(self._database)
-        self._database.run(claims.PEEK, [queue])
-        holder, low_first = lease and lease.id, self._database.options.priority_order == "low_first"
-        while rows := self._database.run(claims.CLAIM, holder, [], holder, queue, 1, low_first, 0, 0):
+            lease.flush_acks(self.database)
+        self.database.run(claims.PEEK, [queue])
+        holder, low_first = lease and lease.id, self.database.options.priority_order == "low_first"
+        while rows := self.database.run(claims.CLAIM, holder, [], holder, queue, 1, low_first, 0, 0):
             if message := self.connection.admit(self, queue, Claimed._make(rows[0]), no_ack, ""):
                 return message
         return None
@@ -214,6 +215,10 @@ class Channel(base.StdChannel):
     def settled(self, message_id: int) -> None:
         self.unacked.pop(message_id, None)
         self._wake()
+
+    def deferred(self, seconds: float) -> None:
+        if self.connection.claim_loop:
+            self.connection.claim_loop.yield_to_other_workers(seconds)
 
     def _wake(self) -> None:
         if self.connection.waker:

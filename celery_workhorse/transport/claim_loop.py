@@ -1,21 +1,20 @@
 """Consuming: one connection, one statement in flight, and no call that waits for its reply."""
 
-import dataclasses
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from celery_workhorse.store import claims
 from celery_workhorse.store.claims import Claimed
 from celery_workhorse.store.connection import Row
+from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost, StatementError
+from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.poison_messages import PoisonMessageIsolation
-
-if TYPE_CHECKING:
-    from celery_workhorse.transport.channel import Channel
-    from celery_workhorse.transport.session import Session
+from celery_workhorse.transport.subscription import ConsumingChannel, Subscription
+from celery_workhorse.transport.worker_profile import WorkerProfile
 
 # The most that one claim takes, however large the prefetch: it bounds the loop's pause and the reply's size.
 CLAIM_LIMIT = 256
@@ -37,27 +36,24 @@ _ISOLATION_SECONDS = 0.1
 _HEAD_START_SECONDS = 0.25
 
 
-@dataclasses.dataclass
-class Subscription:
-    """A queue that is being consumed."""
+class LoopOwner(Protocol):
+    """What the loop needs of its session."""
 
-    queue: str
-    channel: "Channel"
-    tag: str
-    callback: Callable[[Message], object]
-    no_ack: bool
-    limit: int
-    # Whether a claim is likely to find something.
-    ready: bool = True
-    # The (priority, id) of the last claim, in a run of full ones.
-    floor: tuple[int, int] | None = None
-    floor_until: float = 0.0
+    database: Database
+    profile: WorkerProfile
+    lease: Lease | None
+
+    def redeclare(self, queue: str) -> None: ...
+
+    def admit(
+        self, channel: ConsumingChannel, queue: str, row: Claimed, no_ack: bool, tag: str
+    ) -> Message | None: ...
 
 
 class ClaimLoop:
     """A driver calls ``pump``, waits until ``wake_at`` at most, and calls ``read`` if ``fd`` is ready."""
 
-    def __init__(self, session: "Session") -> None:
+    def __init__(self, session: LoopOwner) -> None:
         self._session = session
         self._options = session.database.options
         self.sources: deque[Subscription] = deque()

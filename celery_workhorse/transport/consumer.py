@@ -11,12 +11,15 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import consumer, state
 from kombu.exceptions import ContentDisallowed, DecodeError, OperationalError
 
+from celery_workhorse.message import TaskMessage
+from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.store import routing, settings
 from celery_workhorse.transport import dead_letters
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.request import DeadLetterRequest
-from celery_workhorse.transport.session import Session, WorkerProfile
+from celery_workhorse.transport.session import Session
 from celery_workhorse.transport.transport import DRIVER
+from celery_workhorse.transport.worker_profile import WorkerProfile
 from celery_workhorse.upstream import green_control, pools
 
 logger = logging.getLogger(__name__)
@@ -63,7 +66,7 @@ class Consumer(consumer.Consumer):
             on_poison_message=lambda message: dead_letters.fail_poison_message(
                 self, message, message.row.losses
             ),
-            on_revoked=lambda message: state.revoked.add(message.headers.get("id")),
+            on_revoked=lambda message: state.revoked.add(message.task_id),
         )
         if not self._sessions:
             # Commands for an earlier worker of this name, such as a shutdown, are not for this one.
@@ -117,7 +120,7 @@ class Consumer(consumer.Consumer):
                     del task.Request
 
     def on_unknown_task(self, body: Any, message: Message, exc: Exception) -> None:
-        call = message.headers if message.is_task else message.payload
+        call = TaskMessage.received(message).fields
         name, task_id = call.get("task"), call.get("id")
         if message.defer(self._defer_seconds):
             level = logging.DEBUG if message.row.deferrals else logging.WARNING
@@ -162,8 +165,8 @@ class Consumer(consumer.Consumer):
     def _revive_chord_member(self, group_id: str | None, task_id: str) -> None:
         """Celery would skip a member that stored its result and died, and its chord would wait for ever."""
         backend = self.app.backend
-        if group_id and hasattr(backend, "chord_needs") and backend.chord_needs(str(group_id), str(task_id)):
-            backend.forget(task_id)
+        if group_id and is_our_backend(backend) and backend.chord_needs(str(group_id), str(task_id)):
+            self.app.backend.forget(task_id)
 
 
 def _versions_of(task: Any) -> list[Any] | None:

@@ -5,8 +5,9 @@ from typing import Any
 
 from billiard.exceptions import WorkerLostError
 from celery.app.task import Context
-from kombu.serialization import prepare_accept_content
 
+from celery_workhorse.message import TaskMessage, accepted_by
+from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.store.claims import Cause
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.transport.message import Message
@@ -14,16 +15,16 @@ from celery_workhorse.transport.message import Message
 logger = logging.getLogger(__name__)
 
 
-def label(message: Message) -> str:
+def describe(message: Message) -> str:
     """All that a log line may say of a message whose arguments nobody has vetted."""
     if not message.is_task:
         return f"message {message.row.id} of queue {message.queue!r}"
-    return f"{message.headers['task']}[{message.headers.get('id')}]"
+    return f"{message.task}[{message.task_id}]"
 
 
 def fail_and_dead_letter(consumer: Any, message: Message, reason: str, error: Exception) -> None:
     """For a message that does not reach, or must not again reach, its task."""
-    logger.error("%s is now a dead letter: %r", label(message), error)
+    logger.error("%s is now a dead letter: %r", describe(message), error)
     request = request_of(consumer.app, message)
     if request.id:
         task = consumer.app.tasks.get(str(request.task))
@@ -34,7 +35,7 @@ def fail_and_dead_letter(consumer: Any, message: Message, reason: str, error: Ex
             message.hand_back(lost=True)
             raise
         except Exception as failure:
-            logger.error("Could not store the failure of %s: %s", label(message), type(failure).__name__)
+            logger.error("Could not store the failure of %s: %s", describe(message), type(failure).__name__)
         if consumer.event_dispatcher:
             consumer.event_dispatcher.send("task-failed", uuid=request.id, exception=repr(error))
     message.dead_letter(Cause(reason, repr(error)))
@@ -46,25 +47,13 @@ def fail_poison_message(consumer: Any, message: Message, deliveries: int) -> Non
 
 
 def request_of(app: Any, message: Message) -> Any:
-    fields = {**message.headers, **message.properties, "delivery_info": message.delivery_info}
-    if (call := _call_in(app, message)) is not None:
-        fields.update(call)
-    elif fields.get("group") and hasattr(app.backend, "chord_body"):
+    message.accept = accepted_by(app)
+    call = TaskMessage.received(message)
+    # If it has outlived an attempt to make it a dead letter, decoding it may be what kills the worker.
+    if message.row.losses > message.holder.database.options.max_deliveries + 1:
+        call = TaskMessage.unsent(message.headers, None)
+    fields = {"task": message.task, "id": message.task_id, **call.request_fields()}
+    if "args" not in fields and fields.get("group") and is_our_backend(app.backend):
         # The body names the chord; our backend keeps a copy for this case.
         fields["chord"] = app.backend.chord_body(fields["group"])
-    return Context(fields)
-
-
-def _call_in(app: Any, message: Message) -> dict[str, Any] | None:
-    # It has outlived its own condemnation, so decoding it may be what kills.
-    if message.row.losses > message.channel.connection.database.options.max_deliveries + 1:
-        return None
-    message.accept = prepare_accept_content(app.conf.accept_content)
-    try:
-        payload = message.decode()
-        if isinstance(payload, dict):
-            return payload if "task" in payload else None
-        args, kwargs, embedded = payload
-        return {**(embedded or {}), "args": args, "kwargs": kwargs}
-    except Exception:
-        return None
+    return Context(fields, delivery_info=message.delivery_info)

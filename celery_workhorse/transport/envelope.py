@@ -3,14 +3,15 @@
 import contextlib
 import json
 from collections.abc import Mapping
-from datetime import datetime, timezone
+from datetime import datetime
 from typing import Any
 
 from kombu.exceptions import EncodeError
 from kombu.utils import json as kombu_json
 
 from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError
-from celery_workhorse.store.publishing import SELECTION, Outgoing
+from celery_workhorse.message import TaskMessage, may_be_protocol_1
+from celery_workhorse.store.publishing import SELECTION, TASK_FIELDS, Outgoing
 
 _HIGHEST_PRIORITY = 255
 
@@ -20,9 +21,11 @@ _encode = kombu_json.JSONEncoder(separators=(",", ":")).encode
 
 def pack(message: Mapping[str, Any], exchange: str, routing_key: str) -> Outgoing:
     properties = message["properties"]
-    if SELECTION in properties:
+    named = properties.get(TASK_FIELDS)
+    if named or SELECTION in properties:
         properties = dict(properties)
-        del properties[SELECTION]
+        properties.pop(SELECTION, None)
+        properties.pop(TASK_FIELDS, None)
     fields = {
         "content_type": message["content_type"],
         "content_encoding": message["content_encoding"],
@@ -37,7 +40,9 @@ def pack(message: Mapping[str, Any], exchange: str, routing_key: str) -> Outgoin
         envelope = _encode_without_strays(fields)
     body = message["body"]
     body = body.encode(message["content_encoding"] or "utf-8") if isinstance(body, str) else bytes(body)
-    call = message["headers"] if "task" in message["headers"] else _protocol_1_call(message, body)
+    call = named or message["headers"]
+    if "task" not in call and may_be_protocol_1(properties):
+        call = TaskMessage.encoded(fields, body).fields
     task = _text(call.get("task"))
     if (size := len(body) + len(envelope)) > MAX_BYTES:
         raise SizeLimitError(task or routing_key, "payload", size, MAX_BYTES)
@@ -45,7 +50,7 @@ def pack(message: Mapping[str, Any], exchange: str, routing_key: str) -> Outgoin
         exchange,
         routing_key,
         max(0, min(_HIGHEST_PRIORITY, int(properties.get("priority") or 0))),
-        _due_at(call) if call.get("eta") else None,
+        _due_at(TaskMessage.unsent(call, None)) if call.get("eta") else None,
         task,
         _text(call.get("id")),
         _text(call.get("contract_version")),
@@ -80,33 +85,10 @@ def unpack(envelope: str) -> dict[str, Any]:
     return fields  # type: ignore[no-any-return]
 
 
-def _protocol_1_call(message: Mapping[str, Any], body: bytes) -> Mapping[str, Any]:
-    """Celery's first message protocol keeps the task's name, id and ETA in the body."""
-    if message["content_type"] == "application/json" and "reply_to" in message["properties"]:
-        try:
-            call = json.loads(body)
-        except ValueError:
-            return {}
-        if isinstance(call, dict) and "task" in call and "id" in call:
-            return call
-    return {}
-
-
-def _due_at(call: Mapping[str, Any]) -> datetime | None:
+def _due_at(call: TaskMessage) -> datetime | None:
     """A task that expires before its ETA is due then, so that a worker ends its result."""
-    try:
-        moments = [_moment(call[name]) for name in ("eta", "expires") if call.get(name)]
-    except (TypeError, ValueError):
-        # The worker reports it as an invalid task.
-        return None
-    return min(moments)
-
-
-def _moment(value: datetime | str) -> datetime:
-    moment = datetime.fromisoformat(value.replace("Z", "+00:00")) if isinstance(value, str) else value
-    if not isinstance(moment, datetime):
-        raise TypeError(type(value))
-    return moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)
+    eta, expires = call.time("eta"), call.time("expires")
+    return min(eta, expires) if eta and expires else eta
 
 
 def _text(value: object) -> str | None:

@@ -1,18 +1,15 @@
-"""The two ways to run an inbox: on Kombu's event loop, or by blocking."""
+"""The two ways to run a claim loop: on Kombu's event loop, or by blocking."""
 
 import contextlib
 import math
 import socket
 import threading
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from celery_workhorse.store.connection import wait_for_sockets
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.transport.claim_loop import ClaimLoop
-
-if TYPE_CHECKING:
-    from celery_workhorse.transport.session import Session
 
 # Even a timeout of zero gives the statement in flight this long, so that it can find a message.
 _GRACE_SECONDS = 0.1
@@ -70,10 +67,18 @@ def drain(claim_loop: ClaimLoop, waker: Waker, timeout: float | None) -> None:
         ready = wait_for_sockets((claim_loop.fd, waker.fd), (), max(0, min(limit, claim_loop.wake_at) - now))
 
 
+class DrivenSession(Protocol):
+    """What the driver needs of its session."""
+
+    closed: bool
+    claim_loop: ClaimLoop | None
+    waker: Waker | None
+
+
 class HubDriver:
     """Sends just before the loop waits, so that one statement carries all the acks of a turn."""
 
-    def __init__(self, session: "Session", hub: Any) -> None:
+    def __init__(self, session: DrivenSession, hub: Any) -> None:
         self._session = session
         self._hub = hub
         self._fds: tuple[int, ...] = ()

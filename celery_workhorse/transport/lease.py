@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from celery_workhorse.store import claims
+from celery_workhorse.store.connection import Runner
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost, StatementError
-from celery_workhorse.store.publishing import Runner
 
 logger = logging.getLogger(__name__)
 

@@ -4,32 +4,52 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
 
 import kombu.message
 
+from celery_workhorse.message import may_be_protocol_1
+from celery_workhorse.protocols import DeferrableMessage
 from celery_workhorse.store import claims
 from celery_workhorse.store.claims import Cause, Claimed
+from celery_workhorse.store.database import Database
 from celery_workhorse.store.publishing import Outgoing
 from celery_workhorse.transport import envelope
 from celery_workhorse.transport.lease import Lease, Write
 
-if TYPE_CHECKING:
-    from celery_workhorse.transport.channel import Channel
-
 _LONGEST_DEFERRAL_SECONDS = 15
 
 
-class Message(kombu.message.Message):
+class MessageHolder(Protocol):
+    """What a message needs of the channel that delivered it."""
+
+    database: Database
+
+    def hand_back(self, messages: Iterable["Message"], *, lost: bool = False) -> None: ...
+
+    def settled(self, message_id: int) -> None: ...
+
+    def deferred(self, seconds: float) -> None: ...
+
+
+class Message(kombu.message.Message, DeferrableMessage):
     """Any thread may settle one, also after the connection that delivered it is gone."""
 
-    def __init__(self, channel: "Channel", queue: str, row: Claimed, lease: Lease | None, tag: str) -> None:
+    def __init__(
+        self, channel: MessageHolder, queue: str, row: Claimed, lease: Lease | None, tag: str
+    ) -> None:
         try:
             fields, damage = envelope.unpack(row.envelope), None
         except ValueError:
             damage = sys.exc_info()
-            fields = {"headers": claims.identify(channel.connection.database, row.id), "properties": {}}
+            fields = {"headers": claims.identify(channel.database, row.id), "properties": {}}
+        named = fields["headers"]
+        if "task" not in named and may_be_protocol_1(fields["properties"]):
+            named = claims.identify(channel.database, row.id)
+        self.task: str | None = named.get("task")
+        self.task_id: str | None = named.get("id")
+        self.holder = channel
         super().__init__(
             body=row.body,
             channel=channel,
@@ -58,7 +78,7 @@ class Message(kombu.message.Message):
 
     @property
     def is_task(self) -> bool:
-        return "task" in self.headers
+        return self.task is not None
 
     @property
     def is_stale(self) -> bool:
@@ -95,7 +115,7 @@ class Message(kombu.message.Message):
         """With ``lost``, the delivery counts towards ``max_deliveries``."""
         if self.lease and not self.acknowledged:
             self._state = "REQUEUED"
-            self.channel.hand_back([self], lost=lost)
+            self.holder.hand_back([self], lost=lost)
 
     def defer(self, limit_seconds: float) -> bool:
         """Hand it back for later, spending no delivery. False once that has gone on for the limit."""
@@ -104,8 +124,7 @@ class Message(kombu.message.Message):
             return False
         seconds = min(2 ** min(row.deferrals, 10), _LONGEST_DEFERRAL_SECONDS)
         wake = lease.database.options.notify
-        if claim_loop := self.channel.connection.claim_loop:
-            claim_loop.yield_to_other_workers(seconds)
+        self.holder.deferred(seconds)
         self._settle("REQUEUED", lambda runner: claims.defer(runner, lease.id, row.id, seconds, wake=wake))
         return True
 
@@ -118,7 +137,7 @@ class Message(kombu.message.Message):
             self._settle("REJECTED", lambda runner: claims.dead_letter(runner, lease.id, row.id, cause))
         elif self._state == "ACK":
             self._state = "REJECTED"
-            names = [self.headers.get(name) for name in ("task", "id", "contract_version")]
+            names = [self.task, self.task_id, self.headers.get("contract_version")]
             task, task_id, version = (None if name is None else str(name) for name in names)
             copy = Outgoing(
                 "", self.queue, row.priority, None, task, task_id, version, row.envelope, row.body
@@ -130,4 +149,4 @@ class Message(kombu.message.Message):
         if self.lease:
             self._state = state
             self.lease.write(statement, [self.row.id])
-            self.channel.settled(self.row.id)
+            self.holder.settled(self.row.id)

@@ -1,14 +1,11 @@
-"""Telling a message that kills its worker from those that were only prefetched beside it."""
+"""Runs a suspected poison message alone, so that prefetched messages are not blamed for the crash."""
 
 from collections import deque
-from typing import TYPE_CHECKING
 
 from celery_workhorse.store import claims
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
-
-if TYPE_CHECKING:
-    from celery_workhorse.transport.session import WorkerProfile
+from celery_workhorse.transport.worker_profile import WorkerProfile
 
 
 class PoisonMessageIsolation:
@@ -40,7 +37,7 @@ class PoisonMessageIsolation:
     def stops_claims(self, now: float) -> bool:
         return now < self._until if self._running is not None else bool(self.waiting)
 
-    def next_to_run(self, lease: Lease, profile: "WorkerProfile", now: float) -> Message | None:
+    def next_to_run(self, lease: Lease, profile: WorkerProfile, now: float) -> Message | None:
         if self._running is not None:
             if self._running.row.id in lease.held:
                 return None

@@ -4,23 +4,18 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from kombu.compression import decompress
-from kombu.serialization import loads
 from kombu.utils.functional import maybe_list
 
+from celery_workhorse.message import TaskMessage, UndecodableError
 from celery_workhorse.store import revocations
 from celery_workhorse.store.database import Database
-from celery_workhorse.transport import envelope
 
 
 def record(database: Database, exchange: str, message: Mapping[str, Any]) -> None:
     if not exchange.endswith(".pidbox") or exchange.startswith("reply."):
         return
-    body, content_type = message["body"], message["content_type"]
-    if compression := message["headers"].get("compression"):
-        body = decompress(body, compression)
     # This process has just encoded it, so its content type is trusted.
-    command = loads(body, content_type, message["content_encoding"], accept=[content_type])
+    command = TaskMessage.encoded(message, message["body"], {message["content_type"]}).body
     # A revoke for chosen workers leaves the task to the others.
     if not isinstance(command, dict) or command.get("destination") or command.get("pattern"):
         return
@@ -41,8 +36,8 @@ def _stamped(database: Database, wanted: Mapping[str, Any] | list[str]) -> list[
     found = []
     for task_id, text in revocations.envelopes_containing(database, [json.dumps(name) for name in wanted]):
         try:
-            stamps = envelope.unpack(text)["headers"].get("stamps") or {}
-        except ValueError:
+            stamps = TaskMessage.stored(text).headers.get("stamps") or {}
+        except UndecodableError:
             continue
         if any(
             value in (maybe_list(stamps.get(name)) or ())

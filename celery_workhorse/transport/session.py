@@ -4,48 +4,24 @@ import contextlib
 import dataclasses
 import logging
 import os
-import socket
 import time
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from typing import Any
 
 from celery_workhorse.store import routing
-from celery_workhorse.store.claims import Cause, Claimed
+from celery_workhorse.store.claims import Claimed
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.transport import event_loops
-from celery_workhorse.transport.claim_loop import ClaimLoop, Subscription
+from celery_workhorse.transport.claim_loop import ClaimLoop
 from celery_workhorse.transport.heartbeat import LeaseRenewer
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
-
-if TYPE_CHECKING:
-    from celery_workhorse.transport.channel import Channel
+from celery_workhorse.transport.subscription import ConsumingChannel, Subscription
+from celery_workhorse.transport.worker_profile import WorkerProfile
 
 logger = logging.getLogger(__name__)
-
-
-def _dead_letter_poison(message: Message) -> None:
-    message.dead_letter(Cause("killed_worker", f"Its consumer died on {message.row.losses} deliveries."))
-
-
-def _ignore(message: Message) -> None:
-    """Only a Celery worker has a notion of a revoked task."""
-
-
-@dataclasses.dataclass
-class WorkerProfile:
-    """What a Celery worker tells the transport about itself. The defaults suit any other consumer."""
-
-    hostname: str = dataclasses.field(default_factory=socket.gethostname)
-    tasks: Mapping[str, Any] | None = None
-    concurrency: int | None = None
-    # A task that runs on the loop's own thread would keep the others of its claim from idle workers.
-    one_at_a_time: bool = False
-    count_unfinished: Callable[[], int] = lambda: 0
-    on_poison_message: Callable[[Message], None] = _dead_letter_poison
-    on_revoked: Callable[[Message], None] = _ignore
 
 
 @dataclasses.dataclass
@@ -68,7 +44,7 @@ class Session:
         self.database = database
         self.profile = WorkerProfile()
         self.declarations: defaultdict[str, Declaration] = defaultdict(Declaration)
-        self.channels: list[Channel] = []
+        self.channels: list[ConsumingChannel] = []
         self.claim_loop: ClaimLoop | None = None
         self.lease: Lease | None = None
         self.waker: event_loops.Waker | None = None
@@ -125,7 +101,9 @@ class Session:
         for exchange, routing_key in declared.bindings:
             routing.bind(self.database, queue, exchange, routing_key)
 
-    def admit(self, channel: "Channel", queue: str, row: Claimed, no_ack: bool, tag: str) -> Message | None:
+    def admit(
+        self, channel: ConsumingChannel, queue: str, row: Claimed, no_ack: bool, tag: str
+    ) -> Message | None:
         """The message for a claimed row, or None if it is not to be delivered."""
         message = Message(channel, queue, row, None if no_ack else self.lease, tag)
         if message.lease:

@@ -14,6 +14,7 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.headers import LABEL, VERSION
 from celery_workhorse.contracts.redaction import WRAPPER_TASKS
+from celery_workhorse.message import TaskMessage
 from celery_workhorse.store import caller_transaction
 from celery_workhorse.store.url import is_workhorse_url
 from celery_workhorse.upstream import canvas, observers
@@ -60,9 +61,10 @@ def outgoing_message(app: Any, producer: Any, name: str, message: Any, /, **opti
     # A call can bring a workhorse:// connection of its own.
     if has_opted_in(app) or LABEL in options or VERSION in options or workhorse_producer(producer):
         return True
-    if not isinstance(message.body, tuple):
+    unsent = TaskMessage.unsent(message.headers, message.body)
+    if unsent.is_protocol_1:
         return False
-    args, kwargs, embedded = message.body
+    args, kwargs, embedded = unsent.parts
     return (
         _call_has_headers(name, options.get("headers"), args, kwargs)
         or any(map(_signature_has_headers, filter(None, embedded.values())))

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from celery_workhorse.message import TaskMessage
 from celery_workhorse.store import caller_transaction
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.store.url import SCHEME
@@ -9,8 +10,7 @@ from celery_workhorse.store.url import SCHEME
 
 def refuse_other_brokers(original: Any, producer: Any, body: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps ``Producer.publish``. Celery would swallow the error of a ``before_task_publish`` receiver."""
-    # Protocol 1 names the task in the body.
-    if _names_a_task(kwargs.get("headers")) or _names_a_task(body):
+    if "id" in TaskMessage.unsent(kwargs.get("headers"), body).fields:
         driver = producer.connection.transport.driver_type
         if f"{driver}://" != SCHEME and caller_transaction.caller_connection():
             raise ConfigurationError(
@@ -18,10 +18,6 @@ def refuse_other_brokers(original: Any, producer: Any, body: Any, *args: Any, **
                 "broker in the same database, or enqueue outside the transaction with `publish_on(None)`."
             )
     return original(producer, body, *args, **kwargs)
-
-
-def _names_a_task(fields: object) -> bool:
-    return isinstance(fields, dict) and "task" in fields and "id" in fields
 
 
 def outside_the_transaction(original: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -84,7 +84,7 @@ def test_a_message_is_redacted_by_its_own_labels_with_all_that_it_embeds():
         "contract_original": {"version": 2, "payload": {"token": "secret"}},
     }
     headers = {"task": "login", "argsrepr": "('ann', 'secret')", **LOGIN.fields}
-    shown = redact_message(headers, [["ann", "secret"], {}, embed])
+    shown = redact_message("login", headers, [["ann", "secret"], {}, embed])
 
     assert "secret" not in json.dumps(shown)
     assert shown["args"] == ["ann"]
@@ -108,7 +108,7 @@ def test_stored_documents_cover_a_message_that_has_no_label():
     resolve = stored_resolver({"login": contract(sensitive_payload_keys=["token"]).as_policy()}.get)
 
     def shown(args, **headers):
-        return redact_message({"task": "login", **headers}, [args, {}, {}], resolve)["args"]
+        return redact_message("login", {"task": "login", **headers}, [args, {}, {}], resolve)["args"]
 
     assert shown(["ann", "shop", "secret"], contract_version=2) == ["ann", "shop"]
     assert shown(["ann", "secret"], contract_version="1") == ["ann"]
@@ -169,7 +169,7 @@ FUZZED = contract(sensitive_payload_keys=["token"])
 def test_any_headers_end_in_a_call_or_in_one_of_our_errors(headers, original, args, embed):
     resolve = stored_resolver({"login": FUZZED.as_policy()}.get)
     body = [args, {"token": "secret"}, {"chain": embed}]
-    assert "secret" not in str(redact_message({"task": "login", **headers}, body, resolve))
+    assert "secret" not in str(redact_message("login", {"task": "login", **headers}, body, resolve))
     try:
         call = Call(ContractHeaders.read("login", headers), args, {"token": "secret"}, original)
         FUZZED.must_wait(call)

@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from celery_workhorse.store.admin.statements import Where, read
+from celery_workhorse.store.connection import Runner
 from celery_workhorse.store.database import Database
-from celery_workhorse.store.publishing import Runner
 
 _LISTED = """
 SELECT letter_id, task_id, task, contract_version, queue, reason, error_type, enqueued_at, died_at

@@ -4,8 +4,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from celery_workhorse.store.admin.statements import read
+from celery_workhorse.store.connection import Runner
 from celery_workhorse.store.database import Database
-from celery_workhorse.store.publishing import Runner
 
 # A queue can hold messages and have no row: a task may be sent to one that nobody has declared.
 _EXISTS = """

@@ -5,8 +5,8 @@ from datetime import datetime
 from typing import NamedTuple
 
 from celery_workhorse.store.admin.statements import Where, read
+from celery_workhorse.store.connection import Runner
 from celery_workhorse.store.database import Database
-from celery_workhorse.store.publishing import Runner
 
 # On the table's own columns, so that the index of each state can serve.
 _STATES = {

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from celery_workhorse.store.admin.statements import transaction
-from celery_workhorse.store.connection import Row
+from celery_workhorse.store.connection import Row, Runner
 from celery_workhorse.store.database import Database
-from celery_workhorse.store.publishing import Runner
 
 Table = Literal["message", "dead_letter"]
 

@@ -1,0 +1,34 @@
+"""What the adapters to Celery may ask of each other. They do not import each other, so they meet here."""
+
+from typing import Any, Protocol, TypeGuard
+
+from celery_workhorse.store.database import Database
+
+
+class ResultBackend(Protocol):
+    """The result backend at ``workhorse://``."""
+
+    @property
+    def database(self) -> Database: ...
+
+    def chord_body(self, group_id: str) -> Any:
+        """The signature of an open chord's body, or None."""
+
+    def chord_needs(self, group_id: str, task_id: str) -> bool:
+        """Whether the chord is open, and lacks either this member's result or only its end."""
+
+
+class DeferrableMessage(Protocol):
+    """A message that our broker has delivered."""
+
+    def defer(self, limit_seconds: float) -> bool:
+        """Hand it back for later. Returns False once it has been deferred for longer than the limit."""
+
+
+# These go by the class's bases. A structural check would evaluate properties, and so parse the URL.
+def is_our_backend(backend: object) -> TypeGuard[ResultBackend]:
+    return ResultBackend in type(backend).__mro__
+
+
+def is_deferrable(message: object) -> TypeGuard[DeferrableMessage]:
+    return DeferrableMessage in type(message).__mro__

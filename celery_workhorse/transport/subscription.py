@@ -1,0 +1,35 @@
+"""A queue that a channel consumes."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Protocol
+
+from celery_workhorse.transport.message import Message, MessageHolder
+
+
+class ConsumingChannel(MessageHolder, Protocol):
+    """What the session and its claim loop need of a channel."""
+
+    prefetch_count: int
+    unacked: dict[int, Message]
+
+    @property
+    def room(self) -> int:
+        """How many more messages its prefetch allows."""
+
+    def close(self) -> None: ...
+
+
+@dataclasses.dataclass
+class Subscription:
+    queue: str
+    channel: ConsumingChannel
+    tag: str
+    callback: Callable[[Message], object]
+    no_ack: bool
+    limit: int
+    # Whether a claim is likely to find something.
+    ready: bool = True
+    # The (priority, id) of the last claim, in a run of full ones.
+    floor: tuple[int, int] | None = None
+    floor_until: float = 0.0

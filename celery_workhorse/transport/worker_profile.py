@@ -1,0 +1,31 @@
+"""What a Celery worker tells the transport about itself."""
+
+import dataclasses
+import socket
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from celery_workhorse.store.claims import Cause
+from celery_workhorse.transport.message import Message
+
+
+def _dead_letter_poison(message: Message) -> None:
+    message.dead_letter(Cause("killed_worker", f"Its consumer died on {message.row.losses} deliveries."))
+
+
+def _ignore(message: Message) -> None:
+    """Only a Celery worker has a notion of a revoked task."""
+
+
+@dataclasses.dataclass
+class WorkerProfile:
+    """The defaults suit a consumer that is no Celery worker."""
+
+    hostname: str = dataclasses.field(default_factory=socket.gethostname)
+    tasks: Mapping[str, Any] | None = None
+    concurrency: int | None = None
+    # A task that runs on the loop's own thread would keep the others of its claim from idle workers.
+    one_at_a_time: bool = False
+    count_unfinished: Callable[[], int] = lambda: 0
+    on_poison_message: Callable[[Message], None] = _dead_letter_poison
+    on_revoked: Callable[[Message], None] = _ignore
