@@ -118,7 +118,8 @@ def call_signature(original: Any, signature: Any, /, *args: Any, **kwargs: Any) 
 
 
 def _call_directly(function: Any, task: Any, call: Call, supplied: int = 0) -> Any:
-    if call.contract_headers.parameters is None and not task.app.conf.task_always_eager:
+    is_eager = task.app.conf.task_always_eager or (current_task and current_task.request.is_eager)
+    if call.contract_headers.parameters is None and not is_eager:
         # Only a worker's main process has read the stored order, and this call did not pass through it.
         registry = ContractRegistry.of(task.app)
         registry.selection(registry.database, task.name)

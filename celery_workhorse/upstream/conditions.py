@@ -18,7 +18,7 @@ from celery_workhorse.message import TaskMessage
 from celery_workhorse.store import caller_transaction
 from celery_workhorse.store.url import is_workhorse_url
 from celery_workhorse.upstream import canvas, observers
-from celery_workhorse.upstream.opt_in import DRIVER, has_opted_in, is_known_to_have_opted_in
+from celery_workhorse.upstream.opt_in import DRIVER, has_opted_in, is_known_to_have_opted_in, opts_in_now
 
 
 def app(app: Any, /, *_: Any, **__: Any) -> bool:
@@ -129,13 +129,15 @@ def periodic_task(app: Any, schedule: Any, sig: Any, *_: Any, **__: Any) -> bool
 
 def schedule_entry(entry: Any) -> bool:
     return entry.app is not None and (
-        has_opted_in(entry.app) or _call_has_headers(entry.task, entry.options, entry.args, entry.kwargs)
+        opts_in_now(entry.app) or _call_has_headers(entry.task, entry.options, entry.args, entry.kwargs)
     )
 
 
 def settings(settings: Any, /, *_: Any, **__: Any) -> bool:
-    app = observers.app_of_settings(settings)
-    return has_opted_in(app) or _signature_has_headers(list((app.conf.beat_schedule or {}).values()))
+    schedule = settings.get("beat_schedule")
+    if not (schedule and isinstance(schedule, Mapping)):
+        return False
+    return opts_in_now(observers.app_of_settings(settings)) or _signature_has_headers(list(schedule.values()))
 
 
 def logged_message(record: logging.LogRecord) -> bool:

@@ -16,19 +16,21 @@ _PACKAGE = "celery_workhorse."
 
 
 def opt_in(app: Any) -> None:
-    app._workhorse_opted_in = True
+    setattr(app, _ANSWER, True)
 
 
 def has_opted_in(app: Any) -> bool:
     """The first call loads the app's settings and finalizes it, as its first ``delay()`` would."""
-    try:
-        answer: bool = app._workhorse_opted_in
-    except AttributeError:
-        # Finalizing binds the tasks that were waiting, and a ContractTask among them calls opt_in.
-        if app.autofinalize:
-            app.finalize(auto=True)
-        answer = vars(app).setdefault(_ANSWER, _settings_opt_in(app))
-    return answer
+    answer: bool | None = getattr(app, _ANSWER, None)
+    return bool(vars(app).setdefault(_ANSWER, opts_in_now(app))) if answer is None else answer
+
+
+def opts_in_now(app: Any) -> bool:
+    """The answer without keeping it, for output that may be printed before the app's settings are final."""
+    # Finalizing binds the tasks that were waiting, and a ContractTask among them calls opt_in.
+    if app.autofinalize:
+        app.finalize(auto=True)
+    return is_known_to_have_opted_in(app) or _settings_opt_in(app)
 
 
 def is_known_to_have_opted_in(app: Any) -> bool:

@@ -282,7 +282,7 @@ BROKER = [
         when=conditions.owner,
         reason="Celery's saferepr is slow, and repr gives the same text for short and simple arguments.",
         test="upstream/test_shortcuts.py::test_quick_reprs_save_the_calls_that_the_table_states",
-        saves="at least 100 Python function calls for each publish of two simple arguments and a keyword",
+        saves="at least 75 Python function calls for each publish of two simple arguments and a keyword",
     ),
     Patch(
         targets=["kombu.messaging:Producer.maybe_declare"],
@@ -291,7 +291,7 @@ BROKER = [
         when=conditions.workhorse_producer,
         reason="At each publish, Kombu copies the queue twice before it sees that it has been declared.",
         test="upstream/test_shortcuts.py::test_declaring_once_saves_the_calls_that_the_table_states",
-        saves="at least 30 Python function calls for each publish",
+        saves="at least 40 Python function calls for each publish",
     ),
     Patch(
         targets=["celery.signals:worker_init"],

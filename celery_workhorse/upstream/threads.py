@@ -3,12 +3,13 @@
 import _thread
 from typing import Any
 
-from kombu.utils.compat import detect_environment
+from kombu.utils.compat import _detect_environment
 
 
 def native(name: str) -> Any:
     """A function of ``_thread`` as it was before the patch. A greenlet would starve behind a busy task."""
-    environment = detect_environment()
+    # The public detect_environment caches its answer for the process, and this may run before the patch.
+    environment = _detect_environment()
     if environment == "gevent":
         from gevent.monkey import get_original
 
