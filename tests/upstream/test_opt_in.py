@@ -117,6 +117,8 @@ def test_a_worker_that_has_not_opted_in_hides_the_keys_that_a_message_marks(site
     site.settings.update(broker_url=redis_url, result_backend=redis_url, result_extended=True)
     worker = site.worker("tests.upstream.plain_tasks", "--concurrency=1", "--loglevel=DEBUG")
     app = site.app()
+    # A result that is collected after Redis has stopped would fail to unsubscribe.
+    app.backend.result_consumer.cancel_for = lambda task_id: None
     version = Version(1, sensitive_payload_keys=["password"], sensitive_result_keys=["token"])
     login = define(app, version, name="login")(takes_user_and_password)
     check = define(app, version, name="check")(takes_password)
