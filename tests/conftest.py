@@ -1,5 +1,6 @@
 import contextlib
 import itertools
+import shutil
 import subprocess
 
 import psycopg
@@ -7,10 +8,35 @@ import pytest
 
 from celery_workhorse.embedded import Server
 from celery_workhorse.store.database import Database
-from tests.support import accepts, free_port, libpq_url, wait_until
+from tests.support import accepts, free_port, last_release, libpq_url, wait_until
 from tests.support.site import Site
 
 _numbers = itertools.count(1)
+
+_LEFT_OUT = "Left out. "
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--require-all", action="store_true", help="Fail a test that this machine lacks something for."
+    )
+
+
+def _missing(request, reason):
+    """What to raise for a test that needs something that pip cannot install. ``reason`` says how to get it."""
+    if request.config.getoption("--require-all"):
+        return pytest.fail.Exception(reason, pytrace=False)
+    return pytest.skip.Exception(_LEFT_OUT + reason)
+
+
+def pytest_terminal_summary(terminalreporter):
+    by_reason = {}
+    for report in terminalreporter.stats.get("skipped", []):
+        if reason := report.longrepr[2].partition(_LEFT_OUT)[2]:
+            by_reason.setdefault(reason, []).append(report.nodeid)
+    for reason, tests in by_reason.items():
+        terminalreporter.section(f"{len(tests)} left out", yellow=True)
+        terminalreporter.line("\n".join([*sorted(tests), "", reason]))
 
 
 @pytest.fixture(scope="session")
@@ -57,8 +83,23 @@ def shared_site(postgres, tmp_path_factory):
         yield site
 
 
+@pytest.fixture(scope="session")
+def release(request, tmp_path_factory):
+    """The last release, built from git."""
+    try:
+        return last_release.build(tmp_path_factory.mktemp("release"))
+    except last_release.NotInCheckout as error:
+        raise _missing(request, str(error)) from None
+
+
 @pytest.fixture
-def redis_url(tmp_path):
+def redis_url(request, tmp_path):
+    if not shutil.which("redis-server"):
+        raise _missing(
+            request,
+            "redis-server is not on the PATH. Install it with `apt-get install redis-server` "
+            "or `brew install redis`, and run the tests again.",
+        )
     port = free_port()
     command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", tmp_path]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:

@@ -85,6 +85,8 @@ class Site:
         self.folder = folder
         self.settings = {"broker_url": url, "result_backend": url, "test_folder": str(folder), **settings}
         self.environment = {"C_FORCE_ROOT": "1", "PYTHONUNBUFFERED": "1"}
+        self.cwd = ROOT
+        self.name_prefix = ""
         self.processes = []
         self._apps = []
         self._numbers = itertools.count(1)
@@ -105,7 +107,7 @@ class Site:
 
     def worker(self, module, *arguments, wait=True, **settings):
         """Mingle costs a second at each start, so it is off unless ``--with-mingle`` is given."""
-        name = f"worker{next(self._numbers)}"
+        name = f"{self.name_prefix}worker{next(self._numbers)}"
         defaults = [f"--hostname={name}@test", "--concurrency=2", "--loglevel=INFO"]
         if "--with-mingle" not in arguments:
             defaults.append("--without-mingle")
@@ -115,13 +117,14 @@ class Site:
         return worker
 
     def beat(self, module, *arguments, wait=True, **settings):
-        name = f"beat{next(self._numbers)}"
+        name = f"{self.name_prefix}beat{next(self._numbers)}"
         defaults = ["--loglevel=INFO", f"--schedule={self.folder / name}"]
         return self._start(name, module, ["beat", *defaults, *arguments], settings, wait)
 
     def start(self, module, *arguments, **settings):
         """Any other long-running ``celery`` command."""
-        return self._start(f"command{next(self._numbers)}", module, arguments, settings, wait=False)
+        name = f"{self.name_prefix}command{next(self._numbers)}"
+        return self._start(name, module, arguments, settings, wait=False)
 
     def celery(self, module, *arguments, **settings):
         """Run a ``celery`` command to its end."""
@@ -136,7 +139,7 @@ class Site:
     def _run(self, command, module, settings):
         return subprocess.run(
             command,
-            cwd=ROOT,
+            cwd=self.cwd,
             env=self._environment(module, settings, self.folder / "command.ready"),
             stdin=subprocess.DEVNULL,
             capture_output=True,
@@ -151,7 +154,7 @@ class Site:
     def _start(self, name, module, arguments, settings, wait):
         ready = self.folder / f"{name}.ready"
         environment = self._environment(module, settings, ready)
-        process = Process([*CELERY, *arguments], environment, self.folder / f"{name}.log")
+        process = Process([*CELERY, *arguments], environment, self.folder / f"{name}.log", self.cwd)
         self.processes.append(process)
         if wait:
             wait_until(lambda: ready.exists() or not process.alive, 60, what=f"{name} to start")

@@ -1,0 +1,92 @@
+"""The last release and this code on one database."""
+
+import collections
+import contextlib
+import json
+import sys
+
+from tests.support import wait_until
+from tests.support.site import ROOT, Site
+from tests.upgrade.tasks import MODULE
+
+_CLIENT = [sys.executable, "-m", "tests.upgrade.client"]
+
+# For a worker that is to be killed. The others keep a longer one, which a busy machine cannot outlast.
+SHORT_LEASE = {"broker_transport_options": {"lease_seconds": 4}}
+
+
+class Deployment(Site):
+    """The processes of one release, called ``old`` or ``new``.
+
+    ``app()`` is in the test's process, and so always this code. Use ``call`` to act as a client.
+    """
+
+    def __init__(self, name, url, folder, code):
+        super().__init__(
+            url, folder, accept_content=["json", "msgpack"], broker_transport_options={"lease_seconds": 12}
+        )
+        self.name = name
+        self.name_prefix = f"{name}-"
+        self.code = [str(code)]
+
+    def start_worker(self, *queues, **settings):
+        return self.worker(MODULE, f"--queues={','.join(queues or ['celery'])}", **settings)
+
+    def call(self, function, *arguments):
+        """Runs a function of ``workload.py`` in a process of this release, and returns its value."""
+        done = self._run([*_CLIENT, function.__name__, json.dumps(arguments)], MODULE, {})
+        assert done.returncode == 0, done.stderr
+        reply = json.loads(done.stdout)
+        assert reply["code"] == self.code
+        return reply["value"]
+
+
+class Releases:
+    """Both deployments, and what their tasks have recorded."""
+
+    def __init__(self, release, url, folder):
+        self.folder = folder
+        self.old = Deployment("old", url, folder, release.installed)
+        self.old.environment.update(release.environment)
+        self.old.cwd = folder
+        self.new = Deployment("new", url, folder, ROOT)
+        self.query, self.count = self.new.query, self.new.count
+
+    def __getitem__(self, name):
+        return {"old": self.old, "new": self.new}[name]
+
+    def runs(self, prefix=""):
+        """For each key, the releases that began it. Fails for a run by any other code, or by a mix."""
+        names = {tuple(side.code): side.name for side in (self.old, self.new)}
+        found = collections.defaultdict(list)
+        with contextlib.suppress(FileNotFoundError):
+            for run in map(json.loads, (self.folder / "runs").read_bytes().split(b"\n")[:-1]):
+                if run["key"].startswith(prefix):
+                    found[run["key"]].append(names[tuple(run["code"])])
+        return dict(found)
+
+    def wait_for_runs(self, keys):
+        wait_until(lambda: self.runs().keys() >= set(keys), 60, what=f"runs of {keys}")
+
+    def wait_for_tasks(self, count):
+        """Until so many are left, in any state."""
+        wait_until(lambda: self.count("tasks_view") == count, 60, what=f"{count} live tasks")
+
+    def open_gate(self, *keys):
+        for key in keys:
+            (self.folder / f"{key}.open").touch()
+
+    def schema_version(self):
+        return self.query("SELECT max(version) FROM workhorse.schema_migration")[0][0]
+
+    def close(self):
+        self.old.close()
+        self.new.close()
+
+
+def assert_untroubled(worker):
+    """It has run tasks, with no error and no new connection, and stops in good order."""
+    assert worker.stop() == 0
+    log = worker.wait_for_log("succeeded")
+    assert log.count("Connected to") == 1
+    assert [line for line in log.splitlines() if "ERROR" in line or "CRITICAL" in line] == []

@@ -1,0 +1,127 @@
+"""One application, which runs on the last release and on this code. So it uses only what both have."""
+
+import json
+import sys
+from pathlib import Path
+
+from pydantic import BaseModel, SecretStr
+
+import celery_workhorse
+from celery_workhorse import Contract, ContractTask, Version
+from tests.support import wait_until
+
+MODULE = __name__
+
+TOKEN = "upgrade-canary"
+
+_TEXT = {"type": "string"}
+_SENT = {"type": "object", "properties": {"sent": _TEXT, "receipt": _TEXT}, "required": ["sent"]}
+
+
+def _record(*names):
+    return {"type": "object", "properties": dict.fromkeys(names, _TEXT), "required": list(names)}
+
+
+def _mail_contract():
+    return Contract(
+        Version(
+            1,
+            payload=_record("key", "token"),
+            result=_SENT,
+            sensitive_payload_keys=["token"],
+            sensitive_result_keys=["receipt"],
+        ),
+        Version(
+            2,
+            payload=_record("key", "language", "token"),
+            result=_SENT,
+            migrate=lambda payload: {**payload, "language": "en"},
+            downgrade=lambda payload: {"key": payload["key"], "token": payload["token"]},
+        ),
+    )
+
+
+class Login(BaseModel):
+    key: str
+    token: SecretStr
+    tries: int = 1
+
+
+def code_folders():
+    """Where this process's ``celery_workhorse`` modules were loaded from."""
+    return sorted(
+        {
+            module.__file__.rpartition("/celery_workhorse/")[0]
+            for name, module in sys.modules.copy().items()
+            if name.partition(".")[0] == celery_workhorse.__name__ and getattr(module, "__file__", None)
+        }
+    )
+
+
+def register(app):
+    folder = Path(app.conf.test_folder)
+
+    def record(key):
+        """Every run of every task has a key of its own, so that a lost or doubled one shows."""
+        with (folder / "runs").open("ab", buffering=0) as runs:
+            runs.write(json.dumps({"key": key, "code": code_folders()}).encode() + b"\n")
+
+    def wait_for_gate(key):
+        record(key)
+        wait_until((folder / f"{key}.open").exists, 150)
+        return key
+
+    @app.task(name="early")
+    def early(key):
+        record(key)
+        return key
+
+    @app.task(name="late", acks_late=True)
+    def late(key):
+        record(key)
+        return key
+
+    app.task(name="gated_early")(wait_for_gate)
+    app.task(name="gated_late", acks_late=True)(wait_for_gate)
+
+    @app.task(name="follow")
+    def follow(earlier, key):
+        """A chain's step or a chord's body."""
+        record(key)
+        return [earlier, key]
+
+    def retry_once(self, key, queue):
+        record(f"{key}/{self.request.retries}")
+        if not self.request.retries:
+            raise self.retry(countdown=0.1, queue=queue)
+        return key
+
+    app.task(name="retry_early", bind=True)(retry_once)
+    app.task(name="retry_late", bind=True, acks_late=True)(retry_once)
+
+    @app.task(name="fragile")
+    def fragile(key):
+        record(key)
+        if not (folder / "mended").exists():
+            raise OSError("not mended yet")
+        return key
+
+    def mail(key, language, token):
+        record(key)
+        if key.endswith("fragile") and not (folder / "mended").exists():
+            raise ValueError(token)
+        return {"sent": f"{key} {language} {token == TOKEN}", "receipt": token}
+
+    for name in ("mail", "pinned_mail"):
+        app.task(name=name, base=ContractTask, contract=_mail_contract(), acks_late=name == "mail")(mail)
+
+    @app.task(name="use_receipt")
+    def use_receipt(result, key):
+        """Gets the sensitive key that the stored result lacks."""
+        record(key)
+        return result["receipt"] == TOKEN
+
+    @app.task(name="login", base=ContractTask, contract=Contract(Version(1, payload=Login)))
+    def login(key, token, tries=1):
+        record(key)
+        return token == TOKEN
