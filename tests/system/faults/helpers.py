@@ -6,7 +6,12 @@ from tests.support import wait_until
 
 LEASE_SECONDS = 3
 
-every_pool = pytest.mark.parametrize("pool", ["prefork", "solo", "threads", "gevent"])
+_OTHER_POOLS = ["solo", "threads", "gevent"]
+
+every_pool = pytest.mark.parametrize("pool", ["prefork", *_OTHER_POOLS])
+every_pool_and_prefork_in_make_test = pytest.mark.parametrize(
+    "pool", [pytest.param("prefork", marks=pytest.mark.quick), *_OTHER_POOLS]
+)
 
 
 def late_ack(site, lease_seconds=LEASE_SECONDS, **options):

@@ -11,6 +11,7 @@ from tests.system.faults.helpers import (
     LEASE_SECONDS,
     claimed,
     every_pool,
+    every_pool_and_prefork_in_make_test,
     late_ack,
     wait_for_pong,
     wait_until_empty,
@@ -83,7 +84,7 @@ def test_a_killed_workers_claims_return_as_its_lease_ends(site, pool):
     assert results.get(timeout=30) == ["killed"] * 2
 
 
-@every_pool
+@every_pool_and_prefork_in_make_test
 def test_a_worker_that_was_stopped_past_its_lease_cannot_ack_the_new_claim(site, pool):
     late_ack(site)
     stale = site.worker(MODULE, f"--pool={pool}")

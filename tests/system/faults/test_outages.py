@@ -12,7 +12,14 @@ from celery_workhorse.store import publishing
 from tests.support import wait_until
 from tests.support.site import Site
 from tests.system.broker.tasks import MODULE, open_gate, runs
-from tests.system.faults.helpers import claimed, every_pool, late_ack, wait_for_pong, wait_until_empty
+from tests.system.faults.helpers import (
+    claimed,
+    every_pool,
+    every_pool_and_prefork_in_make_test,
+    late_ack,
+    wait_for_pong,
+    wait_until_empty,
+)
 from tests.system.faults.servers import Proxy, drop_connections
 
 pytestmark = pytest.mark.faults
@@ -53,7 +60,7 @@ def test_a_worker_recovers_from_three_drops_in_three_seconds_one_during_mingle(s
     assert worker.stop() == 0
 
 
-@every_pool
+@every_pool_and_prefork_in_make_test
 @pytest.mark.parametrize("mode", ["fast", "immediate"])
 def test_a_worker_recovers_from_a_restart_with_its_prefetch_full(server, own_site, pool, mode):
     site = own_site

@@ -8,7 +8,7 @@ from kombu.exceptions import DecodeError
 
 from tests.support import wait_until
 from tests.system.broker.tasks import MODULE, open_gate, runs
-from tests.system.faults.helpers import every_pool, late_ack, wait_until_empty
+from tests.system.faults.helpers import every_pool_and_prefork_in_make_test, late_ack, wait_until_empty
 
 pytestmark = pytest.mark.faults
 
@@ -24,7 +24,7 @@ def dead_letters(site):
     return dict(site.query("SELECT task_id, reason FROM workhorse.dead_letter"))
 
 
-@every_pool
+@every_pool_and_prefork_in_make_test
 def test_a_killer_and_a_corrupt_body_become_dead_letters_and_their_neighbours_finish(site, pool):
     late_ack(site, max_deliveries=3)
     app = site.app(MODULE)
