@@ -1,0 +1,25 @@
+"""``python -m tools.surface.collect URL FILE`` writes the surface of the ``celery_workhorse`` that it finds."""
+
+import sys
+from pathlib import Path
+
+from tools.surface import from_code, from_database
+
+url, target = sys.argv[1:]
+facts = {
+    *from_code.python_names(),
+    *from_code.transport_options(),
+    *from_code.packaging(),
+    *from_code.fixtures(),
+    *from_code.commands(from_code.entry_point("celery.commands")),
+}
+with from_database.app_in_use(url) as app:
+    families = from_database.metric_families(app)
+    facts.update(
+        from_code.settings(metrics={sample.name for family in families for sample in family.samples}),
+        from_database.metrics(families),
+        from_database.json_fields(app),
+        from_database.routes(app),
+        from_database.sql(app),
+    )
+Path(target).write_text("\n".join(facts), "utf-8")

@@ -1,0 +1,144 @@
+"""The part of the surface that shows on a database in use: views, JSON fields, routes and metrics.
+
+It acts only through what is public, so that it also runs on the last release.
+"""
+
+import contextlib
+import json
+import shlex
+import time
+from types import SimpleNamespace
+
+import psycopg
+from celery import Celery
+from celery.contrib.testing.worker import start_worker
+from click.testing import CliRunner
+from prometheus_client.parser import text_string_to_metric_families
+
+from celery_workhorse import Contract, ContractTask, Version, unchanged
+from celery_workhorse.dashboard import create_app
+from tools.surface import from_code
+
+# The functions that docs/sql.md offers. All views are public.
+_FUNCTIONS = ["enqueue"]
+
+# A command that takes --json needs a line here. Several lines add up their fields.
+_JSON_CALLS = {
+    "status": [""],
+    "doctor": [""],
+    "queues list": [""],
+    "tasks list": ["", "--state succeeded"],
+    "tasks show": ["waiting", "done"],
+    "dead list": [""],
+    "dead show": ["failed"],
+    "dead redrive": ["--all --dry-run"],
+    "dead discard": ["--all --dry-run"],
+    "contracts list": [""],
+    "contracts check": [""],
+    "contracts downgrade": ["job --to 1 --dry-run"],
+}
+
+# The keys below these are the user's own names.
+_USERS_OWN = {".workers[].tasks", ".call.payload", ".call.headers", ".result.value"}
+
+
+@contextlib.contextmanager
+def app_in_use(url):
+    """With a live worker, and something in each list that a command prints."""
+    app = Celery(broker=url, backend=url)
+    contract = Contract(Version(1), Version(2, migrate=unchanged, downgrade=unchanged))
+
+    @app.task(name="job", base=ContractTask, contract=contract)
+    def job(divisor):
+        return 1 / divisor
+
+    with start_worker(app, perform_ping_check=False), connect(app) as connection:
+        job.apply_async([1], task_id="done").get(timeout=60)
+        job.apply_async([0], task_id="failed").get(timeout=60, propagate=False)
+        job.apply_async([1], task_id="waiting", countdown=3600, link=job.s())
+        # A dead letter that a redrive leaves, a message that a downgrade leaves, and one for the gate.
+        app.send_task("job", [1], exchange="unbound", routing_key="unbound")
+        job.map([1]).apply_async(countdown=3600)
+        app.send_task("unknown", queue="unconsumed")
+        run(app, "contracts pin job 1")
+        while not connection.execute(
+            "SELECT FROM workhorse.dead_letters_view WHERE task_id = 'failed'"
+        ).rowcount:
+            time.sleep(0.02)
+        yield app
+
+
+def connect(app):
+    return psycopg.connect(app.conf.broker_url.replace("workhorse://", "postgresql://", 1), autocommit=True)
+
+
+def run(app, line):
+    root = from_code.entry_point("celery.commands")
+    done = CliRunner().invoke(root, shlex.split(line), obj=SimpleNamespace(app=app), catch_exceptions=False)
+    if done.exit_code > 1:
+        raise RuntimeError(f"`{line}` ended with {done.exit_code}: {done.output}")
+    return done.stdout
+
+
+def json_fields(app):
+    for words, command in from_code.all_commands(from_code.entry_point("celery.commands")):
+        if any("--json" in parameter.opts for parameter in command.params):
+            name = " ".join(words)
+            if name not in _JSON_CALLS:
+                raise LookupError(f"`{name}` takes --json. Add a call of it to _JSON_CALLS in {__file__}.")
+            for arguments in _JSON_CALLS[name]:
+                printed = json.loads(run(app, f"{name} {arguments} --json"))
+                yield from (f"json workhorse {name}: {path}" for path in _paths(printed))
+
+
+def _paths(value, path=""):
+    if isinstance(value, list):
+        for item in value:
+            yield from _paths(item, f"{path}[]")
+    elif isinstance(value, dict) and path not in _USERS_OWN:
+        for key, item in value.items():
+            yield f"{path}.{key}"
+            yield from _paths(item, f"{path}.{key}")
+
+
+def sql(app):
+    with connect(app) as connection:
+        columns = connection.execute(
+            "SELECT relname, attname, attnum, format_type(atttypid, NULL) "
+            "FROM pg_class c JOIN pg_attribute ON attrelid = c.oid "
+            "WHERE relnamespace = 'workhorse'::regnamespace AND relkind = 'v'"
+        ).fetchall()
+        arguments = connection.execute(
+            "SELECT proname, prorettype::regtype::text, name, position, type::regtype::text, "
+            "pg_get_function_arg_default(oid, position::integer) "
+            "FROM pg_proc, unnest(proargnames, proargtypes::oid[]) WITH ORDINALITY a (name, type, position) "
+            "WHERE pronamespace = 'workhorse'::regnamespace AND proname = ANY (%s)",
+            [_FUNCTIONS],
+        ).fetchall()
+    for view, column, position, sql_type in columns:
+        yield f"view {view}"
+        yield f"view {view}: {column} {sql_type} at position {position}"
+    for function, returned, name, position, sql_type, default in arguments:
+        subject = f"sql-function {function}"
+        yield from (subject, f"{subject}: returns {returned}")
+        yield f"{subject}: {name} {sql_type} at position {position}"
+        yield f"{subject}: {name} {'is required' if default is None else f'defaults to {default}'}"
+
+
+def routes(app):
+    for rule in create_app(app, password=None).url_map.iter_rules():
+        yield from (f"route {method} {rule.rule}" for method in rule.methods - {"HEAD", "OPTIONS"})
+
+
+def metric_families(app):
+    text = create_app(app, password=None).test_client().get("/metrics").text
+    return list(text_string_to_metric_families(text))
+
+
+def metrics(families):
+    for family in families:
+        subject = f"metric {family.name}"
+        yield from (subject, f"{subject}: is a {family.type}")
+        yield from (
+            f"{subject}: has the label {label}" for sample in family.samples for label in sample.labels
+        )
