@@ -1,14 +1,22 @@
-# Each target sets up what it needs in .venv. Only Python 3.10 or later is required.
+# Each target sets up what it needs in .venv and .tox. Only Python 3.10 or later is required.
 
 PYTHON ?= python3
 
-.PHONY: demo test
+.PHONY: demo test schema surface
 
 demo: .venv/.installed
 	.venv/bin/python example_project/demo.py
 
+# ARGS goes to pytest.
 test: .venv/.installed
-	.venv/bin/tox
+	.venv/bin/tox -- $(ARGS)
+
+schema: .venv/.installed
+	.venv/bin/python -m tools.schema_sql
+
+surface: .venv/.installed
+	.venv/bin/tox -e tests --notest
+	.tox/tests/bin/python -m tools.surface
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
