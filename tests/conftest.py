@@ -23,7 +23,7 @@ def pytest_addoption(parser):
 
 
 def _missing(request, reason):
-    """What to raise for a test that needs something that pip cannot install. ``reason`` says how to get it."""
+    """What to raise when a test needs what pip cannot install. ``reason`` says how to get it."""
     if request.config.getoption("--require-all"):
         return pytest.fail.Exception(reason, pytrace=False)
     return pytest.skip.Exception(_LEFT_OUT + reason)

@@ -1,4 +1,4 @@
-"""``python -m tools.surface.collect URL FILE`` writes the surface of the ``celery_workhorse`` that it finds."""
+"""``python -m tools.surface.collect URL FILE`` writes the surface of the package that it imports."""
 
 import sys
 from pathlib import Path
