@@ -41,7 +41,8 @@ def test_every_setting_is_in_the_reference(found):
     reference = (ROOT / "docs/reference.md").read_text()
     assert "workhorse_defer_seconds" in names
     assert {name for name in names if f"`{name}`" not in reference} == set(), (
-        "Describe it there. If it is no setting, add it to _NOT_SETTINGS in tools/surface/from_code.py."
+        "Describe it there. If it is no setting, add it to _NOT_SETTINGS in tools/surface/from_code.py, "
+        "and keep it out of the listing."
     )
 
 

@@ -28,8 +28,15 @@ MODULES = {
 
 # Any other string in the source that is spelt like a setting, and is no metric, is taken for a setting.
 _NOT_SETTINGS = {
-    f"workhorse_{name}"
-    for name in ("attempt", "csrf", "mapping", "measured", "notice", "redacted", "selection", "test")
+    "workhorse_attempt",
+    "workhorse_csrf",
+    "workhorse_mapping",
+    "workhorse_measured",
+    "workhorse_notice",
+    "workhorse_redacted",
+    "workhorse_selection",
+    "workhorse_task_fields",
+    "workhorse_test",
 }
 
 _SPECIAL_METHODS = {"__call__", "__enter__", "__exit__", "__aenter__", "__aexit__"}
