@@ -75,7 +75,8 @@ def connect(app):
 def run(app, line):
     root = from_code.entry_point("celery.commands")
     done = CliRunner().invoke(root, shlex.split(line), obj=SimpleNamespace(app=app), catch_exceptions=False)
-    if done.exit_code > 1:
+    # 1 with an answer means that trouble was found, which is intended here.
+    if done.exit_code > 1 or not done.stdout:
         raise RuntimeError(f"`{line}` ended with {done.exit_code}: {done.output}")
     return done.stdout
 
