@@ -1,12 +1,16 @@
 """Generating payloads from a schema. hypothesis-jsonschema reads draft 7, so this translates to that."""
 
+import contextlib
+import re
 from typing import Any
 
 from hypothesis import strategies
 from hypothesis_jsonschema import from_schema
 
+from celery_workhorse.contracts.json_values import MAX_DEPTH
 from celery_workhorse.contracts.resolved_contract import VersionSpec
 from celery_workhorse.contracts.schemas import keywords
+from celery_workhorse.contracts.schemas.compiled import CompiledSchema
 
 # Draft 7 has nothing for these. The real validator filters what is generated without them.
 _LEFT_OUT = {"$anchor", "$defs", "$ref", "contentSchema", "dependentRequired", "maxContains", "minContains"}
@@ -15,9 +19,12 @@ _LEFT_OUT |= {"unevaluatedItems", "unevaluatedProperties"}
 # How often a recursive reference is followed. The generator takes none, and each level multiplies the schema.
 _RECURSIONS = 2
 
+# Written out, definitions that refer to each other multiply, and the generator slows with their number.
+_MAX_SUBSCHEMAS = 300
+
 
 def payloads(spec: VersionSpec) -> strategies.SearchStrategy[Any]:
-    schema = _Draft7(spec.payload.targets).of(spec.payload.document, ())
+    schema = _written_out(spec.payload)
     formats = {"uuid": strategies.uuids().map(str)}
     generated: strategies.SearchStrategy[Any] = from_schema(
         {"allOf": [{"type": "object"}, schema]}, custom_formats=formats
@@ -37,33 +44,76 @@ def _names(schema: Any) -> set[str]:
     return {*schema.get("properties", ()), *schema.get("required", ())}.union(*map(_names, parts))
 
 
+class _TooLarge(Exception):
+    pass
+
+
+def _written_out(schema: CompiledSchema) -> Any:
+    """The schema in draft 7 with no references, leaving out as few of its optional parts as must be."""
+    for depth in (MAX_DEPTH, 6, 4, 3, 2, 1, 0):
+        with contextlib.suppress(_TooLarge, RecursionError):
+            return _Draft7(schema.targets).of(schema.document, (), depth)
+    return False
+
+
+def _for_python(pattern: str) -> str | None:
+    """The generator reads patterns with the re module. None if that cannot read this one."""
+    pattern = re.sub(r"\(\?<(?=\w)", "(?P<", pattern)
+    try:
+        re.compile(pattern)
+    except re.error:
+        return None
+    return pattern
+
+
 class _Draft7:
     def __init__(self, targets: dict[str, Any]) -> None:
         self._targets = targets
+        self._count = 0
 
-    def of(self, schema: Any, followed: tuple[str, ...], *, whole: bool = True) -> Any:
-        """``whole``: no other subschema describes the keys of the same value."""
+    def of(self, schema: Any, followed: tuple[str, ...], depth: int, *, whole: bool = True) -> Any:
+        """``depth``: how many optional keys and items may still lie inside each other.
+
+        ``whole``: no other subschema describes the keys of the same value.
+        """
+        if depth < 0:
+            return False
         if not isinstance(schema, dict):
             return schema
-        new = {}
+        self._count += 1
+        if self._count > _MAX_SUBSCHEMAS:
+            raise _TooLarge
+        new: dict[str, Any] = {}
         applied = schema.keys() & (keywords.IN_PLACE | {"$ref"})
         delegates = whole and "properties" not in schema and applied in ({"anyOf"}, {"$ref"})
+
+        def part(keyword: str, item: Any, name: str = "") -> Any:
+            inner = depth - _is_optional(schema, keyword, name)
+            return self.of(item, followed, inner, whole=delegates or keyword not in keywords.IN_PLACE)
+
         for keyword, value in schema.items():
             if keyword in _LEFT_OUT:
                 continue
-            alone = delegates or keyword not in keywords.IN_PLACE
-            if keyword in keywords.ASSERTIONS or keyword == "format":
+            if keyword == "pattern":
+                new[keyword] = _for_python(value) or ""
+            elif keyword == "patternProperties":
+                readable = ((_for_python(pattern), item) for pattern, item in value.items())
+                new[keyword] = {text: part(keyword, item) for text, item in readable if text is not None}
+            elif keyword in keywords.ASSERTIONS or keyword == "format":
                 new[keyword] = value
             elif keyword in keywords.HOLDS_ONE:
-                new[keyword] = self.of(value, followed, whole=alone)
+                new[keyword] = part(keyword, value)
             elif keyword in keywords.HOLDS_LIST:
-                new[keyword] = [self.of(item, followed, whole=alone) for item in value]
+                new[keyword] = [part(keyword, item) for item in value]
             elif keyword in keywords.HOLDS_MAP:
-                new[keyword] = {name: self.of(item, followed, whole=alone) for name, item in value.items()}
+                new[keyword] = {name: part(keyword, item, name) for name, item in value.items()}
         if whole and not applied and "properties" in new and "patternProperties" not in new:
             # Keys that nothing describes take most of the generator's time, and tell nothing.
             new["properties"] = {**dict.fromkeys(new.get("required", ()), True), **new["properties"]}
             new.setdefault("additionalProperties", False)
+        if "oneOf" in new and "anyOf" not in new:
+            # The generator would merge each member with the negation of all the others.
+            new["anyOf"] = new.pop("oneOf")
         if "prefixItems" in new:
             new["additionalItems"], new["items"] = new.get("items", True), new.pop("prefixItems")
         if dependencies := {**schema.get("dependentRequired", {}), **new.pop("dependentSchemas", {})}:
@@ -71,6 +121,15 @@ class _Draft7:
         if reference := schema.get("$ref"):
             if followed.count(reference) >= _RECURSIONS:
                 return False
-            target = self.of(self._targets[reference], (*followed, reference), whole=delegates)
+            target = self.of(self._targets[reference], (*followed, reference), depth, whole=delegates)
             return {"allOf": [target, new]} if new else target
         return new
+
+
+def _is_optional(schema: dict[str, Any], keyword: str, name: str) -> bool:
+    """Whether a value can do without the part that this keyword describes."""
+    if keyword == "properties":
+        return name not in schema.get("required", ())
+    if keyword == "items":
+        return not schema.get("minItems")
+    return keyword in ("additionalProperties", "patternProperties") and not schema.get("minProperties")

@@ -104,3 +104,16 @@ def test_checking_nothing_is_an_error():
 def test_a_name_in_place_of_the_task_is_refused():
     with pytest.raises(ConfigurationError, match="takes the task itself, not 'greet'"):
         check_migrations("greet")
+
+
+def test_payloads_come_from_a_draft_7_schema_whose_definitions_all_refer_to_each_other():
+    links = {f"to{index}": {"$ref": f"#/definitions/{index}"} for index in range(12)}
+    name = {"type": "string", "pattern": "^(?!x)(?<word>[a-z]{1,3})$"}
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "definitions": {str(index): {"type": "object", "properties": links} for index in range(12)},
+        **record(name=name, graph={"$ref": "#/definitions/0"}),
+    }
+    task = task_with(Version(1, payload=schema), Version(2, payload=SPLIT, migrate=careless))
+    with pytest.raises(AssertionError, match=r"Version 1 allows the payload .*'name': 'a'.*ValueError"):
+        check_migrations(task)
