@@ -16,6 +16,9 @@ from celery_workhorse.task.registry import ContractRegistry
 
 _COMPARED = ("parameters", "payload", "result", "sensitive", "max_payload_bytes", "max_result_bytes")
 
+# Unchanged lines shown on each side of a change, so that it can be found in a large bundle.
+_CONTEXT_LINES = 40
+
 
 def declared_by(app: object) -> dict[str, TaskContract]:
     """Imports the app's tasks, and asks no database."""
@@ -71,18 +74,44 @@ def forget(admin: Admin, task: str, version: str) -> None:
 
 
 def diff(admin: Admin, task: str, older: str, newer: str) -> list[tuple[str, str]]:
-    """Every line of both documents, marked with "-", "+" or " "."""
+    """The lines of both documents, marked with "-", "+" or " ". Very long unchanged runs are cut short."""
     policy = version_usage.policy_of(admin, task)
     before, after = (_lines(policy.documents[stored_version(policy, given)]) for given in (older, newer))
-    # Without its comma, a line does not differ only because another now follows it.
-    bare = [[line.rstrip(",") for line in side] for side in (before, after)]
-    matcher = difflib.SequenceMatcher(None, bare[0], bare[1], autojunk=False)
+    matcher = difflib.SequenceMatcher(None, _with_places(before), _with_places(after), autojunk=False)
     lines: list[tuple[str, str]] = []
     for change, start, end, new_start, new_end in matcher.get_opcodes():
-        if change != "equal":
+        if change == "equal":
+            run = after[new_start:new_end]
+            lines += [(" ", line) for line in (run if before == after else _shortened(run))]
+        else:
             lines += [("-", line) for line in before[start:end]]
-        lines += [(" " if change == "equal" else "+", line) for line in after[new_start:new_end]]
+            lines += [("+", line) for line in after[new_start:new_end]]
     return lines
+
+
+def _with_places(lines: list[str]) -> list[tuple[str, ...]]:
+    """Each line with those that enclose it.
+
+    A bundle has thousands of equal lines, and difflib would compare each of them with all the others.
+    """
+    placed = []
+    enclosing: list[str] = []
+    for line in lines:
+        # Without its comma, a line does not differ only because another now follows it.
+        text = line.strip().rstrip(",")
+        placed.append((*enclosing, text))
+        if text in ("}", "]"):
+            enclosing.pop()
+        elif text.endswith(("{", "[")):
+            enclosing.append(text)
+    return placed
+
+
+def _shortened(run: list[str]) -> list[str]:
+    if len(run) <= 3 * _CONTEXT_LINES:
+        return run
+    hidden = len(run) - 2 * _CONTEXT_LINES
+    return [*run[:_CONTEXT_LINES], f"… {hidden:,} unchanged lines …", *run[-_CONTEXT_LINES:]]
 
 
 def _lines(document: Document) -> list[str]:
