@@ -238,8 +238,9 @@ class Bundle:
         """A root with no rule of its own allows anything, which is a mistake if it holds schemas."""
         if not isinstance(document, dict) or document.keys() - _ANNOTATIONS.keys():
             return
+        harmless = {*_ANNOTATIONS, *_STRUCTURE, *self._root.resource.draft.rules, "example"}
         for keyword, value in self._root.contents.items():
-            known = keyword in (*_ANNOTATIONS, *_STRUCTURE, "example") or keyword.startswith("x-")
+            known = keyword in harmless or keyword.startswith("x-")
             if not known and unknown_keywords.looks_like_a_schema(value):
                 reason = (
                     "this is no keyword, and the schema around it has no rule, so it would allow anything. "
