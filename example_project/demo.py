@@ -1,6 +1,7 @@
 """Queues a task with release 1 and runs it with release 2. What it shows, it reads back and checks."""
 
 import contextlib
+import json
 import os
 import secrets
 import signal
@@ -109,6 +110,20 @@ def run_with_release_2(database: psycopg.Connection[Any], url: str, task_id: str
     expect(f"secrets in the worker's {len(log.splitlines())} lines of DEBUG log", log.count("secret-"), 0)
 
 
+def show_the_schema_files(database: psycopg.Connection[Any], url: str) -> None:
+    step("8. Version 2 is a draft-07 file. It refers to common.json, which marks a voucher's code as secret.")
+    [(document,)] = database.execute("SELECT document FROM workhorse.contracts_view WHERE deployed")
+    expect("stored with it", list(document["payload"]["$defs"]), ["common.email", "common.voucher"])
+    refusal = checkout(2, "not an address", "1", "de")
+    show("a bad call", refusal, ok="/$defs/common.email/pattern" in refusal)
+    [(code,)] = database.execute("SELECT voucher_code FROM mail WHERE voucher_code IS NOT NULL")
+    expect("the handler got the code", code.startswith("secret-"), True)
+    task_id = checkout(2, "mary@example.com", "1", "en")
+    command = [*CELERY, "-b", url, "workhorse", "tasks", "show", task_id, "--json"]
+    shown = json.loads(subprocess.check_output(command))
+    expect("a queued voucher in `tasks show`", shown["call"]["payload"]["voucher"], {"percent": 10})
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     step("1. `celery workhorse devdb` starts a private PostgreSQL.")
@@ -121,7 +136,8 @@ def main() -> None:
             show(f"PostgreSQL {version}", url, ok=version >= 15)
             database.execute((HERE / "schema.sql").read_bytes())
             run_with_release_2(database, url, enqueue_with_release_1(database))
-    step("8. The worker and the database have stopped.")
+            show_the_schema_files(database, url)
+    step("9. The worker and the database have stopped.")
     expect("the database's exit code", devdb.returncode, 0)
 
 

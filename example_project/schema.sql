@@ -12,5 +12,6 @@ CREATE TABLE mail (
     id integer GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
     recipient text NOT NULL,
     subject text NOT NULL,
-    access_token text NOT NULL
+    access_token text NOT NULL,
+    voucher_code text
 );

@@ -1,3 +1,4 @@
+from pathlib import Path
 from typing import Any
 
 from celery_workhorse import Contract, ContractTask, Version
@@ -7,7 +8,7 @@ from shop.celery import app
 SUBJECTS = {"en": "Your order {}", "de": "Ihre Bestellung {}"}
 
 # Never edit a version that has been deployed: queued tasks rely on it.
-RECEIPT_V1: dict[str, Any] = {
+RECEIPT_V1 = {
     "type": "object",
     "properties": {
         "order_id": {"type": "integer"},
@@ -16,11 +17,8 @@ RECEIPT_V1: dict[str, Any] = {
     },
     "required": ["order_id", "email", "access_token"],
 }
-RECEIPT_V2 = {
-    "type": "object",
-    "properties": {**RECEIPT_V1["properties"], "language": {"enum": list(SUBJECTS)}},
-    "required": [*RECEIPT_V1["required"], "language"],
-}
+# A draft-07 file. It refers to common.json, which marks a voucher's code as sensitive.
+RECEIPT_V2 = Path(__file__).parent / "schemas" / "receipt-v2.json"
 SENT = {
     "type": "object",
     "properties": {"message_id": {"type": "string"}, "unsubscribe_token": {"type": "string"}},
@@ -28,8 +26,8 @@ SENT = {
 }
 
 
-def assume_english(payload: dict[str, Any]) -> dict[str, Any]:
-    return {**payload, "language": "en"}
+def add_language_and_voucher(payload: dict[str, Any]) -> dict[str, Any]:
+    return {**payload, "language": "en", "voucher": None}
 
 
 contract = Contract(
@@ -40,11 +38,14 @@ contract = Contract(
         sensitive_payload_keys=["access_token"],
         sensitive_result_keys=["unsubscribe_token"],
     ),
-    Version(2, payload=RECEIPT_V2, result=SENT, migrate=assume_english),
+    Version(2, payload=RECEIPT_V2, result=SENT, migrate=add_language_and_voucher),
 )
 
 
 # `language` sits where version 1 had `access_token`. Queued calls still bind by their own names.
 @app.task(name="receipts.send", base=ContractTask, contract=contract, default_retry_delay=1)
-def send_receipt(order_id: int, email: str, language: str, access_token: str) -> dict[str, str | None]:
-    return mail.send(email, SUBJECTS[language].format(order_id), access_token)
+def send_receipt(
+    order_id: int, email: str, language: str, access_token: str, voucher: dict[str, Any] | None
+) -> dict[str, str | None]:
+    subject = SUBJECTS[language].format(order_id)
+    return mail.send(email, subject, access_token, voucher["code"] if voucher else None)
