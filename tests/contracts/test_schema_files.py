@@ -235,6 +235,8 @@ def test_x_sensitive_marks_each_key_that_it_applies_to(write, schema, keys):
 def test_a_mark_that_can_hide_nothing_is_refused():
     assert "only a key can be hidden" in refusal(SECRET)
     assert "true or false" in refusal({"items": {"x-sensitive": "yes"}})
+    beside = {"$ref": "#/definitions/a", "definitions": {"a": {}}, "properties": {"pin": SECRET}}
+    assert "at /properties: draft 7 ignores the rules beside a $ref" in refusal(beside, draft=7)
 
 
 def test_binding_and_the_spelling_check_see_through_references(write):

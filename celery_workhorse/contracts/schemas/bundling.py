@@ -103,6 +103,11 @@ class Bundle:
                 self._annotate(new, place.below(keyword), value, draft, only_reference)
             elif keyword == "$ref" or not only_reference:
                 self._add_rule(new, place, keyword, schema, scope)
+            elif SENSITIVE not in self._ignore and _has_mark({keyword: value}):
+                raise place.below(keyword).refusal(
+                    f"{draft} ignores the rules beside a $ref, so the {SENSITIVE} in here would hide "
+                    "nothing. Move the $ref into an allOf."
+                )
         for keyword in ("$dynamicRef", "$recursiveRef"):
             if keyword in new:
                 _add_reference(new, new.pop(keyword))
@@ -270,6 +275,11 @@ def _entered(scope: _DynamicScope, place: Place) -> _DynamicScope:
         return scope
     own = {name: Place(place.document, steps) for name, steps in anchors.items()}
     return frozenset({**own, **dict(scope)}.items())
+
+
+def _has_mark(schema: dict[str, Any]) -> bool:
+    parts = (part for _, part in keywords.subschemas(schema, ()))
+    return any(isinstance(part, dict) and part.get(SENSITIVE) is True for part in parts)
 
 
 def _add_reference(schema: dict[str, Any], reference: str) -> None:
