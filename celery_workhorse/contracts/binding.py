@@ -1,6 +1,8 @@
 """From a call's arguments to a payload, and from a payload to a call of today's function."""
 
+import copy
 import inspect
+import keyword
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -56,6 +58,9 @@ class Function:
         self._positional_only = sum(p.kind is p.POSITIONAL_ONLY for p in every)
         self._rest = next((p.name for p in every if p.kind is p.VAR_POSITIONAL), None)
         self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
+        outermost = inspect.signature(function, follow_wrapped=False).parameters.values()
+        self._decorator_takes_keywords = any(p.kind is not p.VAR_POSITIONAL for p in outermost)
+        self._prefers_keywords = False
         self.names = frozenset(p.name for p in every if p.kind is not p.VAR_KEYWORD)
         self.passes_through = self.names == {self._rest} and self._takes_any
         self.required = self.names.intersection(p.name for p in every if p.default is p.empty) - {self._rest}
@@ -63,6 +68,34 @@ class Function:
             *(p.name for p in self._positional),
             *([f"*{self._rest}"] if self._rest else []),
         )
+
+    def called_with(self, parameters: Parameters) -> "Function":
+        """The function as its callers see it, when a decorator supplies its other arguments."""
+        named = [name for name in parameters if not name.startswith("*")]
+        seen = copy.copy(self)
+        if self.passes_through:
+            kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+            if not all(name.isidentifier() and not keyword.iskeyword(name) for name in named):
+                return self
+            seen._positional = [inspect.Parameter(name, kind) for name in named]
+            seen._rest = parameters[-1][1:] if len(named) < len(parameters) else self._rest
+        else:
+            first = next(
+                (i for i, p in enumerate(self._positional) if p.name in named), len(self._positional)
+            )
+            seen._positional = [
+                p
+                for i, p in enumerate(self._positional)
+                if p.name in named or (i > first and p.default is not p.empty)
+            ]
+            if len(seen._positional) == len(self._positional):
+                return self
+            seen._positional_only = sum(p.kind is p.POSITIONAL_ONLY for p in seen._positional)
+        # A decorator may supply its arguments by keyword, and then the callers' must not take their places.
+        # With a *name they may take those places in any case.
+        seen._prefers_keywords = self._decorator_takes_keywords and len(named) == len(parameters)
+        seen.parameters = (*(p.name for p in seen._positional), *([f"*{seen._rest}"] if seen._rest else []))
+        return seen
 
     def takes(self, name: str) -> bool:
         return self._takes_any or name in self.names
@@ -90,7 +123,7 @@ class Function:
         for count, parameter in enumerate(self._positional, 1):
             if rest or (count <= self._positional_only and parameter.name in kwargs):
                 forced = wanted = count
-            elif parameter.name in by_position:
+            elif parameter.name in by_position and not self._prefers_keywords:
                 wanted = count
         args = []
         for index, parameter in enumerate(self._positional[:wanted]):

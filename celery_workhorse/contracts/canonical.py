@@ -73,6 +73,9 @@ def form(generated: dict[str, Any]) -> dict[str, Any]:
 def _simplified(schema: dict[str, Any]) -> dict[str, Any]:
     if "const" in schema:
         schema["enum"] = [schema.pop("const")]
+    if "required" in schema:
+        # Two fields may read the same key.
+        schema["required"] = list(dict.fromkeys(schema["required"]))
     if "enum" in schema:
         schema.pop("type", None)
     for keyword in ("items", "propertyNames", "additionalProperties"):

@@ -123,6 +123,10 @@ class MigrationError(_DescribedError):
 class RedactedTaskError(_DescribedError):
     """Stands for an error whose text could hold a sensitive value. ``stack`` lists its files and lines."""
 
+    # A slot, because pickle, copy and the result backends take only ``args`` and ``__dict__``.
+    __slots__ = ("_original",)
+    _original: BaseException | None
+
     # Whether the original is among the task's ``throws``.
     expected = False
 
@@ -130,6 +134,14 @@ class RedactedTaskError(_DescribedError):
         super().__init__(error_type, list(stack))
         self.error_type = error_type
         self.stack = tuple(stack)
+        self._original = None
+
+    def original(self) -> BaseException | None:
+        """The error that this one replaced, for the task's ``on_failure`` and ``on_retry``.
+
+        None in a copy, and so in any other process. The original's text can hold sensitive values.
+        """
+        return self._original
 
     def __str__(self) -> str:
         frames = "".join(f"\n  {frame}" for frame in self.stack)
@@ -149,4 +161,9 @@ def redact_error(error: BaseException) -> RedactedTaskError:
         stack.append(f'File "{code.co_filename}", line {entry.tb_lineno}, in {code.co_name}')
         entry = entry.tb_next
     # The innermost frames: a runaway recursion has a thousand.
-    return RedactedTaskError(type(error).__name__, stack[-50:])
+    return with_original(RedactedTaskError(type(error).__name__, stack[-50:]), error)
+
+
+def with_original(redacted: RedactedTaskError, original: BaseException | None) -> RedactedTaskError:
+    redacted._original = original
+    return redacted

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
+import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from celery_workhorse.contracts.binding import Parameters
 from celery_workhorse.contracts.json_values import MAX_DEPTH, NotJSON, has_text_keys, key_text, simplify
-from celery_workhorse.contracts.pointers import pointer, split_pointer
+from celery_workhorse.contracts.pointers import Steps, pointer, split_pointer
 
 Keys = frozenset[str]
 
@@ -16,6 +17,7 @@ Keys = frozenset[str]
 _Tree = dict[str, "_Tree | None"]
 
 _BAD_ESCAPE = re.compile("~(?![01])")
+_OPENS_AS_JSON = re.compile(r'\ufeff?\s*[{\["]')
 _HIDDEN = object()
 
 
@@ -93,7 +95,7 @@ class Sensitive:
             kwargs = {name: _remove_inherited(self.inherited, value) for name, value in kwargs.items()}
         if not self.payload:
             return args, kwargs
-        kwargs = remove(self.payload, kwargs)
+        kwargs = remove(self.payload, kwargs, any_text=True)
         if not args:
             return args, kwargs
         # An argument without a name could be any of the keys, so it is left out.
@@ -102,7 +104,7 @@ class Sensitive:
         if rest is not None:
             del named[rest]
             named[rest[1:]] = list(args[len(named) :])
-        shown = remove(self.payload, named)
+        shown = remove(self.payload, named, any_text=True)
         positional: list[Any] = []
         for name in named:
             if name not in shown:
@@ -115,11 +117,15 @@ class Sensitive:
 NOTHING = Sensitive()
 
 
-def remove(keys: Keys, value: Any) -> Any:
-    """The value without the keys. It is not changed, and shares with the answer whatever stays whole."""
+def remove(keys: Keys, value: Any, *, any_text: bool = False) -> Any:
+    """The value without the keys. It is not changed, and shares with the answer whatever stays whole.
+
+    A key cannot be cut out of a string, so a string that holds one is removed whole. With ``any_text``,
+    so is every string that a pointer leads into by name. That is too much for a result, which callers use.
+    """
     if not keys:
         return value
-    pruned = _prune(value, [_tree(keys)])
+    pruned = _prune(value, [_tree(keys)], any_text, named=False)
     return None if pruned is _HIDDEN else pruned
 
 
@@ -130,6 +136,17 @@ def _remove_inherited(keys: Keys, value: Any, depth: int = 0) -> Any:
     if isinstance(value, list | tuple):
         return [_remove_inherited(keys, item, depth + 1) for item in value]
     return value
+
+
+def covers(keys: Keys, path: Steps) -> bool:
+    """Whether the keys remove everything at the path."""
+    trees = [_tree(keys)]
+    for step in path:
+        below = [tree[key] for tree in trees for key in {step, "*"} & tree.keys()]
+        if None in below:
+            return True
+        trees = [tree for tree in below if tree is not None]
+    return False
 
 
 @functools.lru_cache(maxsize=1024)
@@ -145,38 +162,58 @@ def _tree(keys: Keys) -> _Tree:
     return root
 
 
-def _prune(value: Any, trees: list[_Tree]) -> Any:
+def _prune(value: Any, trees: list[_Tree], any_text: bool, *, named: bool) -> Any:
+    """``named``: a key has led here by a name or an index, and not by ``*`` alone."""
     kind = type(value)
-    if value is None or kind in (str, int, float, bool):
+    if value is None or kind in (int, float, bool):
         return value
     try:
         if kind is dict:
             if len(trees) == 1 and "*" not in trees[0] and has_text_keys(value):
-                return _prune_named(value, trees[0])
-            pairs = ((key, _follow(key_text(key), item, trees)) for key, item in value.items())
+                return _prune_named(value, trees[0], any_text)
+            pairs = (
+                (key, _follow(key_text(key), item, trees, any_text, named)) for key, item in value.items()
+            )
             return {key: item for key, item in pairs if item is not _HIDDEN}
         if kind is list or kind is tuple:
-            items = (_follow(str(index), item, trees) for index, item in enumerate(value))
+            items = (_follow(str(index), item, trees, any_text, named) for index, item in enumerate(value))
             return kind(item for item in items if item is not _HIDDEN)
-        plain = simplify(value)
+        plain = value if kind is str else simplify(value)
     except NotJSON:
         # There is no telling what it holds, and its repr may show all of it.
         return _HIDDEN
-    return _prune(plain, trees) if isinstance(plain, dict | list | tuple) else value
+    if isinstance(plain, str):
+        return _HIDDEN if (named and any_text) or _text_holds_key(plain, trees, named) else value
+    return _prune(plain, trees, any_text, named=named) if isinstance(plain, dict | list | tuple) else value
 
 
-def _prune_named(value: dict[str, Any], tree: _Tree) -> dict[str, Any]:
+def _text_holds_key(text: str, trees: list[_Tree], named: bool) -> bool:
+    if named and any(step in text for tree in trees for step in tree if step != "*" and not step.isdecimal()):
+        return True
+    if not _OPENS_AS_JSON.match(text):
+        return False
+    try:
+        # Constants as text, since NaN is not equal to itself.
+        parsed = json.loads(text.lstrip("\ufeff"), parse_constant=str)
+    except ValueError:
+        return False
+    except RecursionError:
+        return True
+    return bool(_prune(parsed, trees, False, named=named) != parsed)
+
+
+def _prune_named(value: dict[str, Any], tree: _Tree, any_text: bool) -> dict[str, Any]:
     """The usual case, in which the keys can be looked up."""
     kept = dict(value)
     for name, below in tree.items():
         if name in kept:
-            kept[name] = _HIDDEN if below is None else _prune(kept[name], [below])
+            kept[name] = _HIDDEN if below is None else _prune(kept[name], [below], any_text, named=True)
             if kept[name] is _HIDDEN:
                 del kept[name]
     return kept
 
 
-def _follow(name: str, item: Any, trees: list[_Tree]) -> Any:
+def _follow(name: str, item: Any, trees: list[_Tree], any_text: bool, named: bool) -> Any:
     below = []
     for tree in trees:
         for step in {name, "*"} & tree.keys():
@@ -184,4 +221,5 @@ def _follow(name: str, item: Any, trees: list[_Tree]) -> Any:
             if subtree is None:
                 return _HIDDEN
             below.append(subtree)
-    return _prune(item, below) if below else item
+            named = named or step != "*"
+    return _prune(item, below, any_text, named=named) if below else item

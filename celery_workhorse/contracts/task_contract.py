@@ -1,6 +1,6 @@
 """A contract together with its task's function: writes calls, migrates them, and converts results."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from celery_workhorse.contracts import misspelling
@@ -20,6 +20,7 @@ from celery_workhorse.contracts.json_values import copy_containers
 from celery_workhorse.contracts.resolved_contract import Call, Limits, ResolvedContract, VersionSpec
 from celery_workhorse.contracts.sensitive import NOTHING, Sensitive
 from celery_workhorse.contracts.stored_contract import Policy, document_of
+from celery_workhorse.contracts.task_models import TaskModels
 
 
 class MigratedCall(NamedTuple):
@@ -43,21 +44,28 @@ class TaskContract(ResolvedContract):
         limits: Limits = Limits(),  # noqa: B008
         typing: bool = True,
         policy: Policy | None = None,
+        models: TaskModels | None = None,
     ) -> None:
         self.contract = contract
+        self._undecorated = function
+        stated = contract.versions[-1].parameters
+        if stated is not None and (function.passes_through or not typing):
+            function = function.called_with(stated)
         self.function = function
         self.typing = typing
         self.policy = policy
         self.versions = {version.name: version for version in contract.versions}
         self.last = contract.versions[-1].name
-        self._marked = Sensitive(
-            frozenset().union(*(version.sensitive_payload_keys for version in contract.versions)),
-            frozenset().union(*(version.sensitive_result_keys for version in contract.versions)),
-        )
+        self.models = models or TaskModels(contract)
+        self._marked = self.models.sensitive
         specs = [self._spec(version) for version in contract.versions]
-        if self._marked.payload and function.passes_through and specs[-1].parameters == function.parameters:
+        if (
+            self._marked.payload
+            and function.passes_through
+            and specs[-1].parameters == self._undecorated.parameters
+        ):
             # Behind a decorator that hides the real names, any positional argument could be a marked one.
-            self._marked |= Sensitive(frozenset(_plain(function.parameters)))
+            self._marked |= Sensitive(frozenset(_plain(self._undecorated.parameters)))
         sensitive = self._marked | (policy.sensitive if policy else NOTHING)
         super().__init__(task, specs, sensitive, default=self.last, enforce=contract.enforce, limits=limits)
         self._keys = {
@@ -69,7 +77,13 @@ class TaskContract(ResolvedContract):
 
     def under(self, policy: Policy | None, limits: Limits) -> "TaskContract":
         return TaskContract(
-            self.task, self.contract, self.function, limits=limits, typing=self.typing, policy=policy
+            self.task,
+            self.contract,
+            self._undecorated,
+            limits=limits,
+            typing=self.typing,
+            policy=policy,
+            models=self.models,
         )
 
     def _stated_parameters(self, version: Version) -> Parameters | None:
@@ -155,11 +169,28 @@ class TaskContract(ResolvedContract):
         self, spec: VersionSpec, payload: Payload, pending: Collection[str] = ()
     ) -> WorkhorseError | None:
         error = super().payload_error(spec, payload, pending)
+        if isinstance(error, ContractValidationError):
+            spelled = self.models.as_schema_spells(spec.name, payload)
+            error = error if spelled is payload else super().payload_error(spec, spelled, pending)
         if error is None and self.typing and spec.name == self.last:
             reason = self.function.call_problem(payload, self._nameable, pending)
             if reason:
                 return ContractValidationError(self.task, spec.name, "payload", "", reason)
         return error
+
+    def can_name(self, argument: str) -> bool:
+        """Whether an error may quote this key of a payload. One that the code does not mention is data."""
+        return argument in self._nameable
+
+    def fits(self, version: VersionName, names: Sequence[str], value: Any) -> bool:
+        """Whether the schema allows the value for an argument of one of the names."""
+        for name in names:
+            key = name.removeprefix("*")
+            payload = {key: value if key == name else [value]}
+            others = set(self.specs[version].payload.names_under("required")) - {key}
+            if super().payload_error(self.specs[version], payload, others) is None:
+                return True
+        return False
 
     def write(self, call: Call, version: VersionName | None = None) -> Call:
         """Check a call, and bring it down to ``version`` (by default the selected one) if that is older."""
@@ -208,7 +239,7 @@ class TaskContract(ResolvedContract):
         return ContractValidationError(self.task, version, "payload", "", reason)
 
     def as_sent(self, headers: ContractHeaders) -> ContractHeaders:
-        """The complete label of a message that has arrived."""
+        """The complete contract headers of a message that has arrived."""
         return self.complete(
             headers.replace(version=self.contract.unversioned) if headers.version is None else headers
         )
@@ -249,7 +280,12 @@ class TaskContract(ResolvedContract):
             version = self.last
             payload = {name: value for name, value in payload.items() if self._reaches_function(name)}
         pending = _plain(headers.parameters)[:supplied] if supplied else ()
-        self.refuse(self.payload_error(self.specs[version], payload, pending))
+        error = self.payload_error(self.specs[version], payload, pending)
+        if error is not None and version == self.last and self.models.parsers:
+            # A parent's result has the keys that its model writes, and the schema has those that it reads.
+            _, as_read = self.models.for_parsers((), (), payload)
+            error = self.payload_error(self.specs[version], as_read, pending) and error
+        self.refuse(error)
         payload = copy_containers(
             {k: v for k, v in payload.items() if k not in pending} if pending else payload
         )

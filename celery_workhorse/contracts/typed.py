@@ -13,7 +13,7 @@ import pydantic
 import typing_extensions
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from celery_workhorse.contracts import canonical
+from celery_workhorse.contracts import canonical, model_layout
 from celery_workhorse.contracts.errors import ContractDefinitionError, Kind
 from celery_workhorse.contracts.sensitive import Keys
 
@@ -39,6 +39,10 @@ def schema_of(annotation: Any, kind: Kind) -> tuple[Any, Keys]:
     if "" in keys:
         raise ContractDefinitionError("as a type: only a key can be hidden, so put the secret in a field.")
     return document, keys
+
+
+def layout(annotation: Any) -> model_layout.Layout:
+    return model_layout.layout_of(pydantic.TypeAdapter(_portable(annotation)))
 
 
 class _Generator(GenerateJsonSchema):
@@ -72,10 +76,7 @@ class _Generator(GenerateJsonSchema):
 
 
 def _serializes_a_secret(schema: Mapping[str, Any]) -> bool:
-    """Pydantic leaves no other mark on the schema of a ``Secret[T]``."""
-    function = schema.get("serialization", {}).get("function")
-    in_pydantic = getattr(function, "__module__", None) == "pydantic.types"
-    return in_pydantic and "secret" in function.__qualname__.lower()
+    return model_layout.is_secret_function(schema.get("serialization", {}).get("function"))
 
 
 class _AsItTravels(_Generator):
@@ -91,9 +92,11 @@ class _AsItTravels(_Generator):
 
     @contextlib.contextmanager
     def _spelling(self, config: Mapping[str, Any]) -> Iterator[None]:
-        takes_names = config.get("populate_by_name") or config.get("validate_by_name")
         outer = self.by_alias
-        self.by_alias = config.get("serialize_by_alias") or (self.mode == "validation" and not takes_names)
+        if self.mode == "validation":
+            self.by_alias = model_layout.payload_uses_aliases(config)
+        else:
+            self.by_alias = bool(config.get("serialize_by_alias"))
         try:
             yield
         finally:

@@ -14,9 +14,10 @@ from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.headers import ORIGINAL, VERSION
 from celery_workhorse.contracts.task_contract import TaskContract
-from celery_workhorse.task import execution, instances, sending
-from celery_workhorse.task.registry import ContractRegistry
+from celery_workhorse.contracts.task_models import TaskModels
+from celery_workhorse.task import eager_checks, execution, instances, sending
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
+from celery_workhorse.task.strategies import require_default_strategy
 from celery_workhorse.task.task_errors import RedactedAndExpected, replace_error
 from celery_workhorse.upstream.opt_in import opt_in
 from celery_workhorse.upstream.sending import renew_sender
@@ -60,11 +61,13 @@ class ContractTask(Task):
     def _declare(cls, name: str, contract: Contract) -> None:
         if not isinstance(contract, Contract):
             raise ContractDefinitionError(f"The contract of {name} must be a Contract, not {contract!r}.")
+        require_default_strategy(cls, name)
         if cls._checks_function is None:
             cls._checks_function = bool(cls.typing)
         run = inspect.getattr_static(cls, "run")
-        function = Function(run.__get__(cls, cls) if hasattr(run, "__get__") else run)
-        declared = TaskContract(name, contract, function, typing=cls._checks_function)
+        run = run.__get__(cls, cls) if hasattr(run, "__get__") else run
+        models = TaskModels(contract, instances.parsers_of(run))
+        declared = TaskContract(name, contract, Function(run), typing=cls._checks_function, models=models)
         declared.check_sensitive_keys()
         cls._declared_contract = declared
         # Celery would hold every call to today's function, whatever its version.
@@ -93,20 +96,24 @@ class ContractTask(Task):
     subtask = signature
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any) -> Any:
-        if self._declared_contract is not None and self._declared_contract.sensitive.payload:
+        contract = self._declared_contract
+        if contract is not None and contract.sensitive.payload:
             options = {
                 "argsrepr": sending.REPR_PLACEHOLDER,
                 "kwargsrepr": sending.REPR_PLACEHOLDER,
                 **options,
             }
-        args, kwargs = instances.flat_call(self, args, kwargs, options)
+        if contract is not None and not instances.only_scalars(args, kwargs):
+            args, kwargs = instances.flat_call(self, args, kwargs, options)
+            if self.app.conf.task_always_eager:
+                # Celery serializes an eager call before ``apply``, and so merges 1 and "1" as keys.
+                eager_checks.checked_call(self, args, kwargs, options)
         return super().apply_async(args, kwargs, *starargs, **options)
 
     def apply(self, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any) -> Any:
         if self._declared_contract is not None:
             args, kwargs = instances.flat_call(self, args, kwargs, options)
-            stated = sending.stated_call(self.name, args, kwargs, options)
-            call, _ = sending.prepare(ContractRegistry.of(self.app), None, stated, options)
+            call = eager_checks.checked_call(self, args, kwargs, options)
             args, kwargs = call.args, call.kwargs
             options["headers"] = {
                 **sending.without_own_fields(options.get("headers")),
@@ -122,6 +129,7 @@ class ContractTask(Task):
             return super().retry(args, kwargs, *starargs, **options)
         if args is not None or kwargs is not None:
             # Checked here, because Celery turns an error in the publish of a retry into a rejection.
+            args, kwargs = instances.flat_call(self, args, kwargs, options)
             stated = signatures.stated_headers(self.name, {VERSION: options.pop(VERSION, None)})
             call = attempt.contract.rewrite(attempt.call, attempt.accepted, stated, args, kwargs)
             args, kwargs = call.args, call.kwargs

@@ -6,6 +6,7 @@ from typing import Any
 
 from celery.result import EagerResult
 
+from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.sensitive import Keys, Sensitive, remove
 from celery_workhorse.task.requests import fields_of, redacted_call, sensitive_of
@@ -20,6 +21,8 @@ class _Run:
     results: dict[int, Any] = dataclasses.field(default_factory=dict)
     keys: dict[str, Keys] = dataclasses.field(default_factory=dict)
     all_keys: Keys = frozenset()
+    # By task name: the signatures that get its result as it is, and those that get it in a list.
+    later_steps: dict[str, tuple[list[Any], list[Any]]] = dataclasses.field(default_factory=dict)
 
 
 _run: ContextVar[_Run | None] = ContextVar("eager_run", default=None)
@@ -41,6 +44,17 @@ def apply(original: Any, /, *args: Any, **kwargs: Any) -> Any:
             if each.successful():
                 set_eager_value(each, remove(run.keys[each.id], each.result))
     return result
+
+
+def note_later_step(before: Any, after: Any, *, in_list: bool) -> None:
+    """An eager request does not say what follows it in a chain or a chord."""
+    run = _run.get() or _Run()
+    for name in {task["task"] for task in signatures.last_tasks(before)}:
+        run.later_steps.setdefault(name, ([], []))[in_list].append(after)
+
+
+def later_steps(name: str) -> tuple[list[Any], list[Any]]:
+    return (_run.get() or _Run()).later_steps.get(name, ([], []))
 
 
 def start(task: Any, request: Any) -> None:

@@ -9,12 +9,13 @@ from typing import Any
 
 from celery import Task, current_task
 from celery.exceptions import Retry
+from kombu import serialization
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError, MigrationError, SizeLimitError
 from celery_workhorse.contracts.headers import LABEL
 from celery_workhorse.contracts.resolved_contract import Call
-from celery_workhorse.contracts.task_contract import TaskContract
+from celery_workhorse.contracts.task_contract import MigratedCall, TaskContract
 from celery_workhorse.task.instances import flat_result
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
 from celery_workhorse.task.requests import Attempt, call_of
@@ -52,7 +53,7 @@ def _before_start(before_start: Any, task: Any, args: Any, kwargs: Any) -> Any:
 
     def start() -> None:
         accepted = contract.accept(call)
-        attempt = request.workhorse_attempt = Attempt(contract, call, accepted)
+        attempt = request.workhorse_attempt = Attempt(contract, call, accepted, request.is_eager)
         request.args, request.kwargs = accepted.args, accepted.kwargs
         before_start(request.id, accepted.args, accepted.kwargs)
         attempt.due = True
@@ -79,15 +80,28 @@ def _call(function: Any, task: Any, args: Any, kwargs: Any) -> Any:
     return function(*args, **kwargs)
 
 
+def _result_of(function: Any, task: Any, contract: TaskContract, accepted: MigratedCall) -> Any:
+    args, kwargs = accepted.args, accepted.kwargs
+    if contract.models.parsers:
+        args, kwargs = contract.models.for_parsers(contract.function.parameters, args, kwargs)
+    return flat_result(task, contract, function(*args, **kwargs))
+
+
 def _attempt(function: Any, task: Any, attempt: Attempt) -> Any:
     accepted = attempt.accepted
-    result = flat_result(task, attempt.contract, function(*accepted.args, **accepted.kwargs))
+    result = _result_of(function, task, attempt.contract, accepted)
     if isinstance(result, Retry):
         raise result
     try:
-        return attempt.contract.deliver(result, accepted.result_version, attempt.call.contract_headers)
+        result = attempt.contract.deliver(result, accepted.result_version, attempt.call.contract_headers)
     except (ContractValidationError, MigrationError, SizeLimitError) as error:
         failure = error
+    else:
+        if attempt.is_eager and not task.request.ignore_result and task.app.conf.result_backend:
+            # Raises what a worker's result backend would.
+            stored = attempt.call.contract_headers.sensitive.redact_result(result)
+            serialization.dumps(stored, task.app.conf.result_serializer)
+        return result
     if attempt.retry is not None:
         # After retry(throw=False) the next attempt is on its way already.
         raise attempt.retry
@@ -128,7 +142,7 @@ def _call_directly(function: Any, task: Any, call: Call, supplied: int = 0) -> A
 
     def run() -> Any:
         accepted = contract.accept(call, supplied)
-        result = flat_result(task, contract, function(*accepted.args, **accepted.kwargs))
+        result = _result_of(function, task, contract, accepted)
         return contract.deliver(result, accepted.result_version, call.contract_headers)
 
     return _guarded(task, call, run)

@@ -15,7 +15,7 @@ from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.store import publishing
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.task import embedded_signatures, sending
+from celery_workhorse.task import eager_checks, embedded_signatures, sending
 from celery_workhorse.task.registry import EMBEDDED_SECONDS, ContractRegistry
 from celery_workhorse.upstream import canvas
 
@@ -118,6 +118,7 @@ def apply_group_async(
 def apply_group(original: Any, self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
     members = _Members(self.app, list(self.tasks), args, kwargs, {**self.options, **options}, eager=True)
     members.check(members.tasks)
+    eager_checks.check_members(self.app, members.tasks)
     return original(self, args, kwargs, **options)
 
 

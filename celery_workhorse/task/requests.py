@@ -22,6 +22,7 @@ class Attempt:
     # As the message holds it. Nothing changes it, so a retry can send it again.
     call: Call
     accepted: MigratedCall
+    is_eager: bool = False
     # True between ``before_start`` and the call that follows it; any other call is a direct one.
     due: bool = False
     # What ``retry`` returned, if the handler has called it.

@@ -7,7 +7,13 @@ from typing import Any, NoReturn, TypeVar
 from celery.exceptions import Ignore, Reject, Retry
 from celery.utils.time import get_exponential_backoff_interval
 
-from celery_workhorse.contracts.errors import MigrationError, RedactedTaskError, WorkhorseError, redact_error
+from celery_workhorse.contracts.errors import (
+    MigrationError,
+    RedactedTaskError,
+    WorkhorseError,
+    redact_error,
+    with_original,
+)
 
 T = TypeVar("T")
 
@@ -71,6 +77,8 @@ def replace_error(error: BaseException, throws: Any = ()) -> BaseException:
         vars(bare).pop("__notes__", None)
         if isinstance(error, MigrationError) and error.__cause__:
             bare.__cause__ = replace_error(error.__cause__)
+        if isinstance(error, RedactedTaskError) and isinstance(bare, RedactedTaskError):
+            return with_original(bare, error.original())
         return bare
     redacted = redact_error(error)
     redacted.expected = bool(throws) and isinstance(error, throws)
