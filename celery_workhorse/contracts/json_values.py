@@ -113,8 +113,8 @@ class _Walk:
             if _SURROGATE.search(value):
                 # Two halves become one character in transit. A lone one travels as a six-byte escape,
                 # and the validator, which cannot read it, sees a replacement character of three.
-                transaction = value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
-                value, lone = _SURROGATE.subn("\ufffd", transaction)
+                joined = value.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
+                value, lone = _SURROGATE.subn("\ufffd", joined)
                 self.size += 3 * lone
             self.size += len(encode_basestring(value).encode())
         if self.size > _MAX_COUNTED_BYTES:

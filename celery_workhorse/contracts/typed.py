@@ -27,7 +27,7 @@ def schema_of(annotation: Any, kind: Kind) -> tuple[Any, Keys]:
     mode: Any = "validation" if kind == "payload" else "serialization"
     try:
         adapter: pydantic.TypeAdapter[Any] = pydantic.TypeAdapter(_portable(annotation))
-        document = canonical.form(adapter.json_schema(mode=mode, schema_generator=_AsItTravels))
+        document = canonical.form(adapter.json_schema(mode=mode, schema_generator=_MessageSchemaGenerator))
         keys = canonical.secret_keys(document)
         if keys:
             # A caller may spell a secret's key either way, and an open schema lets both through.
@@ -79,8 +79,8 @@ def _serializes_a_secret(schema: Mapping[str, Any]) -> bool:
     return model_layout.is_secret_function(schema.get("serialization", {}).get("function"))
 
 
-class _AsItTravels(_Generator):
-    """Keys are the ones that ``model_dump`` writes, unless the type would not take those back."""
+class _MessageSchemaGenerator(_Generator):
+    """Lists a result's fields by the keys that it writes, and a payload's by keys that it reads."""
 
     def model_schema(self, schema: Any) -> JsonSchemaValue:
         with self._spelling(schema["cls"].model_config):
@@ -104,7 +104,7 @@ class _AsItTravels(_Generator):
 
 
 def _portable(annotation: Any, within: tuple[Any, ...] = ()) -> Any:
-    """Before Python 3.12 pydantic refuses ``typing.TypedDict``, so it gets a twin from typing_extensions."""
+    """Before Python 3.12 pydantic refuses ``typing.TypedDict``, so it gets a copy from typing_extensions."""
     if sys.version_info >= (3, 12) or annotation in within:
         return annotation
     if typing.is_typeddict(annotation):
@@ -117,9 +117,9 @@ def _portable(annotation: Any, within: tuple[Any, ...] = ()) -> Any:
             optional = not marked and name in annotation.__optional_keys__
             fields[name] = operator.getitem(typing_extensions.NotRequired, field) if optional else field
         make: Any = typing_extensions.TypedDict
-        twin = make(annotation.__name__, fields)
-        twin.__pydantic_config__ = getattr(annotation, "__pydantic_config__", {})
-        return twin
+        copy = make(annotation.__name__, fields)
+        copy.__pydantic_config__ = getattr(annotation, "__pydantic_config__", {})
+        return copy
     arguments = typing.get_args(annotation)
     portable = tuple(_portable(argument, within) for argument in arguments)
     if all(map(operator.is_, portable, arguments)):

@@ -39,7 +39,7 @@ def contract_of(task: Any) -> TaskContract:
     return contract
 
 
-def _guarded(task: Any, call: Call, action: Callable[[], Any]) -> Any:
+def _redacting_errors(task: Any, call: Call, action: Callable[[], Any]) -> Any:
     return with_redacted_errors(task, action) if call.contract_headers.sensitive else action()
 
 
@@ -58,7 +58,7 @@ def _before_start(before_start: Any, task: Any, args: Any, kwargs: Any) -> Any:
         before_start(request.id, accepted.args, accepted.kwargs)
         attempt.due = True
 
-    return _guarded(task, call, start)
+    return _redacting_errors(task, call, start)
 
 
 def _hook(position: int, hook: Any, task: Any, args: Any, kwargs: Any) -> Any:
@@ -74,7 +74,7 @@ def _call(function: Any, task: Any, args: Any, kwargs: Any) -> Any:
     attempt: Attempt | None = task.request.workhorse_attempt
     if attempt is not None and attempt.due:
         attempt.due = False
-        return _guarded(task, attempt.call, lambda: _attempt(function, task, attempt))
+        return _redacting_errors(task, attempt.call, lambda: _attempt(function, task, attempt))
     if current_task and current_task.name in signatures.MAPS and not current_task.request.workhorse_mapping:
         return _call_for_map(function, task, current_task.request, args)
     return function(*args, **kwargs)
@@ -108,16 +108,16 @@ def _attempt(function: Any, task: Any, attempt: Attempt) -> Any:
     return retry_attempt(task, failure)
 
 
-def _call_for_map(function: Any, task: Any, carrier: Any, args: Any) -> Any:
+def _call_for_map(function: Any, task: Any, map_request: Any, args: Any) -> Any:
     """``map``, ``starmap`` and ``chunks`` call their task directly, with the arguments of its version."""
-    target = signatures.map_target(carrier.kwargs)
+    target = signatures.map_target(map_request.kwargs)
     if target["task"] != task.name:
         return function(*args)
-    carrier.workhorse_mapping = True
+    map_request.workhorse_mapping = True
     try:
         return _call_directly(function, task, Call(signatures.headers_of(target), args, {}))
     finally:
-        carrier.workhorse_mapping = False
+        map_request.workhorse_mapping = False
 
 
 def call_signature(original: Any, signature: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -145,4 +145,4 @@ def _call_directly(function: Any, task: Any, call: Call, supplied: int = 0) -> A
         result = _result_of(function, task, contract, accepted)
         return contract.deliver(result, accepted.result_version, call.contract_headers)
 
-    return _guarded(task, call, run)
+    return _redacting_errors(task, call, run)
