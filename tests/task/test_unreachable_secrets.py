@@ -39,11 +39,13 @@ def test_no_observer_sees_a_secret_inside_text_or_the_original_of_an_error(site)
     with pytest.raises(RedactedTaskError) as caught:
         app.tasks["failing"].delay(SECRET).get(timeout=30)
     assert caught.value.original() is None
-    wait_until(lambda: originals.read_text().count("\n") == 2, what="both hooks")
-    assert sorted(map(json.loads, originals.read_text().splitlines())) == [
-        [hook, "RedactedTaskError", repr(KeyError(SECRET))] for hook in ("on_failure", "on_retry")
-    ]
+    hooks = ("on_failure", "on_retry")
+    wait_until(lambda: all(hook in originals.read_text() for hook in hooks), what="both hooks")
     worker.stop()
+    # As a set, because Celery calls an on_failure that raises a second time.
+    assert {tuple(json.loads(line)) for line in originals.read_text().splitlines()} == {
+        (hook, "RedactedTaskError", repr(KeyError(SECRET))) for hook in hooks
+    }
     assert "KeyError was raised" in worker.log
     assert SECRET not in worker.log
     assert site.count("result WHERE position('visible' IN meta) > 0") == len(calls)
