@@ -20,7 +20,7 @@ _COMMANDS = {
 }
 
 
-class _Commands(click.Group):
+class _LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_COMMANDS)
 
@@ -34,12 +34,12 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except WorkhorseError as error:
-            from celery_workhorse.cli.output import failure
+            from celery_workhorse.cli.output import as_click_error
 
-            raise failure(error) from None
+            raise as_click_error(error) from None
 
 
-@click.group(cls=_Commands)
+@click.group(cls=_LazyGroup)
 @click.option("--schema", metavar="NAME", help="The PostgreSQL schema, where no app says which.")
 @click.pass_context
 def workhorse(ctx: click.Context, /, schema: str | None, **_preload_options: Any) -> None:

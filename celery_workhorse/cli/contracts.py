@@ -31,7 +31,7 @@ def list_(ctx: click.Context, task: str | None, as_json: bool) -> None:
     if as_json:
         output.print_json({"contracts": found})
         return
-    output.table(
+    output.print_table(
         ("task", "version", "policy", "queued", "scheduled", "embedded", "dead", "workers", "safe to retire"),
         (
             (
@@ -52,10 +52,10 @@ def list_(ctx: click.Context, task: str | None, as_json: bool) -> None:
 @click.pass_context
 def sync(ctx: click.Context) -> None:
     """Store the app's contracts, and deploy each one's current version, even an older one."""
-    output.table(
+    output.print_table(
         ("task", "versions", "deployed", "pinned"),
         (
-            (p.task, [str(name) for name in p.documents], str(p.deployed), output.name(p.pinned))
+            (p.task, [str(name) for name in p.documents], str(p.deployed), output.as_text(p.pinned))
             for p in api.sync(admin_of(ctx))
         ),
         empty="",
@@ -69,7 +69,7 @@ def sync(ctx: click.Context) -> None:
 def pin(ctx: click.Context, task: str, version: str) -> None:
     """Make every producer write new calls of TASK in VERSION, whatever is deployed."""
     policy = api.pin(admin_of(ctx), task, version)
-    output.say(f"{task} is pinned to version {policy.pinned}.")
+    output.print_line(f"{task} is pinned to version {policy.pinned}.")
 
 
 @contracts.command()
@@ -78,7 +78,7 @@ def pin(ctx: click.Context, task: str, version: str) -> None:
 def unpin(ctx: click.Context, task: str) -> None:
     """Let each producer of TASK write its own code's current version again."""
     policy = api.unpin(admin_of(ctx), task)
-    output.say(f"{task} is not pinned. Its deployed version is {policy.deployed}.")
+    output.print_line(f"{task} is not pinned. Its deployed version is {policy.deployed}.")
 
 
 @contracts.command()
@@ -88,7 +88,7 @@ def unpin(ctx: click.Context, task: str) -> None:
 def forget(ctx: click.Context, task: str, version: str) -> None:
     """Delete a stored VERSION that nothing carries, so that it can be redefined."""
     api.forget(admin_of(ctx), task, version)
-    output.say(f"Version {version} of {task} is forgotten.")
+    output.print_line(f"Version {version} of {task} is forgotten.")
 
 
 @contracts.command()
@@ -122,18 +122,18 @@ def check(
     elif update:
         for problem in verdict.problems:
             change = "recorded" if problem.kind == "unlocked" else problem.kind
-            output.say(f"{change}: version {problem.version} of {problem.task}")
-        output.say(f"{lock} is up to date.")
+            output.print_line(f"{change}: version {problem.version} of {problem.task}")
+        output.print_line(f"{lock} is up to date.")
     elif verdict.problems:
         for problem in verdict.problems:
-            output.say(f"{problem.kind}: {problem.reason}")
+            output.print_line(f"{problem.kind}: {problem.reason}")
             if problem.ids:
-                output.say(f"  As in: {' '.join(problem.ids)}")
+                output.print_line(f"  As in: {' '.join(problem.ids)}")
     elif lock:
-        output.say(f"The contracts match {lock}.")
+        output.print_line(f"The contracts match {lock}.")
     else:
-        output.say(f"Safe to deploy. Tried {counted(verdict.tried, 'queued call')}.")
-    ctx.exit(output.TROUBLE if verdict.problems and not update else 0)
+        output.print_line(f"Safe to deploy. Tried {counted(verdict.tried, 'queued call')}.")
+    ctx.exit(output.PROBLEM if verdict.problems and not update else 0)
 
 
 @contracts.command()
@@ -149,11 +149,11 @@ def downgrade(ctx: click.Context, task: str, version: str, dry_run: bool, as_jso
         output.print_json({**report._asdict(), "dry_run": dry_run})
     else:
         done = "Would downgrade" if dry_run else "Downgraded"
-        output.say(f"{done} {counted(report.downgraded, 'message')} to version {version}.")
-        output.left(report.left, report.reasons, dry_run)
+        output.print_line(f"{done} {counted(report.downgraded, 'message')} to version {version}.")
+        output.print_skipped(report.left, report.reasons, dry_run)
         if report.dead:
-            output.say(
+            output.print_line(
                 f"Not changed: {counted(report.dead, 'dead letter')} of a newer version. "
                 "To run one on old code, redrive it and run this again."
             )
-    ctx.exit(output.TROUBLE if report.left else 0)
+    ctx.exit(output.PROBLEM if report.left else 0)

@@ -62,8 +62,8 @@ def dashboard(
         raise click.ClickException(f"Cannot listen on {host!r}, port {port}: {error.strerror}.") from None
     server = create_server(application, sockets=[listener])
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    output.say(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/")
-    output.say("The dashboard is running. Press Ctrl-C to stop it.", aside=True)
+    output.print_line(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/")
+    output.print_line("The dashboard is running. Press Ctrl-C to stop it.", stderr=True)
     server.run()
 
 

@@ -14,15 +14,15 @@ from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of
 from celery_workhorse.cli.tasks import print_detail
 
-_filters = options.together(
+_filter_options = options.combine(
     options.filters,
     click.option("--reason", type=click.Choice(dead_letters.REASONS), help="Only this reason."),
     click.option("--since", metavar="WHEN", help="Only those that died since: 2h, or 2026-03-01T14:00Z."),
 )
 
-_targets = options.together(
+_selection_options = options.combine(
     click.argument("ids", metavar="[ID...]", nargs=-1),
-    _filters,
+    _filter_options,
     click.option("--all", "everything", is_flag=True, help="Every dead letter."),
     options.dry_run,
 )
@@ -34,8 +34,8 @@ def dead() -> None:
 
 
 @dead.command("list")
-@_filters
-@options.pages
+@_filter_options
+@options.pagination
 @options.as_json
 @click.pass_context
 def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, **given: Any) -> None:
@@ -44,15 +44,15 @@ def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, *
     if as_json:
         output.print_json(page)
         return
-    output.table(
+    output.print_table(
         ("id", "task", "version", "queue", "reason", "error", "died"),
         (
-            (d.id, d.task, output.name(d.version), d.queue, d.reason, d.error_type, d.died_at)
+            (d.id, d.task, output.as_text(d.version), d.queue, d.reason, d.error_type, d.died_at)
             for d in page.dead_letters
         ),
         empty="No dead letter matches.",
     )
-    output.next_page(page.next)
+    output.print_next_page(page.next)
 
 
 @dead.command()
@@ -65,55 +65,57 @@ def show(ctx: click.Context, task_id: str, as_json: bool) -> None:
 
 
 @dead.command()
-@_targets
+@_selection_options
 @click.option("--detached", is_flag=True, help="Also run members of chords that have already failed.")
 @options.as_json
 @click.pass_context
 def redrive(ctx: click.Context, /, dry_run: bool, detached: bool, as_json: bool, **given: Any) -> None:
     """Send dead letters again as they were. Exits 1 if any is left."""
-    chosen, admin = _target(**given), admin_of(ctx)
-    choice = dead_letters.choose(admin, chosen)
-    with output.progress("Checking" if dry_run else "Redriving", choice.total) as advance:
-        report = redriving.redrive(admin, choice, detached=detached, dry_run=dry_run, progress=advance)
+    dead_filter, admin = _selection_filter(**given), admin_of(ctx)
+    selection = dead_letters.choose(admin, dead_filter)
+    with output.progress("Checking" if dry_run else "Redriving", selection.total) as advance:
+        report = redriving.redrive(admin, selection, detached=detached, dry_run=dry_run, progress=advance)
     if as_json:
         output.print_json({**report._asdict(), "dry_run": dry_run})
     else:
-        output.say(f"{'Would redrive' if dry_run else 'Redrove'} {counted(report.redriven, 'dead letter')}.")
-        output.left(report.left, report.reasons, dry_run)
-    ctx.exit(output.TROUBLE if report.left else 0)
+        output.print_line(
+            f"{'Would redrive' if dry_run else 'Redrove'} {counted(report.redriven, 'dead letter')}."
+        )
+        output.print_skipped(report.left, report.reasons, dry_run)
+    ctx.exit(output.PROBLEM if report.left else 0)
 
 
 @dead.command()
-@_targets
+@_selection_options
 @click.option("--yes", is_flag=True, help="Do not ask before discarding by filter.")
 @options.as_json
 @click.pass_context
 def discard(ctx: click.Context, /, dry_run: bool, yes: bool, as_json: bool, **given: Any) -> None:
     """Delete dead letters for good."""
-    chosen, admin = _target(**given), admin_of(ctx)
-    choice = dead_letters.choose(admin, chosen)
-    total = choice.total
+    dead_filter, admin = _selection_filter(**given), admin_of(ctx)
+    selection = dead_letters.choose(admin, dead_filter)
+    total = selection.total
     if total and not dry_run:
-        if not (yes or chosen.task_ids):
+        if not (yes or dead_filter.task_ids):
             if not sys.stdin.isatty():
                 raise click.UsageError(
                     f"This would delete {counted(total, 'dead letter')} for good. Add --yes."
                 )
             click.confirm(f"Delete {counted(total, 'dead letter')} for good?", abort=True, err=True)
         with output.progress("Discarding", total) as advance:
-            total = dead_letters.discard(admin, choice, advance)
+            total = dead_letters.discard(admin, selection, advance)
     if as_json:
         output.print_json({"discarded": total, "dry_run": dry_run})
     else:
-        output.say(f"{'Would discard' if dry_run else 'Discarded'} {counted(total, 'dead letter')}.")
+        output.print_line(f"{'Would discard' if dry_run else 'Discarded'} {counted(total, 'dead letter')}.")
 
 
 def _filter(since: str | None, **given: Any) -> Filter:
     return Filter(since=None if since is None else parse_since(since), **given)
 
 
-def _target(ids: Sequence[str], everything: bool, **given: Any) -> Filter:
-    chosen = _filter(**given)
-    if bool(ids) + everything + (chosen != Filter()) != 1:
+def _selection_filter(ids: Sequence[str], everything: bool, **given: Any) -> Filter:
+    dead_filter = _filter(**given)
+    if bool(ids) + everything + (dead_filter != Filter()) != 1:
         raise click.UsageError("Say which dead letters in one way: by their ids, by filters, or with --all.")
-    return dead_letters.with_ids(ids) if ids else chosen
+    return dead_letters.with_ids(ids) if ids else dead_filter

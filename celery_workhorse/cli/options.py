@@ -10,7 +10,7 @@ from celery_workhorse.admin import paging
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
+def combine(*options: Callable[[Any], Any]) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         for option in reversed(options):
             function = option(function)
@@ -23,13 +23,13 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 
-filters = together(
+filters = combine(
     click.option("--task", metavar="NAME", help="Only this task."),
     click.option("--queue", metavar="NAME", help="Only this queue."),
     click.option("--version", metavar="VERSION", help="Only this contract version."),
 )
 
-pages = together(
+pagination = combine(
     click.option(
         "--limit",
         type=click.IntRange(1, 100_000),

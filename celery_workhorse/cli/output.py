@@ -15,7 +15,7 @@ from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, SchemaError
 
 # The exit codes. Click itself ends with 2 for wrong usage.
-TROUBLE = 1
+PROBLEM = 1
 USAGE = 2
 UNAVAILABLE = 3
 NOT_FOUND = 4
@@ -29,32 +29,32 @@ _EXIT_CODES = {
 }
 
 
-def failure(error: WorkhorseError) -> click.ClickException:
+def as_click_error(error: WorkhorseError) -> click.ClickException:
     error = explained(error)
     # Later lines are indented, so that a name with a line break in it cannot pass for another message.
     lines = (text.printable(line.strip("\t")) for line in str(error).split("\n"))
     problem = click.ClickException("\n  ".join(lines))
-    problem.exit_code = _EXIT_CODES.get(type(error), TROUBLE)  # type: ignore[misc]
+    problem.exit_code = _EXIT_CODES.get(type(error), PROBLEM)  # type: ignore[misc]
     return problem
 
 
-def say(line: str = "", *, aside: bool = False) -> None:
+def print_line(line: str = "", *, stderr: bool = False) -> None:
     """An aside goes to stderr, so that a pipe gets only the answer."""
-    click.echo(text.printable(line), err=aside)
+    click.echo(text.printable(line), err=stderr)
 
 
-def block(title: str, lines: str) -> None:
-    say()
-    say(title)
+def print_block(title: str, lines: str) -> None:
+    print_line()
+    print_line(title)
     for line in lines.rstrip("\n").split("\n"):
-        say(f"  {line}")
+        print_line(f"  {line}")
 
 
 def print_json(value: Any) -> None:
     click.echo(text.as_json(value))
 
 
-def name(value: object) -> str | None:
+def as_text(value: object) -> str | None:
     """For a number that is no count, such as a version, so that a table does not set it as one."""
     return None if value is None else str(value)
 
@@ -69,10 +69,10 @@ def cell(value: object) -> str:
     return f"{value:,}" if type(value) is int else text.printable(str(value))
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, empty: str) -> None:
     given = list(rows)
     if not given:
-        say(empty, aside=True)
+        print_line(empty, stderr=True)
         return
     lines = [[heading.upper() for heading in headings], *([cell(value) for value in row] for row in given)]
     widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
@@ -91,24 +91,24 @@ def _width(content: str) -> int:
     return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in content if not unicodedata.combining(c))
 
 
-def fields(pairs: Iterable[tuple[str, object]]) -> None:
+def print_fields(pairs: Iterable[tuple[str, object]]) -> None:
     shown = [(label, value) for label, value in pairs if value is not None and value != []]
     width = max(len(label) for label, _ in shown)
     for label, value in shown:
         click.echo(f"{label.ljust(width)}  {cell(value)}")
 
 
-def left(total: int, reasons: Sequence[tuple[str, str]], dry_run: bool) -> None:
+def print_skipped(total: int, reasons: Sequence[tuple[str, str]], dry_run: bool) -> None:
     if total:
         some = f"; the first {len(reasons)}" if total > len(reasons) else ""
-        say(f"{'Would leave' if dry_run else 'Left'} {total:,}{some}:")
+        print_line(f"{'Would leave' if dry_run else 'Left'} {total:,}{some}:")
         for task_id, reason in reasons:
-            say(f"  {task_id}: {reason}")
+            print_line(f"  {task_id}: {reason}")
 
 
-def next_page(cursor: str | None) -> None:
+def print_next_page(cursor: str | None) -> None:
     if cursor:
-        say(f"There are more. Add --after {cursor} for the next page.", aside=True)
+        print_line(f"There are more. Add --after {cursor} for the next page.", stderr=True)
 
 
 @contextlib.contextmanager

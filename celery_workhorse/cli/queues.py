@@ -34,9 +34,9 @@ def list_(ctx: click.Context, as_json: bool) -> None:
 def pause(ctx: click.Context, queue: str) -> None:
     """Stop workers from claiming a queue's messages."""
     if api.set_paused(admin_of(ctx), queue, True):
-        output.say(f"Paused {queue}. It still takes messages, and those already claimed still run.")
+        output.print_line(f"Paused {queue}. It still takes messages, and those already claimed still run.")
     else:
-        output.say(f"{queue} was already paused.")
+        output.print_line(f"{queue} was already paused.")
 
 
 @queues.command()
@@ -45,11 +45,11 @@ def pause(ctx: click.Context, queue: str) -> None:
 def resume(ctx: click.Context, queue: str) -> None:
     """Let workers claim a paused queue's messages again."""
     changed = api.set_paused(admin_of(ctx), queue, False)
-    output.say(f"Resumed {queue}." if changed else f"{queue} was not paused.")
+    output.print_line(f"Resumed {queue}." if changed else f"{queue} was not paused.")
 
 
 def print_queues(found: Sequence[Queue]) -> None:
-    output.table(
+    output.print_table(
         ("queue", "ready", "scheduled", "claimed", "dead", "wait", "consumers", "state"),
         (
             (

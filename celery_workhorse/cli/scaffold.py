@@ -21,6 +21,6 @@ def scaffold(ctx: click.Context, task: str) -> None:
         close = [name for name in names if name.endswith(f".{task}")] or difflib.get_close_matches(
             task, names
         )
-        cure = f"Did you mean {close[0]}?" if close else "Name the app that has it with `celery -A APP`."
-        raise NotFound(f"The app has no task {task}. {cure}")
+        hint = f"Did you mean {close[0]}?" if close else "Name the app that has it with `celery -A APP`."
+        raise NotFound(f"The app has no task {task}. {hint}")
     click.echo(scaffolding.scaffold(task, app.tasks[task].run))

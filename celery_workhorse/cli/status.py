@@ -19,15 +19,15 @@ def status(ctx: click.Context, as_json: bool) -> None:
         output.print_json(found)
         return
     print_queues(found.queues)
-    output.say()
-    output.table(
+    output.print_line()
+    output.print_table(
         ("worker", "pid", "queues", "claimed", "connected"),
         ((w.hostname, str(w.pid), w.queues, w.claimed, w.started_at) for w in found.workers),
         empty="No worker is live.",
     )
     if found.recent_actions:
-        output.say()
-        output.table(("at", "actor", "action", "subject"), found.recent_actions, empty="")
+        output.print_line()
+        output.print_table(("at", "actor", "action", "subject"), found.recent_actions, empty="")
 
 
 @click.command()
@@ -40,8 +40,8 @@ def doctor(ctx: click.Context, as_json: bool) -> None:
         output.print_json({"findings": findings})
     elif findings:
         for finding in findings:
-            output.say(f"{finding.check}: {finding.trouble}")
-            output.say(f"  Cure: {finding.cure}")
+            output.print_line(f"{finding.check}: {finding.trouble}")
+            output.print_line(f"  Cure: {finding.cure}")
     else:
-        output.say("No trouble found.")
-    ctx.exit(output.TROUBLE if findings else 0)
+        output.print_line("No trouble found.")
+    ctx.exit(output.PROBLEM if findings else 0)

@@ -18,28 +18,28 @@ def tasks() -> None:
 @tasks.command("list")
 @options.filters
 @click.option("--state", type=click.Choice(api.STATES), help="Without it: ready, scheduled and claimed.")
-@options.pages
+@options.pagination
 @options.as_json
 @click.pass_context
-def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, **chosen: Any) -> None:
+def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, **filters: Any) -> None:
     """Live tasks, oldest first; or finished ones, newest first."""
-    page = api.page(admin_of(ctx), api.Filter(**chosen), after, limit)
+    page = api.page(admin_of(ctx), api.Filter(**filters), after, limit)
     if as_json:
         output.print_json(page)
         return
     if page.tasks and page.tasks[0].finished_at:
         rows = [(task.id, task.task, task.state, task.finished_at) for task in page.tasks]
-        output.table(("id", "task", "state", "finished"), rows, empty="")
+        output.print_table(("id", "task", "state", "finished"), rows, empty="")
     else:
-        output.table(
+        output.print_table(
             ("id", "task", "version", "queue", "state", "enqueued", "due"),
             (
-                (t.id, t.task, output.name(t.version), t.queue, _state(t), t.enqueued_at, t.due_at)
+                (t.id, t.task, output.as_text(t.version), t.queue, _state(t), t.enqueued_at, t.due_at)
                 for t in page.tasks
             ),
             empty="No task matches.",
         )
-    output.next_page(page.next)
+    output.print_next_page(page.next)
 
 
 @tasks.command()
@@ -57,8 +57,8 @@ def show(ctx: click.Context, task_id: str, as_json: bool) -> None:
 def cancel(ctx: click.Context, task_ids: tuple[str, ...]) -> None:
     """Revoke queued tasks, whether or not a worker is up."""
     for task in api.cancel(admin_of(ctx), task_ids):
-        held = f" {task.worker} has claimed it: if it has begun, it runs to its end." if task.worker else ""
-        output.say(f"Cancelled {task.task}[{task.id}].{held}")
+        note = f" {task.worker} has claimed it: if it has begun, it runs to its end." if task.worker else ""
+        output.print_line(f"Cancelled {task.task}[{task.id}].{note}")
 
 
 def _state(task: api.Task) -> str:
@@ -69,14 +69,14 @@ def print_detail(detail: api.TaskDetail, as_json: bool) -> None:
     if as_json:
         output.print_json(detail)
         return
-    task, call, death, result = detail
-    output.fields(
+    task, call, dead_letter, result = detail
+    output.print_fields(
         [
             ("id", task.id),
             ("task", task.task),
-            ("version", output.name(task.version)),
+            ("version", output.as_text(task.version)),
             ("state", _state(task)),
-            ("reason", death.reason if death else None),
+            ("reason", dead_letter.reason if dead_letter else None),
             ("queue", task.queue),
             ("worker", task.worker),
             ("enqueued", task.enqueued_at),
@@ -87,23 +87,23 @@ def print_detail(detail: api.TaskDetail, as_json: bool) -> None:
         ]
     )
     if call:
-        _value("Payload", call.payload, call.hidden_keys, call.unreadable)
+        _print_value("Payload", call.payload, call.hidden_keys, call.unreadable)
         if call.args:
-            output.block("Positional arguments", text.as_json(call.args, ascii_only=False))
+            output.print_block("Positional arguments", text.as_json(call.args, ascii_only=False))
         if call.followers:
-            output.say()
-            rows = ((then.kind, then.task, output.name(then.version), then.id) for then in call.followers)
-            output.table(("then", "task", "version", "id"), rows, empty="")
-    if failure := death if death and death.error else result:
+            output.print_line()
+            rows = ((step.kind, step.task, output.as_text(step.version), step.id) for step in call.followers)
+            output.print_table(("then", "task", "version", "id"), rows, empty="")
+    if failure := dead_letter if dead_letter and dead_letter.error else result:
         for title, lines in (("Error", failure.error), ("Traceback", failure.traceback)):
             if lines:
-                output.block(title, lines)
+                output.print_block(title, lines)
     if result and not result.error:
-        _value(f"Result ({result.state})", result.value, result.hidden_keys, result.unreadable)
+        _print_value(f"Result ({result.state})", result.value, result.hidden_keys, result.unreadable)
 
 
-def _value(title: str, value: object, hidden_keys: list[str], unreadable: str | None) -> None:
+def _print_value(title: str, value: object, hidden_keys: list[str], unreadable: str | None) -> None:
     hidden = f", hiding: {', '.join(hidden_keys)}" if hidden_keys else ""
-    output.block(
+    output.print_block(
         title + hidden, f"Not shown. {unreadable}" if unreadable else text.as_json(value, ascii_only=False)
     )

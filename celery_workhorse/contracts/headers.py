@@ -71,7 +71,7 @@ class ContractHeaders:
         return {LABEL: text} if self.version is None else {VERSION: self.version, LABEL: text}
 
     def replace(self, **changes: Any) -> "ContractHeaders":
-        return _changed(self, **changes)
+        return _cached_replace(self, **changes)
 
     def with_sensitive(self, sensitive: Sensitive) -> "ContractHeaders":
         return (
@@ -95,7 +95,7 @@ class ContractHeaders:
 
 
 @functools.lru_cache(maxsize=1024)
-def _changed(headers: ContractHeaders, **changes: Any) -> ContractHeaders:
+def _cached_replace(headers: ContractHeaders, **changes: Any) -> ContractHeaders:
     """Cached so that the answer's ``fields`` are too."""
     return dataclasses.replace(headers, **changes)
 

@@ -84,7 +84,7 @@ def mapped_calls(name: str, kwargs: Mapping[str, Any]) -> list[Any]:
 def rewrite(value: Any, visit: Visitor, supplied: Supplied) -> Any:
     """Replace each task in a signature or a list of them, however deep, by what ``visit`` makes of it."""
     if isinstance(value, list | tuple):
-        return _each(value, lambda _, item: rewrite(item, visit, supplied))
+        return _map_items(value, lambda _, item: rewrite(item, visit, supplied))
     if not is_signature(value):
         return value
     kind = value.get("subtask_type")
@@ -99,16 +99,17 @@ def rewrite(value: Any, visit: Visitor, supplied: Supplied) -> Any:
         elif kind == "group":
             kwargs = _rewrite_fields(kwargs, {"tasks": supplied}, visit)
         else:
-            steps = _each(
-                kwargs["tasks"], lambda index, step: rewrite(step, visit, _fed(kwargs, index, supplied))
+            steps = _map_items(
+                kwargs["tasks"],
+                lambda index, step: rewrite(step, visit, _supplied_to_step(kwargs, index, supplied)),
             )
-            kwargs = _with(kwargs, "tasks", steps)
-        value = _with(value, "kwargs", kwargs)
+            kwargs = _with_field(kwargs, "tasks", steps)
+        value = _with_field(value, "kwargs", kwargs)
     options = value.get("options")
-    return _with(value, "options", _rewrite_fields(options, LINKS, visit)) if options else value
+    return _with_field(value, "options", _rewrite_fields(options, LINKS, visit)) if options else value
 
 
-def _fed(chain: Mapping[str, Any], index: int, supplied: Supplied) -> Supplied:
+def _supplied_to_step(chain: Mapping[str, Any], index: int, supplied: Supplied) -> Supplied:
     if index == 0:
         return supplied
     # Celery skips an empty group, so what follows one may be the first step.
@@ -122,36 +123,36 @@ def rewrite_embedded(embed: Mapping[str, Any], visit: Visitor) -> Any:
 
 def rewrite_first(value: Any, visit: Callable[[Signature], Signature]) -> Any:
     """Replace only the tasks that receive the signature's input."""
-    return _rewrite_edge(value, visit, first=True)
+    return _rewrite_first_or_last(value, visit, first=True)
 
 
 def rewrite_last(value: Any, visit: Callable[[Signature], Signature]) -> Any:
     """Replace only the tasks whose results are the signature's."""
-    return _rewrite_edge(value, visit, first=False)
+    return _rewrite_first_or_last(value, visit, first=False)
 
 
 def first_tasks(value: Any) -> list[Signature]:
-    return _edge(value, first=True)
+    return _first_or_last(value, first=True)
 
 
 def last_tasks(value: Any) -> list[Signature]:
-    return _edge(value, first=False)
+    return _first_or_last(value, first=False)
 
 
-def _edge(value: Any, *, first: bool) -> list[Signature]:
+def _first_or_last(value: Any, *, first: bool) -> list[Signature]:
     found = []
 
     def note(task: Signature) -> Signature:
         found.append(task)
         return task
 
-    _rewrite_edge(value, note, first=first)
+    _rewrite_first_or_last(value, note, first=first)
     return found
 
 
-def _rewrite_edge(value: Any, visit: Callable[[Signature], Signature], *, first: bool) -> Any:
+def _rewrite_first_or_last(value: Any, visit: Callable[[Signature], Signature], *, first: bool) -> Any:
     if isinstance(value, list | tuple):
-        return _each(value, lambda _, item: _rewrite_edge(item, visit, first=first))
+        return _map_items(value, lambda _, item: _rewrite_first_or_last(item, visit, first=first))
     if not is_signature(value):
         return value
     kind = value.get("subtask_type")
@@ -163,10 +164,12 @@ def _rewrite_edge(value: Any, visit: Callable[[Signature], Signature], *, first:
     if kind == "chain":
         filled = [index for index, step in enumerate(inner) if next(tasks_in(step), None) is not None]
         edge = filled[:1] if first else filled[-1:]
-        inner = _each(inner, lambda i, step: _rewrite_edge(step, visit, first=first) if i in edge else step)
+        inner = _map_items(
+            inner, lambda i, step: _rewrite_first_or_last(step, visit, first=first) if i in edge else step
+        )
     else:
-        inner = _rewrite_edge(inner, visit, first=first)
-    return _with(value, "kwargs", _with(kwargs, field, inner))
+        inner = _rewrite_first_or_last(inner, visit, first=first)
+    return _with_field(value, "kwargs", _with_field(kwargs, field, inner))
 
 
 def tasks_in(value: Any) -> Iterator[Signature]:
@@ -184,14 +187,14 @@ def _rewrite_fields(holder: Mapping[str, Any], fields: Mapping[str, Supplied], v
     for field, supplied in fields.items():
         value = holder.get(field)
         if value is not None:
-            holder = _with(holder, field, rewrite(value, visit, supplied))
+            holder = _with_field(holder, field, rewrite(value, visit, supplied))
     return holder
 
 
-def _with(holder: Mapping[str, Any], field: str, value: Any) -> Any:
+def _with_field(holder: Mapping[str, Any], field: str, value: Any) -> Any:
     return holder if holder.get(field) is value else {**holder, field: value}
 
 
-def _each(items: Any, change: Callable[[int, Any], Any]) -> Any:
+def _map_items(items: Any, change: Callable[[int, Any], Any]) -> Any:
     changed = [change(index, item) for index, item in enumerate(items)]
     return items if all(new is old for new, old in zip(changed, items, strict=True)) else changed

@@ -16,16 +16,16 @@ def connection_source(given: Any) -> ConnectionSource:
     """Asked at each enqueue, because a session changes its connection at each commit."""
     if isinstance(given, psycopg.Connection):
         return functools.partial(CallerConnection, given)
-    if _is(given, "django.utils.connection", "ConnectionProxy") and hasattr(given, "vendor"):
+    if _is_instance(given, "django.utils.connection", "ConnectionProxy") and hasattr(given, "vendor"):
         given = sys.modules["django.db"].connections[given.alias]
-    if _is(given, "django.db.backends.base.base", "BaseDatabaseWrapper"):
+    if _is_instance(given, "django.db.backends.base.base", "BaseDatabaseWrapper"):
         check_django(given)
         return functools.partial(django_connection, given)
-    if _is(given, "sqlalchemy.orm", "scoped_session"):
+    if _is_instance(given, "sqlalchemy.orm", "scoped_session"):
         given = given()
-    if _is(given, "sqlalchemy.orm", "Session"):
+    if _is_instance(given, "sqlalchemy.orm", "Session"):
         return lambda: _sqlalchemy_connection(given.connection())
-    if _is(given, "sqlalchemy.engine", "Connection"):
+    if _is_instance(given, "sqlalchemy.engine", "Connection"):
         _check_sqlalchemy(given.dialect)
         return functools.partial(_sqlalchemy_connection, given)
     raise ConfigurationError(
@@ -34,7 +34,7 @@ def connection_source(given: Any) -> ConnectionSource:
     )
 
 
-def _is(value: object, module: str, name: str) -> bool:
+def _is_instance(value: object, module: str, name: str) -> bool:
     """A library that has not been imported cannot have made the value."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
@@ -51,11 +51,11 @@ def django_connection(wrapper: Any) -> CallerConnection:
     wrapper.validate_thread_sharing()
     wrapper.validate_no_broken_transaction()
     wrapper.ensure_connection()
-    return CallerConnection(wrapper.connection, functools.partial(_as_django_does, wrapper))
+    return CallerConnection(wrapper.connection, functools.partial(_django_error_handling, wrapper))
 
 
 @contextlib.contextmanager
-def _as_django_does(wrapper: Any) -> Iterator[None]:
+def _django_error_handling(wrapper: Any) -> Iterator[None]:
     """Raise Django's errors, and do not let an ``atomic()`` that PostgreSQL has aborted seem to commit."""
     from django.db import DatabaseError
 

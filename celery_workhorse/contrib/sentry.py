@@ -19,29 +19,33 @@ _FILTERED = "[Filtered]"
 _FREE_TEXT = ("breadcrumbs", "contexts", "extra", "logentry", "message", "spans", "tags", "user")
 
 # A shorter value would be found by chance, all over the event.
-_SHORTEST_SOUGHT = 6
+_MIN_SECRET_LENGTH = 6
 
 
 def before_send(event: Event, hint: object) -> Event:
     """For ``sentry_sdk.init(before_send=...)``. If it raises, Sentry drops the event."""
     fields: Any = event
     running = running_tasks()
-    hiding = [task for task in running if sensitive_of(task.app, task.request)]
+    sensitive_tasks = [task for task in running if sensitive_of(task.app, task.request)]
     errors = fields.get("exception", {}).get("values", [])
     traces = [*errors, *fields.get("threads", {}).get("values", []), fields]
     frames = [frame for trace in traces for frame in (trace.get("stacktrace") or {}).get("frames", ())]
 
-    if hiding or _may_hold_a_payload(errors, frames, in_task=bool(running)):
+    if sensitive_tasks or _may_hold_a_payload(errors, frames, in_task=bool(running)):
         for frame in frames:
             frame.pop("vars", None)
-    _redact_job(fields.get("extra", {}).get("celery-job"), running, hiding)
-    if hiding:
+    _redact_job(fields.get("extra", {}).get("celery-job"), running, sensitive_tasks)
+    if sensitive_tasks:
         # One that the handler reports by itself has not been replaced by a RedactedTaskError.
         for error in errors:
             if not _is_ours(error):
                 error["value"] = _FILTERED
-        secrets = sorted({text for task in hiding for text in _secrets_of(task)}, key=len, reverse=True)
-        fields.update({part: _without(secrets, fields[part]) for part in _FREE_TEXT if part in fields})
+        secrets = sorted(
+            {text for task in sensitive_tasks for text in _secrets_of(task)}, key=len, reverse=True
+        )
+        fields.update(
+            {part: _replace_secrets(secrets, fields[part]) for part in _FREE_TEXT if part in fields}
+        )
     return event
 
 
@@ -57,13 +61,13 @@ def _may_hold_a_payload(errors: list[Any], frames: list[Any], *, in_task: bool) 
     return any(map(_is_ours, frames)) and (enqueueing or not in_task)
 
 
-def _redact_job(job: Any, running: list[Any], hiding: list[Any]) -> None:
+def _redact_job(job: Any, running: list[Any], sensitive_tasks: list[Any]) -> None:
     if not isinstance(job, dict) or not job.keys() & {"args", "kwargs"}:
         return
     task = next((task for task in running if task.name == job.get("task_name")), None)
-    if task is not None and task in hiding:
+    if task is not None and task in sensitive_tasks:
         job["args"], job["kwargs"] = represent(task.app, *redacted_call(task.app, task.request))
-    elif task is None or hiding:
+    elif task is None or sensitive_tasks:
         # The request has ended, and with it all knowledge of what its message marked.
         job["args"] = job["kwargs"] = _FILTERED
 
@@ -77,22 +81,24 @@ def _secrets_of(task: Any) -> set[str]:
         real, shown = json_view(calls)[0], json_view(redacted_call(task.app, request))[0]
     except (NotJSON, TooLarge):
         return set()
-    return {text for text in set(_texts(real)) - set(_texts(shown)) if len(text) >= _SHORTEST_SOUGHT}
+    return {
+        text for text in set(_strings_in(real)) - set(_strings_in(shown)) if len(text) >= _MIN_SECRET_LENGTH
+    }
 
 
-def _texts(view: Any) -> Iterator[str]:
+def _strings_in(view: Any) -> Iterator[str]:
     if isinstance(view, str):
         yield view
     elif isinstance(view, dict | list):
         for item in view.values() if isinstance(view, dict) else view:
-            yield from _texts(item)
+            yield from _strings_in(item)
 
 
-def _without(secrets: list[str], value: Any) -> Any:
+def _replace_secrets(secrets: list[str], value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _without(secrets, item) for key, item in value.items()}
+        return {key: _replace_secrets(secrets, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without(secrets, item) for item in value]
+        return [_replace_secrets(secrets, item) for item in value]
     if isinstance(value, str):
         for secret in secrets:
             value = value.replace(secret, _FILTERED)

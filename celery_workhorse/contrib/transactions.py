@@ -19,7 +19,7 @@ def publish_on(connection: object) -> Iterator[None]:
     begins nor commits a transaction. With ``None``, tasks are enqueued at once, whatever block is around.
     """
     patches.install(patches.TRANSACTIONS)
-    block = _Block(None if connection is None else connection_source(connection))
+    block = _PublishOnBlock(None if connection is None else connection_source(connection))
     token = caller_transaction.chosen_source.set(block.connection)
     try:
         yield
@@ -28,14 +28,14 @@ def publish_on(connection: object) -> Iterator[None]:
         caller_transaction.chosen_source.reset(token)
 
 
-class _Block:
+class _PublishOnBlock:
     """A thread, a greenlet or an asyncio task can copy the context, and with it this block."""
 
     def __init__(self, source: caller_transaction.ConnectionSource | None) -> None:
         self.open = True
         self._source = source
         self._outer = caller_transaction.chosen_source.get()
-        self._owner = _running()
+        self._owner = _current_thread_or_greenlet()
 
     def connection(self) -> caller_transaction.CallerConnection | None:
         if not self.open:
@@ -43,7 +43,7 @@ class _Block:
             return outer() if outer else None
         if self._source is None:
             return None
-        if _running() != self._owner:
+        if _current_thread_or_greenlet() != self._owner:
             # Joining would race with the commit, and not joining would break the block's promise in silence.
             raise ConfigurationError(
                 "This thread or greenlet has copied the context of another one's `publish_on` block. Open a "
@@ -52,7 +52,7 @@ class _Block:
         return self._source()
 
 
-def _running() -> object:
+def _current_thread_or_greenlet() -> object:
     greenlet = sys.modules.get("greenlet")
     current = greenlet.getcurrent() if greenlet else None
     # A thread's first greenlet is the thread, also if the library is imported in the middle of a block.

@@ -39,13 +39,13 @@ class AccessControl:
         self._password = password
         self._read_only = read_only
 
-    def admit(self) -> str:
+    def authorize(self) -> str:
         """Ends the request unless it may go on. Returns who is asking, for the audit."""
         request = flask.request
         # A page elsewhere can point its own name at this address, but cannot change the name it sends.
         if _hostname(request.headers.get("Host", "")) not in self._hosts:
             _refuse(400, "The dashboard does not answer to this host name. Allow it with --allow-host.")
-        user = self._signed_in()
+        user = self._authenticate()
         token = request.cookies.get(_TOKEN_COOKIE, "")
         flask.g.csrf_token = token if _TOKEN.fullmatch(token) else secrets.token_hex(16)
         if request.method not in ("GET", "HEAD"):
@@ -59,7 +59,7 @@ class AccessControl:
             f"{(request.remote_user or user or 'anonymous')[:100]}@{request.remote_addr} (dashboard)"
         )
 
-    def _signed_in(self) -> str | None:
+    def _authenticate(self) -> str | None:
         if self._password is None:
             return None
         given = flask.request.authorization
@@ -68,7 +68,7 @@ class AccessControl:
             _refuse(401, "Sign in with your name and the dashboard's password.", challenge)
         return given.username
 
-    def stamp_version(self, response: flask.Response) -> flask.Response:
+    def add_security_headers(self, response: flask.Response) -> flask.Response:
         request = flask.request
         response.headers.update(_HEADERS)
         if request.endpoint != "static":

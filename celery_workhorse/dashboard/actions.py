@@ -9,7 +9,7 @@ from celery_workhorse.admin import redrive as redriving
 from celery_workhorse.admin.text import counted
 from celery_workhorse.dashboard import notices
 from celery_workhorse.dashboard.formatting import task_url
-from celery_workhorse.dashboard.pages import DEAD_FILTERS, asked, dead_filter
+from celery_workhorse.dashboard.pages import DEAD_FILTERS, dead_filter, query_values
 
 blueprint = flask.Blueprint("actions", __name__)
 
@@ -19,19 +19,19 @@ def redrive() -> Response:
     """One letter by its id, or those that matched a filter when its page was shown."""
     task_id = request.args.get("id")
     if task_id is None:
-        chosen = dead_filter()._replace(through=paging.row_id(request.args["through"]))
-        back = url_for("pages.dead", **asked(*DEAD_FILTERS))
+        selected = dead_filter()._replace(through=paging.row_id(request.args["through"]))
+        back = url_for("pages.dead", **query_values(*DEAD_FILTERS))
     else:
-        chosen, back = dead_letters.with_ids([task_id]), task_url(task_id)
+        selected, back = dead_letters.with_ids([task_id]), task_url(task_id)
     report = redriving.redrive(
-        g.admin, dead_letters.choose(g.admin, chosen), detached="detached" in request.form
+        g.admin, dead_letters.choose(g.admin, selected), detached="detached" in request.form
     )
-    said = (
+    sentences = (
         [f"Redrove {counted(report.redriven, 'dead letter')}."] if report.redriven or not report.left else []
     )
     if report.left:
-        said.append(f"Left {report.left:,}. {report.reasons[0].id}: {report.reasons[0].reason}")
-    return notices.redirect(back, " ".join(said))
+        sentences.append(f"Left {report.left:,}. {report.reasons[0].id}: {report.reasons[0].reason}")
+    return notices.redirect(back, " ".join(sentences))
 
 
 @blueprint.post("/contracts/pin")

@@ -37,27 +37,27 @@ def create_app(
     }
     application.jinja_env.filters.update(formatting.FILTERS)
     application.jinja_env.globals.update(read_only=read_only, task_url=formatting.task_url)
-    guard = AccessControl(password, allowed_hosts, read_only=read_only)
+    access_control = AccessControl(password, allowed_hosts, read_only=read_only)
 
     @application.before_request
-    def admit() -> None:
-        flask.g.admin = admin.acting_as(guard.admit())
+    def authorize() -> None:
+        flask.g.admin = admin.acting_as(access_control.authorize())
 
-    application.after_request(guard.stamp_version)
+    application.after_request(access_control.add_security_headers)
     application.after_request(notices.expire)
     application.context_processor(lambda: {"notice": notices.current()})
     application.register_blueprint(pages.blueprint)
     application.register_blueprint(actions.blueprint)
-    application.register_error_handler(WorkhorseError, _our_error)
-    application.register_error_handler(404, _no_such_page)
+    application.register_error_handler(WorkhorseError, _error_page)
+    application.register_error_handler(404, _not_found_page)
     return application
 
 
-def _our_error(error: WorkhorseError) -> tuple[str, int]:
+def _error_page(error: WorkhorseError) -> tuple[str, int]:
     error = explained(error)
     status = _STATUS.get(type(error), 409)
     return flask.render_template("error.html", status=status, message=str(error)), status
 
 
-def _no_such_page(_: HTTPException) -> tuple[str, int]:
+def _not_found_page(_: HTTPException) -> tuple[str, int]:
     return flask.render_template("error.html", status=404, message="There is no such page."), 404

@@ -9,7 +9,7 @@ import flask
 from celery_workhorse.admin import text
 
 # A browser must show a large payload without freezing.
-_LONGEST_VALUE = 200_000
+_MAX_VALUE_CHARACTERS = 200_000
 
 
 def finalize(value: Any) -> Any:
@@ -28,10 +28,10 @@ def task_url(task_id: str) -> str:
 
 def _json(value: Any) -> str:
     shown = text.as_json(value, ascii_only=False)
-    if len(shown) <= _LONGEST_VALUE:
+    if len(shown) <= _MAX_VALUE_CHARACTERS:
         return shown
-    rest = len(shown) - _LONGEST_VALUE
-    return f"{shown[:_LONGEST_VALUE]}\n… and {rest:,} more characters; `tasks show` prints all."
+    rest = len(shown) - _MAX_VALUE_CHARACTERS
+    return f"{shown[:_MAX_VALUE_CHARACTERS]}\n… and {rest:,} more characters; `tasks show` prints all."
 
 
 FILTERS: dict[str, Callable[..., str]] = {

@@ -21,7 +21,7 @@ _BY_QUEUE = {
 }
 
 
-class _Broker(Collector):
+class _BrokerCollector(Collector):
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
 
@@ -42,5 +42,5 @@ class _Broker(Collector):
 
 def scrape(admin: Admin) -> flask.Response:
     registry = CollectorRegistry()
-    registry.register(_Broker(admin))
+    registry.register(_BrokerCollector(admin))
     return flask.Response(generate_latest(registry), content_type=_CONTENT_TYPE)

@@ -8,13 +8,18 @@ from celery_workhorse.admin.text import printable
 _COOKIE = "workhorse_notice"
 
 # A cookie holds 4,096 bytes, and a character may take sixteen once it is escaped.
-_LONGEST = 240
+_MAX_CHARACTERS = 240
 
 
 def redirect(location: str, notice: str) -> Response:
     response = flask.redirect(location, 303)
     response.set_cookie(
-        _COOKIE, printable(notice)[:_LONGEST], max_age=60, path=_path(), httponly=True, samesite="Strict"
+        _COOKIE,
+        printable(notice)[:_MAX_CHARACTERS],
+        max_age=60,
+        path=_path(),
+        httponly=True,
+        samesite="Strict",
     )
     return response
 

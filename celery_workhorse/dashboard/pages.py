@@ -18,13 +18,13 @@ _CHART_HOURS = 24
 DEAD_FILTERS = ("task", "queue", "version", "reason", "since")
 
 
-def asked(*names: str) -> dict[str, Any]:
+def query_values(*names: str) -> dict[str, Any]:
     """A form also sends the fields that were left empty."""
     return {name: value for name in names if (value := request.args.get(name))}
 
 
 def dead_filter() -> dead_letters.Filter:
-    given = asked(*DEAD_FILTERS)
+    given = query_values(*DEAD_FILTERS)
     since = parse_since(given["since"].strip()) if "since" in given else None
     return dead_letters.Filter(
         given.get("task"), given.get("queue"), given.get("version"), given.get("reason"), since
@@ -41,7 +41,7 @@ def overview() -> str:
 def tasks() -> str:
     if task_id := request.args.get("id"):
         return task(task_id)
-    filters = asked(*task_api.Filter._fields)
+    filters = query_values(*task_api.Filter._fields)
     page = task_api.page(g.admin, task_api.Filter(**filters), request.args.get("after"))
     return render_template("tasks.html", page=page, filters=filters, states=task_api.STATES)
 
@@ -53,12 +53,12 @@ def task(task_id: str) -> str:
 
 @blueprint.get("/dead")
 def dead() -> str:
-    chosen = dead_filter()
+    selected = dead_filter()
     return render_template(
         "dead.html",
-        page=dead_letters.page(g.admin, chosen, request.args.get("after")),
-        choice=dead_letters.choose(g.admin, chosen),
-        filters=asked(*DEAD_FILTERS),
+        page=dead_letters.page(g.admin, selected, request.args.get("after")),
+        selection=dead_letters.choose(g.admin, selected),
+        filters=query_values(*DEAD_FILTERS),
         reasons=dead_letters.REASONS,
     )
 

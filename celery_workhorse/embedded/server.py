@@ -21,7 +21,7 @@ from celery_workhorse.store.url import SCHEME
 _USER = "postgres"
 
 # macOS allows 104 bytes for a socket's path, and the file's own name takes up to 16.
-_LONGEST_SOCKET_FOLDER = 87
+_MAX_SOCKET_FOLDER_BYTES = 87
 
 
 class Server:
@@ -53,21 +53,23 @@ class Server:
 
     def create_database(self, name: str) -> str:
         """Returns the new database's URL."""
-        self._administer(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(name)))
+        self._execute_sql(sql.SQL("CREATE DATABASE {}").format(sql.Identifier(name)))
         return self.url(name)
 
     def drop_database(self, name: str) -> None:
-        self._administer(sql.SQL("DROP DATABASE {} WITH (FORCE)").format(sql.Identifier(name)))
+        self._execute_sql(sql.SQL("DROP DATABASE {} WITH (FORCE)").format(sql.Identifier(name)))
 
-    def _administer(self, statement: sql.Composed) -> None:
+    def _execute_sql(self, statement: sql.Composed) -> None:
         with psycopg.connect(self.url().replace(SCHEME, "postgresql://", 1), autocommit=True) as connection:
             connection.execute(statement)
 
     def start(self) -> None:
-        if len(os.fsencode(self.folder)) > _LONGEST_SOCKET_FOLDER or {",", '"', "\n"} & set(str(self.folder)):
+        if len(os.fsencode(self.folder)) > _MAX_SOCKET_FOLDER_BYTES or {",", '"', "\n"} & set(
+            str(self.folder)
+        ):
             raise EmbeddedError(
                 f"{self.folder} cannot hold a unix socket. Choose a folder (or TMPDIR) whose path has "
-                f"at most {_LONGEST_SOCKET_FOLDER} bytes, and no comma or double quote."
+                f"at most {_MAX_SOCKET_FOLDER_BYTES} bytes, and no comma or double quote."
             )
         if not (self.folder / "PG_VERSION").exists():
             self._create()
@@ -77,7 +79,7 @@ class Server:
         (self.folder / "workhorse.conf").write_text(
             "".join(f"{name} = {_literal(value)}\n" for name, value in settings.items()), "utf-8"
         )
-        self._own(self.folder / "workhorse.conf")
+        self._give_to_server_user(self.folder / "workhorse.conf")
         self._running = True
         # Given by name, relative to the data folder: pg_ctl hands its arguments to a shell.
         self.run("pg_ctl", "start", "--wait", "-D", ".", "--log", "server.log", cwd=self.folder)
@@ -103,8 +105,8 @@ class Server:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         if any(self.folder.iterdir()):
             raise EmbeddedError(f"{self.folder} is not empty and holds no database. Choose another folder.")
-        self._own(self.folder)
-        if not self._permits("-w", self.folder):
+        self._give_to_server_user(self.folder)
+        if not self._server_user_can("-w", self.folder):
             raise EmbeddedError(
                 f"The server cannot write to {self.folder}. Under root it runs as the user nobody, "
                 "so choose a folder that this user can reach."
@@ -116,14 +118,14 @@ class Server:
             configuration.write("include_if_exists = 'workhorse.conf'\n")
 
     def _program(self, name: str) -> Path:
-        if not self._permits("-x", self._programs / name):
+        if not self._server_user_can("-x", self._programs / name):
             copy = self._temporary_folder()
             self._programs = binaries.copy_installation(self._programs, copy)
             for path in copy.rglob("*"):
-                self._own(path)
+                self._give_to_server_user(path)
         return self._programs / name
 
-    def _permits(self, right: str, path: Path) -> bool:
+    def _server_user_can(self, right: str, path: Path) -> bool:
         return self._execute(["/bin/test", right, path]).returncode == 0
 
     def _execute(self, command: list[Any], cwd: Path | str = "/") -> subprocess.CompletedProcess[str]:
@@ -144,10 +146,10 @@ class Server:
     def _temporary_folder(self) -> Path:
         folder = Path(tempfile.mkdtemp(prefix="workhorse-"))
         self._cleanup.callback(shutil.rmtree, folder)
-        self._own(folder)
+        self._give_to_server_user(folder)
         return folder
 
-    def _own(self, path: Path) -> None:
+    def _give_to_server_user(self, path: Path) -> None:
         if self._account:
             os.lchown(path, self._account.pw_uid, self._account.pw_gid)
 

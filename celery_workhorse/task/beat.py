@@ -30,10 +30,10 @@ def sync_at_start(sender: Any, **_: Any) -> None:
 
 def send_scheduled_task(original: Any, scheduler: Any, entry: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps ``Scheduler.apply_async``."""
-    coded = (scheduler.app.conf.beat_schedule or {}).get(entry.name) or {}
-    in_code = _is_same_call(coded, entry)
+    configured = (scheduler.app.conf.beat_schedule or {}).get(entry.name) or {}
+    in_code = _is_same_call(configured, entry)
     # A scheduler that copies the code's schedule to a database drops the options that it does not know.
-    version = (coded.get("options") or {}).get(VERSION) if in_code else None
+    version = (configured.get("options") or {}).get(VERSION) if in_code else None
     token = scheduled_call.set(ScheduledCall(entry.task, entry.name, in_code, version))
     try:
         return original(scheduler, entry, *args, **kwargs)
@@ -41,10 +41,10 @@ def send_scheduled_task(original: Any, scheduler: Any, entry: Any, *args: Any, *
         scheduled_call.reset(token)
 
 
-def _is_same_call(coded: Mapping[str, Any], entry: Any) -> bool:
-    if not isinstance(coded, Mapping):
+def _is_same_call(configured: Mapping[str, Any], entry: Any) -> bool:
+    if not isinstance(configured, Mapping):
         return False
-    written = (coded.get("task"), coded.get("args") or (), coded.get("kwargs") or {})
+    written = (configured.get("task"), configured.get("args") or (), configured.get("kwargs") or {})
     try:
         return json_view(written) == json_view((entry.task, entry.args or (), entry.kwargs or {}))
     except (NotJSON, TooLarge):
@@ -72,11 +72,11 @@ def settings_table(original: Any, settings: Any, with_defaults: bool = False, ce
     app, table = app_of_settings(settings), original(settings, with_defaults, censored)
     for key, schedule in table.items():
         if censored and key.lower().endswith("beat_schedule") and isinstance(schedule, Mapping):
-            table[key] = {name: _shown_entry(app, entry) for name, entry in schedule.items()}
+            table[key] = {name: _redacted_entry(app, entry) for name, entry in schedule.items()}
     return table
 
 
-def _shown_entry(app: Any, entry: Any) -> Any:
+def _redacted_entry(app: Any, entry: Any) -> Any:
     if not isinstance(entry, Mapping):
         return entry
     hidden = ("args", "kwargs") if _may_be_sensitive(app, str(entry.get("task"))) else ()

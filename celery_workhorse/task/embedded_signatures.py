@@ -61,7 +61,7 @@ def _stamp_version(
             contract.check_partial(Call(headers, args, kwargs), supplied)
         return contract.complete(headers)
 
-    checked, _ = registry.consult(database, headers.task, check, EMBEDDED_SECONDS)
+    checked, _ = registry.check_against_selected(database, headers.task, check, EMBEDDED_SECONDS)
     return (
         signature
         if checked.version is None

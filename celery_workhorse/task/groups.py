@@ -20,7 +20,7 @@ from celery_workhorse.task.registry import EMBEDDED_SECONDS, ContractRegistry
 from celery_workhorse.upstream import canvas
 
 # True while the members of an enclosing group are being sent, after they have all been checked.
-_checked: ContextVar[bool] = ContextVar("checked", default=False)
+_already_checked: ContextVar[bool] = ContextVar("checked", default=False)
 
 
 class _Members:
@@ -47,22 +47,24 @@ class _Members:
                 return True
         return False
 
-    def send(self, publish: Callable[[], Any], check_late: Callable[[list[Any]], object]) -> Any:
+    def send(self, publish: Callable[[], Any], check_rest: Callable[[list[Any]], object]) -> Any:
         if self.streaming:
-            canvas.reroute(self.tasks, lambda members: self._until_contract(members, check_late))
+            canvas.reroute(self.tasks, lambda members: self._stream_until_contract(members, check_rest))
             return publish()
         if self.database is not None:
             with publishing.batch():
                 return publish()
-        if not _checked.get():
+        if not _already_checked.get():
             self.check(self.tasks)
-        token = _checked.set(True)
+        token = _already_checked.set(True)
         try:
             return publish()
         finally:
-            _checked.reset(token)
+            _already_checked.reset(token)
 
-    def _until_contract(self, members: Iterator[Any], check: Callable[[list[Any]], object]) -> Iterator[Any]:
+    def _stream_until_contract(
+        self, members: Iterator[Any], check: Callable[[list[Any]], object]
+    ) -> Iterator[Any]:
         for member in members:
             if self._has_contract(member):
                 rest = [member, *members]
@@ -148,13 +150,15 @@ def run_chord(
             _require_real_results(app.backend, tasks)
         return keys
 
-    def check_late(rest: list[Any]) -> None:
+    def check_rest(rest: list[Any]) -> None:
         checked_keys(rest)
         members.check(rest)
 
     if members.streaming:
         # The body leaves with the first member, before the others are known.
-        keys = frozenset(key for known in members.registry.all_declared() for key in known.sensitive.result)
+        keys = frozenset(
+            key for contract in members.registry.all_declared() for key in contract.sensitive.result
+        )
     else:
         keys = checked_keys(members.tasks)
     # Sealed here, once, because a backend keeps a copy of the body or sends it as an argument.
@@ -165,7 +169,7 @@ def run_chord(
         stamped = embedded_signatures.inherit_sensitive_keys(stamped, keys)
     if stamped is not body:
         body = maybe_signature(stamped, app=app)
-    return members.send(lambda: original(self, header, body, partial_args, app, *more, **options), check_late)
+    return members.send(lambda: original(self, header, body, partial_args, app, *more, **options), check_rest)
 
 
 def _require_real_results(backend: Any, members: Any) -> None:

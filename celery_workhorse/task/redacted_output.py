@@ -43,8 +43,8 @@ def redact_request(request: Any) -> None:
     contract_headers = resolve(sent)
     if contract_headers.version is not None or contract_headers.sensitive:
         request.request_dict.update(contract_headers.fields)
-    written_with_care = fields is message.headers and sent.sensitive.covers(contract_headers.sensitive)
-    if name in redaction.WRAPPER_TASKS or not written_with_care:
+    redacted_by_producer = fields is message.headers and sent.sensitive.covers(contract_headers.sensitive)
+    if name in redaction.WRAPPER_TASKS or not redacted_by_producer:
         shown = redaction.redact_with_headers(contract_headers, request.args, request.kwargs, resolve)
         set_reprs(request, *represent(request.app, *shown))
 
@@ -105,7 +105,7 @@ def signature_repr(original: Any, signature: Any, /, *args: Any, **kwargs: Any) 
         signature.options,
         (*args, *signature.args),
         {**signature.kwargs, **kwargs},
-        functools.partial(_as_written, signature.app),
+        functools.partial(_with_declared_contract, signature.app),
         supplied=0 if signature.immutable else None,
     )
     return str(reprcall(signature.task, *shown))
@@ -116,12 +116,12 @@ def hides_arguments(app: Any, signature: signatures.Signature) -> bool:
     try:
         if signature["task"] in signatures.MAPS:
             signature = signatures.map_target(signature["kwargs"])
-        return bool(_as_written(app, signatures.headers_of(signature)).sensitive)
+        return bool(_with_declared_contract(app, signatures.headers_of(signature)).sensitive)
     except (ContractValidationError, KeyError):
         return signature["task"] not in signatures.MAPS
 
 
-def _as_written(app: Any, contract_headers: ContractHeaders) -> ContractHeaders:
+def _with_declared_contract(app: Any, contract_headers: ContractHeaders) -> ContractHeaders:
     """A signature that was made from a name has no label. A repr must not finalize the app to get one."""
     contract = (
         ContractRegistry.of(app).declared(contract_headers.task)

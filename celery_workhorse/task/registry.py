@@ -101,12 +101,12 @@ class ContractRegistry:
 
     def declared(self, name: str) -> TaskContract | None:
         """The code's contract, with what has been read of the stored one. Never asks the database."""
-        written: TaskContract | None = getattr(self.tasks.get(name), DECLARED, None)
-        if written is None:
+        in_code: TaskContract | None = getattr(self.tasks.get(name), DECLARED, None)
+        if in_code is None:
             return None
-        if written not in self._declared:
-            self._declared[written] = written.under(None, self.limits)
-        return self._declared[written]
+        if in_code not in self._declared:
+            self._declared[in_code] = in_code.under(None, self.limits)
+        return self._declared[in_code]
 
     def all_declared(self) -> list[TaskContract]:
         return [contract for name in sorted(self.tasks) if (contract := self.declared(name))]
@@ -130,13 +130,13 @@ class ContractRegistry:
 
     def refresh(self, database: Database, name: str) -> Selection:
         policy = retry_through_outage(lambda: self._load(database, name), database.outage_seconds)
-        return self._adopt(database, name, policy)
+        return self._cache_selection(database, name, policy)
 
     def _load(self, database: Database, name: str) -> Policy | None:
-        written = getattr(self.tasks.get(name), DECLARED, None)
-        if written is None:
+        in_code = getattr(self.tasks.get(name), DECLARED, None)
+        if in_code is None:
             return contracts.read(database, name)
-        declared = written.as_policy()
+        declared = in_code.as_policy()
         if (database, name) in self._selections:
             # Not a sync, which would undo an operator's step backwards at the very next enqueue.
             stored = contracts.read(database, name)
@@ -145,14 +145,14 @@ class ContractRegistry:
                 return stored
         return contracts.sync(database, declared)
 
-    def _adopt(self, database: Database, name: str, policy: Policy | None) -> Selection:
+    def _cache_selection(self, database: Database, name: str, policy: Policy | None) -> Selection:
         cached = self._selections.get((database, name))
         revision = policy.revision if policy else 0
-        written = getattr(self.tasks.get(name), DECLARED, None)
+        in_code = getattr(self.tasks.get(name), DECLARED, None)
         if cached is not None and cached.revision == revision:
             contract = cached.contract
-        elif written is not None:
-            contract = self._declared[written] = written.under(policy, self.limits)
+        elif in_code is not None:
+            contract = self._declared[in_code] = in_code.under(policy, self.limits)
         else:
             contract = None if policy is None else StoredContract(policy, self.limits)
         if len(self._selections) >= _MAX_SELECTIONS:
@@ -161,24 +161,24 @@ class ContractRegistry:
         selection = self._selections[database, name] = Selection(contract, revision, time.monotonic())
         return selection
 
-    def consult(
+    def check_against_selected(
         self,
         database: Database | None,
         name: str,
-        judge: Callable[[ResolvedContract | None], T],
+        check: Callable[[ResolvedContract | None], T],
         max_age: float | None = None,
     ) -> tuple[T, int | None]:
         """The judge's answer and the revision that it rests on. A refusal stands only if that is current."""
         selection = self.selection(database, name, max_age)
         try:
-            return judge(selection.contract), selection.revision
+            return check(selection.contract), selection.revision
         except REFUSALS:
             if database is None or selection.revision is None:
                 raise
             fresh = self.refresh(database, name)
             if fresh.revision == selection.revision:
                 raise
-        return judge(fresh.contract), fresh.revision
+        return check(fresh.contract), fresh.revision
 
     def sync(self, actor: str) -> list[Policy]:
         if self.database is None:
@@ -194,7 +194,7 @@ class ContractRegistry:
                 stored_contract.check_against(stored, policy)
         synced = [contracts.sync(self.database, policy, actor=actor) for policy in declared]
         for policy in synced:
-            self._adopt(self.database, policy.task, policy)
+            self._cache_selection(self.database, policy.task, policy)
         return synced
 
 

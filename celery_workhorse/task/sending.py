@@ -147,7 +147,7 @@ def prepare(
                 raise error
         return call
 
-    return registry.consult(database, contract_headers.task, write)
+    return registry.check_against_selected(database, contract_headers.task, write)
 
 
 def _scheduled(contract: ResolvedContract, call: Call, options: Mapping[str, Any]) -> Call:

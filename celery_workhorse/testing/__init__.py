@@ -12,13 +12,13 @@ if TYPE_CHECKING:
 
 __all__ = ["Broker", "Enqueued", "check_migrations"]
 
-_HOMES = {"Broker": "broker", "Enqueued": "enqueued", "check_migrations": "migrations"}
+_MODULES = {"Broker": "broker", "Enqueued": "enqueued", "check_migrations": "migrations"}
 
 
 # Hidden from type checkers, which would otherwise accept any misspelt name.
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

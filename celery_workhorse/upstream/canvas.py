@@ -13,8 +13,8 @@ from celery.utils.functional import _regen
 
 __all__ = ["Chain", "Chord", "is_streaming", "produced", "reroute", "set_eager_value"]
 
-_SAMPLES: tuple[Any, ...] = ([], (), range(0), set(), {}, {}.values(), {}.items())
-_IN_MEMORY = tuple(type(iter(sample)) for sample in _SAMPLES)
+_CONTAINERS: tuple[Any, ...] = ([], (), range(0), set(), {}, {}.values(), {}.items())
+_CONTAINER_ITERATORS = tuple(type(iter(sample)) for sample in _CONTAINERS)
 
 
 def is_streaming(members: Any) -> bool:
@@ -22,7 +22,7 @@ def is_streaming(members: Any) -> bool:
     if not isinstance(members, _regen) or members._regen__done:
         return False
     frame = getattr(members._regen__it, "gi_frame", None)
-    return not (frame and isinstance(frame.f_locals.get(".0"), _IN_MEMORY))
+    return not (frame and isinstance(frame.f_locals.get(".0"), _CONTAINER_ITERATORS))
 
 
 def produced(members: Any) -> list[Any]:

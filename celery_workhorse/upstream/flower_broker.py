@@ -9,7 +9,7 @@ from celery_workhorse.store.database import Database
 from celery_workhorse.store.options import Options
 
 
-class _Queues:
+class _QueueCounter:
     def __init__(self, database: Database) -> None:
         self._database = database
 
@@ -21,5 +21,5 @@ class _Queues:
         return {"name": name, "messages": ready, "messages_ready": ready, "consumers": consumers}
 
 
-def queue_counter(_original: Any, url: str, *_: Any, **options: Any) -> _Queues:
-    return _Queues(Database.at(url, Options.parse(options.get("broker_options"))))
+def queue_counter(_original: Any, url: str, *_: Any, **options: Any) -> _QueueCounter:
+    return _QueueCounter(Database.at(url, Options.parse(options.get("broker_options"))))

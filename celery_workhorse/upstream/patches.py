@@ -124,7 +124,7 @@ CONTRACTS = [
         use=None,
         when="Only this package uses these names.",
         reason="Celery counts any field of a request that Context lacks as a header, and a retry sends it.",
-        test="upstream/test_contract_hooks.py::test_reserved_fields_are_no_headers",
+        test="upstream/test_contract_internals.py::test_reserved_fields_are_no_headers",
     ),
     Patch(
         targets=["celery.signals:worker_init"],
@@ -192,7 +192,7 @@ CONTRACTS = [
         use=".upstream.observers:remove_message_dump",
         when=conditions.logged_message,
         reason="The pool's debug line, and the errors about unknown or invalid messages, print whole bodies.",
-        test="upstream/test_contract_hooks.py::test_no_log_line_dumps_a_message",
+        test="upstream/test_contract_internals.py::test_no_log_line_dumps_a_message",
     ),
     Patch(
         targets=["celery.beat:Scheduler.apply_async"],
@@ -244,7 +244,7 @@ BROKER = [
         use=None,
         when="It only adds the scheme workhorse://.",
         reason="Kombu has no entry point for transports.",
-        test="upstream/test_broker_hooks.py::test_the_url_alone_is_enough_and_costs_other_apps_nothing",
+        test="upstream/test_broker_internals.py::test_the_url_alone_is_enough_and_costs_other_apps_nothing",
     ),
     Patch(
         targets=[
@@ -263,7 +263,7 @@ BROKER = [
         use=".upstream.broker_hooks:mask_url",
         when=conditions.workhorse_url,
         reason="`celery report` and `inspect conf` would show ?password=, and fail on several hosts.",
-        test="upstream/test_broker_hooks.py::test_no_banner_report_or_inspection_shows_the_password",
+        test="upstream/test_broker_internals.py::test_no_banner_report_or_inspection_shows_the_password",
         optional=True,
     ),
     Patch(
@@ -272,7 +272,7 @@ BROKER = [
         use=".upstream.broker_hooks:mask_broker_stats",
         when=conditions.consumer,
         reason="`inspect stats` shows the broker's host name, which for our transport is the whole URL.",
-        test="upstream/test_broker_hooks.py::test_no_banner_report_or_inspection_shows_the_password",
+        test="upstream/test_broker_internals.py::test_no_banner_report_or_inspection_shows_the_password",
     ),
     Patch(
         targets=["flower.views:Broker", "flower.views.broker:Broker", "flower.api.tasks:Broker"],

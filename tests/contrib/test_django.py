@@ -16,7 +16,7 @@ PROJECT = "tests.contrib.django_project"
 POSTGRESQL = "django.db.backends.postgresql"
 
 
-def entry(url):
+def database_settings(url):
     parameters = connection_parameters(url)
     fields = {name.upper(): parameters[name] for name in ("user", "host", "port")}
     return {"ENGINE": POSTGRESQL, "NAME": parameters["dbname"], "ATOMIC_REQUESTS": True, **fields}
@@ -29,12 +29,12 @@ def environment(site):
         **os.environ,
         **site.environment,
         "DJANGO_SETTINGS_MODULE": f"{PROJECT}.settings",
-        "TEST_DATABASES": json.dumps({"default": entry(site.url), "cache": cache}),
+        "TEST_DATABASES": json.dumps({"default": database_settings(site.url), "cache": cache}),
         "TEST_APPS": json.dumps(["celery_workhorse.contrib.django"]),
     }
 
 
-def play(scenario, environment):
+def run_scenario(scenario, environment):
     command = [sys.executable, "-m", f"{PROJECT}.scenarios", scenario]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=150)
     assert done.returncode == 0, done.stderr
@@ -50,15 +50,15 @@ def play(scenario, environment):
     ],
 )
 def test_with_the_app_installed_enqueues_follow_atomic(scenario, environment):
-    play(scenario, environment)
+    run_scenario(scenario, environment)
 
 
 def test_without_the_app_only_publish_on_joins(environment):
-    play("without_the_app_only_publish_on_joins", {**environment, "TEST_APPS": "[]"})
+    run_scenario("without_the_app_only_publish_on_joins", {**environment, "TEST_APPS": "[]"})
 
 
 def test_with_the_app_installed_redis_is_refused_inside_atomic(environment, redis_url):
-    play("another_broker", {**environment, "TEST_BROKER": redis_url})
+    run_scenario("another_broker", {**environment, "TEST_BROKER": redis_url})
 
 
 def test_djangos_test_runner_gets_a_broker_in_its_own_database(site, environment):
@@ -72,7 +72,7 @@ def test_djangos_test_runner_gets_a_broker_in_its_own_database(site, environment
 def test_a_worker_sees_the_rows_of_the_request_and_retries_out_of_a_rollback(site, environment):
     command = [sys.executable, "-m", "celery", "-A", f"{PROJECT}.tasks", "worker", "-c1", "--without-mingle"]
     site.processes.append(Process(command, environment, site.folder / "worker.log"))
-    play("requests_and_a_worker", environment)
+    run_scenario("requests_and_a_worker", environment)
 
 
 @pytest.mark.parametrize("host", ["db.example", "/var/run/my socket", "::1", "one,two"])
@@ -102,7 +102,7 @@ def test_blank_fields_are_left_to_libpq():
 
 def test_the_url_assumes_the_role_that_django_does(site):
     site.query('CREATE ROLE "shop owner"')
-    url = url_of({**entry(site.url), "OPTIONS": {"assume_role": "shop owner"}})
+    url = url_of({**database_settings(site.url), "OPTIONS": {"assume_role": "shop owner"}})
     with psycopg.connect(libpq_url(url)) as connection:
         assert connection.execute("SELECT current_user").fetchone() == ("shop owner",)
 

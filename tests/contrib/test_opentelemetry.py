@@ -1,7 +1,7 @@
 import collections
 import json
 
-from tests.contrib.observed_tasks import MODULE
+from tests.contrib.telemetry_tasks import MODULE
 
 CANARY = "canary-for-opentelemetry"
 

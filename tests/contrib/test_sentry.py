@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.contrib.observed_tasks import MODULE
+from tests.contrib.telemetry_tasks import MODULE
 
 CANARY = "canary-for-sentry"
 

@@ -18,7 +18,7 @@ from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from celery_workhorse import ConfigurationError, ContractValidationError, publish_on
 from celery_workhorse.embedded import Server
-from tests.contrib.tasks import MODULE
+from tests.contrib.transaction_tasks import MODULE
 from tests.support import libpq_url
 
 

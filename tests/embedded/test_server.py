@@ -10,7 +10,7 @@ from celery_workhorse.embedded import EmbeddedError, Server, binaries
 from tests.support import libpq_url
 
 
-def ask(server, statement):
+def query(server, statement):
     with psycopg.connect(libpq_url(server.url()), autocommit=True) as connection:
         cursor = connection.execute(statement)
         return cursor.fetchone()[0] if cursor.description else None
@@ -26,10 +26,10 @@ def reachable_folder():
 
 def test_the_bundled_server_is_private_and_leaves_nothing(monkeypatch):
     monkeypatch.setattr(binaries, "_system_folders", tuple)
-    monkeypatch.delenv(binaries.CHOICE, raising=False)
+    monkeypatch.delenv(binaries.VARIABLE, raising=False)
     with Server() as server:
-        assert ask(server, "SHOW server_version").startswith("18")
-        assert ask(server, "SHOW listen_addresses") == ""
+        assert query(server, "SHOW server_version").startswith("18")
+        assert query(server, "SHOW listen_addresses") == ""
         assert stat.S_IMODE(server.folder.stat().st_mode) == 0o700
     assert not server.folder.exists()
 
@@ -37,12 +37,12 @@ def test_the_bundled_server_is_private_and_leaves_nothing(monkeypatch):
 def test_a_chosen_folder_keeps_its_data_and_takes_one_server(reachable_folder):
     folder = reachable_folder / "it's $HOME é"
     with Server(folder) as server:
-        ask(server, "CREATE TABLE kept AS SELECT 7")
+        query(server, "CREATE TABLE kept AS SELECT 7")
         with pytest.raises(EmbeddedError, match="already running"), Server(folder):
             pass
-        assert ask(server, "TABLE kept") == 7
+        assert query(server, "TABLE kept") == 7
     with Server(folder) as server:
-        assert ask(server, "TABLE kept") == 7
+        assert query(server, "TABLE kept") == 7
 
 
 def test_a_folder_with_other_files_is_left_alone(reachable_folder):
@@ -60,6 +60,6 @@ def test_a_path_too_long_for_a_socket_is_named(reachable_folder):
 
 @pytest.mark.parametrize(("choice", "message"), [("99", "no PostgreSQL 99"), ("/", "holds no PostgreSQL")])
 def test_a_choice_that_is_not_there_is_named(monkeypatch, choice, message):
-    monkeypatch.setenv(binaries.CHOICE, choice)
+    monkeypatch.setenv(binaries.VARIABLE, choice)
     with pytest.raises(EmbeddedError, match=message):
         Server()

@@ -27,21 +27,21 @@ from tests.contracts.strategies import seeded
 @pytest.fixture
 def app():
     with Celery(broker="memory://", backend="cache+memory://", task_cls=ContractTask) as app:
-        app.task(name="job", shared=False, lazy=False)(dict_of)
+        app.task(name="job", shared=False, lazy=False)(return_token)
         yield app
 
 
-def dict_of(token):
+def return_token(token):
     return {"token": token}
 
 
-def settle(*_, **__):
+def do_nothing(*_, **__):
     """No broker is behind these messages."""
 
 
 def message_of(app, name="job"):
     headers, _, body, _ = app.amqp.as_task_v2("the-id", name, ["secret"])
-    channel = types.SimpleNamespace(basic_ack=settle, basic_reject=settle, no_ack_consumers=None)
+    channel = types.SimpleNamespace(basic_ack=do_nothing, basic_reject=do_nothing, no_ack_consumers=None)
     return Message(
         json.dumps(body), content_type="application/json", headers=headers, channel=channel, delivery_info={}
     )
@@ -99,7 +99,7 @@ def test_a_request_shows_the_reprs_that_it_is_given(app):
 
 def test_the_tracer_shows_a_result_through_its_modules_saferepr(app):
     contract = Contract(Version(1, sensitive_result_keys=["token"]))
-    task = app.task(name="login", contract=contract, shared=False, lazy=False)(dict_of)
+    task = app.task(name="login", contract=contract, shared=False, lazy=False)(return_token)
     tracer = trace.build_tracer("login", task, app=app, eager=True)
     assert tracer("id", ["secret"], {}, {"task": "login"}).retstr == "{}"
 
