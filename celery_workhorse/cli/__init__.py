@@ -40,10 +40,12 @@ class _LazyGroup(click.Group):
 
 
 @click.group(cls=_LazyGroup)
-@click.option("--schema", metavar="NAME", help="The PostgreSQL schema, where no app says which.")
+@click.option(
+    "--schema", metavar="NAME", help="The PostgreSQL schema, in place of the one in the app's settings."
+)
 @click.pass_context
 def workhorse(ctx: click.Context, /, schema: str | None, **_preload_options: Any) -> None:
-    """Look after task contracts and the PostgreSQL broker."""
+    """Manage task contracts and the PostgreSQL broker."""
     if schema is not None:
         from celery_workhorse.cli.context import use_schema
 

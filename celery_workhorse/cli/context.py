@@ -1,4 +1,4 @@
-"""What every command needs from ``celery -A app`` or ``celery -b URL``."""
+"""The app and the database that a command works on, as given by ``celery -A app`` or ``celery -b URL``."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ def app_of(ctx: click.Context) -> Any:
 
 
 def database_of(ctx: click.Context) -> Database:
-    """The broker's database, or the result backend's where only that is ours."""
+    """The broker's database, or the result backend's if only the backend is a ``workhorse://`` URL."""
     app = app_of(ctx)
     if is_workhorse_url(app.conf.broker_write_url):
         database: Database = app.connection_for_write().transport.database

@@ -26,7 +26,7 @@ contracts.add_command(scaffold)
 @options.as_json
 @click.pass_context
 def list_(ctx: click.Context, task: str | None, as_json: bool) -> None:
-    """Each stored version, what carries it, and whether it is safe to retire."""
+    """List each stored version, the tasks that use it, and whether it is safe to retire."""
     found = version_usage.listing(admin_of(ctx), task)
     if as_json:
         output.print_json({"contracts": found})
@@ -86,7 +86,7 @@ def unpin(ctx: click.Context, task: str) -> None:
 @click.argument("version")
 @click.pass_context
 def forget(ctx: click.Context, task: str, version: str) -> None:
-    """Delete a stored VERSION that nothing carries, so that it can be redefined."""
+    """Delete a stored VERSION that no queued task or dead letter uses, so that it can be redefined."""
     api.forget(admin_of(ctx), task, version)
     output.print_line(f"Version {version} of {task} is forgotten.")
 
@@ -103,14 +103,14 @@ def forget(ctx: click.Context, task: str, version: str) -> None:
     "--ignore",
     multiple=True,
     metavar="PATTERN",
-    help="Tasks of other apps that share the database, as in 'billing.*'. May be repeated.",
+    help="Skip the tasks of other apps in the database, as in 'billing.*'. May be repeated.",
 )
 @options.as_json
 @click.pass_context
 def check(
     ctx: click.Context, lock: Path | None, update: bool, ignore: tuple[str, ...], as_json: bool
 ) -> None:
-    """The gate before a deploy. Exits 1 if this code would break a contract or a waiting task."""
+    """Check before a deploy. Exits 1 if this code would break a contract or a waiting task."""
     if (update and not lock) or (ignore and lock):
         raise click.UsageError("--update goes with --lock FILE, and --ignore does not.")
     if lock is None:
@@ -143,7 +143,7 @@ def check(
 @options.as_json
 @click.pass_context
 def downgrade(ctx: click.Context, task: str, version: str, dry_run: bool, as_json: bool) -> None:
-    """Replace TASK's queued newer messages, for a rollback. Exits 1 if any is left."""
+    """Rewrite TASK's queued messages in an older version, for a rollback. Exits 1 if any is left."""
     report = downgrading.downgrade(admin_of(ctx), task, version, dry_run=dry_run, meter=output.progress)
     if as_json:
         output.print_json({**report._asdict(), "dry_run": dry_run})

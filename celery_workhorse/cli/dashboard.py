@@ -10,7 +10,7 @@ import click
 from celery_workhorse.cli import output
 from celery_workhorse.cli.context import admin_of, app_of
 
-# Not an option: any user of the machine can read a command line.
+# The password is not a command-line option, because any user of the machine can read a command line.
 _PASSWORD = "WORKHORSE_DASHBOARD_PASSWORD"
 
 
@@ -21,16 +21,16 @@ _PASSWORD = "WORKHORSE_DASHBOARD_PASSWORD"
     default="127.0.0.1",
     show_default=True,
     metavar="ADDRESS",
-    help="Where to listen. Anything but loopback needs a password.",
+    help="The address to listen on. Any but a loopback address needs a password.",
 )
 @click.option(
     "--allow-host",
     "allowed_hosts",
     multiple=True,
     metavar="NAME",
-    help="A name that browsers reach it by. Needs a password. May be repeated.",
+    help="A host name that browsers use for the dashboard. Needs a password. May be repeated.",
 )
-@click.option("--read-only", is_flag=True, help="Offer no actions, and refuse them.")
+@click.option("--read-only", is_flag=True, help="Hide the action buttons, and refuse their requests.")
 @click.pass_context
 def dashboard(
     ctx: click.Context, port: int, host: str, allowed_hosts: tuple[str, ...], read_only: bool

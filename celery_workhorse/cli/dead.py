@@ -17,7 +17,7 @@ from celery_workhorse.cli.tasks import print_detail
 _filter_options = options.combine(
     options.filters,
     click.option("--reason", type=click.Choice(dead_letters.REASONS), help="Only this reason."),
-    click.option("--since", metavar="WHEN", help="Only those that died since: 2h, or 2026-03-01T14:00Z."),
+    click.option("--since", metavar="WHEN", help="Only newer ones, as in 2h or 2026-03-01T14:00Z."),
 )
 
 _selection_options = options.combine(
@@ -39,7 +39,7 @@ def dead() -> None:
 @options.as_json
 @click.pass_context
 def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, **given: Any) -> None:
-    """Dead letters, newest first."""
+    """List dead letters, newest first."""
     page = dead_letters.page(admin_of(ctx), _filter(**given), after, limit)
     if as_json:
         output.print_json(page)
@@ -60,7 +60,7 @@ def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, *
 @options.as_json
 @click.pass_context
 def show(ctx: click.Context, task_id: str, as_json: bool) -> None:
-    """One dead letter's payload and error, without its sensitive keys."""
+    """Show one dead letter's payload and error, without its sensitive keys."""
     print_detail(tasks.show_dead(admin_of(ctx), task_id), as_json)
 
 
@@ -91,7 +91,7 @@ def redrive(ctx: click.Context, /, dry_run: bool, detached: bool, as_json: bool,
 @options.as_json
 @click.pass_context
 def discard(ctx: click.Context, /, dry_run: bool, yes: bool, as_json: bool, **given: Any) -> None:
-    """Delete dead letters for good."""
+    """Delete dead letters permanently."""
     dead_filter, admin = _selection_filter(**given), admin_of(ctx)
     selection = dead_letters.choose(admin, dead_filter)
     total = selection.total

@@ -36,7 +36,7 @@ pagination = combine(
         default=paging.DEFAULT_LIMIT,
         show_default=True,
         metavar="N",
-        help="Rows on a page.",
+        help="The number of rows on a page.",
     ),
-    click.option("--after", metavar="CURSOR", help="Go on where the page before ended."),
+    click.option("--after", metavar="CURSOR", help="Continue after the previous page."),
 )

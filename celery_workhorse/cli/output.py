@@ -1,4 +1,4 @@
-"""What the commands print, and how they end. No text reaches the terminal except through here."""
+"""Printing and exit codes for the commands. These functions escape control characters in users' text."""
 
 import contextlib
 import sys
@@ -39,7 +39,7 @@ def as_click_error(error: WorkhorseError) -> click.ClickException:
 
 
 def print_line(line: str = "", *, stderr: bool = False) -> None:
-    """An aside goes to stderr, so that a pipe gets only the answer."""
+    """Notes for the reader go to stderr, so that a pipe gets only the command's result."""
     click.echo(text.printable(line), err=stderr)
 
 
@@ -55,7 +55,7 @@ def print_json(value: Any) -> None:
 
 
 def as_text(value: object) -> str | None:
-    """For a number that is no count, such as a version, so that a table does not set it as one."""
+    """Keeps a table from formatting a number that is not a count, such as a version, as a count."""
     return None if value is None else str(value)
 
 
@@ -113,7 +113,7 @@ def print_next_page(cursor: str | None) -> None:
 
 @contextlib.contextmanager
 def progress(label: str, total: int) -> Iterator[Callable[[int], object]]:
-    """A bar on stderr, if that is a terminal."""
+    """Show a progress bar on stderr, if that is a terminal."""
     if not (total and sys.stderr.isatty()):
         yield int
         return

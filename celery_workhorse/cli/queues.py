@@ -20,7 +20,7 @@ def queues() -> None:
 @options.as_json
 @click.pass_context
 def list_(ctx: click.Context, as_json: bool) -> None:
-    """Each queue's depth, wait and consumers."""
+    """List each queue's depth, waiting time and consumers."""
     found = api.listing(admin_of(ctx))
     if as_json:
         output.print_json({"queues": found})

@@ -13,7 +13,7 @@ from celery_workhorse.cli.queues import print_queues
 @options.as_json
 @click.pass_context
 def status(ctx: click.Context, as_json: bool) -> None:
-    """Queues, live workers and what operators did last."""
+    """Show the queues, the live workers and operators' recent actions."""
     found = queues.status(admin_of(ctx))
     if as_json:
         output.print_json(found)
@@ -34,7 +34,7 @@ def status(ctx: click.Context, as_json: bool) -> None:
 @options.as_json
 @click.pass_context
 def doctor(ctx: click.Context, as_json: bool) -> None:
-    """Name each trouble with its cure. Exits 1 if there is one."""
+    """Look for problems, and say how to fix each. Exits 1 if there is one."""
     findings = checks.examine(admin_of(ctx))
     if as_json:
         output.print_json({"findings": findings})

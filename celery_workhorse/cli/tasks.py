@@ -22,7 +22,7 @@ def tasks() -> None:
 @options.as_json
 @click.pass_context
 def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, **filters: Any) -> None:
-    """Live tasks, oldest first; or finished ones, newest first."""
+    """List live tasks, oldest first, or finished ones, newest first."""
     page = api.page(admin_of(ctx), api.Filter(**filters), after, limit)
     if as_json:
         output.print_json(page)
@@ -47,7 +47,7 @@ def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, *
 @options.as_json
 @click.pass_context
 def show(ctx: click.Context, task_id: str, as_json: bool) -> None:
-    """One task's payload and outcome, without its sensitive keys."""
+    """Show one task's payload and outcome, without its sensitive keys."""
     print_detail(api.show(admin_of(ctx), task_id), as_json)
 
 

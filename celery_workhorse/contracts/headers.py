@@ -50,12 +50,12 @@ class ContractHeaders:
     sensitive: Sensitive = NOTHING
     # Set by a retry with new arguments: the caller still expects this version's result.
     result_version: VersionName | None = None
-    # On a signature only: it is a part of work that was accepted before, so no longer a new call.
+    # Set only on a signature that belongs to work that was already accepted, and so keeps its version.
     continues: bool = False
 
     @functools.cached_property
     def fields(self) -> Mapping[str, Any]:
-        """The headers or options that carry it."""
+        """The message headers, or signature options, that hold these values."""
         data = {
             "task": self.task,
             "version": self.version,
@@ -96,7 +96,7 @@ class ContractHeaders:
 
 @functools.lru_cache(maxsize=1024)
 def _cached_replace(headers: ContractHeaders, **changes: Any) -> ContractHeaders:
-    """Cached so that the answer's ``fields`` are too."""
+    """Returns the same object for the same change, so that its ``fields`` are serialized only once."""
     return dataclasses.replace(headers, **changes)
 
 
@@ -109,7 +109,7 @@ def _combine(task: str, version: VersionName | None, text: str | None) -> Contra
     except (ValueError, RecursionError):
         return None
     if headers.task != task:
-        # Copied from another task's headers or options. A version that came with it means nothing here.
+        # The text was copied from another task's headers or options, so its version does not apply here.
         return ContractHeaders(
             task, None if version == headers.version else version, sensitive=headers.sensitive
         )

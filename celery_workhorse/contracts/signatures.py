@@ -17,7 +17,7 @@ Visitor = Callable[[Signature, Supplied], Signature]
 # Celery's own tasks that call the signature in their "task" argument for each of the items in "it".
 MAPS = frozenset({"celery.map", "celery.starmap", "celery.chunks"})
 
-# By ``subtask_type``, and by the task name that such a signature has.
+# The signatures that contain others, by their ``subtask_type`` and by their task name.
 CONTAINERS = ("chain", "group", "chord")
 CONTAINER_TASKS = frozenset(f"celery.{kind}" for kind in CONTAINERS)
 
@@ -32,10 +32,10 @@ def is_signature(value: Any) -> bool:
 
 
 def stated_headers(task: str, options: Mapping[str, Any] | None) -> ContractHeaders:
-    """The label that a call's options give it, directly or through their ``headers``."""
+    """The contract headers that a call's options state, directly or in their ``headers``."""
     contract_headers = ContractHeaders.read(task, options)
     headers = options and options.get("headers")
-    # Headers with a label were copied from another message, and say nothing about this call.
+    # Headers that include contract_label were copied from another message, and do not describe this call.
     if (
         isinstance(headers, dict)
         and VERSION in headers
@@ -82,7 +82,7 @@ def mapped_calls(name: str, kwargs: Mapping[str, Any]) -> list[Any]:
 
 
 def rewrite(value: Any, visit: Visitor, supplied: Supplied) -> Any:
-    """Replace each task in a signature or a list of them, however deep, by what ``visit`` makes of it."""
+    """Replace each task in a signature or a list of them, at any depth, with the result of ``visit``."""
     if isinstance(value, list | tuple):
         return _map_items(value, lambda _, item: rewrite(item, visit, supplied))
     if not is_signature(value):

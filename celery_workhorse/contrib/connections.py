@@ -13,7 +13,7 @@ from celery_workhorse.store.errors import ConfigurationError
 
 
 def connection_source(given: Any) -> ConnectionSource:
-    """Asked at each enqueue, because a session changes its connection at each commit."""
+    """The result is called at each enqueue, because a session changes its connection at each commit."""
     if isinstance(given, psycopg.Connection):
         return functools.partial(CallerConnection, given)
     if _is_instance(given, "django.utils.connection", "ConnectionProxy") and hasattr(given, "vendor"):
@@ -80,6 +80,6 @@ def _check_sqlalchemy(dialect: Any) -> None:
 def _sqlalchemy_connection(connection: Any) -> CallerConnection:
     _check_sqlalchemy(connection.dialect)
     if not connection.in_transaction():
-        # As a first statement would. Otherwise commit() does nothing, and the task is lost.
+        # Begin as a first statement would. Otherwise commit() does nothing, and the task is lost.
         connection.begin()
     return CallerConnection(connection.connection.driver_connection)

@@ -15,10 +15,10 @@ Event = TypeVar("Event", bound=Mapping[str, Any])
 _PACKAGE = "celery_workhorse."
 _FILTERED = "[Filtered]"
 
-# The parts that a handler, or a library that it calls, fills with text of its own.
+# The parts of an event that a handler, or a library that it calls, fills with text of its own.
 _FREE_TEXT = ("breadcrumbs", "contexts", "extra", "logentry", "message", "spans", "tags", "user")
 
-# A shorter value would be found by chance, all over the event.
+# A shorter secret would match unrelated text all over the event.
 _MIN_SECRET_LENGTH = 6
 
 
@@ -36,7 +36,7 @@ def before_send(event: Event, hint: object) -> Event:
             frame.pop("vars", None)
     _redact_job(fields.get("extra", {}).get("celery-job"), running, sensitive_tasks)
     if sensitive_tasks:
-        # One that the handler reports by itself has not been replaced by a RedactedTaskError.
+        # An error that the handler reports to Sentry itself has not been replaced by a RedactedTaskError.
         for error in errors:
             if not _is_ours(error):
                 error["value"] = _FILTERED
@@ -54,7 +54,7 @@ def _is_ours(entry: Mapping[str, Any]) -> bool:
 
 
 def _may_hold_a_payload(errors: list[Any], frames: list[Any], *, in_task: bool) -> bool:
-    """Which task an enqueue, or a worker's main process, was busy with cannot be told from here."""
+    """True for errors in an enqueue or in a worker's main process, where the task cannot be identified."""
     if any(map(_is_ours, errors)):
         return True
     enqueueing = any(frame.get("function") in ("apply_async", "send_task") for frame in frames)
@@ -68,14 +68,14 @@ def _redact_job(job: Any, running: list[Any], sensitive_tasks: list[Any]) -> Non
     if task is not None and task in sensitive_tasks:
         job["args"], job["kwargs"] = represent(task.app, *redacted_call(task.app, task.request))
     elif task is None or sensitive_tasks:
-        # The request has ended, and with it all knowledge of what its message marked.
+        # The sensitive keys of this job are unknown, for example because its request has ended.
         job["args"] = job["kwargs"] = _FILTERED
 
 
 def _secrets_of(task: Any) -> set[str]:
     request = task.request
     attempt = request.workhorse_attempt
-    # As it was sent, too: a migration may have changed a value.
+    # The call as it was sent counts too, because a migration may have changed a value.
     calls = [request.args, request.kwargs, attempt and [attempt.call.args, attempt.call.kwargs]]
     try:
         real, shown = json_view(calls)[0], json_view(redacted_call(task.app, request))[0]

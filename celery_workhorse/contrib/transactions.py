@@ -16,7 +16,7 @@ def publish_on(connection: object) -> Iterator[None]:
     """Write the tasks that are enqueued inside the block on ``connection``, so that they commit with it.
 
     It takes a psycopg connection, a Django connection, or a SQLAlchemy session or connection, and neither
-    begins nor commits a transaction. With ``None``, tasks are enqueued at once, whatever block is around.
+    begins nor commits a transaction. With ``None``, tasks are enqueued at once, even inside another block.
     """
     patches.install(patches.TRANSACTIONS)
     block = _PublishOnBlock(None if connection is None else connection_source(connection))
@@ -29,7 +29,7 @@ def publish_on(connection: object) -> Iterator[None]:
 
 
 class _PublishOnBlock:
-    """A thread, a greenlet or an asyncio task can copy the context, and with it this block."""
+    """One ``publish_on`` block. A thread, greenlet or asyncio task that copies the context also sees it."""
 
     def __init__(self, source: caller_transaction.ConnectionSource | None) -> None:
         self.open = True
@@ -44,7 +44,7 @@ class _PublishOnBlock:
         if self._source is None:
             return None
         if _current_thread_or_greenlet() != self._owner:
-            # Joining would race with the commit, and not joining would break the block's promise in silence.
+            # Using the connection would race with the commit, and enqueueing without it would go unnoticed.
             raise ConfigurationError(
                 "This thread or greenlet has copied the context of another one's `publish_on` block. Open a "
                 "block here: `publish_on(connection)` to join a transaction, `publish_on(None)` not to."
@@ -55,5 +55,5 @@ class _PublishOnBlock:
 def _current_thread_or_greenlet() -> object:
     greenlet = sys.modules.get("greenlet")
     current = greenlet.getcurrent() if greenlet else None
-    # A thread's first greenlet is the thread, also if the library is imported in the middle of a block.
+    # A thread's main greenlet counts as the thread, since greenlet may be imported in the middle of a block.
     return threading.current_thread() if current is None or current.parent is None else current

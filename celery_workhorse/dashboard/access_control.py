@@ -1,4 +1,4 @@
-"""Who may see the dashboard, and which requests may act. Keeps no state between requests."""
+"""Checks each request's host name, password and CSRF token. Keeps no state between requests."""
 
 import hmac
 import re
@@ -18,7 +18,7 @@ _TOKEN_COOKIE = "workhorse_csrf"
 _TOKEN = re.compile("[0-9a-f]{32}")
 
 _HEADERS = {
-    # No script at all, and nothing from anywhere else.
+    # The pages run no scripts, and load nothing from another origin.
     "Content-Security-Policy": (
         "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; base-uri 'none'; "
         "frame-ancestors 'none'"
@@ -32,7 +32,7 @@ class AccessControl:
     def __init__(self, password: str | None, allowed_hosts: Iterable[str], *, read_only: bool) -> None:
         if password is not None and not (isinstance(password, str) and password):
             raise ConfigurationError(
-                "The dashboard's password must be text that is not empty, or None for none."
+                "The dashboard's password must be text that is not empty, or None for no password."
             )
         names = [allowed_hosts] if isinstance(allowed_hosts, str) else allowed_hosts
         self._hosts = _LOOPBACK | {_hostname(name) or name.lower() for name in names}
@@ -40,9 +40,9 @@ class AccessControl:
         self._read_only = read_only
 
     def authorize(self) -> str:
-        """Ends the request unless it may go on. Returns who is asking, for the audit."""
+        """Abort the request unless it is allowed. Returns the user's name for the audit log."""
         request = flask.request
-        # A page elsewhere can point its own name at this address, but cannot change the name it sends.
+        # Against DNS rebinding: another site can point its name at this address, but Host then has that name.
         if _hostname(request.headers.get("Host", "")) not in self._hosts:
             _refuse(400, "The dashboard does not answer to this host name. Allow it with --allow-host.")
         user = self._authenticate()

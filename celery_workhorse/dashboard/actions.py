@@ -1,4 +1,4 @@
-"""What the buttons do. Names travel in the query, because a form rewrites the line breaks in its fields."""
+"""The routes behind the buttons. Names are sent in the query, because forms rewrite line breaks."""
 
 import flask
 from flask import g, request, url_for
@@ -16,7 +16,7 @@ blueprint = flask.Blueprint("actions", __name__)
 
 @blueprint.post("/dead/redrive")
 def redrive() -> Response:
-    """One letter by its id, or those that matched a filter when its page was shown."""
+    """Redrive one dead letter by its id, or those that matched the filter when the page was shown."""
     task_id = request.args.get("id")
     if task_id is None:
         selected = dead_filter()._replace(through=paging.row_id(request.args["through"]))

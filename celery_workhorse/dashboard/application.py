@@ -1,4 +1,4 @@
-"""Puts the Flask application together."""
+"""Builds the Flask application."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -22,8 +22,8 @@ def create_app(
 ) -> flask.Flask:
     """``source`` is a Celery app or a ``workhorse://`` URL.
 
-    ``password`` has no default: None says that nobody else can reach it, or that something in front of
-    it signs users in. ``allowed_hosts`` are the names that browsers reach it by, besides loopback's.
+    ``password`` has no default. Pass None only if nobody else can reach the dashboard, or if a proxy signs
+    users in. ``allowed_hosts`` are the host names that browsers use for it, besides the loopback names.
     """
     admin = Admin.at(source) if isinstance(source, str) else Admin.of(source)
     application = flask.Flask(__package__)

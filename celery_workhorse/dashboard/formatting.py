@@ -1,4 +1,4 @@
-"""What the templates use to show values."""
+"""The filters and functions that the templates use to show values."""
 
 import re
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import flask
 
 from celery_workhorse.admin import text
 
-# A browser must show a large payload without freezing.
+# A longer payload is cut, because it could freeze the browser.
 _MAX_VALUE_CHARACTERS = 200_000
 
 

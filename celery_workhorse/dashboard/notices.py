@@ -1,4 +1,4 @@
-"""The line that tells, on the next page, what an action did. Flask's own would need a shared secret key."""
+"""Shows the outcome of an action on the next page. Flask's ``flash`` would need a shared secret key."""
 
 import flask
 from werkzeug import Response

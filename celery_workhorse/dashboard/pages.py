@@ -19,7 +19,7 @@ DEAD_FILTERS = ("task", "queue", "version", "reason", "since")
 
 
 def query_values(*names: str) -> dict[str, Any]:
-    """A form also sends the fields that were left empty."""
+    """The named query parameters, without the empty ones that a form also sends."""
     return {name: value for name in names if (value := request.args.get(name))}
 
 

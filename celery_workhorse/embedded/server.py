@@ -81,7 +81,7 @@ class Server:
         )
         self._give_to_server_user(self.folder / "workhorse.conf")
         self._running = True
-        # Given by name, relative to the data folder: pg_ctl hands its arguments to a shell.
+        # The paths are relative to the data folder, because pg_ctl passes its arguments to a shell.
         self.run("pg_ctl", "start", "--wait", "-D", ".", "--log", "server.log", cwd=self.folder)
 
     def stop(self, mode: str = "fast") -> None:

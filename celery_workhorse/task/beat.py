@@ -1,4 +1,4 @@
-"""Beat: which schedules are of unknown age, and keeping their arguments out of its log."""
+"""Beat: tells schedules in the code from stored ones, and keeps their arguments out of logs and reports."""
 
 import logging
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 def sync_at_start(sender: Any, **_: Any) -> None:
-    """For ``beat_init``. A conflict stops only that task's schedules, each time that they fire."""
+    """Store the app's contracts at ``beat_init``. A conflict fails only the schedules of its own task."""
     registry = ContractRegistry.of(sender.app)
     for contract in registry.all_declared():
         try:
@@ -29,7 +29,7 @@ def sync_at_start(sender: Any, **_: Any) -> None:
 
 
 def send_scheduled_task(original: Any, scheduler: Any, entry: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wraps ``Scheduler.apply_async``."""
+    """Wraps ``Scheduler.apply_async``, and notes for the send whether the schedule is in the code."""
     configured = (scheduler.app.conf.beat_schedule or {}).get(entry.name) or {}
     in_code = _is_same_call(configured, entry)
     # A scheduler that copies the code's schedule to a database drops the options that it does not know.
@@ -48,7 +48,7 @@ def _is_same_call(configured: Mapping[str, Any], entry: Any) -> bool:
     try:
         return json_view(written) == json_view((entry.task, entry.args or (), entry.kwargs or {}))
     except (NotJSON, TooLarge):
-        # Such as a BeatLazyFunc, which only code can hold.
+        # An argument that is not JSON, such as a BeatLazyFunc, can only have come from the code.
         return bool(written[0] == entry.task)
 
 
@@ -68,7 +68,7 @@ def entry_repr(original: Any, entry: Any) -> str:
 
 
 def settings_table(original: Any, settings: Any, with_defaults: bool = False, censored: bool = True) -> Any:
-    """What ``inspect conf`` and ``celery report`` show."""
+    """Wraps ``Settings.table``, which is what ``inspect conf`` and ``celery report`` show."""
     app, table = app_of_settings(settings), original(settings, with_defaults, censored)
     for key, schedule in table.items():
         if censored and key.lower().endswith("beat_schedule") and isinstance(schedule, Mapping):
@@ -96,7 +96,7 @@ def add_periodic_task(
     name: Any = None,
     **options: Any,
 ) -> Any:
-    """An entry is named by its signature's repr, and two that differ only in a hidden value would be one."""
+    """Celery names an entry by its signature's repr. Number those that differ only in a hidden value."""
     if not isinstance(sig, Signature) and getattr(sig, DECLARED, None) is not None:
         sig = sig.signature()
     if name is None and isinstance(sig, Signature):

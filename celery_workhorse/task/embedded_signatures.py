@@ -1,6 +1,6 @@
-"""Signatures that travel inside a message, to be published later and by other code.
+"""Signatures that are embedded in a message, to be published later and perhaps by another release.
 
-At the first publish each is checked, and sealed with its version. A worker then publishes it as it is.
+The first publish checks each one and stamps it with its version. A worker then publishes it unchanged.
 """
 
 from collections.abc import Mapping
@@ -70,11 +70,11 @@ def _stamp_version(
 
 
 def prepare_follow_ups(task: Any, request: Any) -> None:
-    """Prepare what a task that is about to run will publish when it ends."""
+    """Before a task runs, set the contract headers of the signatures that it will publish when it ends."""
     registry = ContractRegistry.of(task.app)
 
     def mark(signature: Signature, _: Supplied) -> Signature:
-        # One that its producer did not seal has no version, and must not pass for a call by today's code.
+        # A signature that its producer did not stamp has no version. It must not get the current one.
         if signature["task"] in MAPS:
             target = signatures.map_target(signature["kwargs"])
             marked = mark(target, 0)
@@ -126,6 +126,6 @@ def _change_headers(signature: Signature, change: Any) -> Signature:
     try:
         headers = signatures.headers_of(signature)
     except ContractValidationError:
-        # It is refused when it is published; the others must still get their labels.
+        # This signature is refused when it is published. The others must still get their headers.
         return signature
     return signatures.with_headers(signature, change(headers))

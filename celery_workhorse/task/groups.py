@@ -1,4 +1,4 @@
-"""Groups and chords: all members are enqueued or none, and a body is told what it must hide."""
+"""Enqueues all the members of a group or none, and passes their sensitive result keys to a chord's body."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
@@ -20,6 +20,7 @@ from celery_workhorse.task.registry import EMBEDDED_SECONDS, ContractRegistry
 from celery_workhorse.upstream import canvas
 
 # True while the members of an enclosing group are being sent, after they have all been checked.
+# It cannot be an argument: Celery calls the nested groups, and would copy an option into their messages.
 _already_checked: ContextVar[bool] = ContextVar("checked", default=False)
 
 
@@ -37,7 +38,7 @@ class _Members:
             canvas.produced(self.tasks)
         )
         if not self.streaming:
-            # Producing them all at once also keeps a generator's own code out of the batch.
+            # This runs a generator to its end now, so that its code does not run inside the batch.
             len(self.tasks)
 
     def _has_contract(self, members: Any) -> bool:
@@ -74,7 +75,7 @@ class _Members:
             yield member
 
     def check(self, members: Any) -> None:
-        """Raise what publishing them would, for where a publish cannot be taken back."""
+        """Raise the error that publishing the members would raise, before any of them is sent or run."""
         first = {id(task) for task in signatures.first_tasks(members)}
         stamp_version = embedded_signatures.version_stamper(self.registry, self.database)
 
@@ -94,7 +95,7 @@ class _Members:
 
     def result_keys(self, members: Any) -> Keys:
         def resolve(headers: ContractHeaders) -> ContractHeaders:
-            # A sealed label has what is stored, and a worker that continues a canvas asks no database.
+            # Stamped headers already hold the stored keys, so continuing a canvas needs no query.
             database = None if headers.continues else self.database
             contract = self.registry.selection(database, headers.task, EMBEDDED_SECONDS).contract
             return headers if contract is None else headers.with_sensitive(contract.sensitive)
@@ -155,13 +156,13 @@ def run_chord(
         members.check(rest)
 
     if members.streaming:
-        # The body leaves with the first member, before the others are known.
+        # The body is sent with the first member, before the others are known.
         keys = frozenset(
             key for contract in members.registry.all_declared() for key in contract.sensitive.result
         )
     else:
         keys = checked_keys(members.tasks)
-    # Sealed here, once, because a backend keeps a copy of the body or sends it as an argument.
+    # The body is stamped here, because a backend keeps a copy of the body or sends it as an argument.
     stamped = signatures.rewrite(
         body, embedded_signatures.version_stamper(members.registry, members.database), 1
     )

@@ -1,4 +1,4 @@
-"""Redaction for everyone but the handler: logs, events, ``inspect`` and the result backend."""
+"""Removes sensitive keys from logs, events, ``inspect``, signatures' reprs and stored results."""
 
 import functools
 from collections.abc import Mapping
@@ -50,7 +50,7 @@ def redact_request(request: Any) -> None:
 
 
 def request_info(original: Any, request: Any, safe: bool = False) -> Any:
-    """What ``inspect`` reports of a task."""
+    """Wraps ``Request.info``, which is what ``inspect`` reports about a task."""
     info = original(request, safe)
     if not safe and (LABEL in request.request_dict or request.type in redaction.WRAPPER_TASKS):
         resolve = ContractRegistry.of(request.app).resolve
@@ -79,7 +79,7 @@ def store_result(
     request: Any = None,
     **options: Any,
 ) -> Any:
-    # A subclass's method is wrapped as well as the one that it extends.
+    # A subclass's method is wrapped as well as its base's, so the request may have been redacted already.
     sensitive = None if getattr(request, "workhorse_redacted", None) else sensitive_of(backend.app, request)
     if sensitive is not None:
         if state == states.SUCCESS:
@@ -88,7 +88,7 @@ def store_result(
             result = sensitive.redact_progress(result)
         args, kwargs = redacted_call(backend.app, request)
         fields = vars(request)
-        # A copy, at a tenth of the cost of copy.copy.
+        # This copies the request at a tenth of the cost of copy.copy.
         request = object.__new__(type(request))
         vars(request).update(fields, args=args, kwargs=kwargs, workhorse_redacted=True)
     return original(backend, task_id, result, state, traceback=traceback, request=request, **options)
@@ -122,7 +122,7 @@ def hides_arguments(app: Any, signature: signatures.Signature) -> bool:
 
 
 def _with_declared_contract(app: Any, contract_headers: ContractHeaders) -> ContractHeaders:
-    """A signature that was made from a name has no label. A repr must not finalize the app to get one."""
+    """Complete the headers of a signature that was made from a name, but never by finalizing the app."""
     contract = (
         ContractRegistry.of(app).declared(contract_headers.task)
         if contract_headers.version is None and app.finalized

@@ -30,16 +30,16 @@ DECLARED = "_declared_contract"
 
 REFUSALS = (ContractUnavailableError, ContractValidationError, MigrationError, SizeLimitError)
 
-# An enqueue verifies only its own task's selection. That of an embedded signature is read again this often.
+# An enqueue verifies only its own task's selected version. That of an embedded signature is cached this long.
 EMBEDDED_SECONDS = 5.0
 
-# Task names are data to send_task, so their number has no bound of its own.
+# send_task accepts any name, so the cache needs a limit.
 _MAX_SELECTIONS = 10_000
 
 
 class Selection(NamedTuple):
     contract: ResolvedContract | None
-    # None where nothing is stored: on another broker, or for a plain task.
+    # The revision of the stored policy. None where nothing is stored: on another broker, or for a plain task.
     revision: int | None = None
     read_at: float = 0.0
 
@@ -66,7 +66,7 @@ class ContractRegistry:
 
     @staticmethod
     def reset(app: Any) -> None:
-        """For an app that has been given another broker."""
+        """Forget what is cached about an app that has been given another broker."""
         app._workhorse_registry = ContractRegistry(app)
         opt_in.reconsider(app)
 
@@ -84,13 +84,13 @@ class ContractRegistry:
 
     @functools.cached_property
     def database(self) -> Database | None:
-        """That of the app's broker, if it is ours."""
+        """The database of the app's broker, or None on another broker."""
         return database_of(self.app.connection_for_write())
 
     @property
     def tasks(self) -> Mapping[str, Any]:
         if self._tasks is None and (self.app.finalized or self.app.autofinalize):
-            # Kept, because Celery takes a lock each time that it is asked.
+            # Cached, because Celery takes a lock at each read of app.tasks.
             self._tasks = self.app.tasks
         return {} if self._tasks is None else self._tasks
 
@@ -100,7 +100,7 @@ class ContractRegistry:
         return task is not None and getattr(task, DECLARED, None) is None
 
     def declared(self, name: str) -> TaskContract | None:
-        """The code's contract, with what has been read of the stored one. Never asks the database."""
+        """The contract in the code, combined with the stored one if that is cached. Makes no query."""
         in_code: TaskContract | None = getattr(self.tasks.get(name), DECLARED, None)
         if in_code is None:
             return None
@@ -112,7 +112,7 @@ class ContractRegistry:
         return [contract for name in sorted(self.tasks) if (contract := self.declared(name))]
 
     def resolve(self, contract_headers: ContractHeaders) -> ContractHeaders:
-        """The label of a message that has arrived, with what the code adds to it."""
+        """A received message's contract headers, completed from the contract in the code."""
         contract = self.declared(contract_headers.task)
         return contract_headers if contract is None else contract.as_sent(contract_headers)
 
@@ -138,7 +138,7 @@ class ContractRegistry:
             return contracts.read(database, name)
         declared = in_code.as_policy()
         if (database, name) in self._selections:
-            # Not a sync, which would undo an operator's step backwards at the very next enqueue.
+            # Only read. A sync here would undo an operator's rollback at the next enqueue.
             stored = contracts.read(database, name)
             if stored is not None and declared.documents.keys() <= stored.documents.keys():
                 stored_contract.check_against(stored, declared)
@@ -168,7 +168,10 @@ class ContractRegistry:
         check: Callable[[ResolvedContract | None], T],
         max_age: float | None = None,
     ) -> tuple[T, int | None]:
-        """The judge's answer and the revision that it rests on. A refusal stands only if that is current."""
+        """Call ``check`` with the selected contract. Returns its result and the revision of the policy.
+
+        If it refuses and the cached policy turns out to be stale, it is called again with the new one.
+        """
         selection = self.selection(database, name, max_age)
         try:
             return check(selection.contract), selection.revision
@@ -188,7 +191,7 @@ class ContractRegistry:
         declared = [
             getattr(self.tasks[contract.task], DECLARED).as_policy() for contract in self.all_declared()
         ]
-        # All are compared first, so that a conflict leaves no deploy half made.
+        # All are compared first, so that a conflict does not leave only some of them deployed.
         for policy in declared:
             if stored := contracts.read(self.database, policy.task):
                 stored_contract.check_against(stored, policy)

@@ -16,7 +16,7 @@ def size_error(task: str, kind: Kind, value: Any, limit: int) -> SizeLimitError 
     except TooLarge as error:
         size = error.size
     except NotJSON:
-        # A plain task may pass whatever its serializer takes, and that then has the last word.
+        # A plain task may pass whatever its serializer takes, so the serializer decides about such a value.
         try:
             size = len(pickle.dumps(value))
         except Exception:
@@ -25,12 +25,12 @@ def size_error(task: str, kind: Kind, value: Any, limit: int) -> SizeLimitError 
 
 
 def is_limited(registry: ContractRegistry, name: str) -> bool:
-    # The bookkeeping of a large chord is no payload of the user's.
+    # The arguments of chord_unlock list every member of a chord, and are not the user's payload.
     return name != "celery.chord_unlock" and registry.declared(name) is None
 
 
 def limit_results(sender: Any, **_: Any) -> None:
-    """For ``worker_init``."""
+    """At ``worker_init``, make each task without a contract check the size of its result."""
     registry = ContractRegistry.of(sender.app)
     if registry.limits.result is not None:
         for name, task in registry.tasks.items():

@@ -1,1 +1,1 @@
-"""Every reach into a private part of Celery or Kombu, each with its reason."""
+"""All uses of Celery's and Kombu's private parts. ``patches.py`` lists what is changed in them."""

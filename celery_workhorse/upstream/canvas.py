@@ -1,4 +1,4 @@
-"""The inside of a lazy group, and the classes behind ``chain`` and ``chord``.
+"""Access to the generator of a lazy group, and to the value of an eager result.
 
 A group that was given a generator sends each member as it is produced. Looking at its members through
 the public interface would produce them early, and reading them twice at once skips some in Celery 5.5.
@@ -7,18 +7,14 @@ the public interface would produce them early, and reading them twice at once sk
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from celery.canvas import _chain as Chain
-from celery.canvas import _chord as Chord
 from celery.utils.functional import _regen
-
-__all__ = ["Chain", "Chord", "is_streaming", "produced", "reroute", "set_eager_value"]
 
 _CONTAINERS: tuple[Any, ...] = ([], (), range(0), set(), {}, {}.values(), {}.items())
 _CONTAINER_ITERATORS = tuple(type(iter(sample)) for sample in _CONTAINERS)
 
 
 def is_streaming(members: Any) -> bool:
-    """False also for a generator expression over a list or a range, which has nothing to wait for."""
+    """Whether members are still to come. A generator expression over a list or a range does not count."""
     if not isinstance(members, _regen) or members._regen__done:
         return False
     frame = getattr(members._regen__it, "gi_frame", None)

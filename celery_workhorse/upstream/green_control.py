@@ -1,4 +1,4 @@
-"""Under gevent and eventlet, remote control runs in a greenlet that nothing starts again when it raises."""
+"""Under gevent and eventlet, remote control runs in a greenlet that is not restarted after an error."""
 
 import functools
 import logging
@@ -23,7 +23,7 @@ def keep_listening(consumer: Any) -> None:
 
 
 def _listen(loop: Any, consumer: Any) -> None:
-    # When the consumer itself starts over, with a new connection, it starts another of these.
+    # When the consumer restarts with a new connection, it starts a new greenlet, and this one must end.
     connection = consumer.connection
     while consumer.connection is connection and consumer.blueprint.state == bootsteps.RUN:
         try:

@@ -24,7 +24,7 @@ class DumpedMessage(NamedTuple):
 
 
 def set_reprs(request: Request, argsrepr: str, kwargsrepr: str) -> None:
-    """What the log lines and events of a received task show."""
+    """Set the text that the log lines and events of a received task show for its arguments."""
     request._argsrepr, request._kwargsrepr = argsrepr, kwargsrepr
     request.request_dict.update(argsrepr=argsrepr, kwargsrepr=kwargsrepr)
 

@@ -1,4 +1,4 @@
-"""An ``AsyncResult`` has no public way for a backend to hand it its outcome."""
+"""Reads and sets the cached outcome of an ``AsyncResult``, for which Celery has no public method."""
 
 from typing import Any
 

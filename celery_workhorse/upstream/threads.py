@@ -7,7 +7,7 @@ from kombu.utils.compat import _detect_environment
 
 
 def native(name: str) -> Any:
-    """A function of ``_thread`` as it was before the patch. A greenlet would starve behind a busy task."""
+    """A function of ``_thread`` as it was before monkey-patching. A busy task would block a greenlet."""
     # The public detect_environment caches its answer for the process, and this may run before the patch.
     environment = _detect_environment()
     if environment == "gevent":

@@ -30,7 +30,7 @@ def on_subclass(base: Any, callback: Callable[[Any], None]) -> None:
 
 
 def surround(cls: Any, name: str, wrapper: Wrapper) -> None:
-    """Wrap a method for one class. An inherited one is found at each call: a worker swaps ``__call__``."""
+    """Wrap a method for one class. An inherited one is looked up at each call, as a worker replaces it."""
     own = vars(cls).get(name)
     if getattr(own, "surrounded", False):
         return

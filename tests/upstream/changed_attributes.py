@@ -64,7 +64,7 @@ def snapshot():
     }
 
 
-def label(owner, name):
+def full_name(owner, name):
     """A container or a logger that several modules import is named once, by the object itself."""
     value = vars(owner).get(name)
     if issubclass(type(value), Signal | logging.Logger | dict | set | list):
@@ -98,7 +98,7 @@ patches.install(patches.GREEN_WORKER)
 after = snapshot()
 known = {owner for owner, _ in before}
 changed = {
-    label(owner, name)
+    full_name(owner, name)
     for owner, name in before.keys() | after.keys()
     if owner in known
     and list(map(id, before.get((owner, name), []))) != list(map(id, after.get((owner, name), [])))
@@ -112,10 +112,10 @@ for patch in patches.ALL:
         owner, name = patching.locate(target)
         if patch.optional and name not in vars(owner):
             continue
-        listed.add(label(owner, name))
+        listed.add(full_name(owner, name))
         if patch.how is patching.wrap_with_overrides:
-            listed.add(label(owner, "__init_subclass__"))
+            listed.add(full_name(owner, "__init_subclass__"))
             subclasses = [cls for cls in known if isinstance(cls, type) and issubclass(cls, owner)]
-            listed.update(label(cls, name) for cls in subclasses if name in vars(cls))
+            listed.update(full_name(cls, name) for cls in subclasses if name in vars(cls))
 
 print(json.dumps({"changed": sorted(changed), "listed": sorted(listed)}))

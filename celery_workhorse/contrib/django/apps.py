@@ -9,7 +9,7 @@ from celery_workhorse.upstream import patches
 
 
 class WorkhorseConfig(AppConfig):
-    """An app rather than a Celery setting, which nothing would read if the broker were another one."""
+    """This is a Django app because a Celery setting would go unread if the broker were not ours."""
 
     name = "celery_workhorse.contrib.django"
     label = "workhorse"

@@ -1,4 +1,4 @@
-"""From an entry of ``DATABASES`` to a URL. Settings import this, so it must not import Django's models."""
+"""Builds a URL from an entry of ``DATABASES``. Settings import this, so it must not import models."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -37,6 +37,6 @@ def database_url(database: Mapping[str, Any]) -> str:
         quote(str(parameters.pop(key, "")), safe="") for key in ("user", "password", "dbname")
     )
     account = f"{user}:{password}@" if password else f"{user}@" if user else ""
-    # The query takes any host as it is: a socket's folder, an IPv6 address, a list.
+    # The host goes in the query, which takes a socket's folder, an IPv6 address or a list unchanged.
     query = urlencode(parameters, safe="/,", quote_via=quote)
     return f"{SCHEME}{account}/{name}{'?' if query else ''}{query}"
