@@ -21,8 +21,9 @@ if TYPE_CHECKING:
         WorkhorseError,
     )
     from celery_workhorse.contracts.sources import Schema
+    from celery_workhorse.contrib.finishing import finish_on
     from celery_workhorse.contrib.transactions import publish_on
-    from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, SchemaError
+    from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, LeaseLostError, SchemaError
     from celery_workhorse.task import ContractTask, sync_contracts
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "ContractTask",
     "ContractUnavailableError",
     "ContractValidationError",
+    "LeaseLostError",
     "MigrationError",
     "RedactedTaskError",
     "Schema",
@@ -41,6 +43,7 @@ __all__ = [
     "SizeLimitError",
     "Version",
     "WorkhorseError",
+    "finish_on",
     "publish_on",
     "sync_contracts",
     "unchanged",
@@ -54,6 +57,7 @@ _HOMES = (
     "contracts.definition",
     "task",
     "contrib.transactions",
+    "contrib.finishing",
 )
 
 

@@ -17,7 +17,7 @@ from kombu.serialization import dumps, loads, prepare_accept_content, registry
 _DATA_ONLY = {"application/json": "utf-8", "application/x-msgpack": "binary", "application/x-yaml": "utf-8"}
 
 # How Celery ends a JSON body that has no embedded signatures.
-BARE_JSON_END = b', {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
+_BARE_JSON_END = b', {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
 
 # The content types that may be decoded, with the app's registered types. None allows only plain data.
 Accept = Collection[str] | None
@@ -146,6 +146,14 @@ class TaskMessage:
 def may_be_protocol_1(properties: Mapping[str, Any]) -> bool:
     """False for events and remote control, whose bodies then need not be decoded."""
     return "reply_to" in properties
+
+
+def bare_json_call(content_type: str, body: Any, max_bytes: int) -> bytes | None:
+    """The JSON text of [args, kwargs], cut from a short body without decoding it. None for any other body."""
+    length = len(body) - len(_BARE_JSON_END)
+    if length < max_bytes and content_type == "application/json" and body.endswith(_BARE_JSON_END):
+        return bytes(body[:length]) + b"]"
+    return None
 
 
 def accepted_by(app: Any) -> Accept:

@@ -2,7 +2,6 @@
 
 import functools
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 from celery import signals
@@ -12,8 +11,10 @@ from celery_workhorse import task  # noqa: F401
 from celery_workhorse.backend.backend import Backend
 from celery_workhorse.store import housekeeping, outages
 from celery_workhorse.store.database import Database
+from celery_workhorse.transport import outbox
 from celery_workhorse.transport.transport import Transport
 from celery_workhorse.upstream import patches
+from celery_workhorse.worker import dead_letters, history
 
 __all__ = ["Backend", "Transport"]
 
@@ -22,16 +23,30 @@ _housekeepers: weakref.WeakKeyDictionary[Any, housekeeping.Housekeeper] = weakre
 
 def start_housekeeping(sender: Any, **_: Any) -> None:
     app = sender.app
-    jobs: list[Callable[[], bool]] = []
+    jobs: list[housekeeping.Job] = []
     transport = app.connection_for_read().transport
     if isinstance(transport, Transport):
-        days = sender.dead_letter_days
-        jobs.append(functools.partial(housekeeping.prune_broker, transport.database, days))
+        database = transport.database
+        jobs += [
+            functools.partial(_store_retention, database, sender),
+            functools.partial(housekeeping.count_attempts, database),
+            functools.partial(housekeeping.prune_broker, database),
+            functools.partial(history.redact_again, database),
+        ]
+        if database.options.auto_migrate:
+            housekeeping.build_indexes_in_background(database)
     if isinstance(app.backend, Backend):
         jobs.append(functools.partial(housekeeping.prune_results, app.backend.database))
     if jobs:
         _housekeepers[sender.controller] = housekeeping.Housekeeper(jobs)
         _housekeepers[sender.controller].start()
+
+
+def _store_retention(database: Database, consumer: Any) -> None:
+    queues = list(consumer.app.amqp.queues.consume_from)
+    housekeeping.store_retention(
+        database, consumer.hostname, queues, consumer.dead_letter_days, consumer.history
+    )
 
 
 def stop_housekeeping(sender: Any, **_: Any) -> None:
@@ -47,4 +62,5 @@ def note_whether_stopping(signal: Any, **_: Any) -> None:
     outages.set_stopping(signal is not signals.worker_ready)
 
 
+outbox.unroutable_handlers.append(dead_letters.end_unroutable)
 patches.install(patches.BROKER)

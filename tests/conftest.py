@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import itertools
 import shutil
 import subprocess
@@ -107,4 +108,6 @@ def redis_url(request, tmp_path):
             wait_until(lambda: accepts(port), what="Redis")
             yield f"redis://127.0.0.1:{port}/0"
         finally:
+            # A result that is collected later would try to unsubscribe.
+            gc.collect()
             server.terminate()

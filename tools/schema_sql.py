@@ -108,7 +108,13 @@ SELECT proname AS name, pg_get_functiondef(oid) AS sql, oid::regprocedure::text 
         SELECT FROM pg_depend WHERE refclassid = 'pg_proc'::regclass AND refobjid = p.oid
         AND classid IN ('pg_attrdef'::regclass, 'pg_class'::regclass, 'pg_constraint'::regclass)
     ) AS tables_need_it
-FROM pg_proc p WHERE pronamespace = {_OURS} ORDER BY proname, oid
+FROM pg_proc p WHERE pronamespace = {_OURS} AND prokind <> 'a' ORDER BY proname, oid
+"""
+
+_AGGREGATES = f"""
+SELECT proname AS name, format('CREATE AGGREGATE %s (SFUNC = %s, STYPE = %s);',
+    p.oid::regprocedure, aggtransfn, aggtranstype::regtype) AS sql
+FROM pg_aggregate JOIN pg_proc p ON p.oid = aggfnoid WHERE pronamespace = {_OURS} ORDER BY proname
 """
 
 _VIEWS = f"""
@@ -166,6 +172,7 @@ class _Renderer:
                 if constraint.is_foreign_key
             ],
             "Functions": [self._function(row) for row in functions if not row.tables_need_it],
+            "Aggregates": [self._commented("AGGREGATE", row) for row in self._rows(_AGGREGATES)],
             "Views": self._views(),
             "Triggers": [self._commented("TRIGGER", row) for row in self._rows(_TRIGGERS)],
             "Comments": [row.sql for row in self._descriptions],

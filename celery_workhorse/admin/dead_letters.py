@@ -19,7 +19,16 @@ from celery_workhorse.store.connection import Connection
 
 __all__ = ["REASONS", "Filter"]
 
-REASONS = ("failed", "rejected", "undecodable", "unknown_task", "killed_worker", "unroutable")
+REASONS = (
+    "failed",
+    "rejected",
+    "undecodable",
+    "unknown_task",
+    "killed_worker",
+    "worker_lost",
+    "unroutable",
+    "chord_too_large",
+)
 
 Progress = Callable[[int], object]
 

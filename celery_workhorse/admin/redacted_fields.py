@@ -11,10 +11,11 @@ from celery_workhorse.admin import decoding
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import BindingError, bind
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.headers import ContractHeaders
+from celery_workhorse.contracts.headers import VERSION, ContractHeaders
 from celery_workhorse.contracts.redaction import WRAPPER_TASKS, HeaderResolver, redact_call, redact_message
-from celery_workhorse.message import TaskMessage, UndecodableError
+from celery_workhorse.message import TaskMessage, UndecodableError, decode
 from celery_workhorse.store.admin.tasks import Result
+from celery_workhorse.store.history import Attempt
 
 # Their text is this package's or Celery's own, and quotes no value.
 _VALUE_FREE_ERRORS = {
@@ -99,16 +100,26 @@ def extended_call(result: Result, resolve: HeaderResolver) -> Call | None:
     with contextlib.suppress(UndecodableError):
         meta = decoding.result_of(result.content_type, result.meta)
         if result.task and (meta.get("args") is not None or meta.get("kwargs") is not None):
-            contract_headers = resolve(ContractHeaders(result.task))
-            args, kwargs = redact_call(result.task, None, meta.get("args"), meta.get("kwargs"), resolve)
-            return Call(
-                *_named(contract_headers, list(args), dict(kwargs)),
-                _payload_keys(contract_headers),
-                None,
-                {},
-                [],
-            )
+            return _bare_call(result.task, None, meta.get("args"), meta.get("kwargs"), resolve)
     return None
+
+
+def recorded_call(attempt: Attempt, resolve: HeaderResolver) -> Call | None:
+    """The arguments in the history. They may have keys that were marked a moment ago."""
+    with contextlib.suppress(UndecodableError):
+        if attempt.arguments:
+            args, kwargs = decode(attempt.arguments, "application/json", None, None, None)
+            return _bare_call(attempt.task, {VERSION: attempt.contract_version}, args, kwargs, resolve)
+    return None
+
+
+def _bare_call(
+    task: str, fields: dict[str, Any] | None, args: Any, kwargs: Any, resolve: HeaderResolver
+) -> Call:
+    contract_headers = resolve(ContractHeaders.read(task, fields))
+    args, kwargs = redact_call(task, fields, args, kwargs, resolve)
+    payload, args = _named(contract_headers, list(args), dict(kwargs))
+    return Call(payload, args, _payload_keys(contract_headers), None, {}, [])
 
 
 def outcome(result: Result, contract_headers: ContractHeaders | None) -> Outcome:

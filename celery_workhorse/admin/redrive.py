@@ -127,11 +127,9 @@ def _plan(broker: Connection, name: str, letter: stored.DeadLetterRow) -> _Plan:
     message = TaskMessage.stored(letter.envelope, letter.body)
     exchange = message.envelope.get("exchange")
     now = datetime.now(timezone.utc)
-    # In both cases a worker would revoke it, and the letter would be gone.
-    if letter.cancelled:
-        raise _CannotRedrive(
-            "It was cancelled, and workers remember that. Send it as a new task, or discard it."
-        )
+    if letter.reason == "chord_too_large":
+        raise _CannotRedrive("It lacks the results of its chord's members. Send the chord again.")
+    # A worker would revoke it, and the letter would be gone.
     if (expires := message.time("expires")) and expires <= now:
         raise _CannotRedrive(f"It expired at {moment(expires)}, so no worker would run it.")
     targets = [letter.queue]

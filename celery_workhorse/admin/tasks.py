@@ -1,4 +1,4 @@
-"""Listing tasks, telling one task's story, and cancelling."""
+"""Listing tasks, showing one, and cancelling."""
 
 from collections.abc import Sequence
 from datetime import datetime
@@ -12,7 +12,7 @@ from celery_workhorse.admin.dead_letters import version_of
 from celery_workhorse.admin.errors import BadRequest, NotFound, Refused
 from celery_workhorse.admin.text import command
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.store import revocations
+from celery_workhorse.store import history, revocations
 from celery_workhorse.store.admin import dead_letters as stored_letters
 from celery_workhorse.store.admin import statements
 from celery_workhorse.store.admin import tasks as stored
@@ -21,6 +21,11 @@ _FINISHED = {"succeeded": states.SUCCESS, "failed": states.FAILURE, "revoked": s
 _STATE_OF = {state: name for name, state in _FINISHED.items()}
 
 STATES = (*stored.LIVE_STATES, *_FINISHED)
+
+# The state of a task whose last attempt had this outcome. Any other outcome is a state too.
+_STATE_AFTER = {"expired": "revoked", **dict.fromkeys(("rejected", "undecodable", "worker_lost"), "failed")}
+
+_MOST_ATTEMPTS = 100
 
 
 class Filter(NamedTuple):
@@ -46,6 +51,8 @@ class Task(NamedTuple):
     worker: str | None = None
     deferrals: int = 0
     cancelled: bool = False
+    started_at: datetime | None = None
+    blocked_on: str | None = None
 
 
 class Page(NamedTuple):
@@ -60,13 +67,25 @@ class DeadLetterInfo(NamedTuple):
     traceback: str | None
 
 
+class Attempt(NamedTuple):
+    attempt: int
+    worker: str | None
+    enqueued_at: datetime
+    started_at: datetime | None
+    finished_at: datetime
+    outcome: str
+    error_type: str | None
+
+
 class TaskDetail(NamedTuple):
-    """``task.state`` may also be "dead", or "running" for one that was acked early and has reported."""
+    """``task.state`` may also be "dead", an outcome, or "running" if only its result says that it runs."""
 
     task: Task
     call: redacted_fields.Call | None
     dead_letter: DeadLetterInfo | None
     result: redacted_fields.Outcome | None
+    # Those that have ended, oldest first.
+    attempts: list[Attempt]
 
 
 def page(admin: Admin, chosen: Filter, after: str | None = None, limit: int = paging.DEFAULT_LIMIT) -> Page:
@@ -111,6 +130,8 @@ def _live(row: stored.LiveTask) -> Task:
         row.worker,
         row.deferrals,
         row.cancelled,
+        row.started_at,
+        row.blocked_on,
     )
 
 
@@ -135,12 +156,18 @@ def show(admin: Admin, task_id: str) -> TaskDetail:
                 letter.died_at,
                 *redacted_fields.failure(kept.error, kept.traceback, contract_headers),
             )
+    attempts = history.attempts_of(admin.database, task_id, _MOST_ATTEMPTS)
     result = stored.result(admin.results, task_id)
+    if task is None and attempts:
+        task = _ended(task_id, attempts[-1])
+        call = (result and redacted_fields.extended_call(result, resolve)) or redacted_fields.recorded_call(
+            attempts[-1], resolve
+        )
     if task is None:
         if result is None:
             raise NotFound(
-                f"There is no message, dead letter or result with the id {task_id!r}. A task leaves no trace "
-                "while it runs after an early ack, once its result has expired, or if its result is ignored."
+                f"There is no message, dead letter, history or result with the id {task_id!r}. The task may "
+                "be a later step of a chain that is not sent yet, or it ended before the history begins."
             )
         state = _STATE_OF.get(result.state, "running")
         task = Task(task_id, result.task, state, finished_at=result.stored_at if state in _FINISHED else None)
@@ -148,7 +175,22 @@ def show(admin: Admin, task_id: str) -> TaskDetail:
     outcome = result and redacted_fields.outcome(
         result, redacted_fields.headers_of(task.task, envelope, resolve)
     )
-    return TaskDetail(task, call, dead_letter, outcome or None)
+    shown = [Attempt._make(getattr(attempt, name) for name in Attempt._fields) for attempt in attempts]
+    return TaskDetail(task, call, dead_letter, outcome or None, shown)
+
+
+def _ended(task_id: str, last: history.Attempt) -> Task:
+    return Task(
+        task_id,
+        last.task,
+        _STATE_AFTER.get(last.outcome, last.outcome),
+        version_of(last.contract_version),
+        last.queue,
+        enqueued_at=last.enqueued_at,
+        started_at=last.started_at,
+        finished_at=last.finished_at,
+        worker=last.worker,
+    )
 
 
 def show_dead(admin: Admin, task_id: str) -> TaskDetail:

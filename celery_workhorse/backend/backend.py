@@ -1,7 +1,6 @@
 """The class that Celery loads for ``workhorse://``."""
 
 import functools
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 from celery import states
@@ -12,8 +11,10 @@ from kombu.utils.encoding import ensure_bytes
 from celery_workhorse.backend.chords import Chords
 from celery_workhorse.backend.waiting import Meta, Waiting
 from celery_workhorse.protocols import ResultBackend
-from celery_workhorse.store import housekeeping, results
+from celery_workhorse.store import endings, housekeeping, results
 from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import ConnectionLost, ConnectionRefused
+from celery_workhorse.store.identity import is_same_database
 from celery_workhorse.store.options import Options
 from celery_workhorse.store.url import is_workhorse_url, mask
 
@@ -27,9 +28,11 @@ class Backend(Waiting, Chords, ResultBackend):
     supports_result_compression = True
 
     def __init__(self, app: Any, url: str | None = None, **kwargs: Any) -> None:
-        super().__init__(app=app, url=url, **kwargs)
+        super().__init__(app=app, url=url, **{**kwargs, "expires_type": float})
         failure_expires = app.conf.get("result_failure_expires")
-        self._failure_expires = self.prepare_expires(failure_expires)
+        self._failure_expires = (
+            self.expires if failure_expires is None else self.prepare_expires(failure_expires, float)
+        )
 
     @functools.cached_property
     def database(self) -> Database:  # type: ignore[override]
@@ -66,13 +69,13 @@ class Backend(Waiting, Chords, ResultBackend):
             encoded = self._encode_meta({**meta, "args": None, "kwargs": None})
         task = getattr(request, "task", None)
         keep = self._failure_expires if state == states.FAILURE else self.expires
-        self._retry_through_outage(
-            lambda: results.store(
-                self.database,
+        attempt = getattr(request, "retries", None)
+        self._write(
+            results.Result(
                 str(task_id),
                 state,
                 task if isinstance(task, str) else None,
-                getattr(request, "retries", None),
+                attempt if type(attempt) is int else None,
                 keep or None,
                 self.content_type,
                 encoded,
@@ -80,24 +83,25 @@ class Backend(Waiting, Chords, ResultBackend):
         )
         return result
 
-    def mark_as_failure(
-        self,
-        task_id: str,
-        exc: BaseException,
-        traceback: str | None = None,
-        request: Any = None,
-        store_result: bool = True,
-        *args: Any,
-        **kwargs: Any,
-    ) -> None:
-        super().mark_as_failure(task_id, exc, traceback, request, store_result, *args, **kwargs)
-        chain = getattr(request, "chain", None)
-        # Celery fails the later steps of a chain, but leaves those inside a group pending for ever.
-        steps = chain if store_result and isinstance(chain, list) else ()
-        if inner := {task_id for step in steps for task_id in _inner_ids(step)}:
-            stored = self._retry_through_outage(lambda: results.read(self.database, list(inner)))
-            for task_id in inner.difference(row[0] for row in stored):
-                self.store_result(task_id, exc, states.FAILURE, traceback=traceback)
+    def _write(self, result: results.Result) -> None:
+        claim = endings.running_claim.get()
+        if (writes := endings.collected_writes(self.database)) is not None:
+            writes.results[result.task_id] = result
+        elif (
+            claim is not None
+            and claim.task_id == result.task_id
+            and not claim.finished
+            and is_same_database(claim.database, self.database)
+        ):
+            self._retry_through_outage(
+                lambda: results.store_if_held(self.database, result, claim.holder, claim.message_id)
+            )
+        else:
+            self._retry_through_outage(lambda: results.store(self.database, result))
+
+    def exception_safe_to_retry(self, exc: Exception) -> bool:
+        """For ``result_backend_always_retry``."""
+        return isinstance(exc, ConnectionLost) and not isinstance(exc, ConnectionRefused)
 
     def encode_result(self, result: Any, state: str) -> Any:
         # Before 5.7, Celery takes a BaseException, such as asyncio's CancelledError, for a plain value.
@@ -112,6 +116,8 @@ class Backend(Waiting, Chords, ResultBackend):
         return encoded
 
     def _get_task_meta_for(self, task_id: str) -> Meta:
+        if meta := self._collected_meta(task_id):
+            return meta
         stored = self._retry_through_outage(lambda: results.read(self.database, [str(task_id)]))
         return self.decode_result(stored[0][2]) if stored else {"status": states.PENDING, "result": None}
 
@@ -135,13 +141,3 @@ class Backend(Waiting, Chords, ResultBackend):
     def cleanup(self) -> None:
         while housekeeping.prune_results(self.database):
             pass
-
-
-def _inner_ids(step: Mapping[str, Any]) -> Iterator[str]:
-    if step.get("subtask_type") in ("group", "chain", "chord"):
-        for part in map(step["kwargs"].get, ("tasks", "header", "body")):
-            # A part is one signature, a list of them, or missing.
-            for member in [part] if isinstance(part, Mapping) else part or ():
-                if member.get("subtask_type") != "group" and (task_id := member["options"].get("task_id")):
-                    yield task_id
-                yield from _inner_ids(member)

@@ -1,9 +1,10 @@
 """Native chords: the last member to return enqueues the body, once."""
 
 import contextlib
+import functools
 import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from celery import current_task, states
@@ -14,8 +15,12 @@ from celery.result import ResultSet, allow_join_result
 from kombu.exceptions import EncodeError, OperationalError
 from kombu.utils.encoding import ensure_bytes
 
-from celery_workhorse.store import chords, publishing
+from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError
+from celery_workhorse.store import chords, endings, publishing
+from celery_workhorse.store.chords import ChordEnd, ChordSize, ChordStart, OpenChord, Part
 from celery_workhorse.store.database import Database
+from celery_workhorse.store.endings import Collector, Writes
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.store.identity import is_same_database
 from celery_workhorse.store.outages import retry_through_outage
@@ -28,6 +33,11 @@ _DAY = 86400.0
 
 # A member may be due in weeks; the chord must still be there then, whatever result_expires says.
 _OPEN_SECONDS = 30 * _DAY
+
+TOO_LARGE = (
+    "The results of the chord's members are too large for the message of its body, which holds 64 MiB at "
+    "most. Let the members return references to their data, or make the body immutable."
+)
 
 
 class Chords(base.Backend):
@@ -42,22 +52,25 @@ class Chords(base.Backend):
         spare_body = None
         with contextlib.suppress(EncodeError):
             spare_body = ensure_bytes(self.encode(dict(body)))
+        chord = ChordStart(str(group_id), self._open_seconds, shape, spare_body)
+        if (writes := endings.collected_writes(self.database)) is not None:
+            writes.chords.append(chord)
+            return
         # A signature that is applied again runs again, but a redelivered task must not end its chord twice.
         repeat = bool(current_task and (current_task.request.delivery_info or {}).get("redelivered"))
-        self._retry_through_outage(
-            lambda: chords.begin(
-                self.database, group_id, self._open_seconds, shape, spare_body, reopen=not repeat
-            )
-        )
+        self._retry_through_outage(lambda: chords.begin(self.database, chord, reopen=not repeat))
 
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
-        self._retry_through_outage(
-            lambda: chords.set_size(self.database, group_id, self._open_seconds, chord_size)
-        )
+        size = ChordSize(str(group_id), self._open_seconds, chord_size)
+        if (writes := endings.collected_writes(self.database)) is not None:
+            writes.chord_sizes.append(size)
+        else:
+            self._retry_through_outage(lambda: chords.set_size(self.database, size))
 
     def add_to_chord(self, group_id: str, result: Any) -> None:
-        # Not repeated after a lost reply: counting a member twice would hang the chord.
-        chords.add_member(self.database, group_id, self._open_seconds)
+        self._retry_through_outage(
+            lambda: chords.add_member(self.database, group_id, self._open_seconds, str(result.id))
+        )
 
     def chord_body(self, group_id: str) -> Any:
         """The body of an open chord, for a member that is too damaged to name it."""
@@ -70,28 +83,83 @@ class Chords(base.Backend):
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         if not (request.group and request.id):
             return
-        value = ensure_bytes(self.encode([self.encode_result(result, state)]))
-        part = chords.Part(request.id, state, value)
-        if self._retry_through_outage(
-            lambda: chords.return_part(
-                self.database, request.group, self._open_seconds, request.group_index, part
+        part = self._part(request, state, result)
+        if (writes := endings.collected_writes(self.database)) is not None:
+            writes.parts.append(part)
+            writes.joins[part.group_id] = functools.partial(
+                self._join_in_ending, part.group_id, request.chord
             )
-        ):
-            self._end_chord(request.group, maybe_signature(request.chord, app=self.app))
+        elif verdict := self._retry_through_outage(lambda: chords.return_part(self.database, part)):
+            self._join_alone(part.group_id, request.chord, too_large=verdict == "too_large")
 
-    @property
+    def _part(self, request: Any, state: str, result: Any) -> Part:
+        receivers = signatures.first_tasks(request.chord)
+        max_bytes: int | None = MAX_BYTES
+        if state == states.SUCCESS and receivers and all(task.get("immutable") for task in receivers):
+            result = None
+        elif self.app.conf.task_compression or any(task["options"].get("compression") for task in receivers):
+            # The size of the body's message is known only once it has been compressed.
+            max_bytes = None
+        value = ensure_bytes(self.encode([self.encode_result(result, state)]))
+        return Part(
+            str(request.group),
+            str(request.id),
+            request.group_index,
+            state,
+            value,
+            self._open_seconds,
+            max_bytes,
+        )
+
+    @functools.cached_property
     def _open_seconds(self) -> float:
-        return max(self.expires or 0, _OPEN_SECONDS)
+        stated = self.app.conf.get("result_chord_expires")
+        if stated is None:
+            return max(self.expires or 0, _OPEN_SECONDS)
+        # As on Redis, 0 keeps it. A century is within the range of PostgreSQL's timestamps.
+        return float(self.prepare_expires(stated, float)) or 36500 * _DAY
 
     def _retry_through_outage(self, action: Callable[[], T]) -> T:
         return retry_through_outage(action, self.database.outage_seconds)
 
-    def _end_chord(self, group_id: str, body: Any) -> None:
-        chord = self._retry_through_outage(lambda: chords.read_open(self.database, group_id))
+    def _read(self, group_id: str, *, with_parts: bool) -> OpenChord | None:
+        return self._retry_through_outage(
+            lambda: chords.read_open(self.database, group_id, with_parts=with_parts)
+        )
+
+    def _ended(self, state: str, members: tuple[int, int] | None = None) -> ChordEnd:
+        return ChordEnd(state, max(self.expires or 0, _DAY), members)
+
+    def _join_in_ending(self, group_id: str, body: Any, too_large: bool) -> None:
+        """Add the chord's end, and its body or its failure, to the ending of its last member."""
+        writes = endings.collected_writes(self.database)
+        assert writes is not None
+        chord = self._read(group_id, with_parts=not too_large)
         if chord is None:
             return
+        body = maybe_signature(body, app=self.app)
+        if too_large:
+            writes.chord_ends[group_id] = self._ended("failed")
+            self._fail_as_too_large(group_id, body)
+            return
+        members = (len(chord.parts), chord.added)
+        parts = _merged(chord.parts, [part for part in writes.parts if part.group_id == group_id])
+        if chord.size is not None and len(parts) >= chord.size + chord.added:
+            state = self._call_body(group_id, chord._replace(parts=parts), body)
+            writes.chord_ends[group_id] = self._ended(state, members)
+
+    def _join_alone(self, group_id: str, body: Any, *, too_large: bool) -> None:
+        """For a member whose message is on another broker or in another database."""
+        chord = self._read(group_id, with_parts=not too_large)
+        if chord is None:
+            return
+        body = maybe_signature(body, app=self.app)
         with publishing.collect() as following:
-            state = self._call_body(group_id, chord, body)
+            state = (
+                self._fail_as_too_large(group_id, body)
+                if too_large
+                else self._call_body(group_id, chord, body)
+            )
         ours = []
         for database, outbox in following.outboxes.items():
             if is_same_database(self.database, database):
@@ -99,16 +167,16 @@ class Chords(base.Backend):
             else:
                 # No transaction spans both. Before the end, so that a crash repeats it and cannot lose it.
                 outbox.flush()
-        keep = max(self.expires or 0, _DAY)
-        self._retry_through_outage(lambda: chords.end(self.database, group_id, state, keep, ours))
+        self._retry_through_outage(lambda: chords.end(self.database, group_id, self._ended(state), ours))
 
-    def _call_body(self, group_id: str, chord: chords.OpenChord, body: Any) -> str:
+    def _call_body(self, group_id: str, chord: OpenChord, body: Any) -> str:
         try:
-            with publishing.batch():
-                body.delay(self._join(chord))
+            self._send(body, self._values(chord))
         except (ConnectionLost, OperationalError):
             # No fault of the chord's: it stays open for this member's next delivery.
             raise
+        except SizeLimitError:
+            return self._fail_as_too_large(group_id, body)
         except Exception as error:
             failure = error if isinstance(error, ChordError) else ChordError(f"Callback error: {error!r}")
             logger.error("Chord %r raised: %r", group_id, failure)
@@ -116,7 +184,33 @@ class Chords(base.Backend):
             return "failed"
         return "succeeded"
 
-    def _join(self, chord: chords.OpenChord) -> list[Any]:
+    def _send(self, body: Any, values: list[Any], *, blocked: bool = False) -> None:
+        """Enqueue all of the body, or nothing."""
+        writes, sent = endings.collected_writes(self.database), Writes()
+        collector = None if writes is None else Collector(self.database, sent)
+        with endings.collecting(collector), publishing.batch():
+            body.delay(values)
+        if writes is not None:
+            (writes.blocked if blocked else writes.messages).extend(sent.messages)
+            writes.chords += sent.chords
+            writes.chord_sizes += sent.chord_sizes
+            writes.parts += sent.parts
+            writes.joins.update(sent.joins)
+
+    def _fail_as_too_large(self, group_id: str, body: Any) -> str:
+        logger.error("Chord %r has failed. %s", group_id, TOO_LARGE)
+        if endings.collected_writes(self.database) is not None:
+            with contextlib.suppress(SizeLimitError):
+                # A worker ends this message without running it, so the body gets a dead letter.
+                self._send(body, [], blocked=True)
+                return "failed"
+        try:
+            raise ChordError(TOO_LARGE)
+        except ChordError as error:
+            self.chord_error_from_stack(body, error)
+        return "failed"
+
+    def _values(self, chord: OpenChord) -> list[Any]:
         values = {part.task_id: self._value_of(part) for part in chord.parts}
         if chord.header is None:
             return list(values.values())
@@ -133,7 +227,7 @@ class Chords(base.Backend):
 
         return [*fill(json.loads(chord.header)), *unplaced.values()]
 
-    def _value_of(self, part: chords.Part) -> Any:
+    def _value_of(self, part: Part) -> Any:
         (value,) = self.decode(part.value)
         if part.state in states.EXCEPTION_STATES:
             value = self.exception_to_python(value)
@@ -141,6 +235,15 @@ class Chords(base.Backend):
             cause = value if isinstance(value, Exception) else None
             raise ChordError(f"Dependency {part.task_id} raised {value!r}") from cause
         return value
+
+
+def _merged(stored: Sequence[Part], new: Sequence[Part]) -> list[Part]:
+    """In the order of the header, and then of arrival. A member's success is final."""
+    parts = {part.task_id: part for part in stored}
+    for part in new:
+        if part.task_id not in parts or parts[part.task_id].state != states.SUCCESS:
+            parts[part.task_id] = part
+    return sorted(parts.values(), key=lambda part: (part.place is None, part.place or 0))
 
 
 def _shape(result: Any) -> str | list[Any]:

@@ -14,9 +14,9 @@ from celery.result import AsyncResult, ResultSet
 from kombu.utils.compat import detect_environment
 
 from celery_workhorse.backend.result_watch import ResultWatch
-from celery_workhorse.store import results
+from celery_workhorse.store import endings, results
 from celery_workhorse.store.database import Database
-from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.store.errors import ConnectionLost, ConnectionRefused
 from celery_workhorse.upstream.results import fulfil, known_meta
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,15 @@ class Waiting(base.Backend):
             on_interval()
         return result.maybe_throw(callback=callback, propagate=propagate)
 
+    def _collected_meta(self, task_id: str) -> Meta | None:
+        """An errback that Celery calls directly reads its task's result before the ending is written."""
+        writes = endings.collected_writes(self.database)
+        result = writes.results.get(str(task_id)) if writes else None
+        return self.decode_result(result.meta) if result else None
+
     def wait_for(self, task_id: str, **options: Any) -> Meta:
+        if (meta := self._collected_meta(task_id)) and meta["status"] in states.READY_STATES:
+            return meta
         ((_, meta),) = self.get_many([task_id], **options)
         return meta
 
@@ -104,6 +112,8 @@ class Waiting(base.Backend):
                         interval_at = called_at + max(interval, spent / _INTERVAL_SHARE)
                     stores = watch.next(min(interval, give_up_at - time.monotonic()))
                     heard_at = time.monotonic()
+                except ConnectionRefused:
+                    raise
                 except ConnectionLost:
                     if time.monotonic() >= min(
                         give_up_at, heard_at + self.database.options.result_outage_seconds

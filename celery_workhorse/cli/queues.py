@@ -50,10 +50,10 @@ def resume(ctx: click.Context, queue: str) -> None:
 
 def print_queues(found: Sequence[Queue]) -> None:
     output.print_table(
-        ("queue", "ready", "scheduled", "claimed", "dead", "wait", "consumers", "state"),
+        ("queue", "ready", "scheduled", "blocked", "claimed", "dead", "wait", "consumers", "state"),
         (
             (
-                *(queue.queue, queue.ready, queue.scheduled, queue.claimed, queue.dead),
+                *(queue.queue, queue.ready, queue.scheduled, queue.blocked, queue.claimed, queue.dead),
                 duration(queue.wait_seconds) if queue.ready else None,
                 queue.consumers,
                 "paused" if queue.paused else "open",

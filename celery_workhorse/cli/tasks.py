@@ -17,7 +17,7 @@ def tasks() -> None:
 
 @tasks.command("list")
 @options.filters
-@click.option("--state", type=click.Choice(api.STATES), help="Without it: ready, scheduled and claimed.")
+@click.option("--state", type=click.Choice(api.STATES), help="Without it: all that have not ended.")
 @options.pagination
 @options.as_json
 @click.pass_context
@@ -47,7 +47,7 @@ def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, *
 @options.as_json
 @click.pass_context
 def show(ctx: click.Context, task_id: str, as_json: bool) -> None:
-    """Show one task's payload and outcome, without its sensitive keys."""
+    """Show one task's payload, attempts and outcome, without its sensitive keys."""
     print_detail(api.show(admin_of(ctx), task_id), as_json)
 
 
@@ -69,7 +69,7 @@ def print_detail(detail: api.TaskDetail, as_json: bool) -> None:
     if as_json:
         output.print_json(detail)
         return
-    task, call, dead_letter, result = detail
+    task, call, dead_letter, result, attempts = detail
     output.print_fields(
         [
             ("id", task.id),
@@ -77,15 +77,24 @@ def print_detail(detail: api.TaskDetail, as_json: bool) -> None:
             ("version", output.as_text(task.version)),
             ("state", _state(task)),
             ("reason", dead_letter.reason if dead_letter else None),
+            ("blocked on", task.blocked_on),
             ("queue", task.queue),
             ("worker", task.worker),
             ("enqueued", task.enqueued_at),
             ("due", task.due_at),
+            ("started", task.started_at),
             ("finished", task.finished_at),
             ("deferrals", task.deferrals or None),
             *(call.headers.items() if call else ()),
         ]
     )
+    if attempts:
+        output.print_line()
+        output.print_table(
+            ("attempt", "worker", "started", "finished", "outcome", "error"),
+            ((a.attempt, a.worker, a.started_at, a.finished_at, a.outcome, a.error_type) for a in attempts),
+            empty="",
+        )
     if call:
         _print_value("Payload", call.payload, call.hidden_keys, call.unreadable)
         if call.args:

@@ -29,8 +29,9 @@ def connection_source(given: Any) -> ConnectionSource:
         _check_sqlalchemy(given.dialect)
         return functools.partial(_sqlalchemy_connection, given)
     raise ConfigurationError(
-        "publish_on takes a psycopg 3 connection, a Django connection, or a SQLAlchemy session or "
-        f"connection, none of them asynchronous. It got {type(given).__module__}.{type(given).__qualname__}."
+        "publish_on and finish_on take a psycopg 3 connection, a Django connection, or a SQLAlchemy session "
+        "or connection, none of them asynchronous. "
+        f"This is a {type(given).__module__}.{type(given).__qualname__}."
     )
 
 

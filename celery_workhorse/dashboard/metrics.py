@@ -29,7 +29,7 @@ class _BrokerCollector(Collector):
         found = queues.listing(self._admin)
         messages = GaugeMetricFamily("workhorse_messages", "Live messages.", labels=["queue", "state"])
         for queue in found:
-            for state in ("ready", "scheduled", "claimed"):
+            for state in ("ready", "scheduled", "blocked", "claimed"):
                 messages.add_metric([queue.queue, state], getattr(queue, state))
         yield messages
         for field, (name, meaning) in _BY_QUEUE.items():

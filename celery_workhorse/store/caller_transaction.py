@@ -34,6 +34,12 @@ class CallerConnection:
         default=contextlib.nullcontext, compare=False
     )
 
+    @property
+    def is_in_transaction(self) -> bool:
+        """Without autocommit, the next statement begins one."""
+        status = self.connection.pgconn.transaction_status
+        return not self.connection.autocommit or status != psycopg.pq.TransactionStatus.IDLE
+
 
 @dataclasses.dataclass(frozen=True)
 class CallerTransaction:
@@ -79,8 +85,10 @@ def caller_connection() -> CallerConnection | None:
 def current_transaction(database: Database, *, if_same: bool = False) -> CallerTransaction | None:
     """Equal for the same connection. One to another database raises, or with ``if_same`` gives None."""
     caller = caller_connection()
-    if caller is None:
-        return None
+    return None if caller is None else join(caller, database, if_same=if_same)
+
+
+def join(caller: CallerConnection, database: Database, *, if_same: bool = False) -> CallerTransaction | None:
     transaction = CallerTransaction(caller, database)
     if database in _checked.get(caller.connection, ()):
         return transaction

@@ -7,27 +7,13 @@ from celery_workhorse.store import caller_transaction, publishing
 from celery_workhorse.store.connection import Runner
 from celery_workhorse.store.database import Database
 
-_BEGIN = """
-INSERT INTO workhorse.chord AS c (group_id, expires_at, header, body)
-VALUES ($1, now() + $2::float8 * interval '1 s', $3, $4)
-ON CONFLICT (group_id) DO UPDATE
-SET state = 'open', expires_at = excluded.expires_at, header = excluded.header, body = excluded.body
-WHERE c.state = 'open' OR $5
-"""
-
-_RESIZE = """
-INSERT INTO workhorse.chord AS c (group_id, expires_at, size, added)
-VALUES ($1, now() + $2::float8 * interval '1 s', $3, $4)
-ON CONFLICT (group_id) DO UPDATE SET size = coalesce(excluded.size, c.size), added = c.added + excluded.added
-WHERE c.state = 'open'
-"""
-
 # One snapshot for both tables: an end that commits meanwhile cannot leave the chord open but empty.
 _READ = """
-SELECT NULL, NULL, header, body, -1 AS group_index, -1 AS arrival
+SELECT NULL, NULL, header, size, added, -1 AS group_index, -1 AS arrival
 FROM workhorse.chord WHERE group_id = $1 AND state = 'open'
 UNION ALL
-SELECT task_id, state, value, NULL, group_index, arrival FROM workhorse.chord_part WHERE group_id = $1
+SELECT task_id, state, value, NULL, NULL, group_index, arrival
+FROM workhorse.chord_part WHERE group_id = $1 AND $2
 ORDER BY group_index, arrival
 """
 
@@ -37,30 +23,50 @@ SELECT FROM workhorse.chord WHERE group_id = $1 AND state = 'open' AND (
     OR NOT EXISTS (SELECT FROM workhorse.chord_part WHERE group_id = $1 AND task_id = $2))
 """
 
-_END = """
-WITH ended AS (
-    UPDATE workhorse.chord
-    SET state = $2, size = NULL, added = 0, returned = 0, header = NULL, body = NULL,
-        expires_at = now() + $3::float8 * interval '1 s'
-    WHERE group_id = $1 AND state = 'open'
-    RETURNING 1
-), emptied AS (
-    DELETE FROM workhorse.chord_part WHERE group_id = $1 AND EXISTS (SELECT FROM ended)
+# With the timeout, a worker that is stopped or cut off before its commit does not keep the chord locked.
+_END = (
+    "SELECT workhorse.end_chord_v2($1, $2, $3), set_config('idle_in_transaction_session_timeout', $4, true)"
 )
--- A worker that is stopped or cut off before its commit must not keep the chord locked.
-SELECT set_config('idle_in_transaction_session_timeout', $4, true) FROM ended
-"""
+
+
+class ChordStart(NamedTuple):
+    group_id: str
+    seconds: float
+    # The header's shape, where it nests groups.
+    header: bytes | None
+    body: bytes | None
+
+
+class ChordSize(NamedTuple):
+    group_id: str
+    seconds: float
+    size: int
 
 
 class Part(NamedTuple):
+    """What one member has returned."""
+
+    group_id: str
     task_id: str
+    place: int | None
     state: str
     value: bytes
+    seconds: float = 0
+    # The chord fails as soon as its parts are larger than this together.
+    max_bytes: int | None = None
+
+
+class ChordEnd(NamedTuple):
+    state: str
+    seconds: float
+    # How many members had returned and been added when the chord was read. None if that does not matter.
+    members: tuple[int, int] | None
 
 
 class OpenChord(NamedTuple):
     header: bytes | None
-    body: bytes | None
+    size: int | None
+    added: int
     parts: list[Part]
 
 
@@ -69,48 +75,34 @@ def _producer(database: Database) -> Runner:
     return caller_transaction.current_transaction(database, if_same=True) or database
 
 
-def begin(
-    database: Database,
-    group_id: str,
-    keep_seconds: float,
-    header: bytes | None,
-    body: bytes | None,
-    *,
-    reopen: bool,
-) -> None:
-    _producer(database).run(_BEGIN, group_id, keep_seconds, header, body, reopen)
+def begin(database: Database, chord: ChordStart, *, reopen: bool) -> None:
+    _producer(database).run("SELECT FROM workhorse.begin_chord_v2($1, $2, $3, $4, $5)", *chord, reopen)
 
 
-def set_size(database: Database, group_id: str, keep_seconds: float, size: int) -> None:
-    _producer(database).run(_RESIZE, group_id, keep_seconds, size, 0)
+def set_size(database: Database, size: ChordSize) -> None:
+    _producer(database).run("SELECT FROM workhorse.resize_chord_v2($1, $2, $3, NULL)", *size)
 
 
-def add_member(database: Database, group_id: str, keep_seconds: float) -> None:
-    _producer(database).run(_RESIZE, group_id, keep_seconds, None, 1)
+def add_member(database: Database, group_id: str, keep_seconds: float, task_id: str) -> None:
+    statement = "SELECT FROM workhorse.resize_chord_v2($1, $2, NULL, $3)"
+    _producer(database).run(statement, group_id, keep_seconds, task_id)
 
 
-def return_part(
-    database: Database, group_id: str, keep_seconds: float, index: int | None, part: Part
-) -> bool:
-    """True when the chord is open and every member has returned."""
-    rows = database.run(
-        "SELECT workhorse.return_chord_part($1, $2, $3, $4, $5, $6)",
-        group_id,
-        part.task_id,
-        index,
-        part.state,
-        part.value,
-        keep_seconds,
-        prepare=True,
-    )
-    return bool(rows[0][0])
+def return_part(database: Database, part: Part) -> str | None:
+    """Returns "join" once every member has returned, and "too_large" once their results are."""
+    statement = "SELECT workhorse.return_chord_part_v2($1, $2, $3, $4, $5, $6, $7)"
+    verdict: str | None = database.run(statement, *part, prepare=True)[0][0]
+    return verdict
 
 
-def read_open(database: Database, group_id: str) -> OpenChord | None:
-    rows = database.run(_READ, group_id)
+def read_open(database: Database, group_id: str, *, with_parts: bool) -> OpenChord | None:
+    rows = database.run(_READ, group_id, with_parts)
     if not rows or rows[0][0] is not None:
         return None
-    return OpenChord(rows[0][2], rows[0][3], [Part(*row[:3]) for row in rows[1:]])
+    parts = [
+        Part(group_id, task_id, place, state, value) for task_id, state, value, _, _, place, _ in rows[1:]
+    ]
+    return OpenChord(rows[0][2], rows[0][3], rows[0][4], parts)
 
 
 def read_body(database: Database, group_id: str) -> bytes | None:
@@ -123,14 +115,8 @@ def needs(database: Database, group_id: str, task_id: str) -> bool:
     return bool(database.run(_NEEDS, group_id, task_id))
 
 
-def end(
-    database: Database,
-    group_id: str,
-    state: str,
-    keep_seconds: float,
-    messages: Sequence[publishing.Outgoing],
-) -> None:
+def end(database: Database, group_id: str, how: ChordEnd, messages: Sequence[publishing.Outgoing]) -> None:
     """End the chord and enqueue what follows it, in one transaction; or neither, if it has ended."""
     with database.transaction() as connection:
-        if connection.run(_END, group_id, state, keep_seconds, f"{connection.deadline:f}s"):
+        if connection.run(_END, group_id, how.state, how.seconds, f"{connection.deadline:f}s")[0][0]:
             publishing.publish_many(connection, messages, wake="always" if database.options.notify else None)

@@ -4,18 +4,18 @@ import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
-from uuid import UUID
 
-from celery_workhorse.store.connection import Runner
-from celery_workhorse.store.publishing import Outgoing
+from celery_workhorse.store.connection import Runner, id_array
 
-# Sent without blocking by the consumer's event loop; see 0001_broker.sql for arguments and rows.
-CLAIM = "SELECT * FROM workhorse.claim($1, $2, $3, $4, $5, $6, $7, $8)"
-PEEK = "SELECT * FROM workhorse.peek($1)"
+# Sent without blocking by the consumer's event loop; schema.sql has the arguments and the rows.
+CLAIM = (
+    "SELECT * FROM workhorse.claim_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)"
+)
+PEEK = "SELECT * FROM workhorse.peek_v2($1)"
 LISTEN = "SELECT * FROM workhorse.listen($1)"
 
-# Enough for any traceback that a person would read.
-_TEXT_LIMIT = 64 * 1024
+# A claim takes no further message once it has this many bytes: a sixth of a second on a gigabit link.
+CLAIM_BYTES = 16 * 1024 * 1024
 
 _DEFER = """
 UPDATE workhorse.message
@@ -26,28 +26,19 @@ RETURNING set_config('synchronous_commit', 'off', true),
     CASE WHEN $4 THEN pg_notify(workhorse.channel(queue), 'scheduled') END
 """
 
-_DEAD_LETTER_COLUMNS = """workhorse.dead_letter
-    (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body,
-     reason, error, traceback)"""
-
-_DEAD_LETTER = f"""
-WITH moved AS (DELETE FROM workhorse.message WHERE id = $2 AND (consumer = $1) IS TRUE RETURNING *)
-INSERT INTO {_DEAD_LETTER_COLUMNS}
-SELECT enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, $3, $4, $5 FROM moved
-"""
-
-# Repeatable: a second try, after a lost reply, finds the first one's row.
-_DEAD_LETTER_COPY = f"""
-INSERT INTO {_DEAD_LETTER_COLUMNS}
-SELECT now() - $1::float8 * interval '1 s', $2, $3, $4, $5, $6, $7, $8, $9, $10, $11
-WHERE NOT EXISTS (SELECT FROM workhorse.dead_letter WHERE task_id = $5 AND envelope = $7 AND queue = $3)
+_CLAIM_UNROUTABLE = """
+UPDATE workhorse.message SET consumer = $1, claimed_at = now(), due_at = NULL
+WHERE task_id = $2 AND blocked_on = 'unroutable' AND consumer IS NULL
+RETURNING id, NULL, priority, false, 0, false, 0, 0, 0, false, NULL, blocked_on, task, task_id, envelope, body
 """
 
 
 class Claimed(NamedTuple):
-    """A row of ``workhorse.claim``."""
+    """A row of ``workhorse.claim_v2``."""
 
     id: int
+    # Set in a row that is no claim, and says why an ending or a start did not take effect.
+    verdict: str | None
     priority: int
     redelivered: bool
     losses: int
@@ -56,28 +47,56 @@ class Claimed(NamedTuple):
     deferred_for: float
     age: float
     expired: bool
-    revoked: bool
+    # False if its id was revoked before it was sent, and None if that never was.
+    revoked: bool | None
+    # Set if it was blocked until a worker writes its ending.
+    blocked_on: str | None
+    task: str | None
+    task_id: str | None
     envelope: str
     body: bytes
 
 
-class Cause(NamedTuple):
-    """Why a message became a dead letter. Operators read this, so it must hold no sensitive value."""
+class Wanted(NamedTuple):
+    """The arguments of ``workhorse.claim_v2`` that say what to claim."""
 
-    reason: str
-    error: str | None = None
-    traceback: str | None = None
+    # None deletes the messages as they are read.
+    claimant: str | None = None
+    queue: str | None = None
+    limit: int = 0
+    max_bytes: int = CLAIM_BYTES
+    low_first: bool = False
+    skip_priority: int = 0
+    skip_id: int = 0
+    blocked: bool = False
 
-    def storable(self) -> list[str | None]:
-        return [
-            text and text[:_TEXT_LIMIT].replace("\0", r"\x00").encode(errors="backslashreplace").decode()
-            for text in self
-        ]
+
+def claim(runner: Runner, wanted: Wanted) -> list[Claimed]:
+    return [Claimed._make(row) for row in runner.run(CLAIM, *[None] * 8, *wanted)]
+
+
+def claim_unroutable(runner: Runner, holder: str, task_id: str | None) -> list[Claimed]:
+    return [Claimed._make(row) for row in runner.run(_CLAIM_UNROUTABLE, holder, task_id)]
+
+
+def start(
+    runner: Runner, holder: str, worker: str, ids: Sequence[int], *, early: bool, ago: float = 0
+) -> bool:
+    """Returns False if the holder has lost one of the claims."""
+    statement = "SELECT workhorse.start_v2($1, $2, $3, $4, $5)"
+    started = runner.run(statement, holder, worker, id_array(ids), early, ago, prepare=True)[0][0]
+    return len(started) == len(ids)
+
+
+def is_held(runner: Runner, holder: str, message_id: int) -> bool:
+    return runner.run("SELECT consumer = $1 FROM workhorse.message WHERE id = $2", holder, message_id) == [
+        (True,)
+    ]
 
 
 def register(
     runner: Runner,
-    holder: UUID,
+    holder: str,
     hostname: str,
     queues: Sequence[str],
     tasks: Mapping[str, Any] | None,
@@ -96,7 +115,7 @@ def register(
 
 
 def renew(
-    runner: Runner, holder: UUID, seconds: float, queues: Sequence[str], *, reap: bool, wake: bool
+    runner: Runner, holder: str, seconds: float, queues: Sequence[str], *, reap: bool, wake: bool
 ) -> tuple[bool, float | None]:
     """Whether the lease still stood, and the seconds until the next lease of anyone runs out."""
     held, next_expiry_in = runner.run(
@@ -105,37 +124,29 @@ def renew(
     return held, next_expiry_in
 
 
-def unregister(runner: Runner, holder: UUID, *, wake: bool) -> None:
+def unregister(runner: Runner, holder: str, *, wake: bool) -> None:
     """End a lease and hand back whatever it still holds."""
     runner.run(
         "WITH ended AS (DELETE FROM workhorse.consumer WHERE id = $1) "
-        "SELECT workhorse.release($1, '{}', true, false, $2)",
+        "SELECT workhorse.release_v2($1, '{}', true, false, false, $2)",
         holder,
         wake,
     )
 
 
-def ack(runner: Runner, holder: UUID, ids: Sequence[int]) -> None:
-    runner.run(CLAIM, holder, list(ids), None, None, 0, False, None, None, prepare=True)
+def release(
+    runner: Runner, holder: str, ids: Sequence[int], *, lost: bool, unstarted: bool, wake: bool
+) -> None:
+    statement = "SELECT workhorse.release_v2($1, $2, false, $3, $4, $5)"
+    runner.run(statement, holder, list(ids), lost, unstarted, wake)
 
 
-def release(runner: Runner, holder: UUID, ids: Sequence[int], *, lost: bool, wake: bool) -> None:
-    runner.run("SELECT workhorse.release($1, $2, false, $3, $4)", holder, list(ids), lost, wake)
+def release_others(runner: Runner, holder: str, kept: Sequence[int], *, wake: bool) -> None:
+    """None of the others has begun to run, even if it is marked as started."""
+    runner.run("SELECT workhorse.release_v2($1, $2, true, false, true, $3)", holder, list(kept), wake)
 
 
-def release_others(runner: Runner, holder: UUID, kept: Sequence[int], *, wake: bool) -> None:
-    runner.run("SELECT workhorse.release($1, $2, true, false, $3)", holder, list(kept), wake)
-
-
-def identify(runner: Runner, message_id: int) -> dict[str, str]:
-    """The task's name and id, as headers, for a message whose envelope cannot be read."""
-    rows = runner.run(
-        "SELECT task, task_id FROM workhorse.message WHERE id = $1 AND task IS NOT NULL", message_id
-    )
-    return {"task": rows[0][0], "id": rows[0][1]} if rows else {}
-
-
-def isolate(runner: Runner, holder: UUID, message_id: int) -> None:
+def isolate(runner: Runner, holder: str, message_id: int) -> None:
     runner.run(
         "UPDATE workhorse.message SET isolated = true WHERE id = $2 AND (consumer = $1) IS TRUE",
         holder,
@@ -143,25 +154,5 @@ def isolate(runner: Runner, holder: UUID, message_id: int) -> None:
     )
 
 
-def defer(runner: Runner, holder: UUID, message_id: int, seconds: float, *, wake: bool) -> None:
+def defer(runner: Runner, holder: str, message_id: int, seconds: float, *, wake: bool) -> None:
     runner.run(_DEFER, holder, message_id, seconds, wake)
-
-
-def dead_letter(runner: Runner, holder: UUID, message_id: int, cause: Cause) -> None:
-    runner.run(_DEAD_LETTER, holder, message_id, *cause.storable())
-
-
-def dead_letter_copy(runner: Runner, message: Outgoing, age: float, cause: Cause) -> None:
-    """For a task that was acked before it ran: its row is gone, and only the worker still has it."""
-    runner.run(
-        _DEAD_LETTER_COPY,
-        age,
-        message.priority,
-        message.routing_key,
-        message.task,
-        message.task_id,
-        message.contract_version,
-        message.envelope,
-        message.body,
-        *cause.storable(),
-    )

@@ -9,16 +9,18 @@ import functools
 import math
 import os
 import queue
+import re
 import select
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import psycopg
 from psycopg import pq
 from psycopg.adapt import PyFormat, Transformer
+from psycopg.sql import Literal
 
-from celery_workhorse.store.errors import ConnectionLost, StatementError
+from celery_workhorse.store.errors import ConnectionLost, ConnectionRefused, StatementError
 
 Row = tuple[Any, ...]
 
@@ -36,6 +38,32 @@ _DEFAULTS = {
 # a server that has become read-only, and a transaction that was ended for standing idle.
 _LOST = ("08", "53100", "53200", "53300", "57P", "25006", "25P03")
 
+# libpq gives no SQLSTATE for a failed connect. In another language, these count as an outage.
+_REFUSED = re.compile(
+    r"FATAL: +(?:(?:database|role) .* does not exist|no such (?:database|user)|permission denied"
+    r"|no pg_hba.conf entry|.*authentication failed)"
+)
+
+_ROLE_OPTION = re.compile(r"(?:^| )-c ?role=((?:\\.|[^ \\])+)")
+
+# The last column is how many more connections this role could open. A pooler keeps its own count.
+_GREETING = """
+SELECT pg_backend_pid(), current_setting('transaction_isolation') = 'read committed', (
+    SELECT least(
+        nullif(r.rolconnlimit, -1) - count(*) FILTER (WHERE a.usesysid = r.oid),
+        nullif(d.datconnlimit, -1) - count(*) FILTER (WHERE a.datid = d.oid),
+        current_setting('max_connections')::int - count(*)
+            - current_setting('superuser_reserved_connections')::int)
+    FROM pg_roles r, pg_database d, pg_stat_get_activity(NULL) a
+    WHERE r.rolname = session_user AND d.datname = current_database() AND a.datid IS NOT NULL
+    GROUP BY r.rolconnlimit, d.datconnlimit)
+"""
+
+# With fewer free slots than this, a worker does not keep an idle connection.
+_SPARE_SLOTS = 2
+
+_CANCEL_SECONDS = 1.0
+
 _FORMATS = {bytes: PyFormat.BINARY, **dict.fromkeys((str, int, bool, type(None)), PyFormat.TEXT)}
 
 _OK = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK, pq.ExecStatus.EMPTY_QUERY)
@@ -45,6 +73,11 @@ _OK = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK, pq.ExecStatus.EMPTY_QU
 def qualify(sql: str, schema: str) -> bytes:
     """Statements are written for the schema ``workhorse``; this aims them at the configured one."""
     return sql.replace("workhorse.", f'"{schema}".').encode()
+
+
+def id_array(ids: Iterable[int]) -> str:
+    """An array of integers as text, which psycopg would take ten times as long to write."""
+    return f"{{{','.join(map(str, ids))}}}"
 
 
 def wait_for_sockets(readers: Sequence[int], writers: Sequence[int], seconds: float) -> list[int]:
@@ -84,6 +117,7 @@ class Connection:
     """In autocommit, for one user at a time. Closes itself whenever its state is in doubt."""
 
     def __init__(self, parameters: Mapping[str, str], schema: str, deadline: float) -> None:
+        self._parameters = parameters
         self.schema = schema
         self.deadline = deadline
         settings: dict[str, Any] = {**_DEFAULTS, **parameters, "client_encoding": "utf8"}
@@ -91,10 +125,15 @@ class Connection:
             settings.setdefault("target_session_attrs", "read-write")
         if "PGCONNECT_TIMEOUT" not in os.environ:
             settings.setdefault("connect_timeout", math.ceil(min(deadline, 5)))
+        # A pooler refuses or drops a role among the options, so it is set by a statement.
+        role = _ROLE_OPTION.search(settings.get("options", ""))
+        if role and (options := _ROLE_OPTION.sub("", settings.pop("options")).strip()):
+            settings["options"] = options
         try:
             self._owner = psycopg.connect(autocommit=True, **settings)
         except psycopg.OperationalError as error:
-            raise ConnectionLost(f"Cannot connect to PostgreSQL: {error}") from None
+            kind = ConnectionRefused if _REFUSED.search(str(error)) else ConnectionLost
+            raise kind(f"Cannot connect to PostgreSQL: {error}") from None
         self._pg = self._owner.pgconn
         self._values = Transformer(self._owner)
         self._prepared: dict[bytes, bytes] = {}
@@ -104,13 +143,35 @@ class Connection:
         # A pooler invents the process id that it greets with. Behind one, nothing may rely on the
         # session: no prepared statements, no settings, no LISTEN.
         self.direct = False
-        self.direct = self.run("SELECT pg_backend_pid()")[0][0] == self._pg.backend_pid
-        if self.direct:
-            # With the timeout, a client that stops reading a large reply does not keep its row locks.
-            self.run_script(
-                "SET default_transaction_isolation = 'read committed'; "
-                f"SET tcp_user_timeout = {min(math.ceil(4000 * deadline), 2**31 - 1)}"
-            )
+        # What each transaction behind a pooler begins with.
+        self._prelude: list[bytes] = []
+        server_encoding = self._pg.parameter_status(b"server_encoding") or b"UTF8"
+        # The Python codec of what the database can store. Every encoding holds ASCII.
+        self.encoding = "utf-8" if server_encoding == b"UTF8" else "ascii"
+        backend_pid, is_read_committed, free_slots = self.run(_GREETING)[0]
+        self.direct = backend_pid == self._pg.backend_pid
+        self.is_scarce = self.direct and free_slots < _SPARE_SLOTS
+        self._configure(role and re.sub(r"\\(.)", r"\1", role[1]), is_read_committed=is_read_committed)
+
+    def another(self) -> "Connection":
+        return Connection(self._parameters, self.schema, self.deadline)
+
+    def _configure(self, role: str | None, *, is_read_committed: bool) -> None:
+        if not self.direct:
+            if not is_read_committed:
+                self._prelude.append(b"SET transaction_isolation = 'read committed'")
+            if role:
+                self._prelude.append(
+                    b"SELECT set_config('role', %s, true)" % Literal(role).as_bytes(self._owner)
+                )
+            return
+        # With the timeout, a client that stops reading a large reply does not keep its row locks.
+        self.run_script(
+            "SET default_transaction_isolation = 'read committed'; "
+            f"SET tcp_user_timeout = {min(math.ceil(4000 * self.deadline), 2**31 - 1)}"
+        )
+        if role:
+            self.run("SELECT set_config('role', $1, false)", role)
 
     def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]:
         """Run one statement. Use ``prepare`` only where the plan does not depend on a table's size."""
@@ -123,7 +184,7 @@ class Connection:
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:
-        self.run("BEGIN ISOLATION LEVEL READ COMMITTED")
+        self.run("BEGIN" if self._prelude else "BEGIN ISOLATION LEVEL READ COMMITTED")
         try:
             yield
         except BaseException:
@@ -152,6 +213,9 @@ class Connection:
             cause = error.reason if isinstance(error, UnicodeEncodeError) else error
             raise StatementError(f"A name or an id cannot be stored as text: {cause}") from None
         formats = self._values.formats
+        if self._prelude and self.is_idle:
+            self._guarded(self._send_after_prelude, command, values, formats)
+            return
         if not (prepare and self.direct):
             self._guarded(self._pg.send_query_params, command, values, None, formats, pq.Format.BINARY)
             return
@@ -162,6 +226,14 @@ class Connection:
             self.wait()
             self._prepared[command] = name
         self._guarded(self._pg.send_query_prepared, name, values, formats, pq.Format.BINARY)
+
+    def _send_after_prelude(self, command: bytes, values: Any, formats: Any) -> None:
+        """A pipeline is one transaction and one round trip. After a BEGIN, the transaction goes on."""
+        self._pg.enter_pipeline_mode()
+        for statement in self._prelude:
+            self._pg.send_query_params(statement, None)
+        self._pg.send_query_params(command, values, None, formats, pq.Format.BINARY)
+        self._pg.pipeline_sync()
 
     def _guarded(self, send: Any, *args: Any) -> None:
         try:
@@ -186,6 +258,11 @@ class Connection:
                     return None
                 result = pg.get_result()
                 if result is None:
+                    if pg.pipeline_status:
+                        continue
+                    break
+                if result.status == pq.ExecStatus.PIPELINE_SYNC:
+                    pg.exit_pipeline_mode()
                     break
                 if self._last is None or self._last.status in _OK:
                     self._last = result
@@ -214,6 +291,11 @@ class Connection:
             raise self.timed_out()
 
     def timed_out(self) -> ConnectionLost:
+        """Cancels the statement, which would otherwise keep its locks and take effect at any later time."""
+        # An older libpq can cancel only by blocking, for minutes if the server is out of reach.
+        if not self.closed and psycopg.capabilities.has_cancel_safe():
+            with contextlib.suppress(psycopg.Error):
+                self._owner.cancel_safe(timeout=_CANCEL_SECONDS)
         return ConnectionLost(f"PostgreSQL did not answer within the deadline of {self.deadline:g} s.")
 
     def _rows(self, result: pq.abc.PGresult) -> list[Row]:

@@ -34,6 +34,7 @@ class Database:
         self.parameters = parameters
         self.options = options
         self._schema_checked = False
+        self._encoding: str | None = None
         self._silent_until = 0.0
         self._reset()
 
@@ -58,6 +59,12 @@ class Database:
         """How long to keep trying a write through an outage."""
         return math.inf if self.waits_out_outages else 0.0
 
+    @property
+    def encoding(self) -> str:
+        if self._encoding is None:
+            self.check()
+        return str(self._encoding)
+
     def connect(self, deadline: float | None = None, *, check_schema: bool = True) -> Connection:
         """A connection outside the pool, for listening or for long statements. The caller closes it."""
         started = time.monotonic()
@@ -71,6 +78,7 @@ class Database:
         except ConnectionLost:
             self._silent_until = 2 * time.monotonic() - started
             raise
+        self._encoding = connection.encoding
         if check_schema and not self._schema_checked:
             try:
                 schema.ensure(connection, install=self.options.auto_migrate)
@@ -107,6 +115,9 @@ class Database:
             connection.close()
             # What ended one connection has most likely ended the others, maybe in silence.
             self.close()
+        elif connection.is_scarce and self.waits_out_outages:
+            # The worker's other processes may be waiting for this very slot.
+            connection.close()
         else:
             self._idle.append(connection)
         self._permits.put(None)
@@ -116,7 +127,7 @@ class Database:
         self._release(self._acquire())
 
     def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]:
-        """Run one statement in a transaction of its own."""
+        """Run one statement in a transaction of its own. A timeout on the server counts as an outage."""
         tries = _CONFLICT_TRIES
         while True:
             connection = self._acquire()
@@ -125,7 +136,7 @@ class Database:
             except StatementError as error:
                 tries -= 1
                 if not (error.is_conflict and tries):
-                    raise
+                    raise _as_outage(error) from None
             finally:
                 self._release(connection)
 
@@ -136,6 +147,8 @@ class Database:
         try:
             with connection.transaction():
                 yield connection
+        except StatementError as error:
+            raise _as_outage(error) from None
         finally:
             self._release(connection)
 
@@ -150,6 +163,12 @@ class Database:
     def close_all(cls) -> None:
         for database in list(cls._shared.values()):
             database.close()
+
+
+def _as_outage(error: StatementError) -> Exception:
+    return (
+        ConnectionLost(f"PostgreSQL is too busy for a statement: {error}.") if error.is_transient else error
+    )
 
 
 atexit.register(Database.close_all)

@@ -11,6 +11,14 @@ class ConnectionLost(WorkhorseError):
     """The server is unreachable, silent or read-only. The statement may or may not have taken effect."""
 
 
+class ConnectionRefused(ConnectionLost):
+    """The server has no such database or role, or refuses the login. Waiting would not help."""
+
+
+class LeaseLostError(WorkhorseError):
+    """This worker no longer has the task's claim, so another one runs the task or has run it."""
+
+
 class StatementError(WorkhorseError):
     """PostgreSQL refused a statement."""
 
@@ -22,6 +30,11 @@ class StatementError(WorkhorseError):
     def is_conflict(self) -> bool:
         """A deadlock or a serialization failure: nothing was written, and a second try can succeed."""
         return self.sqlstate in {"40001", "40P01"}
+
+    @property
+    def is_transient(self) -> bool:
+        """A conflict, a statement timeout or a lock timeout. Nothing was written, and waiting can help."""
+        return self.is_conflict or self.sqlstate in {"57014", "55P03"}
 
 
 class SchemaError(WorkhorseError):

@@ -1,26 +1,59 @@
 """Clean-up in small batches, on a thread of the worker, so that it needs no beat."""
 
+import contextlib
 import logging
+import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 
 from celery_workhorse.contracts.errors import WorkhorseError
+from celery_workhorse.store import schema
 from celery_workhorse.store.database import Database
+from celery_workhorse.store.settings import History
 
 logger = logging.getLogger(__name__)
+
+# Does one small batch of work, and returns True if there is more.
+Job = Callable[[], bool | None]
 
 # Deleting this many rows holds their locks for a few milliseconds.
 BATCH = 1000
 
 _ROUND_SECONDS = 15.0
 
+# If no worker has counted attempts for a long time, there can be millions.
+_COUNT_SECONDS = 300
+
 # Between the batches of a backlog: still 10,000 rows a second or more, and most of the time for tasks.
 _BATCH_PAUSE_SECONDS = 0.05
 
 
-def prune_broker(database: Database, dead_letter_days: float | None) -> bool:
+_KEEP = """
+INSERT INTO workhorse.retention (queue, hostname, dead_letter_days, history_days, history_rows)
+SELECT DISTINCT unnest($1::text[]), $2, $3::float8, $4::float8, $5::bigint ORDER BY 1
+ON CONFLICT (queue, hostname) DO UPDATE
+SET dead_letter_days = excluded.dead_letter_days, history_days = excluded.history_days,
+    history_rows = excluded.history_rows, seen_at = now()
+"""
+
+
+def store_retention(
+    database: Database, hostname: str, queues: Sequence[str], dead_letter_days: float | None, history: History
+) -> None:
+    """Say what this worker wants to be kept. Pruning follows the longest wish of any worker."""
+    database.run(_KEEP, list(queues), hostname, dead_letter_days or math.inf, history.days, history.rows)
+
+
+def count_attempts(database: Database) -> None:
+    with database.transaction() as connection, connection.allowing(_COUNT_SECONDS):
+        connection.run("SELECT FROM workhorse.count_attempts_v2()")
+
+
+def prune_broker(database: Database) -> bool:
     """True when there is more to do."""
-    return bool(database.run("SELECT workhorse.tidy_broker($1, $2)", dead_letter_days, BATCH)[0][0])
+    # Given no days, tidy_broker leaves the dead letters to prune_v2.
+    return any(database.run("SELECT workhorse.tidy_broker(NULL, $1), workhorse.prune_v2($1)", BATCH)[0])
 
 
 def prune_results(database: Database) -> bool:
@@ -28,24 +61,42 @@ def prune_results(database: Database) -> bool:
     return bool(database.run("SELECT workhorse.tidy_results($1)", BATCH)[0][0])
 
 
+def build_indexes_in_background(database: Database) -> None:
+    """On a thread of its own, because a build waits for every older transaction in the database."""
+
+    def build() -> None:
+        try:
+            with contextlib.closing(database.connect()) as connection:
+                schema.build_indexes(connection)
+        except WorkhorseError as error:
+            logger.warning("Could not build an index; run `celery workhorse migrate`: %s", error)
+
+    threading.Thread(target=build, name="workhorse-indexes", daemon=True).start()
+
+
 class Housekeeper(threading.Thread):
-    def __init__(self, jobs: Sequence[Callable[[], bool]]) -> None:
+    def __init__(self, jobs: Sequence[Job]) -> None:
         super().__init__(name="workhorse-housekeeper", daemon=True)
         self._jobs = jobs
         self._stopping = threading.Event()
 
     def run(self) -> None:
-        pause = _BATCH_PAUSE_SECONDS
+        pause, round_at = _BATCH_PAUSE_SECONDS, 0.0
+        unfinished: Sequence[Job] = ()
         while not self._stopping.wait(pause):
-            unfinished = [self._attempt(job) for job in self._jobs]
-            pause = _BATCH_PAUSE_SECONDS if any(unfinished) else _ROUND_SECONDS
+            if not unfinished or time.monotonic() >= round_at:
+                unfinished, round_at = self._jobs, time.monotonic() + _ROUND_SECONDS
+            unfinished = [job for job in unfinished if self._attempt(job)]
+            pause = _BATCH_PAUSE_SECONDS if unfinished else max(0, round_at - time.monotonic())
 
     def stop(self) -> None:
         self._stopping.set()
 
-    def _attempt(self, job: Callable[[], bool]) -> bool:
+    def _attempt(self, job: Job) -> bool:
         try:
-            return job()
+            return bool(job())
         except WorkhorseError as error:
             logger.warning("Housekeeping is put off until its next round: %s", error)
-            return False
+        except Exception:
+            logger.exception("Housekeeping failed, and will be tried again in its next round.")
+        return False

@@ -32,6 +32,8 @@ def identify(runner: Runner, *, again: bool = False) -> Identity:
 
 def is_same_database(database: Database, other: Runner) -> bool:
     """Whether one transaction can write what both would. For a pool, the schema must be the same too."""
+    if other is database:
+        return True
     if isinstance(other, Database):
         if database.options.schema != other.options.schema:
             return False

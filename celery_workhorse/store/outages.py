@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.store.errors import ConnectionLost, ConnectionRefused
 
 logger = logging.getLogger(__name__)
 
@@ -23,6 +23,12 @@ _stopping = mmap.mmap(-1, 1)
 
 # When this process last gave up. What Celery tries next for that task need not wait again.
 _gave_up_at = -math.inf
+
+
+def begin_worker() -> None:
+    """A worker that was forked from another must not share that one's flag."""
+    global _stopping
+    _stopping = mmap.mmap(-1, 1)
 
 
 def set_stopping(stopping: bool) -> None:
@@ -42,6 +48,8 @@ def retry_through_outage(action: Callable[[], T], seconds: float) -> T:
     while True:
         try:
             return action()
+        except ConnectionRefused:
+            raise
         except ConnectionLost as error:
             now = time.monotonic()
             if math.isinf(seconds) and is_stopping():

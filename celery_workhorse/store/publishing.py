@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import time
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from datetime import datetime
@@ -23,16 +24,20 @@ TASK_FIELDS = "workhorse_task_fields"
 _CHUNK_MESSAGES = 1000
 _CHUNK_BYTES = 16 * 1024 * 1024
 
-_PUBLISH = "SELECT workhorse.publish($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)"
+_PUBLISH = "SELECT workhorse.publish_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
 
 _PUBLISH_TRANSIENT = _PUBLISH + ", set_config('synchronous_commit', 'off', true)"
 
-# What workhorse.publish does for the usual task, due now on a named queue, without a function's cost.
-_INSERT = """
+# Held until the commit is visible, so that ``was_published`` can wait for a publish whose reply was lost.
+_LOCK = "pg_advisory_xact_lock_shared(hashtextextended({}, 1))"
+_PUBLISH_LOCKED = f"{_PUBLISH}, {_LOCK.format('$6')}"
+
+# What workhorse.publish_v2 does for the usual task, due now on a named queue, without a function's cost.
+_INSERT = f"""
 INSERT INTO workhorse.message (queue, priority, task, task_id, contract_version, envelope, body)
-SELECT $1, $2, $3, $4, $5, $6, $7 {}
+SELECT $1, $2, $3, $4, $5, $6, $7 {{}}
 RETURNING CASE WHEN pg_try_advisory_xact_lock(hashtextextended('workhorse.ready' || queue, 0))
-    THEN pg_notify(workhorse.channel(queue), 'ready coalesced') END
+    THEN pg_notify(workhorse.channel(queue), 'ready coalesced') END, {_LOCK.format("task_id")}
 """
 _INSERT_PLAIN = _INSERT.format("")
 _INSERT_SELECTED = _INSERT.format(
@@ -40,14 +45,14 @@ _INSERT_SELECTED = _INSERT.format(
 )
 
 _PUBLISH_MANY = """
-SELECT workhorse.publish(a, b, c, d, e, f, g, h, i, NULL, $10, $11)
+SELECT workhorse.publish_v2(a, b, c, d, e, f, g, h, i, NULL, $10)
 FROM unnest($1::text[], $2::text[], $3::smallint[], $4::timestamptz[], $5::text[], $6::text[],
             $7::text[], $8::text[], $9::bytea[]) AS m (a, b, c, d, e, f, g, h, i)
 """
 
 
 class Outgoing(NamedTuple):
-    """The first nine arguments of ``workhorse.publish``."""
+    """The first nine arguments of ``workhorse.publish_v2``."""
 
     exchange: str
     routing_key: str
@@ -66,14 +71,14 @@ def publish(
     *,
     wake: str | None,
     selection: int | None = None,
-    may_be_duplicate: bool = False,
     durable: bool = True,
 ) -> int:
     """Write one message, and return how many queues got it."""
     copies: int
-    if message.exchange or message.due_at or may_be_duplicate or not durable or wake != "coalesced":
-        statement = _PUBLISH if durable else _PUBLISH_TRANSIENT
-        copies = runner.run(statement, *message, selection, wake, may_be_duplicate, prepare=True)[0][0]
+    if message.exchange or message.due_at or not durable or wake != "coalesced":
+        may_repeat = message.task and isinstance(runner, Database)
+        statement = _PUBLISH_LOCKED if may_repeat else _PUBLISH if durable else _PUBLISH_TRANSIENT
+        copies = runner.run(statement, *message, selection, wake, prepare=True)[0][0]
     elif selection is None:
         copies = len(runner.run(_INSERT_PLAIN, *message[1:3], *message[4:], prepare=True))
     else:
@@ -81,6 +86,18 @@ def publish(
     if copies < 0:
         raise StaleSelection(f"The selected contract version of {message.task} has changed.")
     return copies
+
+
+def lock_for_repeats(transaction: Runner, message: Outgoing) -> None:
+    transaction.run(f"SELECT FROM {_LOCK.format('$1')}", message.task_id)
+
+
+def was_published(database: Database, message: Outgoing, first_tried_at: float) -> bool:
+    """Whether an earlier try has written the task. Without history, it misses one that has run already."""
+    with database.transaction() as connection:
+        seconds = time.monotonic() - first_tried_at
+        statement = "SELECT workhorse.was_published_v2($1, $2, $3)"
+        return bool(connection.run(statement, message.task_id, message.envelope, seconds)[0][0])
 
 
 def check_selection(database: Database, task: str | None, selection: int) -> None:
@@ -101,16 +118,12 @@ def chunked(messages: Sequence[Outgoing]) -> list[list[Outgoing]]:
     return chunks
 
 
-def publish_many(
-    runner: Runner, messages: Sequence[Outgoing], *, wake: str | None, may_be_duplicate: bool = False
-) -> list[int]:
+def publish_many(runner: Runner, messages: Sequence[Outgoing], *, wake: str | None) -> list[int]:
     """Write messages in order, one statement a chunk, and return how many queues got each."""
     return [
         copies
         for chunk in chunked(messages)
-        for (copies,) in runner.run(
-            _PUBLISH_MANY, *map(list, zip(*chunk, strict=True)), wake, may_be_duplicate
-        )
+        for (copies,) in runner.run(_PUBLISH_MANY, *map(list, zip(*chunk, strict=True)), wake)
     ]
 
 

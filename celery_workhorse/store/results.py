@@ -1,6 +1,7 @@
 """Stored results and groups."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from celery_workhorse.store.connection import Connection
 from celery_workhorse.store.database import Database
@@ -9,27 +10,29 @@ from celery_workhorse.store.database import Database
 Stored = tuple[str, int, bytes]
 
 
-def store(
-    database: Database,
-    task_id: str,
-    state: str,
-    task: str | None,
-    attempt: int | None,
-    keep_seconds: float | None,
-    content_type: str,
-    meta: bytes,
-) -> None:
-    database.run(
-        "SELECT workhorse.store_result($1, $2, $3, $4, $5, $6, $7)",
-        task_id,
-        state,
-        task,
-        attempt,
-        keep_seconds,
-        content_type,
-        meta,
-        prepare=True,
-    )
+class Result(NamedTuple):
+    """The arguments of ``workhorse.store_result``."""
+
+    task_id: str
+    state: str
+    task: str | None
+    attempt: int | None
+    seconds: float | None
+    content_type: str
+    meta: bytes
+
+
+_STORE = "SELECT workhorse.store_result($1, $2, $3, $4, $5, $6, $7)"
+_STORE_IF_HELD = _STORE + " WHERE (SELECT consumer FROM workhorse.message WHERE id = $9) = $8"
+
+
+def store(database: Database, result: Result) -> None:
+    database.run(_STORE, *result, prepare=True)
+
+
+def store_if_held(database: Database, result: Result, holder: str, message_id: int) -> None:
+    """For what a running task says of itself, which must not count once it has lost its claim."""
+    database.run(_STORE_IF_HELD, *result, holder, message_id)
 
 
 def read(

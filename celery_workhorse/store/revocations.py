@@ -11,7 +11,8 @@ WITH recorded AS (
     INSERT INTO workhorse.revocation (task_id) SELECT DISTINCT unnest($1::text[]) ORDER BY 1
     ON CONFLICT (task_id) DO UPDATE SET revoked_at = now()
 )
-UPDATE workhorse.message SET due_at = NULL WHERE task_id = ANY ($1) AND due_at IS NOT NULL
+UPDATE workhorse.message SET due_at = NULL
+WHERE task_id = ANY ($1) AND due_at IS NOT NULL AND workhorse.awaits_ending(blocked_on) IS NOT TRUE
 """
 
 _SCAN_DEADLINE_SECONDS = 600
@@ -19,6 +20,16 @@ _SCAN_DEADLINE_SECONDS = 600
 
 def revoke(runner: Runner, task_ids: Sequence[str]) -> None:
     runner.run(_REVOKE, list(task_ids))
+
+
+def is_revoked(runner: Runner, message_id: int) -> bool | None:
+    """False if the message's task id was revoked before it was sent, and None if that is not recorded."""
+    rows = runner.run(
+        "SELECT r.revoked_at >= m.enqueued_at "
+        "FROM workhorse.message m JOIN workhorse.revocation r USING (task_id) WHERE m.id = $1",
+        message_id,
+    )
+    return bool(rows[0][0]) if rows else None
 
 
 def envelopes_containing(database: Database, fragments: Sequence[str]) -> list[tuple[str, str]]:

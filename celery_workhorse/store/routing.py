@@ -28,10 +28,12 @@ SELECT EXISTS (SELECT FROM workhorse.queue WHERE name = $1),
        (SELECT count(*) FROM workhorse.consumer WHERE $1 = ANY (queues) AND expires_at > now())
 """
 
+# A row that awaits its ending is no waiting task: it has run, or its failure has yet to be told.
 _PURGE = """
 WITH purged AS (
     DELETE FROM workhorse.message
-    WHERE queue = $1 AND consumer IS NULL AND due_at IS NULL OR queue = $1 AND due_at IS NOT NULL
+    WHERE (queue = $1 AND consumer IS NULL AND due_at IS NULL OR queue = $1 AND due_at IS NOT NULL)
+      AND workhorse.awaits_ending(blocked_on) IS NOT TRUE
     RETURNING 1
 )
 SELECT count(*) FROM purged

@@ -76,6 +76,11 @@ CREATE TABLE workhorse.message (
     -- Text, because json and jsonb refuse values that Celery allows in a header.
     envelope text NOT NULL,
     body bytea NOT NULL,
+    started_at timestamptz,
+    started_by text,
+    -- True once a task with early ack has started, after which it is never run again.
+    acked_early boolean,
+    blocked_on text,
     CONSTRAINT message_pkey PRIMARY KEY (id)
 ) WITH (
     autovacuum_vacuum_scale_factor=0,
@@ -99,6 +104,9 @@ CREATE INDEX message_claimed ON workhorse.message (consumer)
     WHERE consumer IS NOT NULL;
 CREATE INDEX message_task_id ON workhorse.message (task_id)
     WHERE task_id IS NOT NULL;
+-- Finds the blocked rows of one reason, in their order, however many wait for other reasons.
+CREATE INDEX message_blocked ON workhorse.message (blocked_on, queue, priority, id)
+    WHERE due_at = 'infinity'::timestamp with time zone;
 
 CREATE TABLE workhorse.dead_letter (
     id bigint NOT NULL GENERATED ALWAYS AS IDENTITY,
@@ -175,6 +183,8 @@ CREATE TABLE workhorse.chord (
     header bytea,
     -- The body's signature, for when the last member is too damaged to carry it. Cleared at the end.
     body bytea,
+    result_bytes bigint NOT NULL DEFAULT 0,
+    added_ids text[],
     CONSTRAINT chord_pkey PRIMARY KEY (group_id)
 ) WITH (
     fillfactor=50
@@ -232,6 +242,96 @@ CREATE TABLE workhorse.audit (
     CONSTRAINT audit_pkey PRIMARY KEY (id)
 );
 
+CREATE TABLE workhorse.attempt (
+    id bigint NOT NULL GENERATED ALWAYS AS IDENTITY,
+    enqueued_at timestamptz NOT NULL,
+    -- Null if the task ended without running.
+    started_at timestamptz,
+    finished_at timestamptz NOT NULL,
+    attempt integer NOT NULL,
+    task text NOT NULL,
+    task_id text,
+    contract_version text,
+    queue text NOT NULL,
+    worker text,
+    parent_id text,
+    root_id text,
+    outcome text NOT NULL,
+    error_type text,
+    -- JSON text of [args, kwargs], redacted and at most 1 KB. Bytes, so that any encoding can hold it.
+    arguments bytea,
+    CONSTRAINT attempt_pkey PRIMARY KEY (id)
+) WITH (
+    autovacuum_vacuum_scale_factor=0.1,
+    vacuum_truncate=false
+);
+-- Task ids are random, so each insert dirties another page. A hash index has a third of a B-tree's pages.
+CREATE INDEX attempt_task_id ON workhorse.attempt USING hash (task_id);
+
+-- Attempts that are not in the totals yet. Workers only append here, so they never wait for each other.
+CREATE TABLE workhorse.uncounted_attempt (
+    finished_at timestamptz NOT NULL,
+    run_seconds double precision,
+    wait_seconds double precision,
+    task text NOT NULL,
+    -- Empty for a task without a contract, because it becomes part of a key.
+    contract_version text NOT NULL,
+    queue text NOT NULL,
+    outcome text NOT NULL
+) WITH (
+    autovacuum_vacuum_scale_factor=0,
+    autovacuum_vacuum_threshold=2000,
+    vacuum_truncate=false
+);
+
+CREATE TABLE workhorse.attempt_total (
+    minute timestamptz NOT NULL,
+    task text NOT NULL,
+    contract_version text NOT NULL,
+    queue text NOT NULL,
+    outcome text NOT NULL,
+    attempts bigint NOT NULL,
+    run_seconds double precision NOT NULL,
+    wait_seconds double precision NOT NULL,
+    run_histogram bigint[] NOT NULL,
+    wait_histogram bigint[] NOT NULL
+);
+-- On a digest, because the names together can be longer than an index entry may be.
+CREATE UNIQUE INDEX attempt_total_key ON workhorse.attempt_total (minute, md5(task), md5(contract_version), md5(queue), outcome);
+
+-- What each worker asks to be kept, for each queue that it consumes. Infinity keeps for ever.
+CREATE TABLE workhorse.retention (
+    queue text NOT NULL,
+    hostname text NOT NULL,
+    dead_letter_days double precision NOT NULL,
+    history_days double precision NOT NULL,
+    history_rows bigint NOT NULL,
+    seen_at timestamptz NOT NULL DEFAULT now(),
+    CONSTRAINT retention_pkey PRIMARY KEY (queue, hostname)
+);
+
+-- The sensitive keys that have been removed from a task's history, and how far that has come.
+CREATE TABLE workhorse.history_redaction (
+    task text NOT NULL,
+    sensitive text NOT NULL,
+    next_id bigint NOT NULL,
+    last_id bigint NOT NULL,
+    CONSTRAINT history_redaction_pkey PRIMARY KEY (task)
+);
+
+-- Written by finish_on in the task's own transaction: the task has succeeded, with this result.
+CREATE TABLE workhorse.finish_record (
+    message_id bigint NOT NULL,
+    content_type text NOT NULL,
+    content_encoding text NOT NULL,
+    result bytea NOT NULL,
+    CONSTRAINT finish_record_pkey PRIMARY KEY (message_id)
+) WITH (
+    autovacuum_vacuum_scale_factor=0,
+    autovacuum_vacuum_threshold=2000,
+    vacuum_truncate=false
+);
+
 
 -- ==== Foreign keys ====
 
@@ -239,6 +339,94 @@ ALTER TABLE workhorse.binding ADD CONSTRAINT binding_queue_fkey FOREIGN KEY (que
 
 
 -- ==== Functions ====
+
+CREATE FUNCTION workhorse.add_histograms(first bigint[], second bigint[])
+RETURNS bigint[]
+LANGUAGE sql
+IMMUTABLE STRICT
+AS $function$
+    SELECT ARRAY(SELECT a + b FROM unnest(first, second) pair (a, b))
+$function$;
+
+-- Applies what an ending writes besides its message's own fate. store/endings.py describes the lists.
+CREATE FUNCTION workhorse.apply_writes_v2(writes jsonb, data bytea, wake text)
+RETURNS void
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET jit TO 'off'
+AS $function$
+BEGIN
+    IF writes ? 'parts' THEN
+        PERFORM "workhorse".return_chord_part_v2(
+            group_id, task_id, place, state, "workhorse".slice(data, value), seconds, NULL)
+        FROM jsonb_to_recordset(writes -> 'parts')
+            part (group_id text, task_id text, place integer, state text, value jsonb, seconds float8)
+        WHERE (writes -> 'chord_ends' ? group_id) IS NOT TRUE;
+        PERFORM "workhorse".end_chord_v2(key, value ->> 'state', (value -> 'seconds')::float8)
+        FROM jsonb_each(writes -> 'chord_ends');
+    END IF;
+    IF writes ? 'chords' THEN
+        PERFORM "workhorse".begin_chord_v2(
+            group_id, seconds, "workhorse".slice(data, header), "workhorse".slice(data, body), true)
+        FROM jsonb_to_recordset(writes -> 'chords') chord (group_id text, seconds float8, header jsonb, body jsonb);
+    END IF;
+    IF writes ? 'chord_sizes' THEN
+        PERFORM "workhorse".resize_chord_v2(group_id, seconds, size, NULL)
+        FROM jsonb_to_recordset(writes -> 'chord_sizes') chord (group_id text, seconds float8, size integer);
+    END IF;
+    IF writes ? 'messages' THEN
+        PERFORM "workhorse".publish_v2(
+            exchange, routing_key, priority, due_at, task, task_id, contract_version,
+            convert_from("workhorse".slice(data, envelope), 'UTF8'), "workhorse".slice(data, body), NULL, wake)
+        FROM jsonb_to_recordset(writes -> 'messages') message (
+            exchange text, routing_key text, priority smallint, due_at timestamptz,
+            task text, task_id text, contract_version text, envelope jsonb, body jsonb);
+    END IF;
+    IF writes ? 'blocked' THEN
+        INSERT INTO "workhorse".message (queue, due_at, blocked_on, task, task_id, contract_version, envelope, body)
+        SELECT routing_key, 'infinity', 'chord_too_large', task, task_id, contract_version,
+            convert_from("workhorse".slice(data, envelope), 'UTF8'), "workhorse".slice(data, body)
+        FROM jsonb_to_recordset(writes -> 'blocked')
+            message (routing_key text, task text, task_id text, contract_version text, envelope jsonb, body jsonb);
+        PERFORM pg_notify("workhorse".channel(writes #>> '{blocked,0,routing_key}'), 'scheduled') WHERE wake IS NOT NULL;
+    END IF;
+END $function$;
+
+-- The blocked rows whose ending a worker of this queue can write. Those with no queue are anyone's.
+CREATE FUNCTION workhorse.awaiting_ending_v2(source text)
+RETURNS SETOF bigint
+LANGUAGE sql
+STABLE
+AS $function$
+    (SELECT id FROM "workhorse".message
+     WHERE due_at = 'infinity' AND blocked_on IN ('worker_lost', 'finish_on') AND queue = source LIMIT 100)
+    UNION ALL
+    (SELECT id FROM "workhorse".message
+     WHERE due_at = 'infinity' AND blocked_on IN ('unroutable', 'chord_too_large') LIMIT 100)
+$function$;
+
+-- Whether a row is blocked only until a worker writes its ending. Its function must not be run.
+CREATE FUNCTION workhorse.awaits_ending(blocked_on text)
+RETURNS boolean
+LANGUAGE sql
+IMMUTABLE
+AS $function$
+    SELECT blocked_on IN ('worker_lost', 'finish_on', 'unroutable', 'chord_too_large')
+$function$;
+
+-- A signature that is applied again runs again, but a repeat of the task that sent it must not `reopen` it.
+CREATE FUNCTION workhorse.begin_chord_v2(chord_id text, seconds double precision, shape bytea,
+    signature bytea, reopen boolean)
+RETURNS void
+LANGUAGE plpgsql
+AS $function$
+BEGIN
+    INSERT INTO "workhorse".chord AS c (group_id, expires_at, header, body)
+    VALUES (chord_id, now() + seconds * interval '1 s', shape, signature)
+    ON CONFLICT (group_id) DO UPDATE
+    SET state = 'open', expires_at = excluded.expires_at, header = excluded.header, body = excluded.body
+    WHERE c.state = 'open' OR reopen;
+END $function$;
 
 -- A queue's notification channel. Hashed, because a channel's name holds only 63 bytes.
 CREATE FUNCTION workhorse.channel(queue text)
@@ -248,6 +436,54 @@ IMMUTABLE
 AS $function$
     SELECT 'workhorse_' || hashtextextended('"workhorse".' || queue, 0)::text
 $function$;
+
+-- Locks the chords that an ending counts towards, and returns a row for each that stands in its way:
+-- 'join' if the ending would complete the chord and does not say what follows, 'too_large' if the members'
+-- results have outgrown a message, and 'changed' if the chord is no longer as the worker read it.
+CREATE FUNCTION workhorse.check_chords_v2(writes jsonb)
+RETURNS TABLE(verdict text, chord_id text)
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET jit TO 'off'
+AS $function$
+DECLARE
+    own record;
+    stored "workhorse".chord;
+    new_parts bigint;
+    joined jsonb;
+BEGIN
+    FOR own IN
+        SELECT group_id, array_agg(DISTINCT task_id) AS members, sum((value -> 1)::bigint) AS bytes,
+            max(seconds) AS seconds, min(max_bytes) AS max_bytes
+        FROM jsonb_to_recordset(writes -> 'parts')
+            part (group_id text, task_id text, value jsonb, seconds float8, max_bytes bigint)
+        GROUP BY group_id ORDER BY group_id
+    LOOP
+        chord_id := own.group_id;
+        SELECT * INTO stored FROM "workhorse".chord WHERE group_id = chord_id FOR NO KEY UPDATE;
+        IF NOT FOUND THEN
+            -- It has expired or was never begun, so it has no size and cannot be complete.
+            CONTINUE;
+        END IF;
+        joined := writes -> 'chord_ends' -> chord_id;
+        IF joined IS NOT NULL THEN
+            IF stored.state <> 'open' OR joined -> 'members' <> to_jsonb(ARRAY[stored.returned, stored.added])
+                                         AND joined -> 'members' <> 'null' THEN
+                verdict := 'changed';
+                RETURN NEXT;
+            END IF;
+        ELSIF stored.state = 'open' THEN
+            SELECT cardinality(own.members) - count(*) INTO new_parts
+            FROM "workhorse".chord_part WHERE group_id = chord_id AND task_id = ANY (own.members);
+            verdict := CASE
+                WHEN stored.returned + new_parts >= stored.size + stored.added THEN 'join'
+                WHEN new_parts > 0 AND stored.result_bytes + own.bytes > own.max_bytes THEN 'too_large' END;
+            IF verdict IS NOT NULL THEN
+                RETURN NEXT;
+            END IF;
+        END IF;
+    END LOOP;
+END $function$;
 
 -- Acks what has finished, then claims up to `wanted` messages of one queue: by priority, then FIFO.
 -- With a null `claimant` the messages are deleted as they are read (Kombu's no_ack).
@@ -318,6 +554,159 @@ BEGIN
         wanted := wanted - cardinality(picked);
         EXIT WHEN wanted = 0;
     END LOOP;
+END $function$;
+
+-- One turn of a worker: finishes what has ended, starts what is about to run, and claims up to `wanted`
+-- messages of one queue, by priority and then FIFO, until they pass `max_bytes`. With `blocked` it claims
+-- rows that await an ending. With a null `claimant` it deletes the messages (Kombu's no_ack).
+-- A row with a verdict is no claim: it names an ending or a start that did not take effect.
+-- Claimed rows stay at the head of the index until vacuum; (skip_priority, skip_id) jumps over them.
+CREATE FUNCTION workhorse.claim_v2(holder uuid, worker_name text, ended bigint[], endings jsonb,
+    data bytea, durable boolean, wake text, starts bigint[], claimant uuid, source text, wanted integer,
+    max_bytes bigint, low_first boolean, skip_priority smallint, skip_id bigint, blocked boolean)
+RETURNS TABLE(id bigint, verdict text, priority smallint, redelivered boolean, losses integer,
+    isolated boolean, deferrals integer, deferred_for double precision, age double precision,
+    expired boolean, revoked boolean, blocked_on text, task text, task_id text, envelope text, body bytea)
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_sort TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+#variable_conflict use_column
+DECLARE
+    is_paused boolean;
+    ttl interval;
+    level smallint := 32767;
+    levels smallint[] := '{}';
+    picked bigint[];
+    sizes integer[];
+    taken integer;
+BEGIN
+    IF ended IS NOT NULL THEN
+        FOR id, verdict IN
+            SELECT f.message_id, f.verdict FROM "workhorse".finish_v2(
+                holder, worker_name, ended, endings, data, durable OR starts IS NOT NULL, wake) f
+        LOOP
+            RETURN NEXT;
+        END LOOP;
+    ELSIF starts IS NULL THEN
+        -- A claim that a crash forgets only makes a message come again.
+        SET LOCAL synchronous_commit = off;
+    END IF;
+    IF starts IS NOT NULL THEN
+        picked := "workhorse".start_v2(holder, worker_name, starts, true, 0);
+        FOREACH id IN ARRAY starts LOOP
+            IF id <> ALL (picked) THEN
+                verdict := 'lost';
+                RETURN NEXT;
+            END IF;
+        END LOOP;
+    END IF;
+    IF wanted = 0 THEN
+        RETURN;
+    END IF;
+    IF blocked THEN
+        levels := '{0}';
+    ELSE
+        SELECT paused, message_ttl INTO is_paused, ttl FROM "workhorse".queue WHERE name = source;
+        IF is_paused THEN
+            RETURN;
+        END IF;
+        -- One index serves both priority orders: list the priorities in use, then read each forwards.
+        LOOP
+            SELECT priority INTO level FROM "workhorse".message
+            WHERE queue = source AND consumer IS NULL AND due_at IS NULL AND priority < level
+            ORDER BY priority DESC LIMIT 1;
+            EXIT WHEN NOT FOUND;
+            levels := CASE WHEN low_first THEN level || levels ELSE levels || level END;
+        END LOOP;
+    END IF;
+    FOREACH level IN ARRAY levels LOOP
+        IF blocked THEN
+            SELECT array_agg(id), array_agg(octet_length(body)) INTO picked, sizes FROM (
+                SELECT id, body FROM "workhorse".message
+                WHERE id = ANY (ARRAY(SELECT "workhorse".awaiting_ending_v2(source))) AND consumer IS NULL
+                LIMIT wanted FOR UPDATE SKIP LOCKED) locked;
+        ELSE
+            -- A range, not `priority = level`, so that the primary key cannot give this order.
+            SELECT array_agg(id), array_agg(size) INTO picked, sizes FROM (
+                SELECT id, octet_length(body) AS size FROM "workhorse".message
+                WHERE queue = source AND consumer IS NULL AND due_at IS NULL AND priority <= level
+                  AND (priority, id) > (level, CASE WHEN level = skip_priority THEN skip_id ELSE 0 END)
+                ORDER BY priority, id LIMIT wanted FOR UPDATE SKIP LOCKED) locked;
+        END IF;
+        CONTINUE WHEN picked IS NULL;
+        taken := 0;
+        WHILE taken < cardinality(picked) AND max_bytes > 0 LOOP
+            taken := taken + 1;
+            max_bytes := max_bytes - sizes[taken];
+        END LOOP;
+        picked := picked[:taken];
+        IF claimant IS NULL THEN
+            RETURN QUERY
+            DELETE FROM "workhorse".message WHERE id = ANY (picked)
+            RETURNING id, NULL::text, priority, redelivered, 0, false, 0, 0::float8,
+                date_part('epoch', now() - enqueued_at), (now() - enqueued_at > ttl) IS TRUE, NULL::boolean,
+                NULL::text, task, task_id, envelope, body;
+        ELSE
+            RETURN QUERY
+            UPDATE "workhorse".message m SET consumer = claimant, claimed_at = now(), due_at = NULL
+            WHERE id = ANY (picked)
+            RETURNING id, NULL::text, priority, redelivered, losses, isolated, deferrals,
+                coalesce(date_part('epoch', now() - first_deferred_at), 0),
+                date_part('epoch', now() - enqueued_at), (now() - enqueued_at > ttl) IS TRUE,
+                -- False if the id was revoked before this message was sent, and null if it never was.
+                (SELECT r.revoked_at >= m.enqueued_at FROM "workhorse".revocation r WHERE r.task_id = m.task_id),
+                blocked_on, task, task_id, envelope, body;
+        END IF;
+        wanted := wanted - taken;
+        EXIT WHEN wanted = 0 OR max_bytes <= 0;
+    END LOOP;
+END $function$;
+
+-- Moves the uncounted attempts into the totals. One statement, so each is counted once.
+CREATE FUNCTION workhorse.count_attempts_v2()
+RETURNS void
+LANGUAGE plpgsql
+SET jit TO 'off'
+AS $function$
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    IF NOT pg_try_advisory_xact_lock(hashtextextended('"workhorse".count_attempts', 0)) THEN
+        RETURN;
+    END IF;
+    WITH counted AS (DELETE FROM "workhorse".uncounted_attempt)
+    INSERT INTO "workhorse".attempt_total AS t
+    SELECT minute, task, contract_version, queue, outcome, sum(attempts), sum(run_seconds), sum(wait_seconds),
+        "workhorse".sum_histograms(run_histogram), "workhorse".sum_histograms(wait_histogram)
+    FROM "workhorse".uncounted_total GROUP BY minute, task, contract_version, queue, outcome
+    ON CONFLICT (minute, md5(task), md5(contract_version), md5(queue), outcome) DO UPDATE
+    SET attempts = t.attempts + excluded.attempts,
+        run_seconds = t.run_seconds + excluded.run_seconds,
+        wait_seconds = t.wait_seconds + excluded.wait_seconds,
+        run_histogram = "workhorse".add_histograms(t.run_histogram, excluded.run_histogram),
+        wait_histogram = "workhorse".add_histograms(t.wait_histogram, excluded.wait_histogram);
+END $function$;
+
+-- Returns false if it had ended already.
+CREATE FUNCTION workhorse.end_chord_v2(chord_id text, new_state text, seconds double precision)
+RETURNS boolean
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET jit TO 'off'
+AS $function$
+BEGIN
+    UPDATE "workhorse".chord
+    SET state = new_state, size = NULL, added = 0, added_ids = NULL, returned = 0, result_bytes = 0,
+        header = NULL, body = NULL, expires_at = now() + seconds * interval '1 s'
+    WHERE group_id = chord_id AND state = 'open';
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    DELETE FROM "workhorse".chord_part WHERE group_id = chord_id;
+    RETURN true;
 END $function$;
 
 -- For producers in any language. Returns the task's id. It runs with its owner's rights, so that a
@@ -417,6 +806,137 @@ BEGIN
 END $function$;
 REVOKE EXECUTE ON ROUTINE workhorse.enqueue(text,jsonb,text,text,timestamptz,integer,text) FROM PUBLIC;
 
+-- The one way out of the message table. Ends each message that `holder` still has, with all that its
+-- ending writes. Returns a row only for those that it did not end: 'lost' (the claim is gone), 'busy'
+-- (its row is locked; try again), or a verdict of check_chords_v2.
+CREATE FUNCTION workhorse.finish_v2(holder uuid, worker_name text, ids bigint[], endings jsonb,
+    data bytea, durable boolean, wake text)
+RETURNS TABLE(message_id bigint, verdict text, chord text)
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_hashjoin TO 'off'
+SET enable_mergejoin TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+#variable_conflict use_column
+DECLARE
+    held bigint[];
+    ending record;
+BEGIN
+    IF NOT durable THEN
+        SET LOCAL synchronous_commit = off;
+    END IF;
+    -- Never waits: a task's open transaction can hold its row, and this may be the worker's event loop.
+    -- The expression keeps the planner off message_claimed, which is full of dead entries.
+    held := ARRAY(
+        SELECT id FROM "workhorse".message WHERE id = ANY (ids) AND (consumer = holder) IS TRUE FOR UPDATE SKIP LOCKED);
+    IF cardinality(held) < cardinality(ids) THEN
+        RETURN QUERY
+        SELECT given, CASE WHEN (SELECT consumer FROM "workhorse".message WHERE id = given) = holder
+                           THEN 'busy' ELSE 'lost' END, NULL
+        FROM unnest(ids) given WHERE given <> ALL (held);
+    END IF;
+
+    -- The usual ending, a success with at most a result, has no `more`.
+    IF endings @? '$[*].more' THEN
+        FOR ending IN
+            SELECT * FROM jsonb_to_recordset(endings) e (id bigint, at integer, outcome text, more jsonb)
+            WHERE more IS NOT NULL AND id = ANY (held)
+        LOOP
+            message_id := ending.id;
+            IF NOT ending.more ? 'recorded' AND EXISTS (
+                SELECT FROM "workhorse".finish_record WHERE message_id = ending.id
+            ) THEN
+                -- Its finish_on has committed, so it has succeeded. Another delivery completes it.
+                PERFORM "workhorse".release_v2(holder, ARRAY[ending.id], false, false, false, wake IS NOT NULL);
+                RETURN QUERY SELECT ending.id, 'lost', NULL;
+            ELSE
+                RETURN QUERY
+                SELECT ending.id, c.* FROM "workhorse".check_chords_v2(ending.more) c WHERE ending.more ? 'parts';
+            END IF;
+            IF FOUND THEN
+                held := array_remove(held, ending.id);
+                CONTINUE;
+            END IF;
+            PERFORM "workhorse".apply_writes_v2(ending.more, substring(data FROM ending.at + 1), wake);
+            IF ending.more ? 'recorded' THEN
+                DELETE FROM "workhorse".finish_record WHERE message_id = ending.id;
+            END IF;
+            IF ending.more ? 'dead_letter' THEN
+                INSERT INTO "workhorse".dead_letter
+                    (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body,
+                     reason, error, traceback)
+                SELECT enqueued_at, priority, queue, task, task_id, contract_version, envelope, body,
+                    ending.more #>> '{dead_letter,0}', ending.more #>> '{dead_letter,1}', ending.more #>> '{dead_letter,2}'
+                FROM "workhorse".message WHERE id = ending.id;
+            END IF;
+            IF ending.outcome = 'revoked' THEN
+                -- The revoke has done its work, unless the task was routed to other queues too.
+                DELETE FROM "workhorse".revocation r
+                WHERE task_id = (SELECT task_id FROM "workhorse".message WHERE id = ending.id)
+                  AND NOT EXISTS (SELECT FROM "workhorse".message WHERE task_id = r.task_id AND id <> ending.id);
+            END IF;
+        END LOOP;
+    END IF;
+
+    WITH ended AS (
+        DELETE FROM "workhorse".message m
+        USING jsonb_to_recordset(endings) e (
+            id bigint, at integer, ago float8, outcome text, run float8, attempt integer, parent text, root text,
+            error text, history boolean, arguments jsonb)
+        WHERE m.id = e.id AND e.id = ANY (held)
+        RETURNING m.task, m.task_id, m.contract_version, m.queue, m.enqueued_at, m.started_by, e.*,
+            statement_timestamp() - e.ago * interval '1 s' AS finished_at,
+            coalesce(statement_timestamp() - (e.ago + e.run) * interval '1 s',
+                     CASE WHEN e.outcome = 'worker_lost' THEN m.started_at END) AS started_at
+    ), recorded AS (
+        INSERT INTO "workhorse".attempt
+            (enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue, worker,
+             parent_id, root_id, outcome, error_type, arguments)
+        SELECT enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue,
+            coalesce(started_by, worker_name), parent, root, outcome, error,
+            substring(data FROM at + (arguments -> 0)::integer + 1 FOR (arguments -> 1)::integer)
+        FROM ended WHERE history AND task IS NOT NULL
+    )
+    INSERT INTO "workhorse".uncounted_attempt
+    SELECT finished_at, run, CASE WHEN started_at IS NOT NULL THEN greatest(0, date_part('epoch', started_at - enqueued_at)) END,
+        task, coalesce(contract_version, ''), queue, outcome
+    FROM ended WHERE task IS NOT NULL;
+
+    -- Last, and by id as waiters lock them, so that these locks are short and cannot cross.
+    IF durable THEN
+        PERFORM "workhorse".store_result(
+            r.task_id, r.state, r.task, r.attempt, r.seconds, r.content_type,
+            substring(data FROM e.at + (r.meta -> 0)::integer + 1 FOR (r.meta -> 1)::integer))
+        FROM jsonb_to_recordset(endings) e (id bigint, at integer, results jsonb),
+            jsonb_to_recordset(e.results)
+                r (task_id text, state text, task text, attempt integer, seconds float8, content_type text, meta jsonb)
+        WHERE e.id = ANY (held) ORDER BY r.task_id;
+    END IF;
+END $function$;
+
+-- A histogram with `attempts` in one bucket, counted from 0. A null bucket gives all zeros.
+CREATE FUNCTION workhorse.histogram(bucket integer, attempts bigint)
+RETURNS bigint[]
+LANGUAGE sql
+IMMUTABLE
+AS $function$
+    SELECT ARRAY(
+        SELECT CASE WHEN n = bucket THEN attempts ELSE 0 END
+        FROM generate_series(0, cardinality("workhorse".histogram_bounds())) n)
+$function$;
+
+-- The upper bounds of the histograms' buckets, in seconds. One more bucket holds all that is longer.
+CREATE FUNCTION workhorse.histogram_bounds()
+RETURNS double precision[]
+LANGUAGE sql
+IMMUTABLE
+AS $function$
+    SELECT '{0.001,0.005,0.01,0.025,0.05,0.075,0.1,0.25,0.5,0.75,1,2.5,5,7.5,10,30,60,300,900,3600}'::float8[]
+$function$;
+
 CREATE FUNCTION workhorse.is_ready(state text)
 RETURNS boolean
 LANGUAGE sql
@@ -473,6 +993,118 @@ BEGIN
         ready := FOUND AND settings.paused IS NOT TRUE;
         RETURN NEXT;
     END LOOP;
+END $function$;
+
+-- The poll. Makes due messages ready, and tells of each queue whether it is worth a claim.
+CREATE FUNCTION workhorse.peek_v2(queues text[])
+RETURNS TABLE(source text, declared boolean, ready boolean, due_in double precision,
+    awaits_ending boolean)
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_sort TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+DECLARE
+    settings "workhorse".queue;
+    next_due timestamptz;
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    FOREACH source IN ARRAY queues LOOP
+        SELECT * INTO settings FROM "workhorse".queue WHERE name = source;
+        declared := FOUND;
+        IF settings.used_at + settings.idle_limit / 3 < now() THEN
+            UPDATE "workhorse".queue SET used_at = now() WHERE name = (
+                SELECT name FROM "workhorse".queue WHERE name = source FOR NO KEY UPDATE SKIP LOCKED);
+        END IF;
+        SELECT min(due_at) INTO next_due FROM "workhorse".message WHERE queue = source AND due_at IS NOT NULL;
+        IF next_due <= now() THEN
+            -- In batches: a million tasks for midnight must not stall the worker that sees them first.
+            -- A task's wait is counted from its ETA, but a deferral is a part of the wait.
+            UPDATE "workhorse".message
+            SET due_at = NULL,
+                enqueued_at = CASE WHEN deferrals = 0 THEN greatest(due_at, enqueued_at) ELSE enqueued_at END
+            WHERE id = ANY (ARRAY(
+                SELECT id FROM "workhorse".message WHERE queue = source AND due_at <= now()
+                ORDER BY due_at LIMIT 500 FOR UPDATE SKIP LOCKED));
+            SELECT min(due_at) INTO next_due FROM "workhorse".message WHERE queue = source AND due_at IS NOT NULL;
+        END IF;
+        due_in := date_part('epoch', nullif(next_due, 'infinity')) - date_part('epoch', clock_timestamp());
+        PERFORM FROM "workhorse".message WHERE queue = source AND consumer IS NULL AND due_at IS NULL
+        ORDER BY priority DESC LIMIT 1;
+        ready := FOUND AND settings.paused IS NOT TRUE;
+        awaits_ending := EXISTS (SELECT FROM "workhorse".awaiting_ending_v2(source));
+        RETURN NEXT;
+    END LOOP;
+END $function$;
+
+-- Removes one batch each of old dead letters, history and totals. Returns true when there is more to do.
+CREATE FUNCTION workhorse.prune_v2(batch integer)
+RETURNS boolean
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET jit TO 'off'
+AS $function$
+DECLARE
+    removed integer;
+    most integer := 0;
+    kept record;
+    first_id bigint;
+    last_id bigint;
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    IF NOT pg_try_advisory_xact_lock(hashtextextended('"workhorse".prune', 0)) THEN
+        RETURN false;
+    END IF;
+
+    -- A worker's wish counts for a day after it was last seen, so that a restart deletes nothing.
+    -- A queue keeps its last one for as long as no other worker comes.
+    DELETE FROM "workhorse".retention r
+    WHERE seen_at < (SELECT max(seen_at) FROM "workhorse".retention WHERE queue = r.queue) - interval '1 day'
+       OR seen_at < now() - interval '1 day' AND NOT EXISTS (SELECT FROM "workhorse".dead_letter WHERE queue = r.queue);
+
+    FOR kept IN
+        SELECT queue, max(dead_letter_days) AS days FROM "workhorse".retention
+        GROUP BY queue HAVING max(dead_letter_days) < 'Infinity'
+    LOOP
+        DELETE FROM "workhorse".dead_letter WHERE id = ANY (ARRAY(
+            SELECT id FROM "workhorse".dead_letter WHERE queue = kept.queue ORDER BY queue, id LIMIT batch))
+          AND (died_at < now() - kept.days * interval '1 day') IS TRUE;
+        GET DIAGNOSTICS removed = ROW_COUNT;
+        most := greatest(most, removed);
+    END LOOP;
+
+    -- No worker speaks for the other queues, so they get the default or the longest wish.
+    SELECT greatest(14, max(dead_letter_days)) AS days INTO kept FROM "workhorse".retention;
+    IF kept.days < 'Infinity' THEN
+        DELETE FROM "workhorse".dead_letter WHERE id = ANY (ARRAY(
+            SELECT id FROM "workhorse".dead_letter d WHERE died_at < now() - kept.days * interval '1 day'
+            ORDER BY died_at LIMIT batch FOR UPDATE SKIP LOCKED));
+        GET DIAGNOSTICS removed = ROW_COUNT;
+        most := greatest(most, removed);
+    END IF;
+
+    SELECT max(history_days) AS days, max(history_rows) AS n INTO kept
+    FROM "workhorse".retention WHERE seen_at > now() - interval '1 day';
+    SELECT min(id), max(id) INTO first_id, last_id FROM "workhorse".attempt;
+    -- Ids rise with time, so only the first few rows are read.
+    DELETE FROM "workhorse".attempt WHERE id >= first_id AND id < first_id + batch
+      AND (id <= last_id - kept.n OR finished_at < now() - kept.days * interval '1 day');
+    GET DIAGNOSTICS removed = ROW_COUNT;
+    -- Ids have gaps, so a short batch does not mean that it was the last.
+    IF removed > 0 AND NOT EXISTS (SELECT FROM "workhorse".attempt WHERE id >= first_id AND id < first_id + batch) THEN
+        most := batch;
+    END IF;
+
+    DELETE FROM "workhorse".attempt_total WHERE minute < now() - interval '30 days' AND minute <= (
+        SELECT max(minute) FROM (SELECT minute FROM "workhorse".attempt_total ORDER BY minute LIMIT batch) oldest);
+    GET DIAGNOSTICS removed = ROW_COUNT;
+
+    -- Left when a queue is purged.
+    DELETE FROM "workhorse".finish_record f WHERE NOT EXISTS (SELECT FROM "workhorse".message WHERE id = f.message_id);
+    RETURN greatest(most, removed) >= batch;
 END $function$;
 
 -- Returns the number of copies written, or -1 when the producer's contract selection is stale.
@@ -537,37 +1169,81 @@ BEGIN
     RETURN cardinality(queues);
 END $function$;
 
--- Hands back claims of `holder`: those in `ids`, or with `except_ids` all the others.
+-- Returns the number of queues that got the message, or -1 when the producer's contract selection is stale.
+-- A task that no queue takes is kept as a blocked row, until its ending has been written.
+CREATE FUNCTION workhorse.publish_v2(exchange text, routing_key text, priority smallint,
+    due_at timestamptz, task text, task_id text, contract_version text, envelope text, body bytea,
+    selection bigint, wake text)
+RETURNS integer
+LANGUAGE plpgsql
+AS $function$
+BEGIN
+    IF exchange <> '' AND task IS NOT NULL THEN
+        -- A broadcast that nobody hears is normal.
+        IF "workhorse".route(exchange, routing_key) = '{}' AND NOT EXISTS (
+            SELECT FROM "workhorse".exchange e WHERE e.name = exchange AND e.type = 'fanout'
+        ) THEN
+            INSERT INTO "workhorse".message
+                (queue, priority, due_at, blocked_on, task, task_id, contract_version, envelope, body)
+            VALUES (routing_key, priority, 'infinity', 'unroutable', task, task_id, contract_version, envelope, body);
+            RETURN 0;
+        END IF;
+    END IF;
+    RETURN "workhorse".publish(
+        exchange, routing_key, priority, due_at, task, task_id, contract_version, envelope, body,
+        selection, wake, false);
+END $function$;
+
+-- Whoever takes back a dead worker's claims, a task that it had started must not become ready again.
 CREATE FUNCTION workhorse.release(holder uuid, ids bigint[], except_ids boolean, lost boolean,
     wake boolean)
+RETURNS void
+LANGUAGE sql
+AS $function$ SELECT "workhorse".release_v2(holder, ids, except_ids, lost, false, wake) $function$;
+
+-- Hands back claims of `holder`: those in `ids`, or with `except_ids` all the others. A task that must not
+-- run again is blocked until a worker ends it. With `unstarted` the holder knows that none of them began.
+CREATE FUNCTION workhorse.release_v2(holder uuid, ids bigint[], except_ids boolean, lost boolean,
+    unstarted boolean, wake boolean)
 RETURNS void
 LANGUAGE plpgsql
 SET enable_seqscan TO 'off'
 SET enable_bitmapscan TO 'off'
 SET jit TO 'off'
 AS $function$
+DECLARE
+    released record;
 BEGIN
     SET LOCAL synchronous_commit = off;
+    -- The lock comes before the look at finish_record, which a transaction that holds the row may yet write.
     IF except_ids THEN
-        -- A dead holder's last statement may still lock some. Housekeeping comes back for those.
+        -- Housekeeping comes back for the rows that a dead holder's last statement still locks.
         ids := ARRAY(
             SELECT id FROM "workhorse".message WHERE consumer = holder AND id <> ALL (ids) FOR UPDATE SKIP LOCKED);
+    ELSE
+        PERFORM FROM "workhorse".message WHERE id = ANY (ids) AND (consumer = holder) IS TRUE FOR UPDATE;
     END IF;
-    DECLARE
-        target text;
-    BEGIN
-        FOR target IN
-            UPDATE "workhorse".message
-            SET consumer = NULL, claimed_at = NULL, redelivered = true,
-                losses = losses + lost::integer, isolated = isolated AND lost
-            WHERE id = ANY (ids) AND (consumer = holder) IS TRUE
-            RETURNING queue
-        LOOP
-            IF wake THEN
-                PERFORM pg_notify("workhorse".channel(target), 'ready');
-            END IF;
-        END LOOP;
-    END;
+    FOR released IN
+        UPDATE "workhorse".message m
+        SET consumer = NULL, claimed_at = NULL, redelivered = true, losses = losses + lost::integer,
+            (blocked_on, due_at, isolated, started_at, started_by, acked_early) = (
+                SELECT reason, CASE WHEN reason IS NOT NULL THEN 'infinity'::timestamptz END,
+                    isolated AND lost AND reason IS NULL,
+                    CASE WHEN reason IS NOT NULL THEN started_at END,
+                    CASE WHEN reason = 'worker_lost' THEN started_by END, NULL::boolean
+                FROM (SELECT CASE
+                    WHEN EXISTS (SELECT FROM "workhorse".finish_record WHERE message_id = m.id) THEN 'finish_on'
+                    WHEN "workhorse".awaits_ending(blocked_on) THEN blocked_on
+                    WHEN acked_early AND NOT unstarted THEN 'worker_lost' END) why (reason))
+        WHERE id = ANY (ids) AND (consumer = holder) IS TRUE
+        RETURNING queue, blocked_on
+    LOOP
+        IF wake THEN
+            PERFORM pg_notify(
+                "workhorse".channel(released.queue),
+                CASE WHEN released.blocked_on IS NULL THEN 'ready' ELSE 'scheduled' END);
+        END IF;
+    END LOOP;
 END $function$;
 
 -- The heartbeat. Renews one lease and, with `reap`, takes back the claims of those that ran out.
@@ -596,6 +1272,23 @@ BEGIN
         END LOOP;
     END IF;
     SELECT date_part('epoch', min(expires_at) - now()) INTO next_expiry_in FROM "workhorse".consumer;
+END $function$;
+
+-- Sets the size, or adds a member. Adding the same member again changes nothing.
+CREATE FUNCTION workhorse.resize_chord_v2(chord_id text, seconds double precision, new_size integer,
+    member text)
+RETURNS void
+LANGUAGE plpgsql
+AS $function$
+BEGIN
+    INSERT INTO "workhorse".chord AS c (group_id, expires_at, size, added, added_ids)
+    VALUES (chord_id, now() + seconds * interval '1 s', new_size, (member IS NOT NULL)::integer,
+            array_remove(ARRAY[member], NULL))
+    ON CONFLICT (group_id) DO UPDATE
+    SET size = coalesce(excluded.size, c.size), added = c.added + excluded.added,
+        -- A repeat follows its first try within moments, so the latest ids are enough.
+        added_ids = (excluded.added_ids || c.added_ids)[:100]
+    WHERE c.state = 'open' AND (member = ANY (c.added_ids)) IS NOT TRUE;
 END $function$;
 
 -- Removes a temporary queue. Tasks that were addressed to it stay, for its next consumer.
@@ -653,6 +1346,25 @@ BEGIN
     RETURN (tally.returned >= tally.expected) IS TRUE;
 END $function$;
 
+CREATE FUNCTION workhorse.return_chord_part_v2(chord_id text, member text, place integer, new_state text,
+    new_value bytea, seconds double precision, max_bytes bigint)
+RETURNS text
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET jit TO 'off'
+AS $function$
+DECLARE
+    is_new boolean := NOT EXISTS (SELECT FROM "workhorse".chord_part WHERE group_id = chord_id AND task_id = member);
+    total bigint;
+BEGIN
+    IF "workhorse".return_chord_part(chord_id, member, place, new_state, new_value, seconds) THEN
+        RETURN 'join';
+    END IF;
+    UPDATE "workhorse".chord SET result_bytes = result_bytes + octet_length(new_value) * is_new::integer
+    WHERE group_id = chord_id AND state = 'open' RETURNING result_bytes INTO total;
+    RETURN CASE WHEN total > max_bytes THEN 'too_large' END;
+END $function$;
+
 CREATE FUNCTION workhorse.route(exchange text, routing_key text)
 RETURNS text[]
 LANGUAGE plpgsql
@@ -666,6 +1378,41 @@ BEGIN
             WHEN 'fanout' THEN true
             WHEN 'topic' THEN '.' || route.routing_key ~ b.pattern
             ELSE b.routing_key = route.routing_key END);
+END $function$;
+
+-- Bytes travel beside the JSON, which points at them as [start, length].
+CREATE FUNCTION workhorse.slice(data bytea, place jsonb)
+RETURNS bytea
+LANGUAGE sql
+IMMUTABLE
+AS $function$
+    SELECT substring(data FROM (place -> 0)::integer + 1 FOR (place -> 1)::integer)
+$function$;
+
+-- Marks claims as started, and returns those that `holder` still has. With `early` they are never
+-- delivered again, so the commit waits for the disk and the tasks wait for the commit.
+CREATE FUNCTION workhorse.start_v2(holder uuid, worker_name text, ids bigint[], early boolean,
+    ago double precision)
+RETURNS bigint[]
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+BEGIN
+    IF NOT early THEN
+        SET LOCAL synchronous_commit = off;
+        -- This runs on the connection that renews the lease, which must wait for nothing.
+        ids := ARRAY(SELECT id FROM "workhorse".message WHERE id = ANY (ids) FOR NO KEY UPDATE SKIP LOCKED);
+    END IF;
+    WITH started AS (
+        UPDATE "workhorse".message
+        SET started_at = now() - ago * interval '1 s', started_by = worker_name, acked_early = early
+        WHERE id = ANY (ids) AND (consumer = holder) IS TRUE RETURNING id
+    )
+    SELECT coalesce(array_agg(id), '{}') INTO ids FROM started;
+    RETURN ids;
 END $function$;
 
 CREATE FUNCTION workhorse.store_result(id text, new_state text, task_name text, new_attempt integer,
@@ -794,6 +1541,28 @@ BEGIN
     RETURN greatest(results, groups, cardinality(chords)) = batch;
 END $function$;
 
+-- Whether a publish that began `seconds` ago, and whose reply was lost, has taken effect.
+CREATE FUNCTION workhorse.was_published_v2(sent_id text, sent_envelope text, seconds double precision)
+RETURNS boolean
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET jit TO 'off'
+AS $function$
+BEGIN
+    -- That publish holds this lock until its commit is visible, also while it waits for a standby.
+    PERFORM pg_advisory_xact_lock(hashtextextended(sent_id, 1));
+    PERFORM FROM "workhorse".message WHERE task_id = sent_id AND envelope = sent_envelope
+    UNION ALL
+    SELECT FROM "workhorse".attempt
+    WHERE task_id = sent_id AND finished_at > statement_timestamp() - seconds * interval '1 s';
+    IF NOT FOUND THEN
+        RETURN false;
+    END IF;
+    -- A cancelled commit does not wait for the standby. Writing something makes this one wait for both.
+    PERFORM FROM "workhorse".queue LIMIT 1 FOR KEY SHARE;
+    RETURN true;
+END $function$;
+
 -- Reads results, and asks that `channel` be told of every later store to those that are not ready.
 -- The row lock orders this against store_result, so no store falls between the two.
 CREATE FUNCTION workhorse.watch_results(ids text[], channel text, only_ready boolean)
@@ -822,7 +1591,17 @@ BEGIN
 END $function$;
 
 
+-- ==== Aggregates ====
+
+CREATE AGGREGATE workhorse.sum_histograms(bigint[]) (SFUNC = workhorse.add_histograms, STYPE = bigint[]);
+
+
 -- ==== Views ====
+
+CREATE VIEW workhorse.attempts_view AS
+SELECT task_id, task, contract_version, queue, worker, attempt, parent_id, root_id,
+    enqueued_at, started_at, finished_at, outcome, error_type
+FROM workhorse.attempt;
 
 CREATE VIEW workhorse.audit_view AS
 SELECT id, at, actor, action, subject, detail FROM workhorse.audit;
@@ -843,31 +1622,33 @@ FROM workhorse.dead_letter;
 
 -- A backlog is counted in its index. Only the message at the head of each priority is read.
 CREATE VIEW workhorse.queues_view AS
-WITH part (queue, ready, scheduled, claimed, dead, since, shown) AS (
-    SELECT name, 0::bigint, 0::bigint, 0::bigint, 0::bigint, NULL::timestamptz, idle_limit IS NULL OR paused
+WITH part (queue, ready, scheduled, blocked, claimed, dead, since, shown) AS (
+    SELECT name, 0::bigint, 0::bigint, 0::bigint, 0::bigint, 0::bigint, NULL::timestamptz, idle_limit IS NULL OR paused
     FROM workhorse.queue
     UNION ALL
-    SELECT level.queue, level.n, 0, 0, 0, head.enqueued_at, head.task IS NOT NULL
+    SELECT level.queue, level.n, 0, 0, 0, 0, head.enqueued_at, head.task IS NOT NULL
     FROM (
         SELECT queue, count(*) AS n, min(id) AS id FROM workhorse.message
         WHERE consumer IS NULL AND due_at IS NULL GROUP BY queue, priority
     ) level, LATERAL (SELECT enqueued_at, task FROM workhorse.message m WHERE m.id = level.id LIMIT 1) head
     UNION ALL
-    SELECT queue, count(*) FILTER (WHERE due_at <= now()), count(*) FILTER (WHERE due_at > now()), 0, 0,
-        min(due_at) FILTER (WHERE due_at <= now()), true
+    SELECT queue, count(*) FILTER (WHERE due_at <= now()),
+        count(*) FILTER (WHERE due_at > now() AND due_at < 'infinity'), count(*) FILTER (WHERE due_at = 'infinity'),
+        0, 0, min(due_at) FILTER (WHERE due_at <= now()), true
     FROM workhorse.message WHERE due_at IS NOT NULL GROUP BY queue
     UNION ALL
-    SELECT queue, 0, 0, count(*), 0, NULL, bool_or(task IS NOT NULL)
+    SELECT queue, 0, 0, 0, count(*), 0, NULL, bool_or(task IS NOT NULL)
     FROM workhorse.message WHERE consumer IS NOT NULL GROUP BY queue
     UNION ALL
-    SELECT queue, 0, 0, 0, count(*), NULL, true FROM workhorse.dead_letter GROUP BY queue
+    SELECT queue, 0, 0, 0, 0, count(*), NULL, true FROM workhorse.dead_letter GROUP BY queue
 )
 SELECT queue,
     EXISTS (SELECT FROM workhorse.queue q WHERE q.name = part.queue AND q.paused) AS paused,
     sum(ready)::bigint AS ready, sum(scheduled)::bigint AS scheduled, sum(claimed)::bigint AS claimed,
     sum(dead)::bigint AS dead,
     greatest(0, date_part('epoch', now() - min(since))) AS wait_seconds,
-    (SELECT count(*) FROM workhorse.consumer c WHERE part.queue = ANY (c.queues) AND c.expires_at > now()) AS consumers
+    (SELECT count(*) FROM workhorse.consumer c WHERE part.queue = ANY (c.queues) AND c.expires_at > now()) AS consumers,
+    sum(blocked)::bigint AS blocked
 FROM part GROUP BY queue
 -- Temporary queues that hold no task serve remote control and events.
 HAVING bool_or(shown);
@@ -877,14 +1658,31 @@ SELECT task_id, task, state, stored_at, expires_at
 FROM workhorse.result
 WHERE state IS NOT NULL AND (expires_at <= now()) IS NOT TRUE;
 
+-- The uncounted attempts as rows of attempt_total, with a row for each pair of buckets.
+CREATE VIEW workhorse.uncounted_total AS
+SELECT minute, task, contract_version, queue, outcome, count(*) AS attempts,
+    coalesce(sum(run_seconds), 0) AS run_seconds, coalesce(sum(wait_seconds), 0) AS wait_seconds,
+    workhorse.histogram(run_bucket, count(*)) AS run_histogram,
+    workhorse.histogram(wait_bucket, count(*)) AS wait_histogram
+FROM (
+    SELECT *, date_bin('1 minute', finished_at, '2000-01-01Z') AS minute,
+        width_bucket(run_seconds, workhorse.histogram_bounds()) AS run_bucket,
+        width_bucket(wait_seconds, workhorse.histogram_bounds()) AS wait_bucket
+    FROM workhorse.uncounted_attempt
+) placed
+GROUP BY minute, task, contract_version, queue, outcome, run_bucket, wait_bucket;
+
 -- A message that has come due is ready, whether or not a worker has been by to notice.
 CREATE VIEW workhorse.tasks_view AS
 SELECT m.id AS message_id, m.task_id, m.task, m.contract_version, m.queue,
-    CASE WHEN m.consumer IS NOT NULL THEN 'claimed' WHEN m.due_at > now() THEN 'scheduled' ELSE 'ready' END AS state,
-    m.priority, m.enqueued_at, m.due_at, m.claimed_at,
+    CASE WHEN m.consumer IS NOT NULL THEN 'claimed' WHEN m.due_at = 'infinity' THEN 'blocked'
+         WHEN m.due_at > now() THEN 'scheduled' ELSE 'ready' END AS state,
+    m.priority, m.enqueued_at, nullif(m.due_at, 'infinity') AS due_at, m.claimed_at,
     (SELECT c.hostname FROM workhorse.consumer c WHERE c.id = m.consumer) AS worker,
     m.deferrals,
-    EXISTS (SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id) AS cancelled
+    EXISTS (SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id AND r.revoked_at >= m.enqueued_at) AS cancelled,
+    m.started_at,
+    CASE WHEN m.due_at = 'infinity' THEN m.blocked_on END AS blocked_on
 FROM workhorse.message m
 WHERE m.task IS NOT NULL;
 
@@ -896,3 +1694,11 @@ SELECT hostname, pid, started_at, expires_at,
     (SELECT count(*) FROM workhorse.message m WHERE m.consumer = c.id) AS claimed
 FROM workhorse.consumer c
 WHERE tasks IS NOT NULL AND expires_at > now();
+
+CREATE VIEW workhorse.stats_view AS
+SELECT minute, task, nullif(contract_version, '') AS contract_version, queue, outcome,
+    sum(attempts)::bigint AS attempts, sum(run_seconds) AS run_seconds, sum(wait_seconds) AS wait_seconds,
+    workhorse.sum_histograms(run_histogram) AS run_histogram,
+    workhorse.sum_histograms(wait_histogram) AS wait_histogram
+FROM (SELECT * FROM workhorse.attempt_total UNION ALL SELECT * FROM workhorse.uncounted_total) total
+GROUP BY minute, task, total.contract_version, queue, outcome;

@@ -15,7 +15,8 @@ WHERE task IS NOT NULL AND consumer IS NULL ORDER BY id
 _NEXT = """
 UPDATE workhorse.message SET due_at = NULL WHERE id = (
     SELECT id FROM workhorse.message m
-    WHERE task IS NOT NULL AND consumer IS NULL AND deferrals = 0 AND ($1 OR (due_at > now()) IS NOT TRUE)
+    WHERE task IS NOT NULL AND consumer IS NULL AND deferrals = 0 AND blocked_on IS NULL
+      AND ($1 OR (due_at > now()) IS NOT TRUE)
       AND NOT EXISTS (SELECT FROM workhorse.queue WHERE name = m.queue AND paused)
     ORDER BY due_at NULLS FIRST, id LIMIT 1)
 RETURNING queue

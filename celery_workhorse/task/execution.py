@@ -108,6 +108,15 @@ def _attempt(function: Any, task: Any, attempt: Attempt) -> Any:
     return retry_attempt(task, failure)
 
 
+def checked_result(task: Any, result: Any) -> Any:
+    """The result of the running task as its caller is to get it. Raises if its contract refuses it."""
+    attempt: Attempt | None = task.request.workhorse_attempt
+    if attempt is None:
+        return result
+    flat = flat_result(task, attempt.contract, result)
+    return attempt.contract.deliver(flat, attempt.accepted.result_version, attempt.call.contract_headers)
+
+
 def _call_for_map(function: Any, task: Any, map_request: Any, args: Any) -> Any:
     """``map``, ``starmap`` and ``chunks`` call their task directly, with the arguments of its version."""
     target = signatures.map_target(map_request.kwargs)

@@ -14,8 +14,8 @@ from celery_workhorse.task import size_limits
 from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.testing import enqueued
 from celery_workhorse.testing.enqueued import Enqueued
-from celery_workhorse.transport.consumer import Consumer
 from celery_workhorse.upstream import embedding
+from celery_workhorse.worker.consumer import Consumer
 
 # Celery lets these outrank every setting. They also keep other apps and child processes off the real broker.
 _VARIABLES = (
@@ -117,7 +117,11 @@ class Broker:
                     )
                 if message := channel.basic_get(queue):
                     row = stored.Waiting(
-                        message.task_id, message.task, queue, message.row.envelope, message.row.body
+                        str(message.row.task_id),
+                        str(message.row.task),
+                        queue,
+                        message.row.envelope,
+                        message.row.body,
                     )
                     delivered.append(enqueued.read(self.app, row))
                     run(message)

@@ -10,7 +10,8 @@ from kombu.exceptions import ChannelError
 from kombu.transport import base
 
 from celery_workhorse.store import claims, routing
-from celery_workhorse.store.claims import Cause, Claimed
+from celery_workhorse.store.claims import Wanted
+from celery_workhorse.store.endings import Cause
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.transport import outbox
 from celery_workhorse.transport.claim_loop import CLAIM_LIMIT
@@ -177,39 +178,41 @@ class Channel(base.StdChannel):
     def basic_get(self, queue: str, no_ack: bool = False, **_: Any) -> Message | None:
         lease = None if no_ack else self.connection.hold_lease()
         if lease:
-            lease.flush_acks(self.database)
+            lease.flush_endings(self.database)
         self.database.run(claims.PEEK, [queue])
-        holder, low_first = lease and lease.id, self.database.options.priority_order == "low_first"
-        while rows := self.database.run(claims.CLAIM, holder, [], holder, queue, 1, low_first, 0, 0):
-            if message := self.connection.admit(self, queue, Claimed._make(rows[0]), no_ack, ""):
+        low_first = self.database.options.priority_order == "low_first"
+        wanted = Wanted(lease.id if lease else None, queue, 1, low_first=low_first)
+        while rows := claims.claim(self.database, wanted):
+            if message := self.connection.admit(self, queue, rows[0], no_ack, ""):
                 return message
         return None
 
     def basic_ack(self, delivery_tag: int, multiple: bool = False) -> None:
         tags = list(self.unacked) if multiple and delivery_tag in self.unacked else [delivery_tag]
         for tag in tags[: tags.index(delivery_tag) + 1]:
-            message = self.unacked.get(tag)
-            if message and message.lease:
-                message.lease.ack(tag)
-                self.settled(tag)
+            if message := self.unacked.get(tag):
+                message.finish_plainly("ignored")
 
     def basic_reject(self, delivery_tag: int, requeue: bool = False) -> None:
         if message := self.unacked.get(delivery_tag):
             if requeue:
                 message.hand_back()
             else:
-                message.dead_letter(Cause("rejected"))
+                message.finish_plainly("rejected", Cause("rejected"))
 
     def basic_recover(self, requeue: bool = True) -> None:
         self.hand_back(list(self.unacked.values()))
 
     def hand_back(self, messages: Iterable[Message], *, lost: bool = False) -> None:
-        ids = [message.row.id for message in messages if message.lease]
-        # Before the release, after which another thread can claim the same ids for this channel.
-        for message_id in ids:
-            self.unacked.pop(message_id, None)
-        if self.connection.lease:
-            self.connection.lease.release(ids, lost=lost)
+        ids: defaultdict[bool, list[int]] = defaultdict(list)
+        for message in messages:
+            if message.lease:
+                ids[message.began].append(message.row.id)
+                # Before the release, after which another thread can claim the same ids for this channel.
+                self.unacked.pop(message.row.id, None)
+        if lease := self.connection.lease:
+            for began, some in ids.items():
+                lease.release(some, lost=lost, unstarted=not began)
         self._wake()
 
     def settled(self, message_id: int) -> None:

@@ -5,10 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from celery_workhorse.store import claims
-from celery_workhorse.store.claims import Claimed
-from celery_workhorse.store.connection import Row
+from celery_workhorse.store import claims, endings
+from celery_workhorse.store.claims import CLAIM_BYTES, Claimed, Wanted
+from celery_workhorse.store.connection import Row, id_array, wait_for_sockets
 from celery_workhorse.store.database import Database
+from celery_workhorse.store.endings import EncodedEnding
 from celery_workhorse.store.errors import ConnectionLost, StatementError
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
@@ -19,12 +20,15 @@ from celery_workhorse.transport.worker_profile import WorkerProfile
 # The most that one claim takes, however large the prefetch: it bounds the loop's pause and the reply's size.
 CLAIM_LIMIT = 256
 
+# Each ending of a blocked row is a statement of its own, during which the loop stands still.
+_BLOCKED_LIMIT = 20
+
 # Publishers that stayed quiet behind a coalesced hint commit soon after it. Look again at these gaps.
 _FOLLOW_UP_SECONDS = (0.01, 0.04, 0.16, 0.64)
 
 _SHORTEST_POLL_SECONDS = 0.005
 
-# While a worker has enough in reserve, acks and claims wait this long for others to share a statement.
+# While a worker has enough in reserve, endings and claims wait this long for others to share a statement.
 _LINGER_SECONDS = 0.01
 
 # Claims skip the dead index entries behind them; this often they look there for messages that came back.
@@ -66,7 +70,7 @@ class ClaimLoop:
         self._linger_until: float | None = None
         self._on_reply: Callable[[list[Row]], None] | None = None
         self._reply_by = 0.0
-        self._acks_in_flight: list[int] = []
+        self._starts_in_flight: dict[int, Callable[[bool], None]] = {}
         self._connection = session.database.connect()
         self.fd = self._connection.fd
 
@@ -79,7 +83,7 @@ class ClaimLoop:
         if self.is_busy:
             return min(self._reply_by, time.monotonic() + self._options.poll_seconds)
         if self._isolation.is_active:
-            # Nothing announces the end of a task that was acked early.
+            # Nothing announces the end of a task from an earlier lease.
             return min(self._peek_at, time.monotonic() + _ISOLATION_SECONDS)
         return min(self._peek_at, self._linger_until or self._peek_at)
 
@@ -109,7 +113,6 @@ class ClaimLoop:
 
     def close(self) -> None:
         self._connection.close()
-        self._restore_acks()
 
     def pump(self) -> None:
         """Start the next statement, if one is due."""
@@ -119,9 +122,9 @@ class ClaimLoop:
             raise ConnectionLost("The lease ran out, so other workers may have taken this one's claims.")
         if self.is_busy and now >= self._reply_by:
             # The loop may have been the slow one.
-            self.read()
-            if self.is_busy:
+            if not wait_for_sockets((self.fd,), (), 0):
                 raise self._connection.timed_out()
+            self.read()
         if lease and self._isolation.is_active and not (self.is_busy or self.arrived):
             self._run_alone(self._isolation.next_to_run(lease, self._session.profile, now))
         if self.is_busy or self.arrived:
@@ -129,11 +132,13 @@ class ClaimLoop:
         if now >= self._peek_at:
             self._send(claims.PEEK, [self._queues()], self._on_peek)
         else:
-            self._ack_and_claim(now)
+            self._finish_and_claim(now)
 
     def read(self) -> None:
         """Take in a reply and notifications. What was claimed waits in ``arrived``."""
         self._take(self._connection.receive)
+        # A large reply may take longer than the deadline, so that counts from its latest bytes.
+        self._reply_by = time.monotonic() + self._connection.deadline
 
     def _finish(self) -> None:
         if self.is_busy:
@@ -143,20 +148,17 @@ class ClaimLoop:
         try:
             rows = receive()
         except StatementError as error:
-            if not error.is_conflict:
+            if not error.is_transient:
                 # Celery then logs it and starts over, where any other error would end the worker.
                 raise ConnectionLost(f"PostgreSQL refused to deliver messages: {error}") from None
-            self._restore_acks()
-            self._on_reply, self._peek_at, rows = None, 0.0, None
+            # The statement's endings are overdue now, so the background thread writes them.
+            if self._session.lease:
+                self._session.lease.starts.update(self._starts_in_flight)
+            self._on_reply, self._starts_in_flight, self._peek_at, rows = None, {}, 0.0, None
         if rows is not None and self._on_reply:
-            on_reply, self._on_reply, self._acks_in_flight = self._on_reply, None, []
+            on_reply, self._on_reply = self._on_reply, None
             on_reply(rows)
         self._take_hints()
-
-    def _restore_acks(self) -> None:
-        if self._session.lease:
-            self._session.lease.acks.extend(self._acks_in_flight)
-        self._acks_in_flight = []
 
     def _send(self, statement: str, params: list[object], on_reply: Callable[[list[Row]], None]) -> None:
         self._connection.send(statement, params, prepare=True)
@@ -191,11 +193,14 @@ class ClaimLoop:
         pause = self._options.poll_seconds
         if self._follow_ups:
             pause = min(pause, self._follow_ups.popleft())
-        for queue, declared, ready, due_in in rows:
+        for queue, declared, ready, due_in, awaits_ending in rows:
             if not declared:
                 self._session.redeclare(queue)
             if ready:
                 self._mark_ready(queue)
+            if awaits_ending and self._session.profile.on_blocked:
+                for source in self.sources:
+                    source.awaits_ending |= source.queue == queue and not source.no_ack
             if due_in is not None and time.monotonic() + due_in < self._yield_until:
                 # Even if that puts off the poll, which would otherwise fall into the head start.
                 pause = max(due_in, 0) + _HEAD_START_SECONDS if due_in < pause else pause
@@ -203,45 +208,64 @@ class ClaimLoop:
                 pause = min(pause, due_in)
         self._peek_at = time.monotonic() + max(pause, _SHORTEST_POLL_SECONDS)
 
-    def _ack_and_claim(self, now: float) -> None:
+    def _finish_and_claim(self, now: float) -> None:
         lease = self._session.lease
-        source, wanted = self._next_source(now)
-        if source is None and not (lease and lease.acks):
+        source, limit = self._next_source(now)
+        if source is None and not (lease and (lease.unsent or lease.starts)):
             self._linger_until = None
             return
-        if lease and not (source and source.no_ack) and self._has_reserve(len(lease.held), source):
-            self._linger_until = self._linger_until or now + _LINGER_SECONDS
-            if now < self._linger_until:
+        urgent = source is not None and (source.no_ack or source.awaits_ending)
+        if lease and not urgent and self._has_reserve(len(lease.held), source):
+            if lease.starts:
+                # A pool slot is waiting for this statement, so it carries no claim that could wait.
+                source = None
+            elif now < (linger_until := self._linger_until or now + _LINGER_SECONDS):
+                self._linger_until = linger_until
                 return
         self._linger_until = None
-        self._acks_in_flight = lease.take_acks() if lease else []
-        holder = lease and lease.id
-        if source is None:
-            self._send(
-                claims.CLAIM, [holder, self._acks_in_flight, None, None, 0, False, None, None], _ignore
-            )
-            return
+        wanted = Wanted() if source is None else self._wanted(source, limit, now)
+        ended = lease.take_unsent() if lease else []
+        if lease and lease.starts:
+            self._starts_in_flight, lease.starts = lease.starts, {}
+        self._send(
+            claims.CLAIM,
+            [
+                lease and lease.id,
+                lease and lease.hostname,
+                *(endings.statement_arguments(ended, self._connection.encoding) if ended else [None] * 4),
+                "coalesced" if self._options.notify else None,
+                id_array(self._starts_in_flight) if self._starts_in_flight else None,
+                *wanted,
+            ],
+            lambda rows: self._on_turn(ended, source, wanted, rows),
+        )
+
+    def _wanted(self, source: Subscription, limit: int, now: float) -> Wanted:
+        lease = self._session.lease
+        claimant = None if source.no_ack or lease is None else lease.id
+        if source.awaits_ending:
+            source.awaits_ending = False
+            return Wanted(claimant, source.queue, limit, blocked=True)
         # To the back, so that every queue gets its turn.
         self.sources.remove(source)
         self.sources.append(source)
         source.ready = False
         if now >= source.floor_until:
             source.floor, source.floor_until = None, now + _FLOOR_SECONDS
-        claimant = None if source.no_ack else holder
         low_first = self._options.priority_order == "low_first"
-        self._send(
-            claims.CLAIM,
-            [
-                holder,
-                self._acks_in_flight,
-                claimant,
-                source.queue,
-                wanted,
-                low_first,
-                *(source.floor or (0, 0)),
-            ],
-            lambda rows: self._on_claim(source, wanted, rows),
-        )
+        return Wanted(claimant, source.queue, limit, CLAIM_BYTES, low_first, *(source.floor or (0, 0)))
+
+    def _on_turn(
+        self, ended: list[EncodedEnding], source: Subscription | None, wanted: Wanted, rows: list[Row]
+    ) -> None:
+        verdicts = {row[0]: row[1] for row in rows if row[1]}
+        starts, self._starts_in_flight = self._starts_in_flight, {}
+        if self._session.lease:
+            self._session.lease.confirm(ended, verdicts)
+        for message_id, on_started in starts.items():
+            on_started(message_id not in verdicts)
+        if source is not None:
+            self._on_claim(source, wanted, [Claimed._make(row) for row in rows if not row[1]])
 
     def _has_reserve(self, held: int, source: Subscription | None) -> bool:
         concurrency = self._session.profile.concurrency
@@ -255,6 +279,10 @@ class ClaimLoop:
             # Remote control first, so that a task does not overtake the revoke that was sent before it.
             if source.no_ack and source.queue.endswith(".pidbox"):
                 return source, source.limit
+        for source in self.sources:
+            # They take no place in the pool, so a busy worker writes their endings too.
+            if source.awaits_ending:
+                return source, _BLOCKED_LIMIT
         for source in ready:
             if source.no_ack:
                 return source, source.limit
@@ -265,10 +293,12 @@ class ClaimLoop:
                 return source, min(channel.room, share, source.limit)
         return None, 0
 
-    def _on_claim(self, source: Subscription, wanted: int, rows: list[Row]) -> None:
+    def _on_claim(self, source: Subscription, wanted: Wanted, rows: list[Claimed]) -> None:
         sign = 1 if self._options.priority_order == "low_first" else -1
-        claimed = sorted(map(Claimed._make, rows), key=lambda row: (sign * row.priority, row.id))
-        if len(claimed) == wanted:
+        claimed = sorted(rows, key=lambda row: (sign * row.priority, row.id))
+        if wanted.blocked:
+            source.awaits_ending = bool(claimed)
+        elif len(claimed) == wanted.limit or sum(len(row.body) for row in claimed) >= wanted.max_bytes:
             source.ready, source.floor = True, (claimed[-1].priority, claimed[-1].id)
         elif source.floor:
             # Only a claim from the very head can tell that the queue is empty.
@@ -286,7 +316,3 @@ class ClaimLoop:
     def deliver_one(self) -> None:
         source, message = self.arrived.popleft()
         source.callback(message)
-
-
-def _ignore(rows: list[Row]) -> None:
-    """An ack has no reply to act on."""

@@ -1,4 +1,4 @@
-"""A consumer's hold on its claims, and the acks that it has not yet written."""
+"""A consumer's hold on its claims, and the starts and endings that it has not yet written."""
 
 import contextlib
 import logging
@@ -8,9 +8,10 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from celery_workhorse.store import claims
-from celery_workhorse.store.connection import Runner
+from celery_workhorse.store import claims, endings
+from celery_workhorse.store.connection import Connection, Runner
 from celery_workhorse.store.database import Database
+from celery_workhorse.store.endings import EncodedEnding
 from celery_workhorse.store.errors import ConnectionLost, StatementError
 
 logger = logging.getLogger(__name__)
@@ -20,24 +21,36 @@ Write = Callable[[Runner], object]
 # An overdue lease that may not be reaped yet is looked at again after this long.
 _SHORTEST_RENEWAL_SECONDS = 0.2
 
+# A late-ack task is shown as started once it has run this long. A shorter one is spared the write.
+_SHOWN_AFTER_SECONDS = 0.05
+
 
 class Lease:
-    """Shared by the consumer's loop, the tasks' threads and the keeper. Each step on it is atomic."""
+    """Shared by the consumer's loop, the tasks' threads and two background threads. Each step is atomic."""
 
     def __init__(
         self, database: Database, hostname: str, tasks: Mapping[str, Any] | None, queues: list[str]
     ) -> None:
-        self.id = uuid.uuid4()
+        self.id = str(uuid.uuid4())
         self.database = database
+        self.hostname = hostname
         self.queues = queues
+        # The claims whose tasks have not ended.
         self.held: set[int] = set()
-        self.acks: deque[int] = deque()
-        # Ended by its holder, or taken back by the others: the keeper lets go of it.
+        # An ending stays here until the server has confirmed it. Writing one twice does no harm.
+        self.finishing: dict[int, EncodedEnding] = {}
+        # Those of ``finishing`` that the loop has not yet sent.
+        self.unsent: deque[EncodedEnding] = deque()
+        # Early-ack claims that wait to be marked as started, each with a function to tell whether it was.
+        self.starts: dict[int, Callable[[bool], None]] = {}
+        # When each late-ack task began that is not yet shown as started.
+        self.running_since: dict[int, float] = {}
+        # Ended by its holder, or taken back by the others: the background threads let go of it.
         self.over = False
+        self.winding_down = False
         self._options = database.options
         self._owed: deque[Write] = deque()
-        self._lingering: int | None = None
-        self.winding_down = False
+        self._unconfirmed: set[int] = set()
         now = time.monotonic()
         claims.register(database, self.id, hostname, queues, tasks, self._options.lease_seconds)
         self._valid_until = now + self._options.lease_seconds
@@ -50,91 +63,135 @@ class Lease:
         self.queues = queues
         self.write(lambda runner: self._renew(runner, reap=False))
 
-    def ack(self, message_id: int) -> None:
-        # In this order, so that the keeper never sees a claim as neither held nor owed.
-        self.acks.append(message_id)
-        self.held.discard(message_id)
+    def finish(self, ending: EncodedEnding) -> None:
+        """The loop sends it with its next claim."""
+        # In this order, so that no other thread sees a claim as neither held nor finishing.
+        self.finishing[ending.message_id] = ending
+        self.unsent.append(ending)
+        self.forget(ending.message_id)
 
-    def take_acks(self) -> list[int]:
-        taken: list[int] = []
+    def forget(self, message_id: int) -> None:
+        self.held.discard(message_id)
+        self.running_since.pop(message_id, None)
+
+    def take_unsent(self) -> list[EncodedEnding]:
+        taken = []
         with contextlib.suppress(IndexError):
-            while self.acks:
-                taken.append(self.acks.popleft())
+            while self.unsent:
+                taken.append(self.unsent.popleft())
         return taken
 
-    def flush_acks(self, runner: Runner) -> None:
-        # They stay listed until they are written. Else another thread could end the lease in between,
-        # and hand back tasks that have finished. Writing one twice does no harm.
-        if acks := self.acks.copy():
-            claims.ack(runner, self.id, acks)
-            for message_id in acks:
-                with contextlib.suppress(ValueError):
-                    self.acks.remove(message_id)
+    def confirm(self, sent: Iterable[EncodedEnding], verdicts: Mapping[int, str | None]) -> None:
+        for ending in sent:
+            if verdicts.get(ending.message_id) != "busy":
+                self.finishing.pop(ending.message_id, None)
 
-    def write(self, statement: Write, settles: Iterable[int] = ()) -> None:
-        """Run an idempotent statement now or, in an outage, leave it to the keeper."""
+    def overdue_endings(self) -> list[EncodedEnding]:
+        """Those that were unconfirmed at the last call too: the loop is busy, or its statement has failed."""
+        finishing, before = self.finishing.copy(), self._unconfirmed
+        self._unconfirmed = set(finishing)
+        return [ending for ending in finishing.values() if self.winding_down or ending.message_id in before]
+
+    def flush_endings(self, runner: Connection | Database, due: list[EncodedEnding] | None = None) -> None:
+        if due is None:
+            self.take_unsent()
+            due = list(self.finishing.copy().values())
+        if not due:
+            return
         try:
-            statement(self.database)
-        except (ConnectionLost, StatementError):
-            self._owed.append(statement)
-        self.held.difference_update(settles)
+            refused = endings.finish(runner, self.id, self.hostname, due, wake=self._options.notify)
+        except StatementError as error:
+            if error.is_transient:
+                raise
+            if len(due) > 1:
+                for ending in due:
+                    self.flush_endings(runner, [ending])
+                return
+            # It would fail again, and hold up all the others.
+            logger.error(
+                "PostgreSQL refused to end message %s, so it is handed back: %s", due[0].message_id, error
+            )
+            self.release([due[0].message_id], lost=True, unstarted=False, later=True)
+            refused = []
+        self.confirm(due, {message_id: verdict for message_id, verdict, _ in refused})
 
-    def release(self, ids: Collection[int], *, lost: bool = False) -> None:
+    def write(self, statement: Write, *, later: bool = False) -> None:
+        """Run an idempotent statement now or, in an outage, leave it to the thread that renews the lease."""
+        with contextlib.suppress(ConnectionLost, StatementError):
+            if not later:
+                statement(self.database)
+                return
+        self._owed.append(statement)
+
+    def release(self, ids: Collection[int], *, lost: bool, unstarted: bool, later: bool = False) -> None:
         ids = list(ids)
+        # First: once they are released, the loop can claim the same ids again.
+        for message_id in ids:
+            self.forget(message_id)
+            self.starts.pop(message_id, None)
         if ids:
-            # First: once they are released, the loop can claim the same ids again.
-            self.held.difference_update(ids)
             wake = self._options.notify
-            self.write(lambda runner: claims.release(runner, self.id, ids, lost=lost, wake=wake))
+            self.write(
+                lambda runner: claims.release(
+                    runner, self.id, ids, lost=lost, unstarted=unstarted, wake=wake
+                ),
+                later=later,
+            )
 
     def wind_down(self, running: Collection[int]) -> None:
-        """Hand back all claims but the running ones, and end once those are settled. Never blocks."""
-
-        def release_others(runner: Runner) -> None:
-            # Held first: a claim that is acked in between then shows in the second copy.
-            kept = [*self.held.copy(), *self.acks.copy()]
-            claims.release_others(runner, self.id, kept, wake=self._options.notify)
-
+        """Hand back all claims but the running ones, and end once those are finished. Never blocks."""
+        self.starts.clear()
         self.held.intersection_update(running)
+        # Held first: a claim that ends in between then shows in the second copy.
+        kept = [*self.held.copy(), *self.finishing.copy()]
         self.queues = []
-        self._owed.append(release_others)
+        self._owed.append(
+            lambda runner: claims.release_others(runner, self.id, kept, wake=self._options.notify)
+        )
         self._renew_at = 0
         self.winding_down = True
 
     def end(self) -> None:
-        """Write what is owed and hand back the rest. In an outage, the keeper goes on trying."""
+        """Write what is owed and hand back the rest. In an outage, the background threads go on trying."""
         if self.over:
             return
-        self.wind_down(())
+        if not self.winding_down:
+            self.wind_down(())
+        self.held.clear()
         try:
+            self.flush_endings(self.database)
             self._catch_up(self.database)
-            self._unregister(self.database)
+            if not self.finishing:
+                self._unregister(self.database)
         except (ConnectionLost, StatementError) as error:
             logger.warning("Could not end the lease, so its claims return when it runs out: %s", error)
 
     def maintain(self, runner: Runner, *, reap: bool) -> None:
-        """The keeper's round."""
-        if time.monotonic() >= self._renew_at:
+        """One round of the thread that renews the lease. No commit in it waits for the disk or a standby."""
+        now = time.monotonic()
+        if now >= self._renew_at:
             self._renew(runner, reap=reap)
-        settled = self.winding_down and not self.held
-        # The loop sends acks with its next claim. One that is still here a round later finds it busy.
-        oldest = next(iter(self.acks.copy()), None)
-        if self._owed or settled or (oldest is not None and oldest == self._lingering):
-            self._catch_up(runner)
-        self._lingering = oldest
+        began = {key: at for key, at in self.running_since.copy().items() if at < now - _SHOWN_AFTER_SECONDS}
+        if began:
+            claims.start(
+                runner, self.id, self.hostname, list(began), early=False, ago=now - max(began.values())
+            )
+            for message_id in began:
+                self.running_since.pop(message_id, None)
+        settled = self.winding_down and not self.held and not self.finishing
+        self._catch_up(runner)
         if settled:
             self._unregister(runner)
 
     def _catch_up(self, runner: Runner) -> None:
-        self.flush_acks(runner)
         for statement in self._owed.copy():
             try:
                 statement(runner)
             except StatementError as error:
-                if error.is_conflict:
+                if error.is_transient:
                     raise
                 # It would fail again, and hold up all the others. Its claim returns when the lease ends.
-                logger.error("PostgreSQL refused to settle a message: %s", error)
+                logger.error("PostgreSQL refused to hand back a message: %s", error)
             with contextlib.suppress(ValueError):
                 self._owed.remove(statement)
 

@@ -1,22 +1,20 @@
-"""A delivered message, and what a worker can do with it beyond ack and reject."""
+"""A delivered message, and what a consumer can do with it beyond ack and reject."""
 
-import contextlib
 import logging
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, Protocol
 
 import kombu.message
 
-from celery_workhorse.message import may_be_protocol_1
 from celery_workhorse.protocols import DeferrableMessage
 from celery_workhorse.store import claims
-from celery_workhorse.store.claims import Cause, Claimed
+from celery_workhorse.store.claims import Claimed
 from celery_workhorse.store.database import Database
-from celery_workhorse.store.publishing import Outgoing
+from celery_workhorse.store.endings import Cause, EncodedEnding, Ending
 from celery_workhorse.transport import envelope
-from celery_workhorse.transport.lease import Lease, Write
+from celery_workhorse.transport.lease import Lease
 
 _LONGEST_DEFERRAL_SECONDS = 15
 
@@ -43,13 +41,7 @@ class Message(kombu.message.Message, DeferrableMessage):
             fields, damage = envelope.unpack(row.envelope), None
         except ValueError:
             damage = sys.exc_info()
-            fields = {"headers": claims.identify(channel.database, row.id), "properties": {}}
-        named = fields["headers"]
-        if "task" not in named and may_be_protocol_1(fields["properties"]):
-            named = claims.identify(channel.database, row.id)
-        self.task: str | None = named.get("task")
-        self.task_id: str | None = named.get("id")
-        self.holder = channel
+            fields = {"headers": {"task": row.task, "id": row.task_id} if row.task else {}, "properties": {}}
         super().__init__(
             body=row.body,
             channel=channel,
@@ -67,18 +59,18 @@ class Message(kombu.message.Message, DeferrableMessage):
         )
         if damage:
             self.errors.append(damage)
+        self.holder = channel
         self.queue = queue
         self.row = row
+        self.received_at = time.monotonic()
         # None for a no_ack consumer, whose messages were deleted as they were read.
         self.lease = lease
+        # Set once a worker has taken charge of its ending. Celery's ack then only frees the prefetch.
+        self.tracked = False
         # Set once its task has begun in this process, on a thread or greenlet that will settle it.
         self.runs_here = False
-        self._received_at = time.monotonic()
-        self._withheld: list[str] | None = None
-
-    @property
-    def is_task(self) -> bool:
-        return self.task is not None
+        # Set once its task may have begun anywhere. With early ack it is then never delivered again.
+        self.began = False
 
     @property
     def is_stale(self) -> bool:
@@ -86,30 +78,45 @@ class Message(kombu.message.Message, DeferrableMessage):
         expiration = self.properties.get("expiration")
         return self.row.expired or (str(expiration).isdigit() and self.row.age * 1000 > int(expiration) > 0)
 
+    @property
+    def is_revoked(self) -> bool:
+        """A revoke reaches what was sent before it, and what follows from that: a next step, or a retry."""
+        if self.row.revoked is not False:
+            return bool(self.row.revoked)
+        # Protocol 1 does not say whether a task follows from another.
+        return bool(
+            self.headers.get("parent_id") or self.headers.get("retries") or "task" not in self.headers
+        )
+
     def ack(self, multiple: bool = False) -> None:
         if self.lease is not None:
             super().ack(multiple)
 
     def ack_log_error(self, logger: logging.Logger, errors: Any, multiple: bool = False) -> None:
-        if self._withheld is not None:
-            self._withheld.append("ack")
-        elif not self.acknowledged:
+        if self.acknowledged:
+            return
+        if self.tracked:
+            self.holder.settled(self.row.id)
+        else:
             self.ack(multiple)
 
     def reject_log_error(self, logger: logging.Logger, errors: Any, requeue: bool = False) -> None:
-        if self._withheld is not None:
-            self._withheld.append("requeue" if requeue else "reject")
-        elif not self.acknowledged:
+        if not (self.acknowledged or self.tracked):
             self.reject(requeue)
 
-    @contextlib.contextmanager
-    def withholding(self, verdicts: list[str]) -> Iterator[None]:
-        """Collect Celery's verdicts ("ack", "reject", "requeue") without acting on them."""
-        outer, self._withheld = self._withheld, verdicts
-        try:
-            yield
-        finally:
-            self._withheld = outer
+    def finish(self, ending: EncodedEnding | None) -> None:
+        """Leave the ending to the lease. None means that it has been written, or that the claim is lost."""
+        if self.lease is not None:
+            self._state = "ACK"
+            if ending is None:
+                self.lease.forget(self.row.id)
+            else:
+                self.lease.finish(ending)
+            self.holder.settled(self.row.id)
+
+    def finish_plainly(self, outcome: str, cause: Cause | None = None) -> None:
+        """For a consumer that tells nothing of the task: any but a Celery worker, or a custom strategy."""
+        self.finish(Ending(self.row.id, outcome, cause=cause).encode())
 
     def hand_back(self, *, lost: bool = False) -> None:
         """With ``lost``, the delivery counts towards ``max_deliveries``."""
@@ -125,28 +132,8 @@ class Message(kombu.message.Message, DeferrableMessage):
         seconds = min(2 ** min(row.deferrals, 10), _LONGEST_DEFERRAL_SECONDS)
         wake = lease.database.options.notify
         self.holder.deferred(seconds)
-        self._settle("REQUEUED", lambda runner: claims.defer(runner, lease.id, row.id, seconds, wake=wake))
+        self._state = "REQUEUED"
+        lease.forget(row.id)
+        lease.write(lambda runner: claims.defer(runner, lease.id, row.id, seconds, wake=wake))
+        self.holder.settled(row.id)
         return True
-
-    def dead_letter(self, cause: Cause) -> None:
-        """Make it a dead letter, whether or not it has been acked."""
-        lease, row = self.lease, self.row
-        if lease is None:
-            return
-        if not self.acknowledged:
-            self._settle("REJECTED", lambda runner: claims.dead_letter(runner, lease.id, row.id, cause))
-        elif self._state == "ACK":
-            self._state = "REJECTED"
-            names = [self.task, self.task_id, self.headers.get("contract_version")]
-            task, task_id, version = (None if name is None else str(name) for name in names)
-            copy = Outgoing(
-                "", self.queue, row.priority, None, task, task_id, version, row.envelope, row.body
-            )
-            age = row.age + time.monotonic() - self._received_at
-            lease.write(lambda runner: claims.dead_letter_copy(runner, copy, age, cause))
-
-    def _settle(self, state: str, statement: Write) -> None:
-        if self.lease:
-            self._state = state
-            self.lease.write(statement, [self.row.id])
-            self.holder.settled(self.row.id)

@@ -1,13 +1,15 @@
 """Where a published message goes: to the database at once, to a batch, or to the caller's transaction."""
 
+import functools
 import logging
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from celery import current_task
 from kombu.exceptions import OperationalError
 
-from celery_workhorse.store import caller_transaction, publishing
+from celery_workhorse.store import caller_transaction, endings, publishing
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.store.outages import retry_through_outage
@@ -23,22 +25,23 @@ _TRANSIENT = 1
 # Kombu retries a single publish by its own policy, but knows nothing of a batch's final write.
 _BATCH_RETRY_SECONDS = 2.0
 
-# Tasks whose publish lost its reply. A second try must first look whether the first one landed.
-_may_be_duplicate: set[str | None] = set()
-_DUPLICATE_LIMIT = 100_000
+# When each publish whose reply was lost was first tried. A repeat must first look whether that one landed.
+_first_tried: dict[tuple[str | None, int], float] = {}
+_FIRST_TRIED_LIMIT = 100_000
+
+# Each is told of a task that no queue takes, once its row has been committed, and may write its ending.
+unroutable_handlers: list[Callable[[Database, Outgoing], None]] = []
 
 
 class BatchLost(ConnectionLost, OperationalError):
     """Also Kombu's error, which is what an app catches around any other publish."""
 
 
-def retry_until_reachable(database: Database, action: Callable[[], T]) -> T:
-    """For the steps before a publish. In a task they wait out an outage, as the publish itself does."""
-    return (
-        retry_through_outage(action, database.outage_seconds)
-        if database.waits_out_outages and current_task
-        else action()
-    )
+def retry_until_reachable(database: Database, action: Callable[[], T], *, always: bool = False) -> T:
+    """In a task, a publish and the steps before it wait out an outage. With ``always``, in any worker."""
+    if database.waits_out_outages and (always or current_task):
+        return retry_through_outage(action, database.outage_seconds)
+    return action()
 
 
 def publish(database: Database, message: Mapping[str, Any], exchange: str, routing_key: str) -> None:
@@ -49,6 +52,8 @@ def publish(database: Database, message: Mapping[str, Any], exchange: str, routi
         publishing.publish(database, outgoing, wake=_wake(database, "always"), durable=durable)
         return
     selection = message["properties"].get(SELECTION)
+    if (claim := endings.running_claim.get()) is not None and claim.task_id == outgoing.task_id:
+        claim.continued = True
     batch = publishing.current_batch.get()
     if batch is not None and batch.open:
         if database not in batch.outboxes:
@@ -59,43 +64,58 @@ def publish(database: Database, message: Mapping[str, Any], exchange: str, routi
 
 
 def _publish_task(database: Database, task: Outgoing, selection: int | None) -> None:
+    if (writes := endings.collected_writes(database)) is not None:
+        if selection is not None:
+            _check_selection(database, task, selection)
+        writes.messages.append(task)
+        return
+    copies: int | None
     if callers := caller_transaction.current_transaction(database):
         (copies,) = publishing.publish_in_transaction(
             callers, [task], wake=_wake(database, "always"), selection=selection
         )
-    elif database.waits_out_outages:
-        copies = retry_through_outage(lambda: _try_task(database, task, selection), database.outage_seconds)
     else:
-        copies = _try_task(database, task, selection)
-    if not copies:
-        _warn_unroutable(task)
-
-
-def _try_task(database: Database, task: Outgoing, selection: int | None) -> int:
-    may_be_duplicate = task.task_id in _may_be_duplicate
-    try:
-        copies = publishing.publish(
-            database,
-            task,
-            wake=_wake(database, "coalesced"),
-            selection=selection,
-            may_be_duplicate=may_be_duplicate,
+        write = functools.partial(
+            publishing.publish, database, task, wake=_wake(database, "coalesced"), selection=selection
         )
+        copies = retry_until_reachable(database, lambda: _write_once(database, task, write), always=True)
+    if copies == 0:
+        _report_unroutable(database, task, committed=not callers)
+
+
+def _check_selection(database: Database, task: Outgoing, selection: int) -> None:
+    retry_until_reachable(database, lambda: publishing.check_selection(database, task.task, selection))
+
+
+def _write_once(database: Database, task: Outgoing, write: Callable[[], T]) -> T | None:
+    """Returns None if an earlier try, whose reply was lost, turns out to have written the task."""
+    if _first_tried and (first_tried := _first_tried.get(_key(task))):
+        if publishing.was_published(database, task, first_tried):
+            del _first_tried[_key(task)]
+            return None
+    else:
+        first_tried = time.monotonic()
+    try:
+        written = write()
     except ConnectionLost:
-        if len(_may_be_duplicate) >= _DUPLICATE_LIMIT:
-            _may_be_duplicate.pop()
-        _may_be_duplicate.add(task.task_id)
+        if len(_first_tried) >= _FIRST_TRIED_LIMIT:
+            _first_tried.pop(next(iter(_first_tried)), None)
+        _first_tried[_key(task)] = first_tried
         raise
-    if may_be_duplicate:
-        _may_be_duplicate.discard(task.task_id)
-    return copies
+    if _first_tried:
+        _first_tried.pop(_key(task), None)
+    return written
+
+
+def _key(task: Outgoing) -> tuple[str | None, int]:
+    return task.task_id, hash((task.envelope, task.body))
 
 
 def _wake(database: Database, how: str) -> str | None:
     return how if database.options.notify else None
 
 
-def _warn_unroutable(task: Outgoing) -> None:
+def _report_unroutable(database: Database, task: Outgoing, *, committed: bool) -> None:
     logger.warning(
         "No queue is bound to exchange %r for key %r, so no worker will get %s[%s].",
         task.exchange,
@@ -103,6 +123,8 @@ def _warn_unroutable(task: Outgoing) -> None:
         task.task,
         task.task_id,
     )
+    for handle in unroutable_handlers if committed else ():
+        handle(database, task)
 
 
 class Outbox:
@@ -111,16 +133,18 @@ class Outbox:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.messages: list[Outgoing] = []
-        self._callers = caller_transaction.current_transaction(database)
+        self._ending = endings.collected_writes(database)
+        self._callers = None if self._ending is not None else caller_transaction.current_transaction(database)
         self._selections: set[tuple[str | None, int]] = set()
-        self._may_be_duplicate = False
 
     def add(self, message: Outgoing, selection: int | None) -> bool:
         """False for a message that belongs to another transaction than the batch does."""
-        if caller_transaction.current_transaction(self.database) != self._callers:
+        if endings.collected_writes(self.database) is not self._ending or (
+            self._ending is None and caller_transaction.current_transaction(self.database) != self._callers
+        ):
             return False
         if selection is not None and (message.task, selection) not in self._selections:
-            publishing.check_selection(self.database, message.task, selection)
+            _check_selection(self.database, message, selection)
             self._selections.add((message.task, selection))
         self.messages.append(message)
         return True
@@ -129,27 +153,30 @@ class Outbox:
         messages, self.messages = self.messages, []
         if not messages:
             return
+        if self._ending is not None:
+            self._ending.messages += messages
+            return
         if self._callers:
             copies = publishing.publish_in_transaction(
                 self._callers, messages, wake=_wake(self.database, "always")
             )
         else:
-            self._may_be_duplicate = False
+            # They are written together, so the first task speaks for all.
+            first = next((message for message in messages if message.task), messages[0])
+            write = functools.partial(_write_once, self.database, first, lambda: self._write(messages, first))
             try:
-                copies = retry_through_outage(
-                    lambda: self._write(messages), self.database.outage_seconds or _BATCH_RETRY_SECONDS
-                )
+                written = retry_through_outage(write, self.database.outage_seconds or _BATCH_RETRY_SECONDS)
             except ConnectionLost as error:
                 raise BatchLost(str(error)) from None
-        for message, count in zip(messages, copies, strict=True):
+            copies = written or []
+        for message, count in zip(messages, copies, strict=False):
             if message.task and not count:
-                _warn_unroutable(message)
+                _report_unroutable(self.database, message, committed=not self._callers)
 
-    def _write(self, messages: list[Outgoing]) -> list[int]:
-        may_be_duplicate, self._may_be_duplicate = self._may_be_duplicate, True
-        wake = _wake(self.database, "always")
+    def _write(self, messages: list[Outgoing], first: Outgoing) -> list[int]:
         with self.database.transaction() as connection:
-            return publishing.publish_many(connection, messages, wake=wake, may_be_duplicate=may_be_duplicate)
+            publishing.lock_for_repeats(connection, first)
+            return publishing.publish_many(connection, messages, wake=_wake(self.database, "always"))
 
 
 class ProducerBatch:

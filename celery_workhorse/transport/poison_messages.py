@@ -23,7 +23,7 @@ class PoisonMessageIsolation:
         self._until = 0.0
 
     def admits(self, message: Message, now: float) -> bool:
-        if message.row.losses < self._suspect_from:
+        if message.row.losses < self._suspect_from or message.row.blocked_on:
             return False
         if not self.is_active:
             self._until = now + self._wait_seconds
@@ -44,12 +44,12 @@ class PoisonMessageIsolation:
             self._running, self._until = None, now + self._wait_seconds
         if not self.waiting:
             return None
-        # Tasks that were acked early are in the pool, and no longer held.
+        # The pool may also have tasks from an earlier lease.
         others = max(len(lease.held) - len(self.waiting), profile.count_unfinished())
         if others and (now < self._until or others >= (profile.concurrency or others + 1)):
             return None
         # Those that ran before it must not come back marked, should this one kill the worker.
-        lease.flush_acks(lease.database)
+        lease.flush_endings(lease.database)
         claims.isolate(lease.database, lease.id, self.waiting[0].row.id)
         self._running, self._until = self.waiting.popleft(), now + self._wait_seconds
         return self._running

@@ -13,9 +13,8 @@ from celery_workhorse.store import routing
 from celery_workhorse.store.claims import Claimed
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
-from celery_workhorse.transport import event_loops
+from celery_workhorse.transport import event_loops, heartbeat
 from celery_workhorse.transport.claim_loop import ClaimLoop
-from celery_workhorse.transport.heartbeat import LeaseRenewer
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.subscription import ConsumingChannel, Subscription
@@ -71,7 +70,7 @@ class Session:
     def hold_lease(self) -> Lease:
         if self.lease is None:
             self.lease = Lease(self.database, self.profile.hostname, self.profile.tasks, self._queues())
-            LeaseRenewer.keep(self.lease)
+            heartbeat.keep(self.lease)
         return self.lease
 
     def subscribe(self, source: Subscription) -> None:
@@ -111,14 +110,20 @@ class Session:
             channel.unacked[row.id] = message
         if row.priority and self.database.options.priority_order is None:
             self._warn_of_priorities()
+        if row.blocked_on == "finish_on":
+            # It has succeeded already, so nothing may stand in the way of completing it.
+            return message
+        if row.blocked_on and self.profile.on_blocked:
+            self.profile.on_blocked(message)
+            return None
         if row.isolated:
             self.profile.on_poison_message(message)
             return None
-        if not message.is_task and message.is_stale:
+        if row.task is None and message.is_stale:
             message.ack()
             return None
         # Dropping a task would leave its result pending and hang its chord: the worker ends both.
-        if row.revoked or row.expired:
+        if row.expired or (row.revoked is not None and message.is_revoked):
             self.profile.on_revoked(message)
         return message
 

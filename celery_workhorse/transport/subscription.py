@@ -30,6 +30,8 @@ class Subscription:
     limit: int
     # Whether a claim is likely to find something.
     ready: bool = True
+    # Whether blocked rows wait for a worker to write their endings.
+    awaits_ending: bool = False
     # The (priority, id) of the last claim, in a run of full ones.
     floor: tuple[int, int] | None = None
     floor_until: float = 0.0

@@ -5,12 +5,13 @@ import socket
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from celery_workhorse.store.claims import Cause
+from celery_workhorse.store.endings import Cause
 from celery_workhorse.transport.message import Message
 
 
 def _dead_letter_poison(message: Message) -> None:
-    message.dead_letter(Cause("killed_worker", f"Its consumer died on {message.row.losses} deliveries."))
+    cause = Cause("killed_worker", f"Its consumer died on {message.row.losses} deliveries.")
+    message.finish_plainly("worker_lost", cause)
 
 
 def _ignore(message: Message) -> None:
@@ -29,3 +30,5 @@ class WorkerProfile:
     count_unfinished: Callable[[], int] = lambda: 0
     on_poison_message: Callable[[Message], None] = _dead_letter_poison
     on_revoked: Callable[[Message], None] = _ignore
+    # Ends a message that was blocked for that. A consumer that cannot leaves those to the others.
+    on_blocked: Callable[[Message], None] | None = None

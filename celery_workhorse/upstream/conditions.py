@@ -15,7 +15,9 @@ from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.headers import LABEL, VERSION
 from celery_workhorse.contracts.redaction import WRAPPER_TASKS
 from celery_workhorse.message import TaskMessage
+from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.store import caller_transaction
+from celery_workhorse.store.endings import current_ending
 from celery_workhorse.store.url import is_workhorse_url
 from celery_workhorse.upstream import canvas, observers
 from celery_workhorse.upstream.opt_in import DRIVER, has_opted_in, is_known_to_have_opted_in, opts_in_now
@@ -177,3 +179,12 @@ def _signature_has_headers(value: Any) -> bool:
         or _call_has_headers(value["task"], options, None, value.get("kwargs"))
         or any(_signature_has_headers(options[link]) for link in signatures.LINKS if link in options)
     )
+
+
+def claimed_task(*_: Any, **__: Any) -> bool:
+    """A task from our broker runs or ends in this thread."""
+    return current_ending.get() is not None
+
+
+def task_ending(backend: Any, /, *_: Any, **__: Any) -> bool:
+    return current_ending.get() is not None or is_our_backend(backend)

@@ -247,6 +247,14 @@ BROKER = [
         test="upstream/test_broker_internals.py::test_the_url_alone_is_enough_and_costs_other_apps_nothing",
     ),
     Patch(
+        targets=["kombu.connection:urlparse"],
+        how=patching.by_entry_point,
+        use=None,
+        when="Any other URL than workhorse:// is passed on unchanged.",
+        reason="Python's URL parser refuses a password that has [ or ], and quotes it in its error.",
+        test="store/test_url.py::test_a_password_with_brackets_is_taken_and_never_shown",
+    ),
+    Patch(
         targets=[
             "celery.worker.consumer:Mingle.compatible_transports",
             "celery.worker.consumer:Gossip.compatible_transports",
@@ -304,10 +312,62 @@ BROKER = [
     Patch(
         targets=["celery.signals:worker_init"],
         how=patching.connect,
-        use=".transport.consumer:adapt",
+        use=".worker.consumer:adapt",
         when=_CHECKS_ITS_BROKER,
         reason="Gives a worker on our broker the consumer that knows leases, deferral and dead letters.",
         test="system/broker/test_dead_letters.py::test_a_task_that_fails_for_good_is_kept",
+    ),
+    *(
+        Patch(
+            targets=[f"celery.backends.base:Backend.{name}"],
+            how=patching.wrap,
+            use=f".worker.reports:{name}",
+            when=conditions.task_ending,
+            reason="Makes what Celery reports of an outcome a part of the task's one ending, and passes a "
+            "failure on to all that waits for it.",
+            test="system/endings/test_stale_workers.py::test_a_worker_that_lost_its_lease_changes_nothing",
+        )
+        for name in ("mark_as_done", "mark_as_failure", "mark_as_retry", "mark_as_revoked")
+    ),
+    Patch(
+        targets=["celery.backends.base:Backend.store_result"],
+        how=patching.wrap_with_overrides,
+        use=".worker.reports:store_progress",
+        when=conditions.claimed_task,
+        reason="A worker that has lost its claim must not change a task's state in another backend.",
+        test="system/endings/test_stale_workers.py::test_a_worker_that_lost_its_lease_changes_nothing",
+    ),
+    Patch(
+        targets=["celery.backends.base:Backend.chord_error_from_stack"],
+        how=patching.wrap,
+        use=".backend.propagation:fail_chord_body",
+        when=conditions.task_ending,
+        reason="Celery fails a chord's body, but not the tasks inside it, nor a chord around it.",
+        test="system/endings/test_canvases.py::test_a_failed_chord_fails_the_chord_around_it",
+    ),
+    Patch(
+        targets=["celery.backends.base:Backend.on_chord_part_return"],
+        how=patching.wrap_with_overrides,
+        use=".worker.reports:on_chord_part_return",
+        when=conditions.task_ending,
+        reason="A chord that another backend counts must send its body at once, and not with our ending.",
+        test="system/endings/test_canvases.py::test_every_generated_canvas_ends_on_another_backend",
+    ),
+    Patch(
+        targets=["celery.canvas:group.apply_async"],
+        how=patching.wrap,
+        use=".upstream.chains:continue_after_group",
+        when=conditions.owner,
+        reason="After a chord whose body is a group, Celery runs the rest of the chain once for each member.",
+        test="system/endings/test_canvases.py::test_each_task_of_a_chain_of_three_groups_runs_once",
+    ),
+    Patch(
+        targets=["celery.app.task:Task.retry", "celery.app.task:Task.replace"],
+        how=patching.wrap,
+        use=".worker.reports:send_with_ending",
+        when=conditions.claimed_task,
+        reason="A retry or a replacement is enqueued with the ending of its attempt, and so exactly once.",
+        test="system/endings/test_stale_workers.py::test_a_worker_that_lost_its_lease_changes_nothing",
     ),
     Patch(
         targets=["celery.signals:worker_ready"],

@@ -65,3 +65,32 @@ def _await_handovers(processes: Any) -> None:
     ):
         for fd in wait_for_sockets(list(processes._fileno_to_outq), (), 0.05):
             processes.handle_result_event(fd)
+
+
+def revoked_at(task_id: str) -> float:
+    """When the worker heard that the id was revoked, by ``time.monotonic``."""
+    heard_at: float = state.revoked._data.get(task_id, (0.0,))[0]
+    # One that was learnt from another machine has that machine's clock.
+    return heard_at if heard_at <= time.monotonic() else 0.0
+
+
+def has_follow_ups(request: Any) -> bool:
+    context = request._context
+    return bool(context.chain or context.callbacks or context.chord)
+
+
+def keeps_a_slot_for_each_task(consumer: Any) -> bool:
+    """Whether the worker hands a task to its pool only when a process is free for it."""
+    return getattr(consumer.on_task_request, "__name__", None) == "_process_task_sem"
+
+
+def read_reports(pool: Any, seconds: float) -> None:
+    """Take in what prefork children have sent, while a shutdown keeps the event loop from doing so."""
+    processes = getattr(pool, "_pool", None)
+    give_up_at = time.monotonic() + seconds
+    while isinstance(processes, AsynPool) and time.monotonic() < give_up_at:
+        ready = wait_for_sockets(list(processes._fileno_to_outq), (), 0)
+        if not ready:
+            return
+        for fd in ready:
+            processes.handle_result_event(fd)

@@ -13,3 +13,12 @@ def running_task() -> Any:
 def running_tasks() -> list[Any]:
     """Outermost first. A task that is called directly or eagerly runs inside its caller."""
     return list(_state._task_stack.stack)
+
+
+def producing_apps() -> list[Any]:
+    """The apps of this process that have sent a task. Kombu's connection does not know its app."""
+    return [
+        app
+        for app in list(_state._get_active_apps())
+        if "send_task_message" in vars(vars(app).get("amqp", app))
+    ]

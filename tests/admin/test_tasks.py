@@ -174,7 +174,9 @@ def test_a_damaged_message_is_described_and_not_shown(site, app, console, damage
 def test_a_cancel_is_all_or_none_and_is_audited(site, app, console):
     queued, buried = app.tasks["echo"].delay(), app.tasks["echo"].delay()
     dead_letter(site, buried)
-    assert "no message, dead letter or result" in console("tasks", "cancel", queued.id, "typo", code=4)
+    assert "no message, dead letter, history or result" in console(
+        "tasks", "cancel", queued.id, "typo", code=4
+    )
     assert "dead discard" in console("tasks", "cancel", queued.id, buried.id, code=1)
     assert site.count("revocation") == 0
 

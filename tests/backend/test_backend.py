@@ -1,3 +1,4 @@
+import datetime
 import pickle
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -96,3 +97,12 @@ def test_a_result_survives_pickling(site):
     app = site.app()
     app.backend.mark_as_done("t", 1)
     assert pickle.loads(pickle.dumps(app.AsyncResult("t"))).get(timeout=20) == 1
+
+
+@pytest.mark.parametrize("seconds", [600, 600.0, "600", datetime.timedelta(minutes=10)])
+def test_an_expiry_is_honoured_in_each_type_that_the_redis_backend_takes(site, seconds):
+    backend = site.app(result_expires=seconds, result_chord_expires=seconds).backend
+    backend.store_result("task", 1, "SUCCESS")
+    backend.apply_chord(("group", []), {})
+    for table in ("result", "chord"):
+        assert site.count(f"{table} WHERE expires_at - now() BETWEEN '500 s' AND '600 s'") == 1

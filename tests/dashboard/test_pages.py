@@ -75,7 +75,7 @@ def test_a_bulk_redrive_takes_only_the_letters_that_its_page_had_counted(site, a
 
 def test_a_request_that_cannot_work_says_why(site, client, tmp_path):
     for address, status, cause in [
-        ("/tasks/typo", 404, "no message, dead letter or result"),
+        ("/tasks/typo", 404, "no message, dead letter, history or result"),
         ("/tasks?state=lost", 400, "not a state"),
         ("/tasks?after=-1", 400, "not a cursor"),
         ("/tasks?task=%00", 400, "cannot be stored"),
@@ -126,6 +126,7 @@ def test_metrics_are_what_prometheus_reads(site, app, client):
         ("workhorse_messages", "ready"): 2,
         ("workhorse_messages", "scheduled"): 1,
         ("workhorse_messages", "claimed"): 0,
+        ("workhorse_messages", "blocked"): 0,
         ("workhorse_dead_letters", None): 1,
         ("workhorse_queue_consumers", None): 1,
         ("workhorse_queue_paused", None): 0,

@@ -56,3 +56,14 @@ def test_a_bad_url_is_explained_without_its_password(url, cause):
         connection_parameters(url)
     assert "canary" not in str(raised.value)
     assert raised.value.__context__ is None
+
+
+@pytest.mark.parametrize("password", ["can[ar]y", "can[ary", "canar]y"])
+def test_a_password_with_brackets_is_taken_and_never_shown(site, password):
+    url = site.url.replace("//postgres@", f"//postgres:{password}@")
+    app = site.app(broker_url=url, result_backend=url)
+
+    assert app.send_task("echo").state == "PENDING"
+    assert site.count("message") == 1
+    shown = app.bugreport() + app.connection().as_uri()
+    assert ("postgres:**" in shown, password in shown) == (True, False)

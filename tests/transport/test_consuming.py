@@ -112,3 +112,11 @@ def test_headers_and_bodies_that_jsonb_refuses_arrive_whole(connection):
     connection.Producer().publish(body, routing_key="q", content_type="application/data", headers=headers)
     (message,) = receive(connection, ["q"], 1)
     assert (message.body, message.headers) == (body, headers)
+
+
+def test_a_deferral_keeps_the_time_of_the_enqueue(site):
+    result = site.app().send_task("unknown")
+    (enqueued,) = site.query("SELECT enqueued_at FROM workhorse.tasks_view")
+    site.worker(None, "--pool=solo", workhorse_defer_seconds=2)
+    result.get(timeout=30, propagate=False)
+    assert site.query("SELECT enqueued_at FROM workhorse.attempts_view") == [enqueued]

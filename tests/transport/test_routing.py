@@ -55,11 +55,11 @@ def test_a_queue_name_is_only_data(connection, name):
         assert queue.get(timeout=20).payload == [name]
 
 
-def test_a_task_that_no_queue_wants_becomes_a_dead_letter(connection, sql, caplog):
+def test_without_an_app_a_task_that_no_queue_wants_waits_for_a_worker_to_end_it(connection, sql, caplog):
     headers = {"task": "mail.send", "id": "1"}
     connection.Producer().publish([], exchange="nowhere", routing_key="key", headers=headers)
-    assert sql.execute("SELECT task, reason FROM workhorse.dead_letter").fetchall() == [
-        ("mail.send", "unroutable")
+    assert sql.execute("SELECT task, state, blocked_on FROM workhorse.tasks_view").fetchall() == [
+        ("mail.send", "blocked", "unroutable")
     ]
     assert "no worker will get mail.send[1]" in caplog.text
 
@@ -93,7 +93,7 @@ def test_an_abandoned_queue_is_removed_but_not_its_tasks(connection, sql):
     connection.Producer().publish([], routing_key="temporary", headers={"task": "t", "id": "1"})
     sql.execute("UPDATE workhorse.queue SET used_at = now() - interval '61 s'")
 
-    housekeeping.prune_broker(connection.transport.database, 14)
+    housekeeping.prune_broker(connection.transport.database)
     assert sql.execute("SELECT name FROM workhorse.queue").fetchall() == [("lasting",)]
     assert sql.execute("SELECT task FROM workhorse.message").fetchall() == [("t",)]
     assert connection.default_channel.get_bindings() == []

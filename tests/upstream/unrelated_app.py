@@ -119,6 +119,14 @@ def use_without_a_worker(app):
         chain(echo.s(1), echo.s()).apply().get(),
         chord([echo.s(1), echo.s(2)], echo.s()).apply().get(),
     ]
+    app.backend.mark_as_revoked("revoked", "as asked")
+    app.backend.mark_as_failure("failed", ValueError("as asked"))
+    body = echo.s().set(task_id="body")
+    try:
+        raise ValueError("in a chord")
+    except ValueError as error:
+        app.backend.chord_error_from_stack(body, error)
+    seen["states"] = [app.AsyncResult(name).state for name in ("revoked", "failed", "body")]
     seen["reprs"] = [repr(echo.s("shown")), repr(echo.map([1])), repr(echo.starmap([(1,)]))]
     seen["flower"] = [
         sys.modules[name].Broker("redis://") for name in sys.modules if name.startswith("flower")

@@ -33,6 +33,7 @@ _NOT_SETTINGS = {
     "workhorse_mapping",
     "workhorse_measured",
     "workhorse_notice",
+    "workhorse_pydantic_options",
     "workhorse_redacted",
     "workhorse_selection",
     "workhorse_task_fields",

@@ -19,7 +19,7 @@ from celery_workhorse import Contract, ContractTask, Version, unchanged
 from celery_workhorse.dashboard import create_app
 from tools.surface import from_code
 
-# The functions that docs/sql.md offers. All views are public.
+# The functions that docs/sql.md offers. Each view whose name ends in _view is public.
 _FUNCTIONS = ["enqueue"]
 
 # A command that takes --json needs a line here. Several lines add up their fields.
@@ -117,8 +117,9 @@ def sql(app):
             [_FUNCTIONS],
         ).fetchall()
     for view, column, position, sql_type in columns:
-        yield f"view {view}"
-        yield f"view {view}: {column} {sql_type} at position {position}"
+        if view.endswith("_view"):
+            yield f"view {view}"
+            yield f"view {view}: {column} {sql_type} at position {position}"
     for function, returned, name, position, sql_type, default in arguments:
         subject = f"sql-function {function}"
         yield from (subject, f"{subject}: returns {returned}")

@@ -22,16 +22,17 @@ ORDER BY hour
 
 # In order, so that two operators who lock the same letters cannot deadlock.
 _LETTERS = """
-SELECT id, task_id, queue, reason, envelope, body,
-    (SELECT true FROM workhorse.revocation r WHERE r.task_id = d.task_id) IS TRUE
-FROM workhorse.dead_letter d WHERE id = ANY ($1) ORDER BY id
+SELECT id, task_id, queue, reason, envelope, body FROM workhorse.dead_letter WHERE id = ANY ($1) ORDER BY id
 """
 
-# Envelopes go as bytes, which psycopg need not escape.
+# Envelopes go as bytes, which psycopg need not escape. A redrive overrules an earlier revoke.
 _REDRIVE = """
 WITH moved AS (
     DELETE FROM workhorse.dead_letter WHERE id = ANY ($1)
     RETURNING id, priority, task, task_id, contract_version, envelope, body
+), unrevoked AS (
+    DELETE FROM workhorse.revocation r WHERE task_id IN (SELECT task_id FROM moved)
+      AND NOT EXISTS (SELECT FROM workhorse.message WHERE task_id = r.task_id)
 )
 INSERT INTO workhorse.message (queue, priority, due_at, task, task_id, contract_version, envelope, body)
 SELECT copy.queue, priority, copy.due_at, task, task_id, contract_version,
@@ -123,7 +124,6 @@ class DeadLetterRow(NamedTuple):
     reason: str
     envelope: str
     body: bytes
-    cancelled: bool
 
 
 class RedrivenMessage(NamedTuple):

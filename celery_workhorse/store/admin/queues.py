@@ -30,6 +30,7 @@ class Queue(NamedTuple):
     dead: int
     wait_seconds: float
     consumers: int
+    blocked: int
 
 
 class Worker(NamedTuple):

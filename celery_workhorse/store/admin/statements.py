@@ -49,7 +49,7 @@ def schema_problem(connection: Connection) -> tuple[str, str] | None:
             f'The schema "{connection.schema}" is not installed in this database.',
             f"{cure}. If the app uses another schema, name it with `celery workhorse --schema NAME`.",
         )
-    if installed < latest:
+    if installed < schema.required_version():
         return f'The schema "{connection.schema}" is behind: at version {installed} of {latest}.', f"{cure}."
     return None
 

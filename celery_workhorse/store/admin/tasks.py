@@ -11,14 +11,15 @@ from celery_workhorse.store.database import Database
 # On the table's own columns, so that the index of each state can serve.
 _STATES = {
     "ready": "consumer IS NULL AND (due_at IS NULL OR due_at <= now())",
-    "scheduled": "due_at > now()",
+    "scheduled": "due_at > now() AND due_at < 'infinity'",
+    "blocked": "due_at = 'infinity'",
     "claimed": "consumer IS NOT NULL",
 }
 LIVE_STATES = tuple(_STATES)
 
 _LIVE = """
 SELECT message_id, task_id, task, contract_version, queue, state, priority, enqueued_at, due_at, worker,
-    deferrals, cancelled
+    deferrals, cancelled, started_at, blocked_on
 FROM workhorse.tasks_view
 """
 
@@ -36,6 +37,8 @@ class LiveTask(NamedTuple):
     worker: str | None
     deferrals: int
     cancelled: bool
+    started_at: datetime | None
+    blocked_on: str | None
 
 
 class Finished(NamedTuple):
@@ -73,13 +76,13 @@ def live_page(
 
 
 def live(runner: Runner, task_ids: Sequence[str]) -> list[LiveTask]:
-    """A task has several messages while its retry overlaps it, or if it was routed to several queues."""
+    """A task has several messages if it was routed to several queues."""
     rows = runner.run(f"{_LIVE} WHERE task_id = ANY ($1) ORDER BY message_id", list(task_ids))
     return [LiveTask._make(row) for row in rows]
 
 
 def content(runner: Runner, message_id: int) -> tuple[str, bytes] | None:
-    """The envelope and the body, unless the message has been acked meanwhile."""
+    """The envelope and the body, unless the task has ended meanwhile."""
     rows = runner.run("SELECT envelope, body FROM workhorse.message WHERE id = $1", message_id)
     return (rows[0][0], rows[0][1]) if rows else None
 

@@ -58,10 +58,12 @@ def test_a_warm_shutdown_under_load_neither_loses_nor_repeats_a_task(site, pool)
     assert sorted(map(int, runs(site, "load"))) == list(range(600))
 
 
-def test_an_early_ack_is_written_while_the_task_runs(site, pool):
-    site.worker(MODULE, f"--pool={pool}")
-    result = site.app(MODULE).tasks["gated"].delay("early")
+@pytest.mark.parametrize("acks_late", [False, True])
+def test_a_running_task_is_shown_as_started(site, pool, acks_late):
+    worker = site.worker(MODULE, f"--pool={pool}", task_acks_late=acks_late)
+    result = site.app(MODULE).tasks["gated"].delay("running")
 
-    wait_until(lambda: runs(site, "early") and not site.count("message WHERE task = 'gated'"))
-    open_gate(site, "early")
-    assert result.get(timeout=20) == "early"
+    shown = "SELECT task_id, state, worker FROM workhorse.tasks_view WHERE started_at IS NOT NULL"
+    assert wait_until(lambda: site.query(shown)) == [(result.id, "claimed", worker.hostname)]
+    open_gate(site, "running")
+    assert result.get(timeout=20) == "running"

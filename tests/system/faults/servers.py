@@ -9,6 +9,7 @@ import socket
 import subprocess
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 from tests.support import accepts, free_port, socket_of, wait_until
@@ -25,10 +26,33 @@ def drop_connections(site):
     )
 
 
+@contextlib.contextmanager
+def stalled_standby(site):
+    """Every commit that waits for the disk also waits for a standby, which answers at the block's end."""
+    _require_standby(site, "stalled")
+    try:
+        yield
+    finally:
+        _require_standby(site, "")
+
+
+def _require_standby(site, name):
+    site.query(f"ALTER SYSTEM SET synchronous_standby_names = '{name}'")
+    site.query("SELECT pg_reload_conf()")
+    wait_until(lambda: site.query("SHOW synchronous_standby_names") == [(name,)])
+    # It is the checkpointer that makes the setting take effect.
+    site.query("CHECKPOINT")
+
+
+def commits_waiting_for_standby(site):
+    return len(site.query("SELECT FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
+
+
 class Proxy:
     """Forwards a loopback port to a server. It can fall silent with its sockets open, as a network does."""
 
-    def __init__(self, server):
+    def __init__(self, server, bytes_per_second=None):
+        self._bytes_per_second = bytes_per_second
         self._target = socket_of(server)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=128)
         self.port = self._listener.getsockname()[1]
@@ -81,6 +105,8 @@ class Proxy:
         with contextlib.suppress(OSError):
             if data := end.recv(65536):
                 self._peers[end].sendall(data)
+                if self._bytes_per_second:
+                    time.sleep(len(data) / self._bytes_per_second)
                 return
         for side in (end, self._peers.pop(end)):
             self._peers.pop(side, None)

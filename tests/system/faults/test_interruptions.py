@@ -9,6 +9,7 @@ from celery import chord
 
 from celery_workhorse.store import chords, claims
 from celery_workhorse.store.database import Database
+from celery_workhorse.store.endings import Ending
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.store.options import Options
 from celery_workhorse.transport.lease import Lease
@@ -90,17 +91,19 @@ def test_a_connection_that_is_left_in_a_transaction_is_never_used_again(site):
     assert site.count("message") == 2
 
 
-def test_a_lease_that_ends_while_the_keeper_writes_an_ack_does_not_hand_that_task_back(site):
+def test_a_lease_that_ends_while_an_ending_is_being_written_does_not_hand_that_task_back(site):
     site.app(MODULE).tasks["echo"].delay()
     database = Database.at(site.url)
     lease = Lease(database, "test", None, ["celery"])
-    (row,) = database.run(claims.CLAIM, lease.id, [], lease.id, "celery", 1, False, 0, 0)
-    lease.ack(row[0])
+    (row,) = claims.claim(database, claims.Wanted(lease.id, "celery", 1))
+    lease.finish(Ending(row.id, "succeeded").encode())
 
     class Overtaken:
+        encoding = database.encoding
+
         def run(self, *statement, **options):
             lease.end()
             return database.run(*statement, **options)
 
-    lease.flush_acks(Overtaken())
+    lease.flush_endings(Overtaken())
     assert site.count("message") == 0

@@ -74,7 +74,7 @@ def test_a_worker_recovers_from_a_restart_with_its_prefetch_full(server, own_sit
     # The running tasks finish while there is nowhere to store their results.
     for n in range(12):
         open_gate(site, f"task{n}")
-    worker.wait_for_log("Trying again.")
+    wait_until(lambda: "Trying again." in worker.log or "Cannot write the endings" in worker.log)
     server.start()
 
     assert results.get(timeout=90) == [f"task{n}" for n in range(12)]

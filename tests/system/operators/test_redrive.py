@@ -134,12 +134,3 @@ def test_results_in_another_schema_are_reopened_too(site):
     mend(site)
     console("dead", "redrive", result.id)
     assert site.app(**apart).AsyncResult(result.id).get(timeout=30) == 7
-
-
-def test_a_task_that_workers_remember_as_revoked_keeps_its_dead_letter(site, app, worker):
-    task_id = dead(site, app.tasks["fragile"].delay(1).id)
-    app.control.revoke(task_id)
-    worker.wait_for_log(f"flagged as revoked: {task_id}")
-    mend(site)
-    assert "It was cancelled" in url_only(site)("dead", "redrive", task_id, code=1)
-    assert site.count("dead_letter WHERE task_id = %s", task_id) == 1

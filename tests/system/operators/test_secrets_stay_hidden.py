@@ -124,7 +124,7 @@ def by_pages(site, ids):
 
 def by_views(site):
     views = site.query("SELECT viewname FROM pg_views WHERE schemaname = 'workhorse'")
-    assert len(views) == 7
+    assert len(views) == 10
     return str([site.query(f"SELECT v::text FROM workhorse.{name} v") for (name,) in views])
 
 

@@ -1,5 +1,7 @@
 """Celery's consumer, taught about leases, deferral and dead letters."""
 
+import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
@@ -13,34 +15,51 @@ from kombu.exceptions import ContentDisallowed, DecodeError, OperationalError
 
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.protocols import is_our_backend
-from celery_workhorse.store import routing, settings
-from celery_workhorse.transport import dead_letters
+from celery_workhorse.store import outages, routing, settings
 from celery_workhorse.transport.message import Message
-from celery_workhorse.transport.request import DeadLetterRequest
 from celery_workhorse.transport.session import Session
 from celery_workhorse.transport.transport import DRIVER
 from celery_workhorse.transport.worker_profile import WorkerProfile
 from celery_workhorse.upstream import green_control, pools
+from celery_workhorse.worker import dead_letters
+from celery_workhorse.worker.request import TrackedRequest
 
 logger = logging.getLogger(__name__)
+
+# Reading the children's reports takes moments; this only bounds it if one of them has died.
+_READ_SECONDS = 1.0
 
 
 def adapt(sender: Any, **_: Any) -> None:
     """For ``worker_init``. Builds on the app's own consumer class, if it has one."""
     if sender.app.connection_for_read().transport.driver_type == DRIVER:
+        outages.begin_worker()
+        sender.wait_for_soft_shutdown = functools.partial(
+            _shut_down_softly, sender, sender.wait_for_soft_shutdown
+        )
         base = symbol_by_name(sender.consumer_cls)
         sender.consumer_cls = type(
             base.__name__, (Consumer,) if issubclass(Consumer, base) else (Consumer, base), {}
         )
 
 
+def _shut_down_softly(worker: Any, wait: Callable[[], None]) -> None:
+    """Celery sleeps through a soft shutdown, and then cancels even the tasks that have ended meanwhile."""
+    outages.set_stopping(True)
+    pools.read_reports(worker.pool, _READ_SECONDS)
+    wait()
+    pools.read_reports(worker.pool, _READ_SECONDS)
+
+
 class Consumer(consumer.Consumer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._sessions: list[Session] = []
         super().__init__(*args, **kwargs)
-        # Both are read here, so that a bad one stops the worker before it has claimed anything.
+        # They are read here, so that a bad one stops the worker before it has claimed anything.
         self._defer_seconds = settings.defer_seconds(self.app.conf)
         self.dead_letter_days = settings.dead_letter_days(self.app.conf)
+        self.history = settings.history(self.app.conf)
+        self.starts_in_loop = pools.keeps_a_slot_for_each_task(self)
         self.runs_on_loop = isinstance(self.pool, solo.TaskPool)
         self.forks = isinstance(self.pool, prefork.TaskPool)
         green_control.keep_listening(self)
@@ -66,7 +85,8 @@ class Consumer(consumer.Consumer):
             on_poison_message=lambda message: dead_letters.fail_poison_message(
                 self, message, message.row.losses
             ),
-            on_revoked=lambda message: state.revoked.add(message.task_id),
+            on_revoked=lambda message: state.revoked.add(message.row.task_id),
+            on_blocked=lambda message: dead_letters.end_blocked(self, message),
         )
         if not self._sessions:
             # Commands for an earlier worker of this name, such as a shutdown, are not for this one.
@@ -108,7 +128,7 @@ class Consumer(consumer.Consumer):
         own = {task for task in requests if "Request" in vars(task)}
         for task, base in requests.items():
             base = symbol_by_name(base)
-            bases = (DeadLetterRequest,) if issubclass(DeadLetterRequest, base) else (DeadLetterRequest, base)
+            bases = (TrackedRequest,) if issubclass(TrackedRequest, base) else (TrackedRequest, base)
             task.Request = type(base.__name__, bases, {"consumer": self})
         try:
             super().update_strategies()
@@ -151,7 +171,7 @@ class Consumer(consumer.Consumer):
 
         def on_task_received(message: Message) -> None:
             if message.row.redelivered and self.app.conf.worker_deduplicate_successful_tasks:
-                self._revive_chord_member(message.headers.get("group"), message.headers.get("id"))
+                self._undo_half_a_success(TaskMessage.received(message))
             try:
                 handle(message)
             except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
@@ -162,11 +182,17 @@ class Consumer(consumer.Consumer):
 
         return on_task_received
 
-    def _revive_chord_member(self, group_id: str | None, task_id: str) -> None:
-        """Celery would skip a member that stored its result and died, and its chord would wait for ever."""
-        backend = self.app.backend
-        if group_id and is_our_backend(backend) and backend.chord_needs(str(group_id), str(task_id)):
-            self.app.backend.forget(task_id)
+    def _undo_half_a_success(self, message: TaskMessage) -> None:
+        """Celery would skip a task whose success is stored, though its follow-ups were never enqueued."""
+        backend, task_id = self.app.backend, str(message.fields.get("id"))
+        fields = message.request_fields()
+        # A member may have stored its result and not told its chord, if that is not in our transaction.
+        chord_waits = (
+            is_our_backend(backend) and fields.get("group") and backend.chord_needs(fields["group"], task_id)
+        )
+        if chord_waits or fields.get("chain") or fields.get("callbacks"):
+            with contextlib.suppress(NotImplementedError):
+                self.app.backend.forget(task_id)
 
 
 def _versions_of(task: Any) -> list[Any] | None:

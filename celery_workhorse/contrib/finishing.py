@@ -1,0 +1,77 @@
+"""``finish_on``: recording a task's success in the task's own transaction."""
+
+from typing import Any, TypeVar, overload
+
+from kombu.serialization import dumps
+
+from celery_workhorse.contrib.connections import connection_source
+from celery_workhorse.store import caller_transaction, finish_records
+from celery_workhorse.store.errors import ConfigurationError, LeaseLostError
+from celery_workhorse.store.finish_records import FinishRecord
+from celery_workhorse.task import execution
+from celery_workhorse.upstream.running import running_tasks
+from celery_workhorse.worker.attempt import Attempt
+from celery_workhorse.worker.ending import current_ending
+
+T = TypeVar("T")
+
+
+@overload
+def finish_on(connection: object) -> None: ...
+
+
+@overload
+def finish_on(connection: object, result: T) -> T: ...
+
+
+def finish_on(connection: object, result: Any = None) -> Any:
+    """Record in the transaction on ``connection`` that the running task has succeeded, and return ``result``.
+
+    If that transaction commits, the task's function is never run again for this message. It raises
+    ``LeaseLostError`` if another worker has taken the task over, so that the transaction rolls back. It
+    takes what ``publish_on`` takes. In eager mode and in a direct call it only returns ``result``.
+    """
+    running = running_tasks()
+    if not running or running[-1].request.is_eager or running[-1].request.called_directly:
+        return result
+    attempt = current_ending.get()
+    if not isinstance(attempt, Attempt):
+        raise ConfigurationError(
+            f"finish_on needs the workhorse:// broker, and {running[-1].name} came from another one."
+        )
+    if any(task is not attempt.task for task in running) or attempt.depth > 1:
+        return result
+    if not attempt.depth:
+        raise ConfigurationError(f"Call finish_on in the function of {attempt.task.name}, and not in a hook.")
+    _record(attempt, connection, execution.checked_result(attempt.task, result))
+    return result
+
+
+def _record(attempt: Attempt, connection: object, result: Any) -> None:
+    task, claim = attempt.task, attempt.claim
+    content_type, encoding, data = dumps(result, serializer=task.app.conf.result_serializer)
+    record = FinishRecord(content_type, encoding, data.encode(encoding) if isinstance(data, str) else data)
+    caller = connection_source(connection)()
+    assert caller is not None
+    if not caller.is_in_transaction:
+        raise ConfigurationError(
+            f"{task.name} called finish_on outside a transaction, so its writes would not commit together "
+            "with its success. Call it inside the transaction's block."
+        )
+    transaction = caller_transaction.join(caller, attempt.database)
+    assert transaction is not None
+    try:
+        written = finish_records.write(transaction, claim.holder, claim.message_id, record)
+    except Exception:
+        # Under REPEATABLE READ, a claim that was taken back shows as a serialization failure.
+        if attempt.check_claim() or not attempt.is_stale:
+            raise
+        written = None
+    if written is not None:
+        attempt.transaction = transaction, written.transaction_id
+    if written is None or not (written.is_read_committed or attempt.check_claim()):
+        attempt.is_stale = not attempt.is_abandoned
+        raise LeaseLostError(
+            f"This worker has lost its claim on {task.name}[{attempt.task_id}], so another one runs it or "
+            "has run it. Let this error roll the transaction back."
+        )

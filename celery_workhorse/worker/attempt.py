@@ -1,0 +1,244 @@
+"""One run of a task, in the process, thread or greenlet that the pool gives it."""
+
+import dataclasses
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from billiard.einfo import ExceptionWithTraceback
+from celery.app.task import Context
+from celery.exceptions import Ignore, Retry
+from kombu.serialization import loads
+
+from celery_workhorse.store import claims, endings, finish_records, outages
+from celery_workhorse.store.caller_transaction import CallerTransaction
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.endings import Collector, EncodedEnding, RunningClaim, Writes
+from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, StatementError
+from celery_workhorse.upstream import tracing
+from celery_workhorse.worker import reports
+from celery_workhorse.worker.ending import Claim, OpenEnding, current_ending
+
+logger = logging.getLogger(__name__)
+
+# What an attempt tells the worker's main process, unless that is the ending itself. With None, Celery's
+# handling of the error there decides.
+WRITTEN, STALE, ABANDONED = "written", "stale", "abandoned"
+Report = EncodedEnding | str | None
+
+# How the main process wants an attempt to be run, as bits, which are cheap to pickle.
+FAST_TRACER, NEEDS_START, IS_WATCHED, HAS_RECORD = 1, 2, 4, 8
+
+# A larger result is written by the attempt itself, and not copied through the main process.
+_LARGEST_HANDED_OVER = 64 * 1024
+
+
+@dataclasses.dataclass(slots=True)
+class _Prepared:
+    """What a process has worked out for a task, for as long as the worker keeps its lease."""
+
+    holder: str
+    database: Database
+    has_hooks: bool
+
+
+def run_task(claim: tuple[Any, ...], flags: int, name: str, task_id: str, request: Any, *message: Any) -> Any:
+    """What the pool runs in place of Celery's tracer. Returns that one's answer, and a ``Report``."""
+    trace, task = tracing.tracer_and_task(name, fast=bool(flags & FAST_TRACER))
+    attempt = Attempt(Claim._make(claim), flags, task, request)
+    if flags & NEEDS_START and not attempt.start():
+        return None, attempt.report()
+    tokens = (
+        current_ending.set(attempt),
+        endings.running_claim.set(attempt.running),
+        endings.collector.set(None),
+    )
+    try:
+        answer = trace(name, task_id, request, *message)
+        endings.collector.set(None)
+        return answer, attempt.end(answer[1].exception if answer[0] else None, request)
+    finally:
+        if attempt.collector is not None:
+            attempt.collector.open = False
+        current_ending.reset(tokens[0])
+        endings.running_claim.reset(tokens[1])
+        endings.collector.reset(tokens[2])
+
+
+def _prepared(task: Any, claim: Claim) -> _Prepared:
+    prepared: _Prepared | None = vars(task).get("_workhorse_prepared")
+    if prepared is None or prepared.holder != claim.holder:
+        if vars(task).setdefault("_workhorse_surrounded_by", claim) is claim:
+            tracing.surround_function(task, _around_function, claim.worker)
+        database = task.app.connection_for_read().transport.database
+        prepared = task._workhorse_prepared = _Prepared(claim.holder, database, tracing.has_hooks(task))
+    return prepared
+
+
+def _around_function(task: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    attempt = current_ending.get()
+    if not isinstance(attempt, Attempt) or attempt.task is not task:
+        return function(*args, **kwargs)
+    attempt.depth += 1
+    try:
+        return function(*args, **kwargs) if attempt.has_called else attempt.call(function, args, kwargs)
+    finally:
+        attempt.depth -= 1
+
+
+class Attempt(OpenEnding):
+    def __init__(self, claim: Claim, flags: int, task: Any, request: Mapping[str, Any]) -> None:
+        prepared = _prepared(task, claim)
+        super().__init__(prepared.database, claim, task, request)
+        self.flags = flags
+        self.running = RunningClaim(self.database, claim.holder, claim.message_id, str(self.task_id))
+        self.has_called = False
+        # How many calls of the task's function are under way. Any but the first is a direct call.
+        self.depth = 0
+        self.collector: Collector | None = None
+        # The transaction in which the task has called finish_on, and its id.
+        self.transaction: tuple[CallerTransaction, str] | None = None
+        self._has_hooks = prepared.has_hooks
+        self._sent_by_function: Writes | None = None
+        self._began_at = time.monotonic()
+        # Without its ending, a task with early ack would count as lost.
+        self.ending.durable = not task.acks_late
+
+    def start(self) -> bool:
+        """Record that a task with early ack begins. It must not, unless that has been committed."""
+        claim = self.claim
+        try:
+            self.is_stale = not self.wait_for(
+                lambda: claims.start(
+                    self.database, claim.holder, claim.worker, [claim.message_id], early=True
+                )
+            )
+        except ConnectionLost as error:
+            self.abandon(error)
+        self._began_at = time.monotonic()
+        return not self.is_over
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Run the task's function. Once it has returned, what Celery sends is a part of the ending."""
+        self.has_called = self.ignores_reports = True
+        try:
+            result = self._recorded_result()[0] if self.flags & HAS_RECORD else function(*args, **kwargs)
+        except Exception as error:
+            if not (self.transaction and (recorded := self._recorded_result())):
+                raise
+            logger.error(
+                "Task %s[%s] raised %s after its finish_on had committed, so it has succeeded all the same.",
+                self.task.name,
+                self.task_id,
+                type(error).__name__,
+            )
+            result = recorded[0]
+        else:
+            if self.transaction and (recorded := self._recorded_result()):
+                result = recorded[0]
+        finally:
+            self.ignores_reports = False
+            self._stop_clock()
+        writes = self.ending.writes
+        self._sent_by_function = writes.copy() if writes.messages else None
+        self.collector = Collector(self.database, writes)
+        endings.collector.set(self.collector)
+        return result
+
+    def _stop_clock(self) -> None:
+        if self.ending.run_seconds is None:
+            self.ending.ended_at = time.monotonic()
+            self.ending.run_seconds = round(self.ending.ended_at - self._began_at, 6)
+
+    def _recorded_result(self) -> tuple[Any, ...]:
+        """The result that ``finish_on`` has committed, in a tuple, or an empty tuple."""
+        if self.transaction is not None:
+            transaction, transaction_id = self.transaction
+            if self.wait_for(lambda: finish_records.is_in_progress(self.database, transaction_id)):
+                # It holds the message's row, so no ending could ever be written.
+                transaction.caller.connection.rollback()
+                raise ConfigurationError(
+                    f"{self.task.name} ended with the transaction that it gave to finish_on still open, so "
+                    "that has been rolled back. Commit it before the task returns."
+                )
+        record = self.wait_for(lambda: finish_records.read(self.database, self.claim.message_id))
+        if record is None:
+            return ()
+        # A retry or a replacement that it sent afterwards would run the function again.
+        self.ending.recorded, self.ending.writes = True, Writes()
+        return (
+            loads(record.result, record.content_type, record.content_encoding, accept=[record.content_type]),
+        )
+
+    def forget_follow_ups(self) -> None:
+        if self.collector is not None:
+            self.collector.open = False
+            self.ending.writes = self._sent_by_function or Writes()
+
+    def fail(self, outcome: str, reason: str, error: BaseException, traceback: str | None) -> None:
+        if isinstance(error, ConnectionLost) and outages.is_stopping():
+            # The task did not fail: its worker stopped waiting for the database.
+            self.abandon(error)
+        # This process is alive, so a WorkerLostError is one that the task has raised itself.
+        super().fail("failed", "failed", error, traceback)
+
+    def on_reported(self) -> None:
+        if self.collector is not None:
+            self.collector.open = False
+        self._stop_clock()
+        if not (self.is_over or self._can_hand_over()):
+            try:
+                self._commit()
+            except StatementError:
+                # Celery then reports this error as the task's failure.
+                self.decide("")
+                raise
+
+    def _can_hand_over(self) -> bool:
+        """The main process writes several endings with its next claim, if nothing here could tell."""
+        # A main process that is shutting down may never read the report.
+        if not self.ending.is_simple or outages.is_stopping():
+            return False
+        results = self.ending.writes.results
+        if not results:
+            return True
+        is_watched = self.flags & IS_WATCHED or self._has_hooks or tracing.has_receivers()
+        return not is_watched and sum(len(result.meta) for result in results.values()) <= _LARGEST_HANDED_OVER
+
+    def _commit(self) -> None:
+        try:
+            self.commit()
+        except ConnectionLost as error:
+            # Any other ending goes to the main process, which may still have a connection.
+            if self.ending.writes.parts:
+                self.abandon(error)
+        self.running.finished = self.is_written
+
+    def end(self, error: Any, request: Mapping[str, Any]) -> Report:
+        """Once the tracer has returned. It reports no outcome for an error that is no failure."""
+        if not self.is_over and not self.ending.outcome:
+            error = error.exc if isinstance(error, ExceptionWithTraceback) else error
+            if error is None:
+                # worker_deduplicate_successful_tasks has skipped it.
+                self.decide("succeeded")
+            elif isinstance(error, Retry):
+                self.decide("retried", error.exc)
+            elif isinstance(error, Ignore) and (self.ending.writes.messages or self.running.continued):
+                self.decide("replaced")
+            elif isinstance(error, Ignore):
+                reports.end_ignored(self, self.task.backend, Context(request))
+            else:
+                return None
+            self.on_reported()
+        return self.report()
+
+    def report(self) -> Report:
+        if self.is_stale:
+            logger.warning(
+                "This worker has lost its claim on %s[%s], so its attempt does not count.",
+                self.task.name,
+                self.task_id,
+            )
+            return STALE
+        return WRITTEN if self.is_written else ABANDONED if self.is_abandoned else self.ending.encode()

@@ -1,0 +1,279 @@
+"""A task in the worker's main process: handing it to the pool, and ending it when no attempt has."""
+
+import contextlib
+import logging
+import pickle
+import time
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
+from billiard.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
+from celery.exceptions import InvalidTaskError, TaskRevokedError
+from celery.utils.serialization import get_pickled_exception
+from celery.worker import state
+from celery.worker.request import Request
+from kombu.utils.encoding import safe_repr
+
+from celery_workhorse.store import revocations
+from celery_workhorse.store.errors import ConnectionLost, StatementError
+from celery_workhorse.transport.message import Message
+from celery_workhorse.upstream import pools
+from celery_workhorse.upstream.wrapping import wrap
+from celery_workhorse.worker import attempt, dead_letters, history
+from celery_workhorse.worker.ending import Claim, OpenEnding, current_ending
+
+logger = logging.getLogger(__name__)
+
+# Celery's only sign that what began as a failure has ended otherwise.
+_OTHER_ENDINGS = {"task-succeeded": "succeeded", "task-retried": "retried", "task-cancelled": "cancelled"}
+
+
+class TrackedRequest(Request):
+    """Celery's ack and reject end nothing here. They are noted, and one ending is written for all of it."""
+
+    consumer: Any
+    message: Message
+
+    _claim: Claim | None = None
+    # Set while one of Celery's handlers runs.
+    _ending: OpenEnding | None = None
+    _wants_requeue = False
+    _announced: str | None = None
+    _is_stale = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        # Celery derives the class that it uses from this one, and gives it these two methods of its own.
+        if "execute_using_pool" in vars(cls):
+            cls.execute_using_pool = TrackedRequest._execute
+            wrap(cls, "on_success", _take_report)
+
+    @property
+    def claim(self) -> Claim:
+        if self._claim is None:
+            message, mode = self.message, self.consumer.history.mode
+            assert message.lease is not None
+            message.tracked = True
+            arguments = history.arguments_of(self.app, message, self.request_dict) if mode == "full" else None
+            self._claim = Claim(message.row.id, message.lease.id, self.hostname, mode != "off", arguments)
+        return self._claim
+
+    def _execute(self, pool: Any, **_: Any) -> Any:
+        if self.revoked():
+            raise TaskRevokedError(self.id)
+        message = self.message
+        if message.row.blocked_on:
+            return self._submit(pool, attempt.HAS_RECORD)
+        if self.task.acks_late:
+            return self._submit(pool, 0)
+        if not self.consumer.starts_in_loop:
+            return self._submit(pool, attempt.NEEDS_START)
+        # A pool slot is kept for it while the loop's next statement marks it as started.
+        assert message.lease is not None
+        message.lease.starts[message.row.id] = lambda started: self._on_start(pool, started)
+        return None
+
+    def _on_start(self, pool: Any, started: bool) -> None:
+        if started:
+            with contextlib.suppress(TaskRevokedError):
+                self._submit(pool, 0)
+                return
+        else:
+            self.message.finish(None)
+            state.task_ready(self)
+        self.consumer.controller.semaphore.release()
+
+    def _submit(self, pool: Any, flags: int) -> Any:
+        task, eventer = self.task, self.eventer
+        flags |= attempt.FAST_TRACER if self.app.use_fast_trace_task else 0
+        # Whoever hears the event task-succeeded must find the result.
+        if eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups):
+            flags |= attempt.IS_WATCHED
+        time_limit, soft_time_limit = self.time_limits
+        message = (self.body, self.content_type, self.content_encoding)
+        try:
+            result = pool.apply_async(
+                attempt.run_task,
+                args=(tuple(self.claim), flags, self.type, self.id, self.request_dict, *message),
+                accept_callback=self.on_accepted,
+                timeout_callback=self.on_timeout,
+                callback=self.on_success,
+                error_callback=self.on_failure,
+                soft_timeout=soft_time_limit or task.soft_time_limit,
+                timeout=time_limit or task.time_limit,
+                correlation_id=self.id,
+            )
+        except (RecursionError, pickle.PicklingError, TypeError, AttributeError) as cause:
+            if not self.consumer.forks:
+                raise
+            # Arguments can decode and still be too deep, or too odd, to pickle. Celery would end the worker.
+            error = InvalidTaskError(
+                f"The message cannot be passed to a child process ({type(cause).__name__})."
+            )
+        else:
+            self._apply_result = None if result is None else weakref.ref(result)
+            return result
+        pools.withdraw(pool, self)
+        dead_letters.fail_and_dead_letter(self.consumer, self.message, "undecodable", error)
+        # The one error at which the worker frees the task's place in the pool.
+        raise TaskRevokedError(self.id)
+
+    def on_accepted(self, pid: int, time_accepted: float) -> None:
+        message = self.message
+        message.began, message.runs_here = True, not self.consumer.forks
+        if self.task.acks_late and message.lease and not message.acknowledged:
+            message.lease.running_since[message.row.id] = time.monotonic()
+        super().on_accepted(pid, time_accepted)
+
+    def revoked(self) -> bool:
+        message = self.message
+        if message.row.blocked_on:
+            # Its finish_on has committed, so it has succeeded.
+            return False
+        if self.id in state.revoked and not (
+            message.row.expired or message.is_revoked or self._was_revoked_since()
+        ):
+            state.revoked.discard(self.id)
+        return bool(super().revoked())
+
+    def _was_revoked_since(self) -> bool:
+        """Celery remembers a revoked id for hours, also against a new task under that id."""
+        message = self.message
+        with contextlib.suppress(ConnectionLost):
+            if (recorded := revocations.is_revoked(message.holder.database, message.row.id)) is not None:
+                return recorded
+        # A revoke for chosen workers is not recorded.
+        return pools.revoked_at(self.id) >= message.received_at - message.row.age
+
+    def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
+        if self.message.row.expired and not (terminated or self.message.is_revoked):
+            reason, expired = "expired", True
+        with self._handling(TaskRevokedError(reason)):
+            super()._announce_revoked(reason, terminated, signum, expired)
+
+    def _announce_cancelled(self, *args: Any, **kwargs: Any) -> None:
+        with self._handling(
+            WorkerLostError("The worker stopped the task, and with early ack it is not run again.")
+        ):
+            super()._announce_cancelled(*args, **kwargs)
+
+    def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
+        error = exc_info.exception
+        error = get_pickled_exception(error.exc if isinstance(error, ExceptionWithTraceback) else error)
+        if isinstance(error, SystemExit | KeyboardInterrupt):
+            # Before 5.7, Celery fails to store these. Nor should they be raised in a caller of get().
+            kind = Terminated if pools.was_revoked_or_cancelled(self) else WorkerLostError
+            error = kind(f"The task ended its process with {type(error).__name__}.")
+            exc_info = _info_of(error)
+        with self._handling(error, exc_info.traceback):
+            return super().on_failure(exc_info, *args, **kwargs)
+
+    def on_timeout(self, soft: bool, timeout: float) -> Any:
+        with contextlib.nullcontext() if soft else self._handling(TimeLimitExceeded(timeout)):
+            return super().on_timeout(soft, timeout)
+
+    def reject(self, requeue: bool = False) -> None:
+        self._wants_requeue |= requeue and not self.acknowledged
+        super().reject(requeue)
+
+    def send_event(self, type: str, **fields: Any) -> None:
+        self._announced = _OTHER_ENDINGS.get(type, "failed" if type == "task-failed" else self._announced)
+        if not self._is_stale:
+            super().send_event(type, **fields)
+
+    @contextlib.contextmanager
+    def _handling(self, error: BaseException, traceback: str | None = None) -> Iterator[None]:
+        """Collect what one of Celery's handlers reports, and end the task by that unless it has ended."""
+        if self._ending is not None:
+            yield
+            return
+        ending = self._ending = OpenEnding(
+            self.message.holder.database, self.claim, self.task, self.request_dict
+        )
+        # Celery reports some outcomes twice, such as a hard time limit.
+        ending.is_stale = has_ended = self.message.acknowledged
+        if self.time_start:
+            ending.ending.run_seconds = max(0.0, time.time() - self.time_start)
+        token = current_ending.set(ending)
+        try:
+            with contextlib.nullcontext() if has_ended else ending.collecting():
+                yield
+        finally:
+            try:
+                if not has_ended:
+                    self._end(ending, error, traceback)
+            finally:
+                current_ending.reset(token)
+                self._ending = None
+
+    def _end(self, ending: OpenEnding, error: BaseException, traceback: str | None) -> None:
+        message, acks_late = self.message, self.task.acks_late
+        died = isinstance(error, WorkerLostError)
+        # Another backend has its success, but its process died before the follow-ups were enqueued.
+        is_half_done = self._announced == "succeeded" and pools.has_follow_ups(self)
+        if acks_late and self._announced == "cancelled":
+            message.hand_back()
+        elif acks_late and (self._wants_requeue or is_half_done):
+            self._requeue(lost=died or isinstance(error, TimeLimitExceeded))
+        else:
+            if self._announced in ("succeeded", "retried") and not is_half_done:
+                ending.decide(self._announced, None if self._announced == "succeeded" else error)
+            elif ending.ending.outcome in ("", "retried"):
+                self._fail(ending, error, traceback)
+            self._commit(ending)
+
+    def _fail(self, ending: OpenEnding, error: BaseException, traceback: str | None) -> None:
+        """Celery leaves these pending: a cancelled task, and a rejected one that it cannot requeue."""
+        self.task.backend.mark_as_failure(
+            self.id, error, request=self._context, store_result=self.store_errors
+        )
+        if self._announced == "cancelled":
+            ending.fail("worker_lost", "worker_lost", error, None)
+        if self._announced != "failed":
+            self.send_event("task-failed", exception=safe_repr(error), traceback=traceback)
+
+    def _commit(self, ending: OpenEnding) -> None:
+        try:
+            if not ending.is_over:
+                ending.commit()
+        except (ConnectionLost, StatementError) as error:
+            ending.abandon(error)
+        if ending.is_abandoned:
+            self.message.hand_back(lost=True)
+        else:
+            self.message.finish(None)
+
+    def _requeue(self, *, lost: bool) -> None:
+        message = self.message
+        deliveries = message.row.losses + 1
+        if lost and deliveries >= message.holder.database.options.max_deliveries:
+            dead_letters.fail_poison_message(self.consumer, message, deliveries)
+        else:
+            message.hand_back(lost=lost)
+
+
+def _info_of(error: BaseException) -> ExceptionInfo:
+    try:
+        raise error
+    except BaseException:
+        return ExceptionInfo()
+
+
+def _take_report(original: Any, request: TrackedRequest, outcome: Any, **options: Any) -> Any:
+    """Wraps ``on_success``, which gets whatever ``attempt.run_task`` has returned."""
+    if isinstance(outcome, ExceptionInfo):
+        # Pools other than prefork report a BaseException here, in a form that Celery cannot read.
+        return request.on_failure(outcome)
+    answer, report = outcome
+    message = request.message
+    if report == attempt.ABANDONED:
+        message.began = answer is not None
+        message.hand_back()
+    elif report is not None and not message.acknowledged:
+        message.finish(None if isinstance(report, str) else report)
+    request._is_stale = report in (attempt.STALE, attempt.ABANDONED)
+    if answer is None:
+        return state.task_ready(request)
+    return original(request, answer, **options)
