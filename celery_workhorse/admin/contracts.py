@@ -59,7 +59,7 @@ def unpin(admin: Admin, task: str) -> Policy:
 def forget(admin: Admin, task: str, version: str) -> None:
     policy = version_usage.policy_of(admin, task)
     name = stored_version(policy, version)
-    counts, complete = version_usage.embedded(admin, None)
+    counts, complete = version_usage.embedded(admin)
     if holders := version_usage.count_of_version(counts, policy, name):
         raise Refused(
             f"Version {name} of {task} is still carried by a chain step, chord body or callback inside "

@@ -1,113 +1,66 @@
-"""The gate before a deploy: would this code break a stored contract, or a task that is waiting?"""
+"""The gate before a deploy: would this code break a stored contract, a stored call or a schedule?"""
 
-import dataclasses
-import fnmatch
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import NamedTuple
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
 
-from celery_workhorse.admin import message_calls
+from celery_workhorse.admin import message_calls, schedules
 from celery_workhorse.admin.context import Admin
-from celery_workhorse.admin.contracts import declared_by
-from celery_workhorse.admin.dead_letters import Progress, version_of
-from celery_workhorse.admin.text import command, counted
-from celery_workhorse.contracts import stored_contract
-from celery_workhorse.contracts.errors import VersionName, WorkhorseError
-from celery_workhorse.contracts.headers import ContractHeaders
-from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.admin.dead_letters import version_of
+from celery_workhorse.admin.text import command
+from celery_workhorse.admin.trial import Failure, Trial, without_warnings
+from celery_workhorse.admin.verdict import Meter, Problem, Verdict, edits
 from celery_workhorse.contracts.stored_contract import Policy
 from celery_workhorse.contracts.task_contract import TaskContract
-from celery_workhorse.message import UndecodableError, accepted_by
+from celery_workhorse.message import Accept, UndecodableError, accepted_by
 from celery_workhorse.store import contracts
 from celery_workhorse.store.admin import version_references
+from celery_workhorse.store.admin.version_references import TABLES, StoredMessage
 
-# Given a label and a total, shows the progress of the block.
-Meter = Callable[[str, int], AbstractContextManager[Progress]]
-
-_EXAMPLES = 5
-
-# Whether it is a drop, the task, the version, and where it is carried or why it fails.
-_Key = tuple[bool, str, VersionName | None, str]
-
-
-class Problem(NamedTuple):
-    # edited, dropped, fails or unlocked.
-    kind: str
-    task: str
-    version: VersionName | None
-    reason: str
-    # Some of the tasks that are affected, where those were read.
-    ids: Sequence[str] = ()
-
-
-class Verdict(NamedTuple):
-    problems: list[Problem]
-    # Calls that were validated and migrated.
-    tried: int = 0
-
-
-def edits(stored: Policy, declared: Policy, where: str) -> Iterator[Problem]:
-    for name, document in declared.documents.items():
-        before = stored.documents.get(name)
-        # A version that is not enforced is a draft, and may change.
-        if (
-            before
-            and before["enforce"]
-            and (changed := stored_contract.changes(before, document, declared.sensitive))
-        ):
-            reason = (
-                f"Version {name} of {declared.task} differs from {where} in: {', '.join(changed)}. "
-                "Put it back, and add a new version."
-            )
-            yield Problem("edited", declared.task, name, reason)
+# How Python words a call that does not fit its function, or pydantic an argument that it refuses.
+_CALL_ERROR = re.compile(
+    r"TypeError\(.*\(\) (missing \d+ required|takes .*argument|got (an unexpected|multiple|some positional))"
+    r"|\d+ validation errors? for "
+)
 
 
 def check(admin: Admin, ignored: Sequence[str], meter: Meter) -> Verdict:
     """Writes nothing. ``ignored`` has patterns for the tasks of other apps that share the database."""
-    declared = declared_by(admin.app)
     policies = {policy.task: policy for policy in contracts.read_all(admin.database)}
-    trial = _DryRun(admin, {}, ignored)
-    problems: list[Problem] = []
-    for task, contract in declared.items():
-        policy = policies.get(task)
-        trial.contracts[task] = contract.under(policy, contract.limits)
-        if policy and not trial.ignores(task):
-            problems += [*edits(policy, contract.as_policy(), "the stored one"), *_lost_pin(policy, contract)]
-    migrating = set()
-    for row in version_references.tally(admin.database, dead=True):
-        headers = ContractHeaders(row.task, version_of(row.version))
-        if trial.ignores(row.task):
-            continue
-        if not trial.can_run(headers):
-            trial.note((True, row.task, headers.version, "queued task"), row.queued + row.scheduled)
-            trial.note((True, row.task, headers.version, "dead letter"), row.dead)
-        elif row.queue is not None and row.task in declared and _is_open(declared, policies, headers):
-            migrating.add((row.task, row.version))
-    live = version_references.find(admin.database, "message", list(migrating))
-    dead = version_references.find(admin.database, "dead_letter")
-    with meter("Trying", len(live) + len(dead)) as progress:
-        for message in message_calls.rows(admin, "message", live, progress):
-            trial.examine(message, own=(message.task, message.version) in migrating, live=True)
-        for message in message_calls.rows(admin, "dead_letter", dead, progress):
-            trial.examine(message, own=False, live=False)
-    return Verdict([*problems, *trial.problems()], trial.tried)
+    trial = Trial(admin.app, policies, ignored)
+    for name, policy in policies.items():
+        contract = trial.contracts.get(getattr(trial.tasks.get(name), "name", name))
+        if contract is not None and not trial.ignores(name):
+            where = "the stored one" if name == contract.task else f"the one that is stored for {name}"
+            trial.problems += edits(policy, contract.as_policy(), where)
+            trial.problems += _lost_pin(contract) if name == contract.task else ()
+    accept = accepted_by(admin.app)
+    total = sum(version_references.count(admin.database, table) for table in TABLES)
+    with without_warnings(), meter("Trying", total) as progress:
+        for table in TABLES:
+            for batch in version_references.scan(admin.database, table):
+                for row in batch:
+                    _try_message(trial, row, accept, is_dead=table == "dead_letter")
+                progress(len(batch))
+        schedules.try_schedules(trial, offline=False)
+    return trial.verdict()
 
 
-def _is_open(
-    declared: dict[str, TaskContract], policies: dict[str, Policy], headers: ContractHeaders
-) -> bool:
-    """False for a call that takes no step, and that was held to this same schema when it was sent."""
-    if (
-        headers.version is None
-        or headers.version != declared[headers.task].last
-        or headers.task not in policies
-    ):
-        return True
-    return not policies[headers.task].documents.get(headers.version, {}).get("enforce")
+def check_without_database(app: Any, ignored: Sequence[str]) -> Verdict:
+    """For another broker, whose messages cannot be read without taking them."""
+    trial = Trial(app, {}, ignored)
+    trial.not_tried.append(
+        "The queued messages, because only a workhorse:// broker's can be read. "
+        "Use --lock FILE to find the changes that could break one."
+    )
+    with without_warnings():
+        schedules.try_schedules(trial, offline=False)
+    return trial.verdict()
 
 
-def _lost_pin(policy: Policy, contract: TaskContract) -> Iterator[Problem]:
-    if policy.pinned is not None and contract.under(policy, contract.limits).selected not in contract.specs:
+def _lost_pin(contract: TaskContract) -> Iterator[Problem]:
+    policy: Policy | None = contract.policy
+    if policy and policy.pinned is not None and contract.selected not in contract.specs:
         reason = (
             f"This code drops version {policy.pinned} of {policy.task}, which is pinned, so it could send no "
             f"such task. Keep the version, or run {command('contracts', 'unpin', policy.task)}."
@@ -115,88 +68,29 @@ def _lost_pin(policy: Policy, contract: TaskContract) -> Iterator[Problem]:
         yield Problem("dropped", policy.task, policy.pinned, reason)
 
 
-@dataclasses.dataclass
-class _DryRun:
-    admin: Admin
-    contracts: dict[str, TaskContract]
-    ignored: Sequence[str]
-    tried: int = 0
-    found: dict[_Key, tuple[int, list[str]]] = dataclasses.field(default_factory=dict)
+def _try_message(trial: Trial, row: StoredMessage, accept: Accept, *, is_dead: bool) -> None:
+    try:
+        message = message_calls.decode_message(row, accept)
+        inside = message_calls.embedded(message)
+    except UndecodableError as error:
+        inside = []
+        reason = f"A message of {row.task} cannot be read. {error}" if row.task in trial.tasks else None
+        own = None if trial.ignores(row.task) else Failure(row.task, version_of(row.version), "", reason)
+    else:
+        own = trial.failure(message.call)
+    if own and is_dead and _died_of(row, own):
+        trial.doubt("dead letter of {} that could not be run before this release either", row.task)
+    elif own:
+        trial.note(own, "dead letter" if is_dead else "queued call", row.task_id)
+    for embedded in inside:
+        if failure := trial.failure_of_embedded(embedded):
+            trial.note(failure, "embedded signature", row.task_id)
 
-    def __post_init__(self) -> None:
-        self._accept = accepted_by(self.admin.app)
 
-    def ignores(self, task: str) -> bool:
-        return any(fnmatch.fnmatchcase(task, pattern) for pattern in self.ignored)
-
-    def can_run(self, headers: ContractHeaders) -> bool:
-        contract = self.contracts.get(headers.task)
-        if contract is None:
-            return headers.version is None and headers.task in self.admin.app.tasks
-        if headers.version is None or headers.version in contract.specs:
-            return True
-        return contract.contract.on_newer == "run" and bool(contract.is_newer(headers))
-
-    def note(self, key: _Key, count: int = 1, task_id: str | None = None) -> None:
-        if count:
-            total, ids = self.found.get(key, (0, []))
-            self.found[key] = total + count, [*ids, task_id] if task_id and len(ids) < _EXAMPLES else ids
-
-    def examine(self, row: version_references.StoredMessage, *, own: bool, live: bool) -> None:
-        try:
-            message = message_calls.decode_message(row, self._accept)
-            inside = message_calls.embedded(message)
-        except UndecodableError as error:
-            if own:
-                self.note((False, row.task, version_of(row.version), str(error)), 1, row.task_id)
-            return
-        if own:
-            self._try(message.call, row.task_id)
-        dropped = set()
-        for call, supplied in inside:
-            headers = call.contract_headers
-            if self.ignores(headers.task):
-                continue
-            if not self.can_run(headers):
-                dropped.add((headers.task, headers.version))
-            elif live and supplied == 0 and headers.task in self.contracts:
-                # Any other has no whole payload until its parent has returned.
-                self._try(call, row.task_id)
-        for task, version in dropped:
-            self.note((True, task, version, "embedded signature"), 1, row.task_id)
-
-    def _try(self, call: Call, task_id: str | None) -> None:
-        self.tried += 1
-        try:
-            self.contracts[call.contract_headers.task].accept(call)
-        except WorkhorseError as error:
-            self.note(
-                (False, call.contract_headers.task, call.contract_headers.version, str(error)), 1, task_id
-            )
-
-    def problems(self) -> Iterator[Problem]:
-        drops: dict[tuple[str, VersionName | None], tuple[list[str], list[str]]] = {}
-        for (is_drop, task, version, text), (count, ids) in sorted(self.found.items(), key=str):
-            if is_drop:
-                holders, examples = drops.setdefault((task, version), ([], []))
-                holders.append(counted(count, text))
-                examples += ids
-            else:
-                yield Problem(
-                    "fails", task, version, f"{counted(count, 'queued call')} would fail: {text}", ids
-                )
-        for (task, version), (holders, ids) in drops.items():
-            missing = f"task {task}" if task not in self.admin.app.tasks else f"version {version} of {task}"
-            cure = self._cure(task, version)
-            reason = f"This code has no {missing}. It is carried by {', '.join(holders)}. {cure}"
-            yield Problem("dropped", task, version, reason, ids)
-
-    def _cure(self, task: str, version: VersionName | None) -> str:
-        contract = self.contracts.get(task)
-        if contract and contract.is_newer(ContractHeaders(task, version)):
-            return (
-                f"With the newer code, run {command('contracts', 'downgrade', task, '--to', contract.last)}. "
-                "It leaves dead letters: redrive those first, or discard them."
-            )
-        other = "" if task in self.admin.app.tasks else " If it is another app's task, name it with --ignore."
-        return f"Keep it until they have run, or cancel and discard them.{other}"
+def _died_of(row: StoredMessage, failure: Failure) -> bool:
+    """Such a dead letter would stop every deploy, though none of them has broken it."""
+    if failure.reason is None:
+        return False
+    if failure.error == "TypeError":
+        return bool(_CALL_ERROR.match(row.error or ""))
+    return (row.error or "").startswith(f"{failure.error}(") or row.reason == "undecodable"

@@ -1,16 +1,20 @@
-"""The contracts as a file to commit, so that CI can find edits and drops with no database."""
+"""The contracts and the tasks' parameters as a file to commit, so that CI needs no database."""
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from inspect import Signature
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jsonschema
 
-from celery_workhorse.admin.contracts import declared_by
+from celery_workhorse.admin import locked_signatures, schedules
 from celery_workhorse.admin.errors import BadRequest
-from celery_workhorse.admin.gate import Problem, Verdict, edits
+from celery_workhorse.admin.text import counted
+from celery_workhorse.admin.trial import Trial, without_warnings
+from celery_workhorse.admin.verdict import Problem, Verdict, edits
+from celery_workhorse.contracts import function_signatures
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.files import read_json
 from celery_workhorse.contracts.headers import version_name
@@ -18,6 +22,7 @@ from celery_workhorse.contracts.pointers import pointer
 from celery_workhorse.contracts.schemas.checks import check_bundle
 from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.contracts.stored_contract import Document, Policy
+from celery_workhorse.task import previous_names
 
 _FORMAT = 1
 
@@ -41,26 +46,71 @@ _SHAPE = {
     "properties": {
         "format": {"const": _FORMAT},
         "tasks": {"type": "object", "additionalProperties": _VERSIONS},
+        # Release 0.1 does not write this, and passes over it.
+        "signatures": {"type": "object", "additionalProperties": {"type": "string"}},
     },
 }
 
 
-def check(app: object, path: Path) -> Verdict:
-    return Verdict(list(_differences(_read(path), _declared(app), path)))
+class _Lock(NamedTuple):
+    policies: dict[str, Policy]
+    signatures: dict[str, Signature]
 
 
-def update(app: object, path: Path) -> Verdict:
+def check(app: object, path: Path, ignored: Sequence[str] = ()) -> Verdict:
+    locked = _read(path)
+    trial = Trial(app, locked.policies, ignored)
+    unrecorded = [
+        name
+        for name, signature in locked_signatures.declared(trial).items()
+        if name not in locked.signatures
+        or function_signatures.as_text(locked.signatures[name]) != function_signatures.as_text(signature)
+    ]
+    verdict = _verdict(trial, locked, path)
+    if unrecorded and not verdict.problems:
+        note = (
+            f"The present parameters of {counted(len(unrecorded), 'task')}, such as {unrecorded[0]}, are not "
+            f"in {path}, so it does not guard them. Add --update, and commit the file."
+        )
+        verdict = verdict._replace(not_tried=[*verdict.not_tried, note])
+    return verdict
+
+
+def update(app: object, path: Path, ignored: Sequence[str] = ()) -> Verdict:
     """Writes the file, and returns what a check would have said of the old one."""
-    declared = _declared(app)
-    locked = _read(path) if path.exists() else {}
-    tasks = {
-        task: {
-            str(name): _entry(document, locked.get(task), name) for name, document in policy.documents.items()
+    locked = _read(path) if path.exists() else _Lock({}, {})
+    trial = Trial(app, locked.policies, ignored)
+    tasks = {}
+    for task, policy in _declared(trial).items():
+        before = next(
+            (locked.policies[name] for name in _names(trial, task) if name in locked.policies), None
+        )
+        tasks[task] = {
+            str(name): _entry(document, before, name) for name, document in policy.documents.items()
         }
-        for task, policy in sorted(declared.items())
+    signatures = {
+        name: function_signatures.as_text(signature)
+        for name, signature in locked_signatures.declared(trial).items()
     }
+    # Until the option is removed, queued calls may have these names, and its removal is to be noticed.
+    for name, task in sorted(previous_names.renamed_tasks(app).items()):
+        if task.name in signatures:
+            signatures[name] = signatures[task.name]
+    _write(path, {"format": _FORMAT, "tasks": tasks, "signatures": signatures})
+    return _verdict(trial, locked, path)
+
+
+def _verdict(trial: Trial, locked: _Lock, path: Path) -> Verdict:
+    trial.problems += _differences(trial, locked.policies, path)
+    trial.problems += locked_signatures.differences(trial, locked.signatures, locked.policies, path)
+    with without_warnings():
+        schedules.try_schedules(trial, offline=True)
+    return trial.verdict()
+
+
+def _write(path: Path, data: dict[str, Any]) -> None:
     # ASCII, so that no editor or checkout can change its meaning by changing its encoding.
-    content = json.dumps({"format": _FORMAT, "tasks": tasks}, indent=2).encode() + b"\n"
+    content = json.dumps(data, indent=2).encode() + b"\n"
     target = path.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
@@ -71,11 +121,18 @@ def update(app: object, path: Path) -> Verdict:
     except OSError as error:
         draft.unlink(missing_ok=True)
         raise BadRequest(f"Cannot write {path}: {error.strerror}.") from None
-    return Verdict(list(_differences(locked, declared, path)))
 
 
-def _declared(app: object) -> dict[str, Policy]:
-    return {task: contract.as_policy() for task, contract in declared_by(app).items()}
+def _declared(trial: Trial) -> dict[str, Policy]:
+    return {
+        task: contract.under(None, contract.limits).as_policy()
+        for task, contract in trial.contracts.items()
+        if not trial.ignores(task)
+    }
+
+
+def _names(trial: Trial, task: str) -> list[str]:
+    return [task, *previous_names.names_of(trial.tasks[task])]
 
 
 def _entry(document: Document, locked: Policy | None, name: Any) -> Document:
@@ -86,13 +143,13 @@ def _entry(document: Document, locked: Policy | None, name: Any) -> Document:
     return {field: document[field] for field in _FIELDS}
 
 
-def _differences(
-    locked: Mapping[str, Policy], declared: Mapping[str, Policy], path: Path
-) -> Iterator[Problem]:
-    for task in sorted(locked.keys() | declared.keys()):
-        before, after = (side[task].documents if task in side else {} for side in (locked, declared))
-        if before and after:
-            yield from edits(locked[task], declared[task], f"the one in {path}")
+def _differences(trial: Trial, locked: Mapping[str, Policy], path: Path) -> Iterator[Problem]:
+    declared = _declared(trial)
+    for task in sorted(name for name in locked.keys() | declared.keys() if not trial.ignores(name)):
+        present = declared.get(getattr(trial.tasks.get(task), "name", task))
+        before, after = (policy.documents if policy else {} for policy in (locked.get(task), present))
+        if present and before:
+            yield from edits(locked[task], present, f"the one in {path}")
         for name in before:
             if name not in after:
                 reason = (
@@ -100,7 +157,7 @@ def _differences(
                     "that it is safe to retire, add --update."
                 )
                 yield Problem("dropped", task, name, reason)
-        for name, document in after.items():
+        for name, document in after.items() if task in declared else ():
             # Until the file has it as enforced, an edit of it would pass unseen.
             if name not in before or document["enforce"] != before[name]["enforce"]:
                 state = "is not in" if name not in before else "has another `enforce` in"
@@ -108,14 +165,17 @@ def _differences(
                 yield Problem("unlocked", task, name, reason)
 
 
-def _read(path: Path) -> dict[str, Policy]:
+def _read(path: Path) -> _Lock:
     try:
         # Given bytes, json also takes the byte order marks and the UTF-16 of Windows' tools.
         data = read_json(path)
         if isinstance(data, dict) and type(data.get("format")) is int and data["format"] > _FORMAT:
             raise BadRequest(f"{path} has format {data['format']}, which needs a later celery-workhorse.")
         jsonschema.validate(data, _SHAPE)
-        return {task: _policy(task, versions) for task, versions in data["tasks"].items()}
+        return _Lock(
+            {task: _policy(task, versions) for task, versions in data["tasks"].items()},
+            {task: function_signatures.from_text(text) for task, text in data.get("signatures", {}).items()},
+        )
     except FileNotFoundError:
         raise BadRequest(f"There is no file {path}. Add --update to write it.") from None
     except OSError as error:

@@ -1,18 +1,15 @@
 """The calls that a stored message carries: its own, and those in the signatures inside it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from celery_workhorse.admin import decoding
-from celery_workhorse.admin.context import Admin
-from celery_workhorse.admin.dead_letters import Progress
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.message import Accept, TaskMessage, UndecodableError
-from celery_workhorse.store.admin import version_references
-from celery_workhorse.store.admin.version_references import StoredMessage, Table
+from celery_workhorse.store.admin.version_references import StoredMessage
 
 
 class DecodedMessage(NamedTuple):
@@ -25,14 +22,7 @@ class Embedded(NamedTuple):
     call: Call
     # How many arguments are yet to be put before its own; None if that is not known.
     supplied: signatures.Supplied
-
-
-def rows(
-    admin: Admin, table: Table, found: Sequence[tuple[int, int]], progress: Progress = int
-) -> Iterator[StoredMessage]:
-    for batch in version_references.batches(found):
-        yield from version_references.fetch(admin.database, table, batch)
-        progress(len(batch))
+    is_errback: bool = False
 
 
 def decode_message(row: StoredMessage, accept: Accept) -> DecodedMessage:
@@ -48,20 +38,38 @@ def decode_message(row: StoredMessage, accept: Accept) -> DecodedMessage:
 
 
 def embedded(message: DecodedMessage) -> list[Embedded]:
+    try:
+        found = _embedded_in(message.embed, signatures.EMBEDDED) + mapped(message.call)
+        if message.call.contract_headers.task == "celery.chord_unlock":
+            found += _embedded_in({"chord": message.call.args[1]}, signatures.EMBEDDED)
+    except (ContractValidationError, *decoding.MALFORMED):
+        raise UndecodableError("A signature in it is malformed.") from None
+    return found
+
+
+def linked(options: Mapping[str, Any]) -> list[Embedded]:
+    """The signatures in the options of a call that has not been sent."""
+    return _embedded_in(options, signatures.LINKS)
+
+
+def _embedded_in(holder: Mapping[str, Any], fields: Mapping[str, signatures.Supplied]) -> list[Embedded]:
     found: list[Embedded] = []
+    errbacks: set[int] = set()
+
+    def note_errbacks(value: Any) -> None:
+        errbacks.update(map(id, value if isinstance(value, list | tuple) else [value]))
 
     def note(signature: signatures.Signature, supplied: signatures.Supplied) -> signatures.Signature:
         call = call_of(signature)
-        found.extend([Embedded(call, supplied), *mapped(call)])
+        found.extend([Embedded(call, supplied, id(signature) in errbacks), *mapped(call)])
+        note_errbacks((signature.get("options") or {}).get("link_error"))
         return signature
 
-    try:
-        signatures.rewrite_embedded(message.embed, note)
-        found += mapped(message.call)
-        if message.call.contract_headers.task == "celery.chord_unlock":
-            signatures.rewrite(message.call.args[1], note, 1)
-    except (ContractValidationError, *decoding.MALFORMED):
-        raise UndecodableError("A signature in it is malformed.") from None
+    for field, supplied in fields.items():
+        if value := holder.get(field):
+            if supplied is None:
+                note_errbacks(value)
+            signatures.rewrite(value, note, supplied)
     return found
 
 

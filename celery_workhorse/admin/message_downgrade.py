@@ -1,6 +1,6 @@
 """One stored message, with every call of a task in it brought down to an older version."""
 
-from typing import Any, NoReturn
+from typing import Any
 
 from celery_workhorse.admin import message_calls
 from celery_workhorse.admin.errors import Refused
@@ -10,21 +10,14 @@ from celery_workhorse.contracts.definition import unchanged
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.json_values import copy_containers
+from celery_workhorse.contracts.partial_calls import PendingValue, ValueNeeded
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.message import accepted_by
 from celery_workhorse.store.admin.version_references import StoredMessage
 from celery_workhorse.upstream.sending import represent
 
-
-class _ParentsResult:
-    """Stands for a value that does not exist yet. A step may move it, but not look at it."""
-
-    def _refuse(self, *_: object) -> NoReturn:
-        raise TypeError
-
-    __bool__ = __eq__ = __format__ = __repr__ = __getattribute__ = _refuse
-    __hash__ = None  # type: ignore[assignment]
+_NEEDS_RESULT = "It holds a later step whose downgrade needs the result of a task that has not run."
 
 
 class MessageDowngrader:
@@ -33,6 +26,7 @@ class MessageDowngrader:
         self._contract = contract
         self._target = target
         self._accept = accepted_by(app)
+        self.has_met_signatures = False
 
     def is_newer(self, task: str, version: VersionName | None) -> bool:
         names = self._contract.names
@@ -49,6 +43,7 @@ class MessageDowngrader:
         newer = [inner for inner in message_calls.embedded(message) if self._concerns(inner.call)]
         if not (newer or self._concerns(call)):
             return None
+        self.has_met_signatures |= bool(newer)
         if message.stored.is_protocol_1:
             raise Refused("It is in Celery's first message protocol.")
         embed = signatures.rewrite_embedded(message.embed, self._signature)
@@ -90,11 +85,7 @@ class MessageDowngrader:
         if supplied is None:
             raise Refused("It holds an errback, or a step whose first arguments are not known yet.")
         call = self._partial(call) if supplied else self._whole(call)
-        signature = signatures.with_headers(
-            {**signature, "args": call.args, "kwargs": call.kwargs}, call.contract_headers
-        )
-        original = {} if call.original is None else {ORIGINAL: call.original}
-        return {**signature, "options": {**signature["options"], **original}}
+        return signatures.with_call(signature, call.contract_headers, call.args, call.kwargs, call.original)
 
     def _refuse_maps(self, call: Call) -> None:
         if any(self._concerns(inner.call) for inner in message_calls.mapped(call)):
@@ -102,7 +93,7 @@ class MessageDowngrader:
 
     def _partial(self, call: Call) -> Call:
         """A step that waits for its parent's result, which becomes its first argument."""
-        contract, pending = self._contract, _ParentsResult()
+        contract, pending = self._contract, PendingValue()
         contract_headers = contract.complete(call.contract_headers)
         payload = contract.bind(contract_headers, [pending, *call.args], call.kwargs)
         if payload is None or contract_headers.version not in contract.specs:
@@ -110,9 +101,7 @@ class MessageDowngrader:
         payload, converted = self._steps(payload, contract.names.index(contract_headers.version))
         first = [name for name, value in payload.items() if value is pending]
         if len(first) != 1:
-            raise Refused(
-                "It holds a later step whose downgrade needs the result of a task that has not run."
-            )
+            raise Refused(_NEEDS_RESULT)
         spec = contract.specs[self._target]
         taken = {*spec.payload.names_under("properties"), *(spec.parameters or ())}
         if not (converted or spec.payload.invites_other_keys or payload.keys() <= taken):
@@ -135,6 +124,8 @@ class MessageDowngrader:
             step = self._contract.versions[name].downgrade
             try:
                 payload = dict(step(copy_containers(payload))) if step else payload
+            except ValueNeeded:
+                raise Refused(_NEEDS_RESULT) from None
             except Exception as error:
                 raise Refused(
                     f"It holds a later step whose downgrade from version {name} raised "

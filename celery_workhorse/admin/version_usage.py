@@ -1,7 +1,7 @@
 """Which stored versions are still in use, and by what."""
 
 import collections
-from collections.abc import Sequence
+import itertools
 from typing import NamedTuple
 
 from celery_workhorse.admin import message_calls
@@ -14,9 +14,6 @@ from celery_workhorse.contracts.stored_contract import Policy
 from celery_workhorse.message import NeedsAppError, UndecodableError
 from celery_workhorse.store import contracts
 from celery_workhorse.store.admin import queues, version_references
-
-# Finding the signatures in a message takes decoding it. This many take a few tenths of a second.
-_OPENED = 5000
 
 Counts = collections.Counter[tuple[str, VersionName | None]]
 
@@ -59,20 +56,17 @@ def listing(admin: Admin, task: str | None = None) -> list[Contract]:
     for row in version_references.tally(admin.database, dead=True):
         for kind, counter in counts.items():
             counter[row.task, version_of(row.version)] += getattr(row, kind)
-    counts["embedded"], complete = embedded(admin, _OPENED)
+    counts["embedded"], complete = embedded(admin)
     workers = queues.workers(admin.database)
     return [_contract(policy, counts, workers, complete) for policy in policies]
 
 
-def embedded(admin: Admin, limit: int | None) -> tuple[Counts, bool]:
-    """The messages that hold a signature of each version, and whether all that might were read."""
+def embedded(admin: Admin) -> tuple[Counts, bool]:
+    """The messages that hold a signature of each version, and whether all that might could be decoded."""
     counts: Counts = collections.Counter()
     complete = True
-    tables: Sequence[version_references.Table] = ("message", "dead_letter")
-    for table in tables:
-        found = version_references.find(admin.database, table, limit=limit)
-        complete &= len(found) != limit
-        for row in message_calls.rows(admin, table, found):
+    for table in version_references.TABLES:
+        for row in itertools.chain.from_iterable(version_references.scan(admin.database, table, ())):
             try:
                 inside = message_calls.embedded(message_calls.decode_message(row, None))
             except UndecodableError as error:
@@ -80,7 +74,7 @@ def embedded(admin: Admin, limit: int | None) -> tuple[Counts, bool]:
                 complete &= not isinstance(error, NeedsAppError)
             else:
                 counts.update(
-                    {(call.contract_headers.task, call.contract_headers.version) for call, _ in inside}
+                    {(one.call.contract_headers.task, one.call.contract_headers.version) for one in inside}
                 )
     return counts, complete
 

@@ -1,16 +1,20 @@
 """``celery workhorse contracts``."""
 
+import sys
 from pathlib import Path
 
 import click
 
 from celery_workhorse.admin import contracts as api
 from celery_workhorse.admin import downgrade as downgrading
-from celery_workhorse.admin import gate, lockfile, version_usage
+from celery_workhorse.admin import gate, lockfile, pin_warnings, version_usage
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.text import counted
+from celery_workhorse.admin.verdict import Verdict
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of, app_of
 from celery_workhorse.cli.scaffold import scaffold
+from celery_workhorse.store.url import is_workhorse_url
 
 
 @click.group()
@@ -19,6 +23,19 @@ def contracts() -> None:
 
 
 contracts.add_command(scaffold)
+
+_to_version = click.option(
+    "--to", "version", required=True, metavar="VERSION", help="The version that old code knows."
+)
+_yes = click.option("--yes", is_flag=True, help="Do not ask before a pin that could make producers fail.")
+
+
+def _warn_of_pin(admin: Admin, task: str, version: str, *, ask: bool) -> str | None:
+    if warning := pin_warnings.warning(admin, task, version):
+        output.print_line(f"Warning: {warning}", stderr=True)
+        if ask and sys.stdin.isatty():
+            click.confirm("Pin it all the same?", abort=True, err=True)
+    return warning
 
 
 @contracts.command("list")
@@ -65,10 +82,13 @@ def sync(ctx: click.Context) -> None:
 @contracts.command()
 @click.argument("task")
 @click.argument("version")
+@_yes
 @click.pass_context
-def pin(ctx: click.Context, task: str, version: str) -> None:
+def pin(ctx: click.Context, task: str, version: str, yes: bool) -> None:
     """Make every producer write new calls of TASK in VERSION, whatever is deployed."""
-    policy = api.pin(admin_of(ctx), task, version)
+    admin = admin_of(ctx)
+    _warn_of_pin(admin, task, version, ask=not yes)
+    policy = api.pin(admin, task, version)
     output.print_line(f"{task} is pinned to version {policy.pinned}.")
 
 
@@ -110,40 +130,91 @@ def forget(ctx: click.Context, task: str, version: str) -> None:
 def check(
     ctx: click.Context, lock: Path | None, update: bool, ignore: tuple[str, ...], as_json: bool
 ) -> None:
-    """Check before a deploy. Exits 1 if this code would break a contract or a waiting task."""
-    if (update and not lock) or (ignore and lock):
-        raise click.UsageError("--update goes with --lock FILE, and --ignore does not.")
-    if lock is None:
+    """Check before a deploy. Exits 1 if this code would break a contract, a stored task or a schedule."""
+    if update and not lock:
+        raise click.UsageError("--update goes with --lock FILE.")
+    app = app_of(ctx)
+    if lock is not None:
+        verdict = (lockfile.update if update else lockfile.check)(app, lock, ignore)
+        passed = f"The contracts and the tasks' parameters match {lock}."
+    elif is_workhorse_url(app.conf.broker_write_url):
         verdict = gate.check(admin_of(ctx), ignore, output.progress)
+        passed = f"Safe to deploy. Tried {counted(verdict.tried, 'call')}."
     else:
-        verdict = (lockfile.update if update else lockfile.check)(app_of(ctx), lock)
+        verdict = gate.check_without_database(app, ignore)
+        passed = f"No problem in the contracts or the schedules. Tried {counted(verdict.tried, 'call')}."
     if as_json:
         output.print_json(verdict)
     elif update:
         for problem in verdict.problems:
             change = "recorded" if problem.kind == "unlocked" else problem.kind
-            output.print_line(f"{change}: version {problem.version} of {problem.task}")
+            subject = (
+                problem.task if problem.version is None else f"version {problem.version} of {problem.task}"
+            )
+            # Writing the file does not cure these.
+            output.print_line(f"{change}: {problem.reason if change in ('fails', 'refuted') else subject}")
         output.print_line(f"{lock} is up to date.")
-    elif verdict.problems:
-        for problem in verdict.problems:
-            output.print_line(f"{problem.kind}: {problem.reason}")
-            if problem.ids:
-                output.print_line(f"  As in: {' '.join(problem.ids)}")
-    elif lock:
-        output.print_line(f"The contracts match {lock}.")
     else:
-        output.print_line(f"Safe to deploy. Tried {counted(verdict.tried, 'queued call')}.")
+        _print_verdict(verdict, passed)
     ctx.exit(output.PROBLEM if verdict.problems and not update else 0)
+
+
+def _print_verdict(verdict: Verdict, passed: str) -> None:
+    for problem in verdict.problems:
+        output.print_line(f"{problem.kind}: {problem.reason}")
+        if problem.ids:
+            output.print_line(f"  As in: {' '.join(problem.ids)}")
+    if not verdict.problems:
+        output.print_line(passed)
+    for fit in verdict.unchanged:
+        if fit.verdict == "proved":
+            output.print_line(
+                f"proved: Every payload of version {fit.from_version} of {fit.task} "
+                f"fits version {fit.to_version}."
+            )
+    if verdict.not_tried:
+        output.print_line("Could not try:")
+        for line in verdict.not_tried:
+            output.print_line(f"  {line}")
 
 
 @contracts.command()
 @click.argument("task")
-@click.option("--to", "version", required=True, metavar="VERSION", help="The version that old code knows.")
+@_to_version
+@_yes
+@options.dry_run
+@options.as_json
+@click.pass_context
+def rollback(ctx: click.Context, task: str, version: str, yes: bool, dry_run: bool, as_json: bool) -> None:
+    """Pin TASK to an older version, and downgrade all its stored calls. Exits 1 if any is left."""
+    admin = admin_of(ctx)
+    # Without the app's tasks this is refused, and that comes before any question.
+    api.declared_by(admin.app)
+    warning = _warn_of_pin(admin, task, version, ask=not (yes or dry_run))
+    report = downgrading.rollback(admin, task, version, dry_run=dry_run, meter=output.progress)
+    pinned = version_usage.policy_of(admin, task).pinned
+    if as_json:
+        output.print_json({**report._asdict(), "pinned": pinned, "warning": warning, "dry_run": dry_run})
+    else:
+        output.print_line(
+            f"Would pin {task} to version {version}." if dry_run else f"{task} is pinned to version {pinned}."
+        )
+        output.print_line(
+            f"{'Would downgrade' if dry_run else 'Downgraded'} {counted(report.downgraded, 'message')} and "
+            f"{counted(report.downgraded_dead_letters, 'dead letter')} to version {version}."
+        )
+        output.print_skipped(report.left, report.reasons, dry_run)
+    ctx.exit(output.PROBLEM if report.left else 0)
+
+
+@contracts.command()
+@click.argument("task")
+@_to_version
 @options.dry_run
 @options.as_json
 @click.pass_context
 def downgrade(ctx: click.Context, task: str, version: str, dry_run: bool, as_json: bool) -> None:
-    """Rewrite TASK's queued messages in an older version, for a rollback. Exits 1 if any is left."""
+    """Rewrite a pinned TASK's queued messages in an older version. `rollback` does this and more."""
     report = downgrading.downgrade(admin_of(ctx), task, version, dry_run=dry_run, meter=output.progress)
     if as_json:
         output.print_json({**report._asdict(), "dry_run": dry_run})
@@ -154,6 +225,6 @@ def downgrade(ctx: click.Context, task: str, version: str, dry_run: bool, as_jso
         if report.dead:
             output.print_line(
                 f"Not changed: {counted(report.dead, 'dead letter')} of a newer version. "
-                "To run one on old code, redrive it and run this again."
+                "`contracts rollback` downgrades those too."
             )
     ctx.exit(output.PROBLEM if report.left else 0)

@@ -56,17 +56,17 @@ class Function:
         every = inspect.signature(function).parameters.values()
         self._positional = [p for p in every if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
         self._positional_only = sum(p.kind is p.POSITIONAL_ONLY for p in every)
-        self._rest = next((p.name for p in every if p.kind is p.VAR_POSITIONAL), None)
-        self._takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
+        self.rest = next((p.name for p in every if p.kind is p.VAR_POSITIONAL), None)
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in every)
         outermost = inspect.signature(function, follow_wrapped=False).parameters.values()
         self._decorator_takes_keywords = any(p.kind is not p.VAR_POSITIONAL for p in outermost)
         self._prefers_keywords = False
         self.names = frozenset(p.name for p in every if p.kind is not p.VAR_KEYWORD)
-        self.passes_through = self.names == {self._rest} and self._takes_any
-        self.required = self.names.intersection(p.name for p in every if p.default is p.empty) - {self._rest}
+        self.passes_through = self.names == {self.rest} and self.takes_any
+        self.required = self.names.intersection(p.name for p in every if p.default is p.empty) - {self.rest}
         self.parameters: Parameters = (
             *(p.name for p in self._positional),
-            *([f"*{self._rest}"] if self._rest else []),
+            *([f"*{self.rest}"] if self.rest else []),
         )
 
     def called_with(self, parameters: Parameters) -> "Function":
@@ -78,7 +78,7 @@ class Function:
             if not all(name.isidentifier() and not keyword.iskeyword(name) for name in named):
                 return self
             seen._positional = [inspect.Parameter(name, kind) for name in named]
-            seen._rest = parameters[-1][1:] if len(named) < len(parameters) else self._rest
+            seen.rest = parameters[-1][1:] if len(named) < len(parameters) else self.rest
         else:
             first = next(
                 (i for i, p in enumerate(self._positional) if p.name in named), len(self._positional)
@@ -94,11 +94,11 @@ class Function:
         # A decorator may supply its arguments by keyword, and then the callers' must not take their places.
         # With a *name they may take those places in any case.
         seen._prefers_keywords = self._decorator_takes_keywords and len(named) == len(parameters)
-        seen.parameters = (*(p.name for p in seen._positional), *([f"*{seen._rest}"] if seen._rest else []))
+        seen.parameters = (*(p.name for p in seen._positional), *([f"*{seen.rest}"] if seen.rest else []))
         return seen
 
     def takes(self, name: str) -> bool:
-        return self._takes_any or name in self.names
+        return self.takes_any or name in self.names
 
     def call_problem(
         self, payload: Payload, nameable: Collection[str], pending: Collection[str] = ()
@@ -106,17 +106,17 @@ class Function:
         """Why the function cannot be called with it. A key that is not ``nameable`` may be data."""
         if not self.required <= payload.keys() and (missing := self.required.difference(payload, pending)):
             return f"the function needs the argument {min(missing)!r}"
-        if not (self._takes_any or payload.keys() <= self.names):
+        if not (self.takes_any or payload.keys() <= self.names):
             known = [name for name in payload if name not in self.names and name in nameable]
             return "the function does not take " + (repr(known[0]) if known else "one of its keys")
-        if self._rest in payload and not isinstance(payload[self._rest], list | tuple):
-            return f"{self._rest!r} stands for *{self._rest}, so it must be a list"
+        if self.rest in payload and not isinstance(payload[self.rest], list | tuple):
+            return f"{self.rest!r} stands for *{self.rest}, so it must be a list"
         return None
 
     def arrange(self, payload: Payload, by_position: Collection[str]) -> tuple[list[Any], Payload]:
         """Arguments for the function. Those named in ``by_position`` stay positional where they can."""
         kwargs = dict(payload)
-        rest = kwargs.pop(self._rest, ()) if self._rest else ()
+        rest = kwargs.pop(self.rest, ()) if self.rest else ()
         if not (by_position or rest or self._positional_only):
             return [], kwargs
         forced = wanted = 0

@@ -19,6 +19,7 @@ from celery_workhorse.contracts.errors import (
 from celery_workhorse.contracts.headers import VERSION, ContractHeaders
 from celery_workhorse.contracts.json_values import DEFAULT_MAX_BYTES, NotJSON, TooLarge, view_within
 from celery_workhorse.contracts.schemas.compiled import CompiledSchema, Violation
+from celery_workhorse.contracts.schemas.keywords import IN_PLACE
 from celery_workhorse.contracts.sensitive import Sensitive
 
 logger = logging.getLogger("celery_workhorse.contracts")
@@ -50,6 +51,14 @@ class VersionSpec:
     parameters: Parameters | None
     max_payload_bytes: int | None
     max_result_bytes: int | None
+
+    @property
+    def names(self) -> set[str]:
+        """The arguments that the version mentions, as parameters or anywhere at the top of its schema."""
+        found = {name.removeprefix("*") for name in self.parameters or ()}
+        for schema in self.payload.applied([self.payload.document], IN_PLACE - {"not"}):
+            found.update(schema.get("properties", ()), schema.get("required", ()))
+        return found
 
 
 class ResolvedContract(abc.ABC):

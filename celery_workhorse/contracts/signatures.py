@@ -6,7 +6,7 @@ Nothing here changes a signature. A walk returns a copy of what differs and shar
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from celery_workhorse.contracts.headers import LABEL, VERSION, ContractHeaders
+from celery_workhorse.contracts.headers import LABEL, ORIGINAL, VERSION, ContractHeaders
 
 Signature = Mapping[str, Any]
 
@@ -66,6 +66,15 @@ def with_headers(signature: Signature, contract_headers: ContractHeaders) -> Sig
         **signature,
         "options": {**{k: v for k, v in options.items() if k != VERSION}, **contract_headers.fields},
     }
+
+
+def with_call(
+    signature: Signature, contract_headers: ContractHeaders, args: Any, kwargs: Any, original: Any
+) -> Signature:
+    """The signature with a downgraded call in the place of its own."""
+    signature = with_headers({**signature, "args": args, "kwargs": kwargs}, contract_headers)
+    kept = {} if original is None else {ORIGINAL: original}
+    return {**signature, "options": {**signature["options"], **kept}}
 
 
 def map_target(kwargs: Mapping[str, Any]) -> Signature:

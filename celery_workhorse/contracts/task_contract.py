@@ -107,17 +107,17 @@ class TaskContract(ResolvedContract):
         if pinned is None:
             return self.contract.current
         # A pin is a ceiling, so code that does not reach it yet writes what it would have written.
-        if pinned not in self.specs and not self._is_retired(pinned):
+        if pinned not in self.specs and not self.is_retired(pinned):
             return self.contract.current
         return pinned
 
-    def _is_retired(self, version: VersionName | None) -> bool:
+    def is_retired(self, version: VersionName | None) -> bool:
         order = list(self.policy.documents) if self.policy else []
         return version in order and self.last in order[order.index(version) :]
 
     def is_newer(self, headers: ContractHeaders) -> bool | None:
         newer = super().is_newer(headers)
-        return False if newer is None and self._is_retired(headers.version) else newer
+        return False if newer is None and self.is_retired(headers.version) else newer
 
     def _check_fit(self, spec: VersionSpec) -> None:
         start = f"Version {spec.name} of {self.task}, the last, does not fit the task's function:"
@@ -296,6 +296,12 @@ class TaskContract(ResolvedContract):
         args, kwargs = self.function.arrange(payload, (headers.parameters or ())[: len(call.args)])
         expected = headers.result_version
         return MigratedCall(args, kwargs, expected if expected in self.specs else version)
+
+    def arguments_for(self, accepted: MigratedCall) -> tuple[Sequence[Any], Payload]:
+        """What the function is called with."""
+        if not self.models.parsers:
+            return accepted.args, accepted.kwargs
+        return self.models.for_parsers(self.function.parameters, accepted.args, accepted.kwargs)
 
     def rewrite(
         self, sent: Call, accepted: MigratedCall, stated: ContractHeaders, args: Any, kwargs: Any

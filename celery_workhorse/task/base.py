@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from celery import Task
@@ -16,6 +16,7 @@ from celery_workhorse.contracts.headers import ORIGINAL, VERSION
 from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.contracts.task_models import TaskModels
 from celery_workhorse.task import eager_checks, execution, instances, sending
+from celery_workhorse.task.previous_names import names_of, renamed_fields
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
 from celery_workhorse.task.strategies import require_default_strategy
 from celery_workhorse.task.task_errors import RedactedAndExpected, replace_error
@@ -27,6 +28,7 @@ class ContractTask(Task):
     """With no ``contract`` it is a plain task, so it can be the app's ``task_cls``."""
 
     contract: ClassVar[Contract | None] = None
+    previous_names: ClassVar[Sequence[str]] = ()
     typing: ClassVar[bool | None]
     throws: ClassVar[Any]
 
@@ -36,6 +38,7 @@ class ContractTask(Task):
     @classmethod
     def bind(cls, app: Any) -> Any:
         super().bind(app)
+        names_of(cls)
         if cls.contract is None:
             cls._declared_contract = None
         elif (name := cls._registered_name(app)) and vars(cls).get("_declared_contract") is None:
@@ -97,6 +100,8 @@ class ContractTask(Task):
 
     def apply_async(self, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any) -> Any:
         contract = self._declared_contract
+        if self.previous_names:
+            options.update(renamed_fields(self, options))
         if contract is not None and contract.sensitive.payload:
             options = {
                 "argsrepr": sending.REPR_PLACEHOLDER,
@@ -112,6 +117,8 @@ class ContractTask(Task):
 
     def apply(self, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any) -> Any:
         if self._declared_contract is not None:
+            if self.previous_names:
+                options.update(renamed_fields(self, options))
             args, kwargs = instances.flat_call(self, args, kwargs, options)
             call = eager_checks.checked_call(self, args, kwargs, options)
             args, kwargs = call.args, call.kwargs

@@ -10,6 +10,7 @@ from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.errors import ContractConflictError
 from celery_workhorse.contracts.headers import VERSION
 from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
+from celery_workhorse.task import previous_names
 from celery_workhorse.task.redacted_output import hides_arguments
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
 from celery_workhorse.task.sending import ScheduledCall, scheduled_call
@@ -28,15 +29,25 @@ def sync_at_start(sender: Any, **_: Any) -> None:
             logger.error("%s", conflict)
 
 
-def send_scheduled_task(original: Any, scheduler: Any, entry: Any, *args: Any, **kwargs: Any) -> Any:
+def send_scheduled_task(
+    original: Any, scheduler: Any, entry: Any, producer: Any = None, advance: bool = True, **kwargs: Any
+) -> Any:
     """Wraps ``Scheduler.apply_async``, and notes for the send whether the schedule is in the code."""
     configured = (scheduler.app.conf.beat_schedule or {}).get(entry.name) or {}
     in_code = _is_same_call(configured, entry)
     # A scheduler that copies the code's schedule to a database drops the options that it does not know.
     version = (configured.get("options") or {}).get(VERSION) if in_code else None
+    if entry.task not in scheduler.app.tasks and (
+        task := previous_names.renamed_tasks(scheduler.app).get(entry.task)
+    ):
+        # The schedule itself keeps the name that it was stored with.
+        entry, advance = (
+            previous_names.renamed_entry(scheduler.reserve(entry) if advance else entry, task),
+            False,
+        )
     token = scheduled_call.set(ScheduledCall(entry.task, entry.name, in_code, version))
     try:
-        return original(scheduler, entry, *args, **kwargs)
+        return original(scheduler, entry, producer=producer, advance=advance, **kwargs)
     finally:
         scheduled_call.reset(token)
 

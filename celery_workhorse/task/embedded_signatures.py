@@ -14,8 +14,9 @@ from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call, ResolvedContract
 from celery_workhorse.contracts.sensitive import Keys, Sensitive
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied, Visitor
+from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.store.database import Database
-from celery_workhorse.task.registry import EMBEDDED_SECONDS, ContractRegistry
+from celery_workhorse.task.registry import EMBEDDED_SECONDS, REFUSALS, ContractRegistry
 from celery_workhorse.task.requests import sensitive_of
 
 
@@ -25,11 +26,32 @@ def version_stamper(registry: ContractRegistry, database: Database | None) -> Vi
         if signature["task"] in MAPS:
             stamped = stamp_map_version(registry, database, signature["task"], kwargs)
             return signature if stamped is kwargs else {**signature, "kwargs": stamped}
-        return _stamp_version(
+        stamped = _stamp_version(
             registry, database, signature, [] if supplied is None else [(args, kwargs, supplied)]
         )
+        is_new_and_whole = supplied == 0 and stamped is not signature
+        return _in_selected_version(registry, database, stamped) if is_new_and_whole else stamped
 
     return stamp_version
+
+
+def _in_selected_version(
+    registry: ContractRegistry, database: Database | None, signature: Signature
+) -> Signature:
+    """Downgraded as a call of its own would be, so that workers without the newer version can run it."""
+    headers = signatures.headers_of(signature)
+    contract = registry.selection(database, headers.task, EMBEDDED_SECONDS).contract
+    if not isinstance(contract, TaskContract) or contract.selected in (headers.version, contract.last):
+        return signature
+    try:
+        call = contract.write(Call(headers, signature.get("args") or (), signature.get("kwargs") or {}))
+    except REFUSALS:
+        # It is valid in its own version, so it can wait for a worker that has that.
+        return signature
+    if call.contract_headers.version == headers.version:
+        return signature
+    written = call.contract_headers.replace(continues=True)
+    return signatures.with_call(signature, written, call.args, call.kwargs, call.original)
 
 
 def stamp_map_version(

@@ -16,6 +16,7 @@ from celery_workhorse.contracts.errors import ContractValidationError, Migration
 from celery_workhorse.contracts.headers import LABEL
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.task_contract import MigratedCall, TaskContract
+from celery_workhorse.task import previous_names
 from celery_workhorse.task.instances import flat_result
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
 from celery_workhorse.task.requests import Attempt, call_of
@@ -81,9 +82,7 @@ def _call(function: Any, task: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _result_of(function: Any, task: Any, contract: TaskContract, accepted: MigratedCall) -> Any:
-    args, kwargs = accepted.args, accepted.kwargs
-    if contract.models.parsers:
-        args, kwargs = contract.models.for_parsers(contract.function.parameters, args, kwargs)
+    args, kwargs = contract.arguments_for(accepted)
     return flat_result(task, contract, function(*args, **kwargs))
 
 
@@ -120,7 +119,7 @@ def checked_result(task: Any, result: Any) -> Any:
 def _call_for_map(function: Any, task: Any, map_request: Any, args: Any) -> Any:
     """``map``, ``starmap`` and ``chunks`` call their task directly, with the arguments of its version."""
     target = signatures.map_target(map_request.kwargs)
-    if target["task"] != task.name:
+    if target["task"] != task.name and target["task"] not in previous_names.names_of(task):
         return function(*args)
     map_request.workhorse_mapping = True
     try:

@@ -19,14 +19,21 @@ _HOOKS = ("Strategy", "start_strategy")
 
 
 def require_default_strategy(cls: Any, name: str) -> None:
+    if hook := own_strategy(cls):
+        raise ContractDefinitionError(
+            f"{name} has a contract, but {hook} handles its messages without "
+            "Celery's default strategy, so they would run unmigrated and unredacted. Have it pass "
+            "each message to celery.worker.strategy.default, or remove the contract."
+        )
+
+
+def own_strategy(cls: Any) -> str | None:
+    """The name of the attribute by which a task class goes round Celery's default strategy."""
     for hook in _HOOKS:
         for base in cls.__mro__[: cls.__mro__.index(Task)]:
             if hook in vars(base) and not _builds_on_default(vars(base)[hook]):
-                raise ContractDefinitionError(
-                    f"{name} has a contract, but {base.__name__}.{hook} handles its messages without "
-                    "Celery's default strategy, so they would run unmigrated and unredacted. Have it pass "
-                    "each message to celery.worker.strategy.default, or remove the contract."
-                )
+                return f"{base.__name__}.{hook}"
+    return None
 
 
 def _builds_on_default(strategy: Any) -> bool:

@@ -14,6 +14,7 @@ from celery_workhorse.message import TaskMessage, UndecodableError
 from celery_workhorse.protocols import is_deferrable
 from celery_workhorse.store import settings
 from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.task import previous_names
 from celery_workhorse.task.redacted_output import fields_of_message
 from celery_workhorse.task.registry import ContractRegistry, database_of
 
@@ -28,7 +29,12 @@ _KEPT_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
 
 def start_strategy(original: Any, task: Any, app: Any, consumer: Any, **kwargs: Any) -> Any:
     """Wraps ``Task.start_strategy``: the worker has connected, and an error here still stops it."""
-    handle = original(task, app, consumer, **kwargs)
+    handle = _with_version_check(task, app, consumer, original(task, app, consumer, **kwargs))
+    previous_names.add_strategies(consumer, task, handle)
+    return handle
+
+
+def _with_version_check(task: Any, app: Any, consumer: Any, handle: Any) -> Any:
     registry = ContractRegistry.of(app)
     _ = registry.limits  # A bad setting stops the worker now, not at its first task.
     if registry.declared(task.name) is not None:
@@ -76,7 +82,8 @@ def _awaited_version(registry: ContractRegistry, name: str, message: Any) -> Con
             contract_headers = signatures.headers_of(signatures.map_target(received.parts[1]))
         else:
             contract_headers = ContractHeaders.read(name, fields_of_message(message))
-        contract = registry.declared(contract_headers.task)
+        # By index, which also finds a task by an earlier name.
+        contract = registry.declared(registry.tasks[contract_headers.task].name)
         if contract is None or contract_headers.version is None or contract_headers.version in contract.specs:
             return None
         original = received.parts[2].get(ORIGINAL)

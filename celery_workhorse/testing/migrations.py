@@ -14,7 +14,7 @@ from celery_workhorse.task.registry import ContractRegistry
 try:
     import hypothesis
 
-    from celery_workhorse.testing.payloads import payloads
+    from celery_workhorse.contracts.generated_payloads import payloads, settings
 except ModuleNotFoundError as error:
     raise ConfigurationError(
         f"check_migrations needs {error.name}. Install celery-workhorse with its `testing` extra."
@@ -42,15 +42,7 @@ def _check(contract: TaskContract, version: VersionName, examples: int) -> None:
     __tracebackhide__ = True
     spec = contract.specs[version]
 
-    @hypothesis.settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
-        report_multiple_bugs=False,
-        suppress_health_check=list(hypothesis.HealthCheck),
-    )
+    @settings(examples)
     @hypothesis.given(payloads(spec).filter(lambda payload: not contract.payload_error(spec, payload)))
     def migrates(payload: dict[str, Any]) -> None:
         __tracebackhide__ = True

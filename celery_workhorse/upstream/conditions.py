@@ -45,6 +45,10 @@ def class_with_contract(cls: Any) -> bool:
     return isinstance(getattr(cls, "contract", None), Contract)
 
 
+def task_registry(tasks: Mapping[str, Any], _name: Any) -> bool:
+    return any(getattr(task, "previous_names", None) and has_opted_in(task.app) for task in tasks.values())
+
+
 def workhorse_url(url: Any, /, *_: Any, **__: Any) -> bool:
     return is_workhorse_url(url)
 

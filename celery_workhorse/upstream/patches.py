@@ -105,6 +105,14 @@ CONTRACTS = [
         test="system/contracts/test_deploys.py::test_a_newer_version_waits_for_a_worker_that_has_it",
     ),
     Patch(
+        targets=["celery.app.registry:TaskRegistry.__missing__"],
+        how=patching.wrap,
+        use=".task.previous_names:task_or_missing",
+        when=conditions.task_registry,
+        reason="Lets a signature, an errback or a map find a task by one of its previous_names.",
+        test="system/contracts/test_renaming.py::test_all_that_was_sent_under_the_old_name_runs_as_the_new_task",
+    ),
+    Patch(
         targets=["celery.canvas:Signature.__call__"],
         how=patching.wrap,
         use=".task.execution:call_signature",

@@ -48,15 +48,15 @@ def test_a_dry_run_changes_nothing_and_dead_letters_are_only_counted(site, app):
 
 def test_downgrades_of_two_tasks_in_one_message_do_not_undo_each_other(site, app, monkeypatch):
     chain(app.tasks["mail.send"].s("zoë"), app.tasks["mail.log"].s("tag")).delay()
-    fetch = version_references.fetch
+    scan = version_references.scan
 
-    def fetch_then_downgrade_the_other(*arguments):
+    def read_then_downgrade_the_other(*arguments):
         monkeypatch.undo()
-        rows = fetch(*arguments)
+        rows = list(scan(*arguments))
         assert downgrade(site, "mail.log")["downgraded"] == 1
         return rows
 
-    monkeypatch.setattr(version_references, "fetch", fetch_then_downgrade_the_other)
+    monkeypatch.setattr(version_references, "scan", read_then_downgrade_the_other)
     assert downgrade(site)["downgraded"] == 1
     _, kwargs, embed = json.loads(site.query(BODIES)[0][2])
     assert (kwargs, embed["chain"][0]["kwargs"]) == ({"to": "zoë"}, {"tag": "tag"})
@@ -100,3 +100,35 @@ def test_what_cannot_be_converted_is_named_and_left_as_it_was(site, app, task, r
     report = downgrade(site, task, release=release, code=1)
     assert (report["downgraded"], report["left"], site.query(BODIES)) == (0, 1, before)
     assert cause in report["reasons"][0]["reason"]
+
+
+def test_a_rollback_pins_and_downgrades_messages_and_dead_letters(site, app, old):
+    send, console = app.tasks["mail.send"], Console(app)
+    dead_letter(site, send.delay("ann"))
+    send.apply_async(["bob"], countdown=3600)
+    assert "contracts rollback mail.send --to 1" in Console(old)("contracts", "check", code=1)
+
+    rollback = ("contracts", "rollback", "mail.send", "--to", 1)
+    before = site.query(BODIES)
+    assert "Would downgrade 1 message and 1 dead letter" in console(*rollback, "--dry-run")
+    assert (site.query(BODIES), site.count("contract_policy WHERE pinned IS NOT NULL")) == (before, 0)
+    assert console(*rollback).splitlines() == [
+        "mail.send is pinned to version 1.",
+        "Downgraded 1 message and 1 dead letter to version 1.",
+    ]
+    assert "Safe to deploy. Tried 2 calls" in Console(old)("contracts", "check")
+    assert "Downgraded 0 messages and 0 dead letters" in console(*rollback)
+
+
+def test_a_pin_that_would_make_producers_fail_warns_first(site, app, console):
+    without_step = Console(site.app(MODULE, release="no_downgrade"))
+    said = without_step("contracts", "rollback", "mail.send", "--to", 1, "--dry-run")
+    assert said.startswith("Warning: Version 2 of mail.send has no downgrade function")
+    assert "does not take 'recipient'" in without_step("contracts", "pin", "mail.send", 1)
+    assert "has retired version 1" in Console(site.app(MODULE, release="dropped"))(
+        "contracts", "pin", "mail.send", 1
+    )
+    assert "Unless version 2" in console("contracts", "pin", "mail.send", 1)
+    assert "Warning" not in Console(app)("contracts", "pin", "mail.send", 1) + console(
+        "contracts", "pin", "mail.send", 2
+    )

@@ -16,7 +16,11 @@ def test_a_sound_release_passes_and_nothing_is_written(site):
     chain(old.tasks["echo"].s(), old.tasks["mail.send"].si("bob"), old.tasks["mail.log"].s("tag")).delay()
     tables = ("message", "contract_version", "contract_policy", "audit")
     before = [site.query(f"SELECT t::text FROM workhorse.{table} t") for table in tables]
-    assert Console(site.app(MODULE)).json("contracts", "check") == {"problems": [], "tried": 2}
+    verdict = Console(site.app(MODULE)).json("contracts", "check")
+    assert (verdict["problems"], verdict["tried"]) == ([], 4)
+    assert verdict["not_tried"] == [
+        "1 step of mail.log, in the argument that an earlier task has yet to return."
+    ]
     assert [site.query(f"SELECT t::text FROM workhorse.{table} t") for table in tables] == before
 
 
@@ -65,7 +69,10 @@ def test_the_dry_run_finds_the_real_payload_that_a_migration_fails_on(site, old)
     inside = chain(old.tasks["echo"].s(), send.si("eve", "hunter2")).delay().parent
 
     said = Console(site.app(MODULE, release="bad_migration"))("contracts", "check", code=1)
-    assert "2 queued calls would fail: The step of mail.send from version 1 to version 2" in said
+    assert (
+        "1 queued call, 1 embedded signature would fail: The step of mail.send from version 1 to version 2"
+        in said
+    )
     assert f"As in: {direct.id} {inside.id}" in said
     assert "hunter2" not in said
 

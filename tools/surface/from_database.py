@@ -35,6 +35,7 @@ _JSON_CALLS = {
     "dead discard": ["--all --dry-run"],
     "contracts list": [""],
     "contracts check": [""],
+    "contracts rollback": ["job --to 1 --dry-run"],
     "contracts downgrade": ["job --to 1 --dry-run"],
 }
 

@@ -144,6 +144,14 @@ class CompiledSchema:
             for schema in self.top_level()
         )
 
+    @property
+    def is_closed(self) -> bool:
+        """Whether it refuses every key that it does not list."""
+        return any(
+            schema.get("additionalProperties") is False and "patternProperties" not in schema
+            for schema in self.top_level()
+        )
+
     def forbids_key(self, name: str) -> bool:
         return any(
             schema.get("additionalProperties") is False

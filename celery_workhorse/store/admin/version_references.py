@@ -4,15 +4,22 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from celery_workhorse.store.admin.statements import transaction
+from celery_workhorse.store.admin.statements import read, transaction
 from celery_workhorse.store.connection import Row, Runner
 from celery_workhorse.store.database import Database
 
 Table = Literal["message", "dead_letter"]
 
+# In this order, a task that dies while they are read is seen in one of them.
+TABLES: Sequence[Table] = ("message", "dead_letter")
+
 # One transaction: a thousand small bodies, or what may be held in memory of large ones.
 _BATCH = 1000
 _BATCH_BYTES = 32 * 1024 * 1024
+
+# A chain moves to a new row at each step, so a scan goes on through the rows that were added while it ran.
+# It does so only this often, because producers could keep ahead of it for ever.
+_ROUNDS = 4
 
 # A cancelled task will not run, so it needs no code.
 _TO_RUN = "task IS NOT NULL AND NOT EXISTS (SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id)"
@@ -28,7 +35,7 @@ SELECT task, contract_version, NULL, 0, 0, count(*)
 FROM workhorse.dead_letter WHERE task IS NOT NULL GROUP BY 1, 2
 """
 
-_IN_VERSIONS = "(task, coalesce(contract_version, '')) IN (SELECT * FROM unnest($1::text[], $2::text[]))"
+_IN_VERSIONS = "(task, coalesce(contract_version, '')) IN (SELECT * FROM unnest($3::text[], $4::text[]))"
 
 # How Celery ends a JSON body that has nothing embedded.
 _BARE_END = '{"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
@@ -41,19 +48,44 @@ _MAY_EMBED = f"""CASE
     ELSE position('subtask_type'::bytea IN body) > 0 OR strpos(envelope, '"compression":"') > 0
 END"""
 
-_LOCK = """
-SELECT id, sha256(body) FROM workhorse.message WHERE id = ANY ($1) AND consumer IS NULL FOR UPDATE SKIP LOCKED
+_FILTERS = {"message": _TO_RUN, "dead_letter": "task IS NOT NULL"}
+_CAUSE = {"message": "NULL AS reason, NULL AS error", "dead_letter": "reason, left(error, 500) AS error"}
+
+# The limit comes before the condition, so that a statement reads few rows however few of them are wanted.
+_BATCH_OF = f"""
+SELECT id, wanted, task_id, task, contract_version, CASE WHEN wanted THEN envelope END,
+    CASE WHEN wanted THEN body END, reason, error
+FROM (
+    SELECT *, sum(size) OVER (ORDER BY id) - size AS before, max(id) OVER () AS last_id FROM (
+        SELECT *, CASE WHEN wanted THEN octet_length(body) ELSE 0 END AS size FROM (
+            SELECT id, task_id, task, contract_version, envelope, body, {{cause}}, ({{condition}}) AS wanted
+            FROM (SELECT * FROM workhorse.{{table}} WHERE id > $1 AND id <= $2 ORDER BY id LIMIT {_BATCH}) m
+            OFFSET 0
+        ) judged
+    ) sized
+) summed
+WHERE before < {_BATCH_BYTES} AND (wanted OR id = last_id) ORDER BY id
 """
+
+_LOCK = {
+    "message": "SELECT id, sha256(body) FROM workhorse.message "
+    "WHERE id = ANY ($1) AND consumer IS NULL FOR UPDATE SKIP LOCKED",
+    "dead_letter": "SELECT id, sha256(body) FROM workhorse.dead_letter "
+    "WHERE id = ANY ($1) FOR UPDATE SKIP LOCKED",
+}
 
 # Envelopes go as bytes: in an array of text, psycopg takes ten times the update's time to escape them.
 _REPLACE = """
-UPDATE workhorse.message m
-SET contract_version = new.version, envelope = convert_from(new.envelope, 'UTF8'), body = new.body,
-    -- A message that old workers have been deferring was due before that.
-    due_at = CASE WHEN first_deferred_at IS NULL THEN due_at END, deferrals = 0, first_deferred_at = NULL
+UPDATE workhorse.{table} m
+SET contract_version = new.version, envelope = convert_from(new.envelope, 'UTF8'), body = new.body {more}
 FROM unnest($1::bigint[], $2::text[], $3::bytea[], $4::bytea[]) new (id, version, envelope, body)
 WHERE m.id = new.id
 """
+
+# A message that has been waiting for another worker was due before that.
+_END_WAIT = (
+    ", due_at = CASE WHEN first_deferred_at IS NULL THEN due_at END, deferrals = 0, first_deferred_at = NULL"
+)
 
 
 class Tally(NamedTuple):
@@ -74,6 +106,9 @@ class StoredMessage(NamedTuple):
     version: str | None
     envelope: str
     body: bytes
+    # Of a dead letter.
+    reason: str | None = None
+    error: str | None = None
 
 
 def _scan(database: Database, statement: str, *params: object) -> list[Row]:
@@ -89,23 +124,30 @@ def tally(database: Database, *, dead: bool) -> list[Tally]:
     return [Tally._make(row) for row in _scan(database, statement)]
 
 
-def find(
-    database: Database,
-    table: Table,
-    versions: Sequence[tuple[str, str | None]] = (),
-    limit: int | None = None,
-) -> list[tuple[int, int]]:
-    """The id and the size of each row in one of these (task, version), or that may hold a signature.
+def count(database: Database, table: Table) -> int:
+    """For a progress bar."""
+    total: int = read(database, f"SELECT count(*) FROM workhorse.{table} WHERE task IS NOT NULL")[0][0]
+    return total
 
-    One short scan. Reading them afterwards, in batches, holds no snapshot against vacuum.
+
+def scan(
+    database: Database, table: Table, versions: Sequence[tuple[str, str | None]] | None = None
+) -> Iterator[list[StoredMessage]]:
+    """Every task that may yet run, in batches, each in its own transaction so as not to hold vacuum back.
+
+    With ``versions``, only those in one of these (task, version), and those that may hold a signature.
     """
-    statement = (
-        f"SELECT id, octet_length(body) FROM workhorse.{table} m "
-        f"WHERE {_TO_RUN if table == 'message' else 'task IS NOT NULL'} "
-        f"AND ({_IN_VERSIONS} OR {_MAY_EMBED}) LIMIT $3"
-    )
-    tasks, names = [task for task, _ in versions], [version or "" for _, version in versions]
-    return sorted(_scan(database, statement, tasks, names, limit))
+    condition, params = _FILTERS[table], []
+    if versions is not None:
+        condition += f" AND ({_IN_VERSIONS} OR {_MAY_EMBED})"
+        params = [[task for task, _ in versions], [version or "" for _, version in versions]]
+    statement = _BATCH_OF.format(table=table, cause=_CAUSE[table], condition=condition)
+    after = 0
+    for _ in range(_ROUNDS):
+        last = read(database, f"SELECT coalesce(max(id), 0) FROM workhorse.{table}")[0][0]
+        while after < last and (rows := read(database, statement, after, last, *params)):
+            after = rows[-1][0]
+            yield [StoredMessage(row_id, *fields) for row_id, wanted, *fields in rows if wanted]
 
 
 def batches(found: Sequence[tuple[int, int]]) -> Iterator[list[int]]:
@@ -129,20 +171,21 @@ def fetch(database: Database, table: Table, row_ids: Sequence[int]) -> list[Stor
             f"FROM workhorse.{table} WHERE id = ANY ($1) ORDER BY id",
             list(row_ids),
         )
-    return [StoredMessage._make(row) for row in rows]
+    return [StoredMessage(*row) for row in rows]
 
 
-def replace(runner: Runner, changes: Sequence[tuple[StoredMessage, StoredMessage]]) -> set[int]:
+def replace(runner: Runner, table: Table, changes: Sequence[tuple[StoredMessage, StoredMessage]]) -> set[int]:
     """In a transaction. Puts the second of each pair in the place of the first, and returns their ids.
 
     Leaves a message that a worker has, and one that another task's downgrade has changed since it was read.
     """
-    free = set(runner.run(_LOCK, [old.row_id for old, _ in changes]))
+    free = set(runner.run(_LOCK[table], [old.row_id for old, _ in changes]))
     rows = [
         (old.row_id, new.version, new.envelope.encode(), new.body)
         for old, new in changes
         if (old.row_id, hashlib.sha256(old.body).digest()) in free
     ]
     if rows:
-        runner.run(_REPLACE, *map(list, zip(*rows, strict=True)))
+        statement = _REPLACE.format(table=table, more=_END_WAIT if table == "message" else "")
+        runner.run(statement, *map(list, zip(*rows, strict=True)))
     return {row[0] for row in rows}

@@ -23,7 +23,7 @@ def test_after_a_pin_and_a_downgrade_old_code_finishes_the_queue(site):
     wait_until(lambda: site.count("message WHERE deferrals > 0") == 14)
     (finding,) = console.json("doctor", code=1)["findings"]
     assert (finding["check"], "version 2 of mail.send" in finding["trouble"]) == ("unknown_version", True)
-    assert "contracts downgrade mail.send --to 1" in with_old_code("contracts", "check", code=1)
+    assert "contracts rollback mail.send --to 1" in with_old_code("contracts", "check", code=1)
     assert "contracts pin mail.send 1" in with_new_code(
         "contracts", "downgrade", "mail.send", "--to", 1, code=1
     )
@@ -49,3 +49,23 @@ def test_after_a_pin_and_a_downgrade_old_code_finishes_the_queue(site):
     assert site.count("dead_letter") == 0
     assert "Safe to deploy" in with_old_code("contracts", "check")
     assert console("doctor") == "No trouble found.\n"
+
+
+def test_whole_steps_bodies_and_callbacks_of_a_new_call_are_written_in_the_selected_version(site):
+    console = Console(site.app(MODULE, release="two"))
+    console("contracts", "sync")
+    console("contracts", "pin", "mail.send", 1)
+    new = site.app(MODULE, release="two")
+    send, echo = new.tasks["mail.send"], new.tasks["echo"]
+    callback = send.si("callback", "hunter2")
+    results = [
+        chain(echo.s(), send.si("step", "hunter2")).delay(),
+        chord([echo.s(), echo.s()], send.si("body", "hunter2")).delay(),
+        callback.freeze(),
+    ]
+    echo.apply_async(link=callback)
+    assert "hunter2" not in url_only(site)("tasks", "show", results[0].parent.id)
+
+    worker = site.worker(MODULE, release="one")
+    assert [result.get(timeout=30)["sent"] for result in results] == ["step", "body", "callback"]
+    assert "hunter2" not in worker.wait_for_log("succeeded", 7)

@@ -82,6 +82,7 @@ def by_commands(site, ids):
     troubled = [
         ("doctor",),
         ("contracts check",),
+        ("contracts rollback", "mail.send", "--to", 1, "--dry-run"),
         ("contracts downgrade", "mail.send", "--to", 1, "--dry-run"),
     ]
     for code, calls in ((0, reads), (1, troubled)):

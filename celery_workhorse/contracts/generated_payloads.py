@@ -4,6 +4,7 @@ import contextlib
 import re
 from typing import Any
 
+import hypothesis
 from hypothesis import strategies
 from hypothesis_jsonschema import from_schema
 
@@ -24,24 +25,34 @@ _MAX_SUBSCHEMAS = 300
 
 
 def payloads(spec: VersionSpec) -> strategies.SearchStrategy[Any]:
-    schema = _written_out(spec.payload)
-    formats = {"uuid": strategies.uuids().map(str)}
-    generated: strategies.SearchStrategy[Any] = from_schema(
-        {"allOf": [{"type": "object"}, schema]}, custom_formats=formats
-    )
+    generated = objects(spec.payload)
     if spec.payload.invites_other_keys:
         return generated
     # An open schema allows any key, but no caller could have passed one that the function did not take.
-    named = _names(schema) | {name.removeprefix("*") for name in spec.parameters or ()}
+    named = spec.names
     return generated.map(lambda payload: {key: payload[key] for key in payload if key in named})
 
 
-def _names(schema: Any) -> set[str]:
-    if not isinstance(schema, dict):
-        return set()
-    parts = [part for keyword in ("allOf", "anyOf", "oneOf") for part in schema.get(keyword, ())]
-    parts += [schema.get(keyword) for keyword in ("if", "then", "else")]
-    return {*schema.get("properties", ()), *schema.get("required", ())}.union(*map(_names, parts))
+def objects(schema: CompiledSchema) -> strategies.SearchStrategy[Any]:
+    """Not all of them meet the schema, so the caller must validate them."""
+    formats = {"uuid": strategies.uuids().map(str)}
+    generated: strategies.SearchStrategy[Any] = from_schema(
+        {"allOf": [{"type": "object"}, _written_out(schema)]}, custom_formats=formats
+    )
+    return generated
+
+
+def settings(examples: int) -> hypothesis.settings:
+    """For a search that generates the same payloads on every run, and keeps no files."""
+    return hypothesis.settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate, hypothesis.Phase.shrink],
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
 
 
 class _TooLarge(Exception):
