@@ -21,8 +21,12 @@ class ResultBackend(Protocol):
 class DeferrableMessage(Protocol):
     """A message that our broker has delivered."""
 
-    def defer(self, limit_seconds: float) -> bool:
-        """Hand it back for later. Returns False once it has been deferred for longer than the limit."""
+    def defer(self, need: str, limit_seconds: float, *, alike: bool = False) -> bool:
+        """Block it until a worker comes that meets the need, which is one of ``store.needs``.
+
+        ``alike`` says that all messages of its task and version have that need. Returns False if it is to be
+        ended instead: it is revoked, or it has waited for the limit and no live worker meets the need.
+        """
 
 
 # These go by the class's bases. A structural check would evaluate properties, and so parse the URL.

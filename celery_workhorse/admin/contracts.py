@@ -6,7 +6,6 @@ import json
 from celery_workhorse.admin import version_usage
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.errors import BadRequest, NotFound, Refused
-from celery_workhorse.admin.text import counted
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import NAME_RULE, version_name
 from celery_workhorse.contracts.stored_contract import Document, Policy
@@ -56,20 +55,18 @@ def unpin(admin: Admin, task: str) -> Policy:
     return contracts.pin(admin.database, version_usage.policy_of(admin, task).task, None, admin.actor)
 
 
-def forget(admin: Admin, task: str, version: str) -> None:
+def forget(admin: Admin, task: str, version: str, *, force: bool = False) -> None:
+    """The deployed version may be forgotten like any other, since that is how it is defined anew."""
     policy = version_usage.policy_of(admin, task)
     name = stored_version(policy, version)
-    counts, complete = version_usage.embedded(admin)
-    if holders := version_usage.count_of_version(counts, policy, name):
-        raise Refused(
-            f"Version {name} of {task} is still carried by a chain step, chord body or callback inside "
-            f"{counted(holders, 'message')}. Let them run, or cancel and discard them, first."
-        )
-    if not complete:
-        raise Refused(
-            f"Version {name} of {task} may be carried inside a message or dead letter that only the app can "
-            "decode, such as a pickled one. Let those run, or discard them, first."
-        )
+    # The store refuses a pinned one, in words of its own.
+    if name != policy.pinned:
+        start = f"Version {name} of {task} is not safe to retire:"
+        usage = version_usage.Evidence(admin)
+        if reasons := usage.stored_reasons(policy, name):
+            raise Refused(f"{start} {reasons[0]}. Let those run, or cancel and discard them, first.")
+        if not force and (reasons := usage.live_reasons(policy, name)):
+            raise Refused(f"{start} {reasons[0]}. If you know that nothing will send it again, add --force.")
     contracts.forget(admin.database, task, name, admin.actor)
 
 

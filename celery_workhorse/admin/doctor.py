@@ -8,6 +8,8 @@ from typing import NamedTuple
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import version_of
 from celery_workhorse.admin.text import command, counted, duration
+from celery_workhorse.contracts.errors import VersionName
+from celery_workhorse.store import needs
 from celery_workhorse.store.admin import health, queues, statements, version_references
 
 # Each task leaves dead rows behind, which claims must step over until vacuum may remove them.
@@ -54,14 +56,15 @@ def examine(admin: Admin) -> list[Finding]:
 
 def _queues(admin: Admin) -> Iterator[Finding]:
     for queue in queues.queues(admin.database):
-        waiting = counted(queue.ready + queue.scheduled, "message")
-        if queue.ready + queue.scheduled and not queue.consumers:
+        total = queue.ready + queue.scheduled + queue.blocked
+        waiting = counted(total, "message")
+        if total and not queue.consumers:
             yield Finding(
                 "no_consumer",
                 f"The queue {queue.queue!r} holds {waiting}, and nothing consumes it.",
                 "Start a worker with that queue in its -Q option, or correct the task's route.",
             )
-        if queue.paused and queue.ready:
+        if queue.paused and queue.ready + queue.blocked:
             yield Finding(
                 "paused",
                 f"The queue {queue.queue!r} is paused, and holds {waiting}.",
@@ -70,34 +73,51 @@ def _queues(admin: Admin) -> Iterator[Finding]:
 
 
 def _unknown_code(admin: Admin) -> Iterator[Finding]:
+    """Also for messages that no worker has met yet, and that are therefore not blocked."""
     serving = collections.defaultdict(list)
     for worker in queues.workers(admin.database):
         for queue in worker.queues:
             serving[queue].append(worker.tasks)
-    names: collections.Counter[tuple[str, str]] = collections.Counter()
+    # A queue with no worker at all has its own finding.
+    stuck = {
+        (one.queue, one.blocked_on): one
+        for one in queues.blocked(admin.database)
+        if one.stuck and one.queue in serving
+    }
+    unknown: dict[tuple[str, str, VersionName | None], list[version_references.Tally]] = {}
     for row in sorted(version_references.tally(admin.database, dead=False), key=str):
-        # A queue with no worker at all has its own finding.
-        if row.queue is None or row.queue not in serving:
-            continue
-        total, version = row.queued + row.scheduled, version_of(row.version)
-        known = [tasks[row.task] or () for tasks in serving[row.queue] if row.task in tasks]
-        if not known:
-            names[row.task, row.queue] += total
-        elif version is not None and not any(version in versions for versions in known):
+        if row.queue is not None and row.queue in serving:
+            version = version_of(row.version)
+            known = [tasks[row.task] or () for tasks in serving[row.queue] if row.task in tasks]
+            if not known or (version is not None and not any(version in versions for versions in known)):
+                unknown.setdefault((row.queue, row.task, version if known else None), []).append(row)
+    for (queue, task, version), rows in unknown.items():
+        blocked = [stuck.pop((queue, needs.task(task, version_of(row.version))), None) for row in rows]
+        waits = [one.wait_seconds for one in blocked if one]
+        where = f"which is in {counted(sum(row.queued + row.scheduled for row in rows), 'message')} there."
+        where += f" They are stuck, and the first has waited {duration(max(waits))}." if waits else ""
+        if version is None:
+            yield Finding(
+                "unknown_task",
+                f"No live worker of the queue {queue!r} knows the task {task}, {where}",
+                "Start a worker whose code has that task, or has it in previous_names, or cancel them: "
+                f"{command('tasks', 'list', f'--task={task}')} gives their ids.",
+            )
+        else:
             yield Finding(
                 "unknown_version",
-                f"No live worker of the queue {row.queue!r} knows version {version} of {row.task}, "
-                f"which is in {counted(total, 'message')} there.",
-                "Start a worker whose code has that version. After a rollback, pin the old version and run "
-                "`celery -A APP workhorse contracts downgrade` with the newer code.",
+                f"No live worker of the queue {queue!r} knows version {version} of {task}, {where}",
+                "Start a worker whose code has that version. After a rollback, run "
+                "`celery -A APP workhorse contracts rollback` with the newer code.",
             )
-    for (task, queue), total in names.items():
+    for one in stuck.values():
         yield Finding(
-            "unknown_task",
-            f"No live worker of the queue {queue!r} knows the task {task}, "
-            f"which is in {counted(total, 'message')} there.",
-            "Start a worker whose code has that task, or cancel them: "
-            f"{command('tasks', 'list', f'--task={task}')} gives their ids.",
+            "stuck",
+            f"No live worker of the queue {one.queue!r} has the {one.blocked_on.removeprefix(needs.PREFIX)}, "
+            f"which {counted(one.messages, 'message')} there must have. The first has waited "
+            f"{duration(one.wait_seconds)}.",
+            "Start a worker that has it, or cancel them: "
+            f"{command('tasks', 'list', '--state=blocked', f'--queue={one.queue}')} gives their ids.",
         )
 
 

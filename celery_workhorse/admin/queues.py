@@ -17,14 +17,20 @@ class Status(NamedTuple):
     queues: list[stored.Queue]
     workers: list[stored.Worker]
     recent_actions: list[audit_log.Action]
+    blocked: list[stored.Blocked]
 
 
 def status(admin: Admin) -> Status:
-    return Status(listing(admin), workers(admin), audit_log.latest(admin.database, _RECENT_ACTIONS))
+    actions = audit_log.latest(admin.database, _RECENT_ACTIONS)
+    return Status(listing(admin), workers(admin), actions, blocked(admin))
 
 
 def listing(admin: Admin) -> list[stored.Queue]:
     return stored.queues(admin.database)
+
+
+def blocked(admin: Admin) -> list[stored.Blocked]:
+    return stored.blocked(admin.database)
 
 
 def workers(admin: Admin) -> list[stored.Worker]:

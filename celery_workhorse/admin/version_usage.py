@@ -2,18 +2,22 @@
 
 import collections
 import itertools
+from datetime import datetime
 from typing import NamedTuple
 
 from celery_workhorse.admin import message_calls
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import version_of
 from celery_workhorse.admin.errors import NotFound
-from celery_workhorse.admin.text import command
+from celery_workhorse.admin.text import command, moment
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.stored_contract import Policy
 from celery_workhorse.message import NeedsAppError, UndecodableError
 from celery_workhorse.store import contracts
 from celery_workhorse.store.admin import queues, version_references
+
+# A producer that has sent a version within this time is taken to be still running.
+_QUIET_SECONDS = 24 * 3600
 
 Counts = collections.Counter[tuple[str, VersionName | None]]
 
@@ -31,6 +35,8 @@ class VersionUsage(NamedTuple):
     workers: list[str]
     safe_to_retire: bool
     needed_because: str | None
+    # None if that was more than a day ago.
+    last_enqueued_at: datetime | None
 
 
 class Contract(NamedTuple):
@@ -52,16 +58,108 @@ def listing(admin: Admin, task: str | None = None) -> list[Contract]:
     policies = contracts.read_all(admin.database) if task is None else [policy_of(admin, task)]
     if not policies:
         return []
-    counts: dict[str, Counts] = {kind: collections.Counter() for kind in ("queued", "scheduled", "dead")}
-    for row in version_references.tally(admin.database, dead=True):
-        for kind, counter in counts.items():
-            counter[row.task, version_of(row.version)] += getattr(row, kind)
-    counts["embedded"], complete = embedded(admin)
-    workers = queues.workers(admin.database)
-    return [_contract(policy, counts, workers, complete) for policy in policies]
+    evidence = Evidence(admin)
+    return [
+        Contract(
+            policy.task,
+            policy.selected,
+            policy.deployed,
+            policy.pinned,
+            [evidence.usage(policy, name) for name in policy.documents],
+        )
+        for policy in policies
+    ]
 
 
-def embedded(admin: Admin) -> tuple[Counts, bool]:
+class Evidence:
+    """What the database says about the use of each version, read once."""
+
+    def __init__(self, admin: Admin) -> None:
+        database = admin.database
+        self._counts: dict[str, Counts] = {
+            kind: collections.Counter() for kind in ("queued", "scheduled", "dead")
+        }
+        # In the order in which a task moves on, so that one which does so meanwhile is seen in the next.
+        self._counts["embedded"], self._is_complete = _embedded(admin)
+        for row in version_references.tally(database, dead=True):
+            for kind in ("queued", "scheduled", "dead"):
+                self._counts[kind][row.task, version_of(row.version)] += getattr(row, kind)
+        self._enqueued = {
+            (task, version_of(version)): at
+            for (task, version), at in version_references.last_enqueued(database, _QUIET_SECONDS).items()
+        }
+        self._workers = queues.workers(database)
+        self._without_history = version_references.workers_without_history(database)
+        self._renamed = contracts.previous_names(database)
+
+    def usage(self, policy: Policy, name: VersionName) -> VersionUsage:
+        own = self._carriers(policy, name)
+        reasons = [
+            *(["it is pinned"] if name == policy.pinned else []),
+            *(["it is the deployed version"] if name == policy.deployed else []),
+            *self.stored_reasons(policy, name),
+            *self.live_reasons(policy, name),
+        ]
+        return VersionUsage(
+            name,
+            **own,
+            total=sum(own.values()),
+            workers=[w.hostname for w in self._workers if name in (w.tasks.get(policy.task) or ())],
+            safe_to_retire=not reasons,
+            needed_because=next(iter(reasons), None),
+            last_enqueued_at=self._last_enqueued(policy, name),
+        )
+
+    def stored_reasons(self, policy: Policy, name: VersionName) -> list[str]:
+        own = self._carriers(policy, name)
+        reasons = {
+            "tasks carry it": own["queued"] + own["scheduled"],
+            "a chain step, chord body or callback carries it": own["embedded"],
+            "dead letters carry it": own["dead"],
+            "older tasks migrate through it": any(
+                any(self._carriers(policy, older).values()) for older in _migrating_through(policy, name)
+            ),
+            "a pickled message may carry it; only `contracts check` reads those": not self._is_complete,
+        }
+        return [reason for reason, holds in reasons.items() if holds]
+
+    def live_reasons(self, policy: Policy, name: VersionName) -> list[str]:
+        """Signs that more calls of the version may yet come."""
+        reasons = []
+        # One for each lease: during a deploy, an old and a new worker may have the same name.
+        for worker in self._workers:
+            if any((worker.tasks.get(task) or [])[-1:] == [name] for task in self._names(policy)):
+                reasons.append(
+                    f"it is the last version of a live worker, {worker.hostname} (pid {worker.pid})"
+                )
+        for version in (name, *_migrating_through(policy, name)):
+            if at := self._last_enqueued(policy, version):
+                subject = "it" if version == name else f"version {version}, which migrates through it,"
+                reasons.append(f"{subject} was enqueued within the last day, at about {moment(at)}")
+        if any(name in (tasks.get(policy.task) or ()) for tasks in self._without_history):
+            reasons.append(
+                "a live worker of celery-workhorse 0.1 has it, and leaves no record of what it runs"
+            )
+        return reasons
+
+    def _names(self, policy: Policy) -> list[str]:
+        return [policy.task, *(name for name, task in self._renamed.items() if task == policy.task)]
+
+    def _keys(self, policy: Policy, name: VersionName) -> list[tuple[str, VersionName | None]]:
+        versions = [name, None] if name == next(iter(policy.documents)) else [name]
+        return list(itertools.product(self._names(policy), versions))
+
+    def _carriers(self, policy: Policy, name: VersionName) -> dict[str, int]:
+        keys = self._keys(policy, name)
+        return {kind: sum(counts[key] for key in keys) for kind, counts in self._counts.items()}
+
+    def _last_enqueued(self, policy: Policy, name: VersionName) -> datetime | None:
+        return max(
+            (self._enqueued[key] for key in self._keys(policy, name) if key in self._enqueued), default=None
+        )
+
+
+def _embedded(admin: Admin) -> tuple[Counts, bool]:
     """The messages that hold a signature of each version, and whether all that might could be decoded."""
     counts: Counts = collections.Counter()
     complete = True
@@ -79,41 +177,7 @@ def embedded(admin: Admin) -> tuple[Counts, bool]:
     return counts, complete
 
 
-def count_of_version(counts: Counts, policy: Policy, name: VersionName) -> int:
-    unversioned = counts[policy.task, None] if name == next(iter(policy.documents)) else 0
-    return counts[policy.task, name] + unversioned
-
-
-def _contract(
-    policy: Policy, counts: dict[str, Counts], workers: list[queues.Worker], complete: bool
-) -> Contract:
-    task = policy.task
-    known = {worker.hostname: versions for worker in workers if (versions := worker.tasks.get(task))}
-    uses: list[VersionUsage] = []
-    for name in policy.documents:
-        own = {kind: count_of_version(count, policy, name) for kind, count in counts.items()}
-        total = sum(own.values())
-        reasons = {
-            "it is pinned": name == policy.pinned,
-            "it is the deployed version": name == policy.deployed,
-            "tasks carry it": total > own["dead"],
-            "dead letters carry it": total,
-            "it is the last version of a live worker": any(
-                versions[-1] == name for versions in known.values()
-            ),
-            "older tasks migrate through it": any(use.total for use in uses) and _precedes(policy, name),
-            "not every message could be searched for it; `contracts check` reads them all": not complete,
-        }
-        reason = next((reason for reason, holds in reasons.items() if holds), None)
-        able = [hostname for hostname, versions in known.items() if name in versions]
-        uses.append(
-            VersionUsage(
-                name, **own, total=total, workers=able, safe_to_retire=not reason, needed_because=reason
-            )
-        )
-    return Contract(task, policy.selected, policy.deployed, policy.pinned, uses)
-
-
-def _precedes(policy: Policy, name: VersionName) -> bool:
+def _migrating_through(policy: Policy, name: VersionName) -> list[VersionName]:
+    """The older versions that reach the deployed one by way of this one."""
     order = list(policy.documents)
-    return order.index(name) < order.index(policy.deployed)
+    return order[: order.index(name)] if order.index(name) < order.index(policy.deployed) else []

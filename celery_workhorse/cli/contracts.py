@@ -104,10 +104,13 @@ def unpin(ctx: click.Context, task: str) -> None:
 @contracts.command()
 @click.argument("task")
 @click.argument("version")
+@click.option(
+    "--force", is_flag=True, help="Even if a live worker or a recent call suggests that it is in use."
+)
 @click.pass_context
-def forget(ctx: click.Context, task: str, version: str) -> None:
-    """Delete a stored VERSION that no queued task or dead letter uses, so that it can be redefined."""
-    api.forget(admin_of(ctx), task, version)
+def forget(ctx: click.Context, task: str, version: str, force: bool) -> None:
+    """Delete a stored VERSION that is safe to retire, so that it can be redefined."""
+    api.forget(admin_of(ctx), task, version, force=force)
     output.print_line(f"Version {version} of {task} is forgotten.")
 
 

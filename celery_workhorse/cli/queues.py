@@ -54,7 +54,7 @@ def print_queues(found: Sequence[Queue]) -> None:
         (
             (
                 *(queue.queue, queue.ready, queue.scheduled, queue.blocked, queue.claimed, queue.dead),
-                duration(queue.wait_seconds) if queue.ready else None,
+                duration(queue.wait_seconds) if queue.ready or queue.wait_seconds else None,
                 queue.consumers,
                 "paused" if queue.paused else "open",
             )

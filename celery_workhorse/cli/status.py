@@ -4,6 +4,7 @@ import click
 
 from celery_workhorse.admin import doctor as checks
 from celery_workhorse.admin import queues
+from celery_workhorse.admin.text import duration
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of
 from celery_workhorse.cli.queues import print_queues
@@ -19,6 +20,19 @@ def status(ctx: click.Context, as_json: bool) -> None:
         output.print_json(found)
         return
     print_queues(found.queues)
+    if found.blocked:
+        output.print_line()
+        output.print_table(
+            ("queue", "blocked on", "messages", "wait", "state"),
+            (
+                (
+                    *(one.queue, one.blocked_on, one.messages, duration(one.wait_seconds)),
+                    "stuck: no live worker has it" if one.stuck else "a live worker has it",
+                )
+                for one in found.blocked
+            ),
+            empty="",
+        )
     output.print_line()
     output.print_table(
         ("worker", "pid", "queues", "claimed", "connected"),

@@ -15,9 +15,14 @@ _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _BY_QUEUE = {
     "dead": ("workhorse_dead_letters", "Dead letters that are kept."),
-    "wait_seconds": ("workhorse_queue_wait_seconds", "How long the head of the queue has been ready."),
+    "wait_seconds": ("workhorse_queue_wait_seconds", "The longest wait of a message that is due."),
     "consumers": ("workhorse_queue_consumers", "Live consumers of the queue."),
     "paused": ("workhorse_queue_paused", "1 while the queue is paused."),
+}
+
+_STUCK = {
+    "messages": ("workhorse_stuck_messages", "Messages that need what no live worker of their queue has."),
+    "wait_seconds": ("workhorse_stuck_wait_seconds", "How long the first of those messages has waited."),
 }
 
 
@@ -36,6 +41,12 @@ class _BrokerCollector(Collector):
             gauge = GaugeMetricFamily(name, meaning, labels=["queue"])
             for queue in found:
                 gauge.add_metric([queue.queue], getattr(queue, field))
+            yield gauge
+        stuck = [one for one in queues.blocked(self._admin) if one.stuck]
+        for field, (name, meaning) in _STUCK.items():
+            gauge = GaugeMetricFamily(name, meaning, labels=["queue", "blocked_on"])
+            for one in stuck:
+                gauge.add_metric([one.queue, one.blocked_on], getattr(one, field))
             yield gauge
         yield GaugeMetricFamily("workhorse_workers", "Live workers.", len(queues.workers(self._admin)))
 

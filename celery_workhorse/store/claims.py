@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from celery_workhorse.store.connection import Runner, id_array
@@ -11,19 +11,24 @@ from celery_workhorse.store.connection import Runner, id_array
 CLAIM = (
     "SELECT * FROM workhorse.claim_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)"
 )
-PEEK = "SELECT * FROM workhorse.peek_v2($1)"
+# For the same turn, if what it claims is blocked. Its first part then claims nothing.
+CLAIM_NEEDING = (
+    f"{CLAIM} UNION ALL SELECT * FROM workhorse.claim_needing_v2($17, $18, $19, $20, $21, $22, $23, $24)"
+)
+PEEK = "SELECT * FROM workhorse.peek_v3($1, $2)"
 LISTEN = "SELECT * FROM workhorse.listen($1)"
 
 # A claim takes no further message once it has this many bytes: a sixth of a second on a gigabit link.
 CLAIM_BYTES = 16 * 1024 * 1024
 
-_DEFER = """
-UPDATE workhorse.message
-SET consumer = NULL, claimed_at = NULL, isolated = false, due_at = now() + $3::float8 * interval '1 s',
-    deferrals = deferrals + 1, first_deferred_at = coalesce(first_deferred_at, now())
-WHERE id = $2 AND (consumer = $1) IS TRUE
-RETURNING set_config('synchronous_commit', 'off', true),
-    CASE WHEN $4 THEN pg_notify(workhorse.channel(queue), 'scheduled') END
+_REGISTER = """
+WITH ended AS (
+    DELETE FROM workhorse.consumer_needs WHERE consumer = ANY (ARRAY(
+        SELECT consumer FROM workhorse.consumer_needs n
+        WHERE NOT EXISTS (SELECT FROM workhorse.consumer WHERE id = n.consumer) FOR UPDATE SKIP LOCKED))
+), met AS (INSERT INTO workhorse.consumer_needs VALUES ($1, $7))
+INSERT INTO workhorse.consumer (id, hostname, pid, queues, tasks, expires_at)
+VALUES ($1, $2, $3, $4, $5, now() + $6::float8 * interval '1 s')
 """
 
 _CLAIM_UNROUTABLE = """
@@ -101,16 +106,17 @@ def register(
     queues: Sequence[str],
     tasks: Mapping[str, Any] | None,
     seconds: float,
+    needs_met: Collection[str],
 ) -> None:
     runner.run(
-        "INSERT INTO workhorse.consumer (id, hostname, pid, queues, tasks, expires_at) "
-        "VALUES ($1, $2, $3, $4, $5, now() + $6::float8 * interval '1 s')",
+        _REGISTER,
         holder,
         hostname,
         os.getpid(),
         list(queues),
         None if tasks is None else json.dumps(tasks),
         seconds,
+        list(needs_met),
     )
 
 
@@ -152,7 +158,3 @@ def isolate(runner: Runner, holder: str, message_id: int) -> None:
         holder,
         message_id,
     )
-
-
-def defer(runner: Runner, holder: str, message_id: int, seconds: float, *, wake: bool) -> None:
-    runner.run(_DEFER, holder, message_id, seconds, wake)

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from celery_workhorse.contracts import stored_contract
 from celery_workhorse.contracts.errors import VersionName, WorkhorseError
@@ -87,6 +87,21 @@ def sync(database: Database, declared: Policy, *, actor: str | None = None) -> P
             before = stored and stored.deployed
             audit.record(connection, actor, "sync", declared.task, deployed=wanted.deployed, before=before)
         return _write(connection, stored, wanted)
+
+
+def store_previous_names(runner: Runner, task: str, names: Sequence[str]) -> None:
+    if any(previous_names(runner).get(name) != task for name in names):
+        runner.run(
+            "INSERT INTO workhorse.previous_name SELECT unnest($2::text[]), $1 "
+            "ON CONFLICT (name) DO UPDATE SET task = excluded.task",
+            task,
+            list(names),
+        )
+
+
+def previous_names(runner: Runner) -> dict[str, str]:
+    """The task that each earlier name stands for."""
+    return {row[0]: row[1] for row in runner.run("SELECT name, task FROM workhorse.previous_name")}
 
 
 def pin(database: Database, task: str, version: VersionName | None, actor: str) -> Policy:

@@ -332,6 +332,20 @@ CREATE TABLE workhorse.finish_record (
     vacuum_truncate=false
 );
 
+-- The needs that a lease's worker meets. Workers of release 0.1 have no row.
+CREATE TABLE workhorse.consumer_needs (
+    consumer uuid NOT NULL,
+    met text[] NOT NULL,
+    CONSTRAINT consumer_needs_pkey PRIMARY KEY (consumer)
+);
+
+-- The task option previous_names, for commands that do not have the app's code.
+CREATE TABLE workhorse.previous_name (
+    name text NOT NULL,
+    task text NOT NULL,
+    CONSTRAINT previous_name_pkey PRIMARY KEY (name)
+);
+
 
 -- ==== Foreign keys ====
 
@@ -428,6 +442,57 @@ BEGIN
     ON CONFLICT (group_id) DO UPDATE
     SET state = 'open', expires_at = excluded.expires_at, header = excluded.header, body = excluded.body
     WHERE c.state = 'open' OR reopen;
+END $function$;
+
+-- Blocks a message that `holder` has claimed. With `alike`, also those of the same task and version among the
+-- next ready ones. So a backlog is set aside a thousand at a time, and is not delivered one by one.
+CREATE FUNCTION workhorse.block_v2(holder uuid, message_id bigint, need text, alike boolean,
+    wake boolean)
+RETURNS void
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_sort TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+DECLARE
+    own record;
+    others bigint[];
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    -- Two workers that each meet only one of a message's two needs would pass it to and fro without rest.
+    UPDATE "workhorse".message
+    SET consumer = NULL, claimed_at = NULL, isolated = false, deferrals = deferrals + 1,
+        first_deferred_at = coalesce(first_deferred_at, now()),
+        due_at = CASE WHEN deferrals % 8 = 7 THEN now() + interval '15 s' ELSE 'infinity' END,
+        blocked_on = CASE WHEN deferrals % 8 <> 7 THEN need END
+    WHERE id = message_id AND (consumer = holder) IS TRUE
+    RETURNING queue, priority, task, contract_version INTO own;
+    IF NOT FOUND THEN
+        RETURN;
+    END IF;
+    IF alike THEN
+        others := ARRAY(
+            SELECT id FROM (
+                SELECT id, task, task_id, contract_version FROM "workhorse".message
+                WHERE queue = own.queue AND consumer IS NULL AND due_at IS NULL AND priority <= own.priority
+                  AND (priority, id) > (own.priority, message_id)
+                ORDER BY priority, id LIMIT 1000) next
+            WHERE task = own.task AND contract_version IS NOT DISTINCT FROM own.contract_version
+              -- Any worker can end a revoked one.
+              AND (SELECT true FROM "workhorse".revocation r WHERE r.task_id = next.task_id) IS NULL);
+        -- The expression keeps the planner on the primary key.
+        others := ARRAY(
+            SELECT id FROM "workhorse".message WHERE id = ANY (others) AND (consumer IS NULL AND due_at IS NULL) IS TRUE
+            FOR UPDATE SKIP LOCKED);
+        UPDATE "workhorse".message
+        SET due_at = 'infinity', blocked_on = need, first_deferred_at = coalesce(first_deferred_at, now())
+        WHERE id = ANY (others);
+    END IF;
+    IF wake THEN
+        PERFORM pg_notify("workhorse".channel(own.queue), 'scheduled');
+    END IF;
 END $function$;
 
 -- A queue's notification channel. Hashed, because a channel's name holds only 63 bytes.
@@ -556,6 +621,49 @@ BEGIN
         wanted := wanted - cardinality(picked);
         EXIT WHEN wanted = 0;
     END LOOP;
+END $function$;
+
+-- Claims the messages of one need and priority, from `first_id` on, that have been blocked for at least
+-- `seconds`. Its rows are those of claim_v2.
+CREATE FUNCTION workhorse.claim_needing_v2(claimant uuid, source text, wanted integer, max_bytes bigint,
+    need text, level smallint, first_id bigint, seconds double precision)
+RETURNS TABLE(id bigint, verdict text, priority smallint, redelivered boolean, losses integer,
+    isolated boolean, deferrals integer, deferred_for double precision, age double precision,
+    expired boolean, revoked boolean, blocked_on text, task text, task_id text, envelope text, body bytea)
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_sort TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+#variable_conflict use_column
+DECLARE
+    is_paused boolean;
+    ttl interval;
+    picked bigint[];
+BEGIN
+    SELECT paused, message_ttl INTO is_paused, ttl FROM "workhorse".queue WHERE name = source;
+    IF is_paused THEN
+        RETURN;
+    END IF;
+    picked := ARRAY(
+        SELECT id FROM (
+            SELECT id, first_deferred_at, sum(size) OVER (ROWS UNBOUNDED PRECEDING) - size AS bytes_before FROM (
+                -- A range, not `priority = level`, so that the primary key cannot give this order.
+                SELECT id, first_deferred_at, octet_length(body) AS size FROM "workhorse".message
+                WHERE due_at = 'infinity' AND blocked_on = need AND queue = source
+                  AND priority <= level AND (priority, id) >= (level, first_id)
+                ORDER BY priority, id LIMIT wanted FOR UPDATE SKIP LOCKED) locked) summed
+        WHERE bytes_before < max_bytes AND date_part('epoch', now() - first_deferred_at) >= seconds);
+    RETURN QUERY
+    UPDATE "workhorse".message m SET consumer = claimant, claimed_at = now(), due_at = NULL, blocked_on = NULL
+    WHERE id = ANY (picked)
+    RETURNING id, NULL::text, priority, redelivered, losses, isolated, deferrals,
+        date_part('epoch', now() - first_deferred_at), date_part('epoch', now() - enqueued_at),
+        (now() - enqueued_at > ttl) IS TRUE,
+        (SELECT r.revoked_at >= m.enqueued_at FROM "workhorse".revocation r WHERE r.task_id = m.task_id),
+        blocked_on, task, task_id, envelope, body;
 END $function$;
 
 -- One turn of a worker: finishes what has ended, starts what is about to run, and claims up to `wanted`
@@ -919,6 +1027,32 @@ BEGIN
     END IF;
 END $function$;
 
+-- The first blocked message of each need and priority in some queues. It reads one index entry for each.
+CREATE FUNCTION workhorse.first_needing_v2(queues text[])
+RETURNS TABLE(need text, source text, level smallint, first_id bigint, seconds double precision)
+LANGUAGE plpgsql
+STABLE
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_sort TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+BEGIN
+    SELECT 'needs', '', 0 INTO need, source, level;
+    LOOP
+        -- A range, because in most collations only that can use the index.
+        SELECT blocked_on, queue, priority, id, date_part('epoch', now() - first_deferred_at)
+        INTO need, source, level, first_id, seconds FROM "workhorse".message
+        WHERE due_at = 'infinity' AND (blocked_on, queue, priority) > (need, source, level) AND blocked_on < 'needt'
+        ORDER BY blocked_on, queue, priority, id LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        IF source = ANY (queues) THEN
+            RETURN NEXT;
+        END IF;
+    END LOOP;
+END $function$;
+
 -- A histogram with `attempts` in one bucket, counted from 0. A null bucket gives all zeros.
 CREATE FUNCTION workhorse.histogram(bucket integer, attempts bigint)
 RETURNS bigint[]
@@ -958,7 +1092,8 @@ BEGIN
     END LOOP;
 END $function$;
 
--- The poll. Makes due messages ready, and tells of each queue whether it is worth a claim.
+-- The poll of release 0.1. Its workers claim only ready messages, so this makes ready those that one of them
+-- can run.
 CREATE FUNCTION workhorse.peek(queues text[])
 RETURNS TABLE(source text, declared boolean, ready boolean, due_in double precision)
 LANGUAGE plpgsql
@@ -966,35 +1101,22 @@ SET enable_seqscan TO 'off'
 SET enable_bitmapscan TO 'off'
 SET enable_sort TO 'off'
 SET jit TO 'off'
-SET plan_cache_mode TO 'force_generic_plan'
 AS $function$
 DECLARE
-    settings "workhorse".queue;
-    next_due timestamptz;
+    first record;
+    again_in float8;
 BEGIN
-    SET LOCAL synchronous_commit = off;
-    FOREACH source IN ARRAY queues LOOP
-        SELECT * INTO settings FROM "workhorse".queue WHERE name = source;
-        declared := FOUND;
-        IF settings.used_at + settings.idle_limit / 3 < now() THEN
-            UPDATE "workhorse".queue SET used_at = now() WHERE name = (
-                SELECT name FROM "workhorse".queue WHERE name = source FOR NO KEY UPDATE SKIP LOCKED);
-        END IF;
-        SELECT min(due_at) INTO next_due FROM "workhorse".message WHERE queue = source AND due_at IS NOT NULL;
-        IF next_due <= now() THEN
-            -- In batches: a million tasks for midnight must not stall the worker that sees them first.
-            UPDATE "workhorse".message SET due_at = NULL, enqueued_at = greatest(due_at, enqueued_at)
-            WHERE id = ANY (ARRAY(
-                SELECT id FROM "workhorse".message WHERE queue = source AND due_at <= now()
-                ORDER BY due_at LIMIT 500 FOR UPDATE SKIP LOCKED));
-            SELECT min(due_at) INTO next_due FROM "workhorse".message WHERE queue = source AND due_at IS NOT NULL;
-        END IF;
-        due_in := date_part('epoch', next_due) - date_part('epoch', clock_timestamp());
-        PERFORM FROM "workhorse".message WHERE queue = source AND consumer IS NULL AND due_at IS NULL
-        ORDER BY priority DESC LIMIT 1;
-        ready := FOUND AND settings.paused IS NOT TRUE;
-        RETURN NEXT;
+    FOR first IN
+        SELECT * FROM "workhorse".first_needing_v2(queues) f
+        WHERE EXISTS (SELECT FROM "workhorse".workers_meeting_v2(f.need, f.source) WHERE is_old)
+    LOOP
+        UPDATE "workhorse".message SET due_at = NULL, blocked_on = NULL WHERE id = ANY (ARRAY(
+            SELECT id FROM "workhorse".message
+            WHERE due_at = 'infinity' AND blocked_on = first.need AND queue = first.source
+            ORDER BY priority, id LIMIT 200 FOR UPDATE SKIP LOCKED));
+        again_in := 0.1;
     END LOOP;
+    RETURN QUERY SELECT p.source, p.declared, p.ready, least(p.due_in, again_in) FROM "workhorse".peek_v2(queues) p;
 END $function$;
 
 -- The poll. Makes due messages ready, and tells of each queue whether it is worth a claim.
@@ -1039,6 +1161,26 @@ BEGIN
         awaits_ending := EXISTS (SELECT FROM "workhorse".awaiting_ending_v2(source));
         RETURN NEXT;
     END LOOP;
+END $function$;
+
+-- peek_v2, with [need, priority, id, is_met] for each first blocked message of an open queue. is_met says
+-- whether any live worker meets the need, and is null until the message has waited `limit_seconds`.
+CREATE FUNCTION workhorse.peek_v3(queues text[], limit_seconds double precision)
+RETURNS TABLE(source text, declared boolean, ready boolean, due_in double precision,
+    awaits_ending boolean, needing json)
+LANGUAGE plpgsql
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+BEGIN
+    RETURN QUERY
+    WITH first AS MATERIALIZED (SELECT * FROM "workhorse".first_needing_v2(queues))
+    SELECT p.*, (
+        SELECT json_agg(json_build_array(need, level, first_id, CASE WHEN seconds >= limit_seconds
+            THEN EXISTS (SELECT FROM "workhorse".workers_meeting_v2(need, p.source)) END))
+        FROM first
+        WHERE first.source = p.source AND NOT EXISTS (SELECT FROM "workhorse".queue WHERE name = p.source AND paused))
+    FROM "workhorse".peek_v2(queues) p;
 END $function$;
 
 -- Removes one batch each of old dead letters, history and totals. Returns true when there is more to do.
@@ -1592,6 +1734,24 @@ BEGIN
       AND ("workhorse".is_ready(state) OR NOT only_ready);
 END $function$;
 
+-- The live workers of a queue that meet a need, and whether each is of release 0.1.
+CREATE FUNCTION workhorse.workers_meeting_v2(need text, source text)
+RETURNS TABLE(is_old boolean)
+LANGUAGE sql
+STABLE
+AS $function$
+    SELECT n.consumer IS NULL
+    FROM "workhorse".consumer c LEFT JOIN "workhorse".consumer_needs n ON n.consumer = c.id
+    WHERE source = ANY (c.queues) AND c.expires_at > now()
+      AND ARRAY[need, regexp_replace(need, '^needs version \S+ of ', 'needs any version of ')] && coalesce(n.met, ARRAY(
+          SELECT 'needs task ' || key FROM json_each(c.tasks)
+          UNION ALL
+          SELECT 'needs any version of ' || key FROM json_each(c.tasks) WHERE json_typeof(value) = 'null'
+          UNION ALL
+          SELECT 'needs version ' || version || ' of ' || task.key FROM json_each(c.tasks) task,
+              json_array_elements_text(CASE WHEN json_typeof(task.value) = 'array' THEN task.value END) version))
+$function$;
+
 
 -- ==== Aggregates ====
 
@@ -1623,6 +1783,7 @@ SELECT id AS letter_id, task_id, task, contract_version, queue, reason,
 FROM workhorse.dead_letter;
 
 -- A backlog is counted in its index. Only the message at the head of each priority is read.
+-- The wait includes that of the messages which need another worker.
 CREATE VIEW workhorse.queues_view AS
 WITH part (queue, ready, scheduled, blocked, claimed, dead, since, shown) AS (
     SELECT name, 0::bigint, 0::bigint, 0::bigint, 0::bigint, 0::bigint, NULL::timestamptz, idle_limit IS NULL OR paused
@@ -1638,6 +1799,12 @@ WITH part (queue, ready, scheduled, blocked, claimed, dead, since, shown) AS (
         count(*) FILTER (WHERE due_at > now() AND due_at < 'infinity'), count(*) FILTER (WHERE due_at = 'infinity'),
         0, 0, min(due_at) FILTER (WHERE due_at <= now()), true
     FROM workhorse.message WHERE due_at IS NOT NULL GROUP BY queue
+    UNION ALL
+    SELECT level.queue, 0, 0, 0, 0, 0, head.enqueued_at, true
+    FROM (
+        SELECT queue, min(id) AS id FROM workhorse.message
+        WHERE due_at = 'infinity' AND blocked_on > 'needs' AND blocked_on < 'needt' GROUP BY blocked_on, queue, priority
+    ) level, LATERAL (SELECT enqueued_at FROM workhorse.message m WHERE m.id = level.id LIMIT 1) head
     UNION ALL
     SELECT queue, 0, 0, 0, count(*), 0, NULL, bool_or(task IS NOT NULL)
     FROM workhorse.message WHERE consumer IS NOT NULL GROUP BY queue

@@ -21,6 +21,7 @@ from celery_workhorse.store import audit, contracts
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.store.outages import retry_through_outage
+from celery_workhorse.task.previous_names import names_of
 from celery_workhorse.upstream import opt_in
 
 T = TypeVar("T")
@@ -143,6 +144,7 @@ class ContractRegistry:
             if stored is not None and declared.documents.keys() <= stored.documents.keys():
                 stored_contract.check_against(stored, declared)
                 return stored
+        contracts.store_previous_names(database, name, names_of(self.tasks[name]))
         return contracts.sync(database, declared)
 
     def _cache_selection(self, database: Database, name: str, policy: Policy | None) -> Selection:
@@ -197,6 +199,7 @@ class ContractRegistry:
                 stored_contract.check_against(stored, policy)
         synced = [contracts.sync(self.database, policy, actor=actor) for policy in declared]
         for policy in synced:
+            contracts.store_previous_names(self.database, policy.task, names_of(self.tasks[policy.task]))
             self._cache_selection(self.database, policy.task, policy)
         return synced
 

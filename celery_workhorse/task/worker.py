@@ -5,6 +5,7 @@ import random
 from typing import Any
 
 from celery.backends.base import Backend
+from celery.exceptions import NotRegistered
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
@@ -12,7 +13,7 @@ from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.message import TaskMessage, UndecodableError
 from celery_workhorse.protocols import is_deferrable
-from celery_workhorse.store import settings
+from celery_workhorse.store import needs, settings
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.task import previous_names
 from celery_workhorse.task.redacted_output import fields_of_message
@@ -45,13 +46,16 @@ def _with_version_check(task: Any, app: Any, consumer: Any, handle: Any) -> Any:
         return handle
 
     def handle_or_defer(message: Any, *args: Any, **kwargs: Any) -> Any:
-        contract_headers = _awaited_version(registry, task.name, message)
-        if contract_headers is None or not _defer(consumer, message):
+        awaited = _awaited_version(registry, task.name, message)
+        if awaited is None:
+            return handle(message, *args, **kwargs)
+        # A map's version is that of the task in it, so other maps may have other needs.
+        need, alike = needs.task(awaited.task, awaited.version), task.name not in signatures.MAPS
+        if not defer(consumer, message, need, alike=alike):
             return handle(message, *args, **kwargs)
         logger.info(
-            "This worker has no version %s of %s[%s]; deferred for one that has.",
-            contract_headers.version,
-            contract_headers.task,
+            "This worker has no %s[%s]; deferred for one that has.",
+            need.removeprefix(needs.PREFIX),
             message.headers.get("id"),
         )
         return None
@@ -75,15 +79,19 @@ def _require_result_redaction(task: Any) -> None:
 
 
 def _awaited_version(registry: ContractRegistry, name: str, message: Any) -> ContractHeaders | None:
-    """The message's contract headers, if its version is one that another worker may have."""
+    """The message's contract headers, if its task or version is one that another worker may have."""
     received = TaskMessage.received(message)
     try:
         if name in signatures.MAPS:
             contract_headers = signatures.headers_of(signatures.map_target(received.parts[1]))
         else:
             contract_headers = ContractHeaders.read(name, fields_of_message(message))
-        # By index, which also finds a task by an earlier name.
-        contract = registry.declared(registry.tasks[contract_headers.task].name)
+        try:
+            # By index, which also finds a task by an earlier name.
+            contract = registry.declared(registry.tasks[contract_headers.task].name)
+        except NotRegistered:
+            # Only for a map. On other brokers an unknown name fails, as it does in Celery.
+            return contract_headers if is_deferrable(message) else None
         if contract is None or contract_headers.version is None or contract_headers.version in contract.specs:
             return None
         original = received.parts[2].get(ORIGINAL)
@@ -93,9 +101,10 @@ def _awaited_version(registry: ContractRegistry, name: str, message: Any) -> Con
     return contract_headers if contract.must_wait(Call(contract_headers, (), {}, original)) else None
 
 
-def _defer(consumer: Any, message: Any) -> bool:
+def defer(consumer: Any, message: Any, need: str, *, alike: bool = False) -> bool:
+    """Hand a message back for a worker that meets the need. Returns False if it is to be ended here."""
     if is_deferrable(message):
-        return message.defer(settings.defer_seconds(consumer.app.conf))
+        return message.defer(need, settings.defer_seconds(consumer.app.conf), alike=alike)
     deferrals = message.headers.get(_DEFERRALS)
     deferrals = deferrals if type(deferrals) is int and deferrals > 0 else 0
     # Whole seconds would keep step with this worker's own polling, and it would get the message every time.

@@ -179,7 +179,7 @@ class Channel(base.StdChannel):
         lease = None if no_ack else self.connection.hold_lease()
         if lease:
             lease.flush_endings(self.database)
-        self.database.run(claims.PEEK, [queue])
+        self.database.run(claims.PEEK, [queue], None)
         low_first = self.database.options.priority_order == "low_first"
         wanted = Wanted(lease.id if lease else None, queue, 1, low_first=low_first)
         while rows := claims.claim(self.database, wanted):
@@ -218,10 +218,6 @@ class Channel(base.StdChannel):
     def settled(self, message_id: int) -> None:
         self.unacked.pop(message_id, None)
         self._wake()
-
-    def deferred(self, seconds: float) -> None:
-        if self.connection.claim_loop:
-            self.connection.claim_loop.yield_to_other_workers(seconds)
 
     def _wake(self) -> None:
         if self.connection.waker:

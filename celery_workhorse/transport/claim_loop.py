@@ -11,6 +11,7 @@ from celery_workhorse.store.connection import Row, id_array, wait_for_sockets
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.endings import EncodedEnding
 from celery_workhorse.store.errors import ConnectionLost, StatementError
+from celery_workhorse.store.needs import Needing
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.poison_messages import PoisonMessageIsolation
@@ -36,9 +37,6 @@ _FLOOR_SECONDS = 0.1
 
 _ISOLATION_SECONDS = 0.1
 
-# All workers wake when a deferred message is due. One that has been deferring gives the others this long.
-_HEAD_START_SECONDS = 0.25
-
 
 class LoopOwner(Protocol):
     """What the loop needs of its session."""
@@ -60,13 +58,13 @@ class ClaimLoop:
     def __init__(self, session: LoopOwner) -> None:
         self._session = session
         self._options = session.database.options
+        self._low_first = self._options.priority_order == "low_first"
         self.sources: deque[Subscription] = deque()
         self.arrived: deque[tuple[Subscription, Message]] = deque()
         self._isolation = PoisonMessageIsolation(self._options.max_deliveries, self._options.lease_seconds)
         self._queues_by_channel: dict[str, str] = {}
         self._follow_ups: deque[float] = deque()
         self._peek_at = 0.0
-        self._yield_until = 0.0
         self._linger_until: float | None = None
         self._on_reply: Callable[[list[Row]], None] | None = None
         self._reply_by = 0.0
@@ -107,10 +105,6 @@ class ClaimLoop:
         if self.sources:
             self._listen()
 
-    def yield_to_other_workers(self, seconds: float) -> None:
-        """Let other workers be first to what comes due within ``seconds``; this one could always win."""
-        self._yield_until = max(self._yield_until, time.monotonic() + seconds + _HEAD_START_SECONDS)
-
     def close(self) -> None:
         self._connection.close()
 
@@ -130,7 +124,7 @@ class ClaimLoop:
         if self.is_busy or self.arrived:
             return
         if now >= self._peek_at:
-            self._send(claims.PEEK, [self._queues()], self._on_peek)
+            self._send(claims.PEEK, [self._queues(), self._session.profile.defer_seconds], self._on_peek)
         else:
             self._finish_and_claim(now)
 
@@ -193,7 +187,7 @@ class ClaimLoop:
         pause = self._options.poll_seconds
         if self._follow_ups:
             pause = min(pause, self._follow_ups.popleft())
-        for queue, declared, ready, due_in, awaits_ending in rows:
+        for queue, declared, ready, due_in, awaits_ending, needing in rows:
             if not declared:
                 self._session.redeclare(queue)
             if ready:
@@ -201,10 +195,10 @@ class ClaimLoop:
             if awaits_ending and self._session.profile.on_blocked:
                 for source in self.sources:
                     source.awaits_ending |= source.queue == queue and not source.no_ack
-            if due_in is not None and time.monotonic() + due_in < self._yield_until:
-                # Even if that puts off the poll, which would otherwise fall into the head start.
-                pause = max(due_in, 0) + _HEAD_START_SECONDS if due_in < pause else pause
-            elif due_in is not None:
+            for source in self.sources:
+                if source.queue == queue and not source.no_ack:
+                    source.blocked.update(needing or (), self._session.profile, low_first=self._low_first)
+            if due_in is not None:
                 pause = min(pause, due_in)
         self._peek_at = time.monotonic() + max(pause, _SHORTEST_POLL_SECONDS)
 
@@ -223,37 +217,43 @@ class ClaimLoop:
                 self._linger_until = linger_until
                 return
         self._linger_until = None
-        wanted = Wanted() if source is None else self._wanted(source, limit, now)
+        wanted, needing = (Wanted(), None) if source is None else self._wanted(source, limit, now)
         ended = lease.take_unsent() if lease else []
         if lease and lease.starts:
             self._starts_in_flight, lease.starts = lease.starts, {}
         self._send(
-            claims.CLAIM,
+            claims.CLAIM if needing is None else claims.CLAIM_NEEDING,
             [
                 lease and lease.id,
                 lease and lease.hostname,
                 *(endings.statement_arguments(ended, self._connection.encoding) if ended else [None] * 4),
                 "coalesced" if self._options.notify else None,
                 id_array(self._starts_in_flight) if self._starts_in_flight else None,
-                *wanted,
+                *(wanted if needing is None else (*Wanted(), *wanted[:4], *needing)),
             ],
             lambda rows: self._on_turn(ended, source, wanted, rows),
         )
 
-    def _wanted(self, source: Subscription, limit: int, now: float) -> Wanted:
+    def _wanted(self, source: Subscription, limit: int, now: float) -> tuple[Wanted, Needing | None]:
         lease = self._session.lease
         claimant = None if source.no_ack or lease is None else lease.id
         if source.awaits_ending:
             source.awaits_ending = False
-            return Wanted(claimant, source.queue, limit, blocked=True)
+            return Wanted(claimant, source.queue, limit, blocked=True), None
         # To the back, so that every queue gets its turn.
         self.sources.remove(source)
         self.sources.append(source)
+        source.last_claimed_blocked = bool(source.blocked.to_claim) and not (
+            source.ready and source.last_claimed_blocked
+        )
+        if source.last_claimed_blocked:
+            return Wanted(claimant, source.queue, limit), source.blocked.to_claim[0]
         source.ready = False
         if now >= source.floor_until:
             source.floor, source.floor_until = None, now + _FLOOR_SECONDS
-        low_first = self._options.priority_order == "low_first"
-        return Wanted(claimant, source.queue, limit, CLAIM_BYTES, low_first, *(source.floor or (0, 0)))
+        return Wanted(
+            claimant, source.queue, limit, CLAIM_BYTES, self._low_first, *(source.floor or (0, 0))
+        ), None
 
     def _on_turn(
         self, ended: list[EncodedEnding], source: Subscription | None, wanted: Wanted, rows: list[Row]
@@ -274,7 +274,7 @@ class ClaimLoop:
         return held > concurrency and (source is None or 2 * held > source.channel.prefetch_count)
 
     def _next_source(self, now: float) -> tuple[Subscription | None, int]:
-        ready = [source for source in self.sources if source.ready]
+        ready = [source for source in self.sources if source.ready or source.blocked.to_claim]
         for source in ready:
             # Remote control first, so that a task does not overtake the revoke that was sent before it.
             if source.no_ack and source.queue.endswith(".pidbox"):
@@ -294,11 +294,14 @@ class ClaimLoop:
         return None, 0
 
     def _on_claim(self, source: Subscription, wanted: Wanted, rows: list[Claimed]) -> None:
-        sign = 1 if self._options.priority_order == "low_first" else -1
+        sign = 1 if self._low_first else -1
         claimed = sorted(rows, key=lambda row: (sign * row.priority, row.id))
+        is_full = len(claimed) == wanted.limit or sum(len(row.body) for row in claimed) >= wanted.max_bytes
         if wanted.blocked:
             source.awaits_ending = bool(claimed)
-        elif len(claimed) == wanted.limit or sum(len(row.body) for row in claimed) >= wanted.max_bytes:
+        elif source.last_claimed_blocked:
+            source.blocked.advance(claimed[-1].id if is_full else None)
+        elif is_full:
             source.ready, source.floor = True, (claimed[-1].priority, claimed[-1].id)
         elif source.floor:
             # Only a claim from the very head can tell that the queue is empty.

@@ -29,7 +29,12 @@ class Lease:
     """Shared by the consumer's loop, the tasks' threads and two background threads. Each step is atomic."""
 
     def __init__(
-        self, database: Database, hostname: str, tasks: Mapping[str, Any] | None, queues: list[str]
+        self,
+        database: Database,
+        hostname: str,
+        tasks: Mapping[str, Any] | None,
+        queues: list[str],
+        needs_met: Collection[str] = (),
     ) -> None:
         self.id = str(uuid.uuid4())
         self.database = database
@@ -52,7 +57,7 @@ class Lease:
         self._owed: deque[Write] = deque()
         self._unconfirmed: set[int] = set()
         now = time.monotonic()
-        claims.register(database, self.id, hostname, queues, tasks, self._options.lease_seconds)
+        claims.register(database, self.id, hostname, queues, tasks, self._options.lease_seconds, needs_met)
         self._valid_until = now + self._options.lease_seconds
         self._renew_at = now
 

@@ -1,5 +1,6 @@
 """A delivered message, and what a consumer can do with it beyond ack and reject."""
 
+import contextlib
 import logging
 import sys
 import time
@@ -9,14 +10,13 @@ from typing import Any, Protocol
 import kombu.message
 
 from celery_workhorse.protocols import DeferrableMessage
-from celery_workhorse.store import claims
+from celery_workhorse.store import needs
 from celery_workhorse.store.claims import Claimed
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.endings import Cause, EncodedEnding, Ending
+from celery_workhorse.store.errors import ConnectionLost, StatementError
 from celery_workhorse.transport import envelope
 from celery_workhorse.transport.lease import Lease
-
-_LONGEST_DEFERRAL_SECONDS = 15
 
 
 class MessageHolder(Protocol):
@@ -27,8 +27,6 @@ class MessageHolder(Protocol):
     def hand_back(self, messages: Iterable["Message"], *, lost: bool = False) -> None: ...
 
     def settled(self, message_id: int) -> None: ...
-
-    def deferred(self, seconds: float) -> None: ...
 
 
 class Message(kombu.message.Message, DeferrableMessage):
@@ -124,16 +122,18 @@ class Message(kombu.message.Message, DeferrableMessage):
             self._state = "REQUEUED"
             self.holder.hand_back([self], lost=lost)
 
-    def defer(self, limit_seconds: float) -> bool:
-        """Hand it back for later, spending no delivery. False once that has gone on for the limit."""
+    def defer(self, need: str, limit_seconds: float, *, alike: bool = False) -> bool:
         lease, row = self.lease, self.row
-        if lease is None or row.deferred_for >= limit_seconds:
+        if lease is None or self.is_revoked or row.expired:
             return False
-        seconds = min(2 ** min(row.deferrals, 10), _LONGEST_DEFERRAL_SECONDS)
+        if row.deferred_for >= limit_seconds:
+            # In an outage it is blocked once more, and comes back.
+            with contextlib.suppress(ConnectionLost, StatementError):
+                if not needs.is_met(lease.database, need, self.queue):
+                    return False
         wake = lease.database.options.notify
-        self.holder.deferred(seconds)
         self._state = "REQUEUED"
         lease.forget(row.id)
-        lease.write(lambda runner: claims.defer(runner, lease.id, row.id, seconds, wake=wake))
+        lease.write(lambda runner: needs.block(runner, lease.id, row.id, need, alike=alike, wake=wake))
         self.holder.settled(row.id)
         return True

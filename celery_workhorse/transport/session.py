@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from celery_workhorse.store import routing
+from celery_workhorse.store import needs, routing
 from celery_workhorse.store.claims import Claimed
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
@@ -69,7 +69,10 @@ class Session:
 
     def hold_lease(self) -> Lease:
         if self.lease is None:
-            self.lease = Lease(self.database, self.profile.hostname, self.profile.tasks, self._queues())
+            profile = self.profile
+            self.lease = Lease(
+                self.database, profile.hostname, profile.tasks, self._queues(), profile.needs_met
+            )
             heartbeat.keep(self.lease)
         return self.lease
 
@@ -104,6 +107,9 @@ class Session:
         self, channel: ConsumingChannel, queue: str, row: Claimed, no_ack: bool, tag: str
     ) -> Message | None:
         """The message for a claimed row, or None if it is not to be delivered."""
+        if row.blocked_on and row.blocked_on.startswith(needs.PREFIX):
+            # A revoke has made it ready.
+            row = row._replace(blocked_on=None)
         message = Message(channel, queue, row, None if no_ack else self.lease, tag)
         if message.lease:
             message.lease.held.add(row.id)

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Protocol
 
+from celery_workhorse.transport.blocked_messages import BlockedMessages
 from celery_workhorse.transport.message import Message, MessageHolder
 
 
@@ -32,6 +33,9 @@ class Subscription:
     ready: bool = True
     # Whether blocked rows wait for a worker to write their endings.
     awaits_ending: bool = False
+    blocked: BlockedMessages = dataclasses.field(default_factory=BlockedMessages)
+    # Blocked and ready messages take turns, so that neither backlog holds up the other.
+    last_claimed_blocked: bool = False
     # The (priority, id) of the last claim, in a run of full ones.
     floor: tuple[int, int] | None = None
     floor_until: float = 0.0

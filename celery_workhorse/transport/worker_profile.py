@@ -1,6 +1,7 @@
 """What a Celery worker tells the transport about itself."""
 
 import dataclasses
+import math
 import socket
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -24,6 +25,10 @@ class WorkerProfile:
 
     hostname: str = dataclasses.field(default_factory=socket.gethostname)
     tasks: Mapping[str, Any] | None = None
+    # It claims the messages that are blocked on one of these.
+    needs_met: frozenset[str] = frozenset()
+    # It fails those that have been blocked for this long, on a need that no live worker meets.
+    defer_seconds: float = math.inf
     concurrency: int | None = None
     # A task that runs on the loop's own thread would keep the others of its claim from idle workers.
     one_at_a_time: bool = False

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from celery import signals
@@ -13,9 +13,12 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import consumer, state
 from kombu.exceptions import ContentDisallowed, DecodeError, OperationalError
 
+from celery_workhorse.contracts.errors import VersionName
+from celery_workhorse.contracts.headers import VERSION, version_name
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.protocols import is_our_backend
-from celery_workhorse.store import outages, routing, settings
+from celery_workhorse.store import needs, outages, routing, settings
+from celery_workhorse.task import previous_names
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.session import Session
 from celery_workhorse.transport.transport import DRIVER
@@ -76,9 +79,12 @@ class Consumer(consumer.Consumer):
     def connect(self) -> Any:
         connection = super().connect()
         session: Session = connection.connection
+        tasks = {**previous_names.renamed_tasks(self.app), **self.app.tasks}
         session.profile = WorkerProfile(
             hostname=self.hostname,
-            tasks={name: _versions_of(task) for name, task in self.app.tasks.items()},
+            tasks={name: _versions_of(task) for name, task in tasks.items()},
+            needs_met=frozenset(need for name, task in tasks.items() for need in _needs_met_by(name, task)),
+            defer_seconds=self._defer_seconds,
             concurrency=self._concurrency,
             one_at_a_time=self.runs_on_loop,
             count_unfinished=lambda: len(state.reserved_requests),
@@ -142,9 +148,13 @@ class Consumer(consumer.Consumer):
     def on_unknown_task(self, body: Any, message: Message, exc: Exception) -> None:
         call = TaskMessage.received(message).fields
         name, task_id = call.get("task"), call.get("id")
-        if message.defer(self._defer_seconds):
+        need = needs.task(str(name), _version_of(message))
+        if message.defer(need, self._defer_seconds, alike=True):
             level = logging.DEBUG if message.row.deferrals else logging.WARNING
             logger.log(level, "This worker has no task %s[%s]; deferred for one that has.", name, task_id)
+            return
+        if message.is_revoked or message.row.expired:
+            dead_letters.end_revoked(self, message)
             return
         dead_letters.fail_and_dead_letter(self, message, "unknown_task", NotRegistered(name))
         signals.task_unknown.send(sender=self, message=message, exc=exc, name=name, id=task_id)
@@ -198,3 +208,15 @@ class Consumer(consumer.Consumer):
 def _versions_of(task: Any) -> list[Any] | None:
     versions = getattr(getattr(task, "contract", None), "versions", None)
     return None if versions is None else [version.name for version in versions]
+
+
+def _needs_met_by(name: str, task: Any) -> Iterator[str]:
+    """The worker meets a need if it would not hand the message back, whether it then runs or fails it."""
+    versions = _versions_of(task)
+    yield from (needs.task(name, version) for version in (None, *(versions or ())))
+    if versions is None or task.contract.on_newer != "defer":
+        yield needs.any_version(name)
+
+
+def _version_of(message: Message) -> VersionName | None:
+    return version_name((message.headers or {}).get(VERSION))

@@ -7,7 +7,7 @@ from typing import Any
 
 from billiard.exceptions import WorkerLostError
 from celery.app.task import Context
-from celery.exceptions import ChordError, QueueNotFound
+from celery.exceptions import ChordError, QueueNotFound, TaskRevokedError
 
 from celery_workhorse.backend.chords import TOO_LARGE
 from celery_workhorse.contracts.errors import WorkhorseError
@@ -43,6 +43,18 @@ def fail_and_dead_letter(consumer: Any, message: Message, reason: str, error: Ex
     message.finish(None)
     if ending.is_written and ending.task_id and consumer.event_dispatcher:
         consumer.event_dispatcher.send("task-failed", uuid=ending.task_id, exception=repr(error))
+
+
+def end_revoked(consumer: Any, message: Message) -> None:
+    """For a revoked or expired task that this worker lacks, and so cannot make a request of."""
+    lease, row = message.lease, message.row
+    assert lease is not None
+    reason = "revoked" if message.is_revoked else "expired"
+    claim = Claim(row.id, lease.id, lease.hostname, consumer.history.mode != "off", None)
+    if _end(consumer.app, lease.database, claim, row, reason, TaskRevokedError(reason)).is_abandoned:
+        message.hand_back()
+    else:
+        message.finish(None)
 
 
 def fail_poison_message(consumer: Any, message: Message, deliveries: int) -> None:
@@ -101,14 +113,20 @@ def _end(
 ) -> OpenEnding:
     request = _request_of(app, database, row)
     ending = OpenEnding(database, claim, app.tasks.get(str(request.task)), vars(request))
+    is_revoked = isinstance(error, TaskRevokedError)
     token = current_ending.set(ending)
     try:
-        if request.id:
+        if request.id and is_revoked:
+            app.backend.mark_as_revoked(request.id, reason, request=request)
+        elif request.id:
             (ending.task or app).backend.mark_as_failure(request.id, error, request=request)
     except Exception as failure:
         logger.error("Could not store the failure of task %s: %s", request.id, type(failure).__name__)
     try:
-        ending.fail(_OUTCOMES.get(reason, "failed"), reason, error, None)
+        if is_revoked:
+            ending.decide(reason)
+        else:
+            ending.fail(_OUTCOMES.get(reason, "failed"), reason, error, None)
         if not ending.is_over:
             ending.commit()
     except (ConnectionLost, StatementError) as failure:

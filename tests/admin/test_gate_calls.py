@@ -11,7 +11,7 @@ from celery.beat import BeatLazyFunc
 from pydantic import BaseModel
 
 from celery_workhorse import Contract, ContractTask, Version, unchanged
-from tests.support.operating import Console, dead_letter
+from tests.support.operating import Console, copy_messages, dead_letter
 from tests.system.contracts import releases
 
 
@@ -206,12 +206,7 @@ def test_every_message_is_read_in_memory_that_does_not_grow(site):
     app.tasks["mail"].delay("x" * 1000)
 
     def peak_with(copies):
-        site.query(
-            "INSERT INTO workhorse.message (queue, task, task_id, envelope, body) "
-            "SELECT queue, task, n, envelope, body FROM (SELECT * FROM workhorse.message LIMIT 1) m, "
-            "generate_series(1, %s) n",
-            copies,
-        )
+        copy_messages(site, copies)
         tracemalloc.start()
         tried = Console(app).json("contracts", "check")["tried"]
         peak = tracemalloc.get_traced_memory()[1]

@@ -1,8 +1,11 @@
 import json
+from datetime import datetime, timedelta, timezone
 
 from celery import chain
 
-from tests.support.operating import dead_letter, pretend_worker
+from tests.support.operating import Console, copy_messages, dead_letter, pretend_worker
+from tests.system.contracts import renamed_app
+from tests.system.operators.releases import MODULE
 
 
 def uses(console, task="mail.send"):
@@ -39,7 +42,7 @@ def test_a_version_is_safe_to_retire_only_when_nothing_needs_it(site, app, old, 
     later = chain(old.tasks["echo"].s(), old.tasks["mail.send"].si("ann"))
     assert [use["safe_to_retire"] for use in uses(console)] == [True, False]
     assert reason_once(unversioned) == "tasks carry it"
-    assert reason_once(lambda: dead_letter(site, later.delay().parent)) == "tasks carry it"
+    assert reason_once(lambda: dead_letter(site, later.delay().parent)).startswith("a chain step")
     assert (
         reason_once(lambda: dead_letter(site, old.tasks["mail.send"].delay("ann"))) == "dead letters carry it"
     )
@@ -70,3 +73,44 @@ def test_an_unknown_task_or_version_is_named(console):
     assert "No contract is stored for mail.sned" in console("contracts", "list", "mail.sned", code=4)
     assert "it has [1, 2]" in console("contracts", "pin", "mail.send", 3, code=4)
     assert "not a version" in console("contracts", "pin", "mail.send", "1 OR 1", code=2)
+
+
+def test_a_version_that_a_message_of_a_previous_name_carries_is_not_safe(site):
+    site.app(renamed_app.MODULE, test_release=1).tasks["old.charge"].delay(1)
+    console = Console(site.app(renamed_app.MODULE, test_release=2))
+    console("contracts", "sync")
+    assert uses(console, "new.charge")[0]["needed_because"] == "tasks carry it"
+
+
+def test_a_worker_that_has_the_name_of_a_newer_one_still_counts(site, app, console):
+    site.worker(MODULE, "--pool=solo", "--hostname=same@test", release="one")
+    site.worker(MODULE, "--pool=solo", "--hostname=same@test", release="two")
+    first = uses(console)[0]
+    assert (first["safe_to_retire"], first["workers"]) == (False, ["same@test", "same@test"])
+    assert "last version of a live worker, same@test" in console(
+        "contracts", "forget", "mail.send", 1, code=1
+    )
+
+
+def test_a_version_that_was_sent_within_a_day_is_not_safe_even_with_no_history(site, app, old, console):
+    site.worker(MODULE, "--pool=solo", release="two", workhorse_history="off")
+    assert uses(console)[0]["safe_to_retire"]
+    before = datetime.now(timezone.utc)
+    old.tasks["mail.send"].delay("ann").get(timeout=30)
+
+    for _ in ("before it is counted in the totals", "and after"):
+        first = uses(console)[0]
+        assert "enqueued within the last day, at about 20" in first["needed_because"]
+        assert abs(datetime.fromisoformat(first["last_enqueued_at"]) - before) < timedelta(seconds=90)
+        assert "--force" in console("contracts", "forget", "mail.send", 1, code=1)
+        site.query("SELECT workhorse.count_attempts_v2()")
+    site.query("UPDATE workhorse.attempt_total SET minute = minute - interval '1 day'")
+    assert uses(console)[0]["safe_to_retire"]
+    console("contracts", "forget", "mail.send", 1)
+
+
+def test_a_signature_is_found_behind_any_number_of_other_canvases(site, app, old, console):
+    chain(app.tasks["echo"].s(), app.tasks["echo"].s()).delay()
+    copy_messages(site, 5200)
+    chain(old.tasks["echo"].s(), old.tasks["mail.send"].si("ann")).delay()
+    assert (uses(console)[0]["embedded"], uses(console, "mail.log")[0]["safe_to_retire"]) == (1, True)

@@ -64,6 +64,19 @@ def dead_letter(site, *results, reason="failed", error="ValueError('no')"):
     )
 
 
+def copy_messages(site, count):
+    """Copies of the newest message, each with a task id of its own."""
+    site.query(
+        """
+        INSERT INTO workhorse.message (queue, priority, task, task_id, contract_version, envelope, body)
+        SELECT queue, priority, task, new_id, contract_version, replace(envelope, task_id, new_id), body
+        FROM (SELECT * FROM workhorse.message WHERE task IS NOT NULL ORDER BY id DESC LIMIT 1) newest,
+            (SELECT gen_random_uuid()::text AS new_id FROM generate_series(1, %s)) copies
+        """,
+        count,
+    )
+
+
 def wait_for_dead_letters(site, count):
     wait_until(lambda: site.count("dead_letter") == count, what=f"{count} dead letters")
 

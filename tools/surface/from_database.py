@@ -61,9 +61,11 @@ def app_in_use(url):
         app.send_task("job", [1], exchange="unbound", routing_key="unbound")
         job.map([1]).apply_async(countdown=3600)
         app.send_task("unknown", queue="unconsumed")
+        app.send_task("unknown", task_id="blocked")
         run(app, "contracts pin job 1")
         while not connection.execute(
-            "SELECT FROM workhorse.dead_letters_view WHERE task_id = 'failed'"
+            "SELECT FROM workhorse.dead_letters_view dead, workhorse.tasks_view live "
+            "WHERE dead.task_id = 'failed' AND live.task_id = 'blocked' AND state = 'blocked'"
         ).rowcount:
             time.sleep(0.02)
         yield app

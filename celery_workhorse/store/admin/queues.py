@@ -20,6 +20,32 @@ ON CONFLICT (name) DO UPDATE SET paused = excluded.paused WHERE q.paused <> excl
 RETURNING 1
 """
 
+_BLOCKED = """
+SELECT queue, blocked_on, messages, greatest(0, date_part('epoch', now() - since)),
+    NOT EXISTS (SELECT FROM workhorse.workers_meeting_v2(blocked_on, queue))
+FROM (
+    SELECT queue, blocked_on, sum(n)::bigint AS messages, min(enqueued_at) AS since
+    FROM (
+        SELECT blocked_on, queue, count(*) AS n, min(id) AS id FROM workhorse.message
+        WHERE due_at = 'infinity' AND blocked_on > 'needs' AND blocked_on < 'needt'
+        GROUP BY blocked_on, queue, priority
+    ) level, LATERAL (SELECT enqueued_at FROM workhorse.message m WHERE m.id = level.id LIMIT 1) head
+    GROUP BY queue, blocked_on
+) need
+ORDER BY since, queue, blocked_on
+"""
+
+
+class Blocked(NamedTuple):
+    """The messages of a queue that wait for a worker with one task, version or key."""
+
+    queue: str
+    blocked_on: str
+    messages: int
+    wait_seconds: float
+    # Whether no live worker of the queue has it.
+    stuck: bool
+
 
 class Queue(NamedTuple):
     queue: str
@@ -46,6 +72,11 @@ class Worker(NamedTuple):
 def queues(database: Database) -> list[Queue]:
     statement = f"SELECT {', '.join(Queue._fields)} FROM workhorse.queues_view ORDER BY queue"
     return [Queue._make(row) for row in read(database, statement)]
+
+
+def blocked(database: Database) -> list[Blocked]:
+    """The longest wait first."""
+    return [Blocked._make(row) for row in read(database, _BLOCKED)]
 
 
 def workers(database: Database) -> list[Worker]:

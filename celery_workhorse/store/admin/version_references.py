@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from typing import Literal, NamedTuple
 
 from celery_workhorse.store.admin.statements import read, transaction
@@ -22,11 +23,14 @@ _BATCH_BYTES = 32 * 1024 * 1024
 _ROUNDS = 4
 
 # A cancelled task will not run, so it needs no code.
-_TO_RUN = "task IS NOT NULL AND NOT EXISTS (SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id)"
+_TO_RUN = """task IS NOT NULL AND NOT EXISTS (
+    SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id AND r.revoked_at >= m.enqueued_at)"""
+
+_IS_SCHEDULED = "due_at > now() AND due_at < 'infinity'"
 
 _LIVE_TALLY = f"""
-SELECT task, contract_version, queue, count(*) FILTER (WHERE (due_at > now()) IS NOT TRUE),
-    count(*) FILTER (WHERE due_at > now()), 0::bigint
+SELECT task, contract_version, queue, count(*) FILTER (WHERE ({_IS_SCHEDULED}) IS NOT TRUE),
+    count(*) FILTER (WHERE {_IS_SCHEDULED}), 0::bigint
 FROM workhorse.message m WHERE {_TO_RUN} GROUP BY 1, 2, 3
 """
 
@@ -82,10 +86,34 @@ FROM unnest($1::bigint[], $2::text[], $3::bytea[], $4::bytea[]) new (id, version
 WHERE m.id = new.id
 """
 
-# A message that has been waiting for another worker was due before that.
-_END_WAIT = (
-    ", due_at = CASE WHEN first_deferred_at IS NULL THEN due_at END, deferrals = 0, first_deferred_at = NULL"
-)
+# A message that waited for a worker with its version was due before that, and has another version now.
+_END_WAIT = """, (due_at, blocked_on, deferrals, first_deferred_at) = (
+    SELECT CASE WHEN waits THEN due_at END, CASE WHEN waits THEN blocked_on END,
+        CASE WHEN waits THEN deferrals ELSE 0 END, CASE WHEN waits THEN first_deferred_at END
+    FROM (SELECT first_deferred_at IS NULL OR contract_version IS NOT DISTINCT FROM new.version
+        OR workhorse.awaits_ending(blocked_on) IS TRUE) judged (waits))
+"""
+
+# The totals have the minute in which a task ended. That is no earlier than it was enqueued.
+_LAST_ENQUEUED = """
+SELECT task, contract_version, max(at) FROM (
+    SELECT task, contract_version, enqueued_at FROM workhorse.message
+    UNION ALL
+    SELECT task, contract_version, enqueued_at FROM workhorse.dead_letter
+    UNION ALL
+    SELECT task, nullif(contract_version, ''), minute FROM workhorse.attempt_total
+    UNION ALL
+    SELECT task, nullif(contract_version, ''),
+        finished_at - coalesce(run_seconds + wait_seconds, 0) * interval '1 s'
+    FROM workhorse.uncounted_attempt
+) sent (task, contract_version, at)
+WHERE at > now() - $1::float8 * interval '1 s' AND task IS NOT NULL GROUP BY 1, 2
+"""
+
+_WORKERS_WITHOUT_HISTORY = """
+SELECT tasks FROM workhorse.consumer c WHERE tasks IS NOT NULL AND expires_at > now()
+  AND NOT EXISTS (SELECT FROM workhorse.consumer_needs WHERE consumer = c.id)
+"""
 
 
 class Tally(NamedTuple):
@@ -93,7 +121,7 @@ class Tally(NamedTuple):
     version: str | None
     # None for dead letters.
     queue: str | None
-    # Ready or claimed.
+    # Ready, blocked or claimed.
     queued: int
     scheduled: int
     dead: int
@@ -122,6 +150,16 @@ def tally(database: Database, *, dead: bool) -> list[Tally]:
     # One snapshot for both tables, so that a task which dies or is redriven meanwhile is in one of them.
     statement = f"{_LIVE_TALLY} UNION ALL {_DEAD_TALLY}" if dead else _LIVE_TALLY
     return [Tally._make(row) for row in _scan(database, statement)]
+
+
+def last_enqueued(database: Database, seconds: float) -> dict[tuple[str, str | None], datetime]:
+    """For each task and version that was enqueued within so many seconds."""
+    return {(task, version): at for task, version, at in read(database, _LAST_ENQUEUED, seconds)}
+
+
+def workers_without_history(database: Database) -> list[dict[str, list[int | str] | None]]:
+    """The tasks of each live worker of release 0.1, which leaves no trace of a task that it has run."""
+    return [tasks for (tasks,) in read(database, _WORKERS_WITHOUT_HISTORY)]
 
 
 def count(database: Database, table: Table) -> int:

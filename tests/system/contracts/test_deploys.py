@@ -103,7 +103,9 @@ def test_a_newer_version_waits_for_a_worker_that_has_it(anywhere):
     result = (
         release(anywhere, 2).tasks["signup"].apply_async(("ann", "a@x", "shop", True), compression="zlib")
     )
-    old.wait_for_log("deferred for one that has", count=2)
+    old.wait_for_log(
+        "deferred for one that has", count=1 if anywhere.url == anywhere.settings["broker_url"] else 2
+    )
     assert release(anywhere, 1).tasks["echo"].delay("not held up").get(30) == "not held up"
     assert result.state == "PENDING"
     worker(anywhere, 2)
@@ -168,20 +170,7 @@ def test_workers_with_different_task_names_share_a_queue(site):
         for number in (1, 2):
             app.send_task(f"only_in_release_{number}", [index], ignore_result=True)
 
-    handed_back = set()
-
-    def all_ran():
-        # Each deferral doubles the next wait. Forgetting the count keeps every wait at the first, of 1 s.
-        handed_back.update(
-            site.query(
-                "UPDATE workhorse.message SET deferrals = 0 WHERE id IN (SELECT id FROM workhorse.message "
-                "WHERE deferrals > 0 AND consumer IS NULL FOR UPDATE SKIP LOCKED) RETURNING task"
-            )
-        )
-        return len(noted(site, "only")) >= 100
-
-    wait_until(all_ran, 170)
-    assert handed_back
+    wait_until(lambda: len(noted(site, "only")) >= 100)
     assert sorted(noted(site, "only")) == [(number, index) for number in (1, 2) for index in range(50)]
 
 

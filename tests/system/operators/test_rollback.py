@@ -20,7 +20,7 @@ def test_after_a_pin_and_a_downgrade_old_code_finishes_the_queue(site):
     )
 
     site.worker(MODULE, release="one")
-    wait_until(lambda: site.count("message WHERE deferrals > 0") == 14)
+    wait_until(lambda: site.count("tasks_view WHERE state = 'blocked'") == 14)
     (finding,) = console.json("doctor", code=1)["findings"]
     assert (finding["check"], "version 2 of mail.send" in finding["trouble"]) == ("unknown_version", True)
     assert "contracts rollback mail.send --to 1" in with_old_code("contracts", "check", code=1)
