@@ -5,7 +5,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import contract, endurance, peers, profiles, scale, servers
+from benchmarks import contract, deploys, endurance, peers, profiles, scale, servers
 
 PARTS = {
     "peers": peers.compare,
@@ -14,6 +14,8 @@ PARTS = {
     "backlog": scale.backlog,
     "size": scale.size,
     "crowd": scale.crowd,
+    "blocked": deploys.blocked,
+    "gate": deploys.gate,
     "snapshot": endurance.snapshot,
     "expiry": endurance.expiry,
     "idle": endurance.idle,
