@@ -23,7 +23,8 @@ from tests.support.app import app
 from tests.support.operating import Console
 start = time.perf_counter()
 tried = Console(app).json("contracts", "check")["tried"]
-print(json.dumps([tried, time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000]))
+seconds = time.perf_counter() - start
+print(json.dumps([tried, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000]))
 """
 
 
@@ -76,11 +77,11 @@ def _round(rig, name, samples):
     old = _worker(rig, 1)
     ready = time.monotonic()
     samples.add("s until another task starts", name, max(0, rig.starts(1)[0] - ready))
-    rig.starts(_TASKS)
-    # The state after the backlog has been set aside, which lasts until a new worker comes.
-    rig.query("VACUUM ANALYZE")
+    wait_until(lambda: not rig.count("message WHERE task = 'work'"), 300)
     old.stop()
     _fill(rig, "work", _TASKS, 1)
+    # As autovacuum would within a minute of the backlog being set aside.
+    rig.query("VACUUM ANALYZE")
     old = _worker(rig, 1)
     samples.add("others/s", name, rig.drain_rate(_TASKS))
     wait_until(lambda: not rig.count("message WHERE task = 'work'"))
@@ -94,7 +95,7 @@ def _round(rig, name, samples):
     _worker(rig, 2)
     ready = time.monotonic()
     samples.add("s until a new worker starts on them", name, max(0, rig.starts(1)[0] - ready))
-    samples.add("backlog/s", name, rig.drain_rate(_BACKLOG // 3))
+    samples.add("backlog/s", name, rig.drain_rate(_BACKLOG // 4))
 
 
 def gate(postgres, folder, options):

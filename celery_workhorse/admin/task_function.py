@@ -28,6 +28,9 @@ _CHANGING_METHODS = {
     "update",
 }
 
+# Most calls of a task have one of a few shapes, and binding takes a seventh of the gate's time.
+_REMEMBERED_SHAPES = 100
+
 
 class TaskFunction:
     def __init__(self, task: Any) -> None:
@@ -42,6 +45,8 @@ class TaskFunction:
             self._signature = self._innermost_signature(task)
         if self.doubt:
             self._parsers = {}
+        # For each call that has fitted: its number of positional arguments, and its keywords.
+        self._fitting: set[tuple[Any, ...]] = set()
         parameters = self._signature.parameters.values() if self._signature else ()
         takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters)
         # Python passes a keyword of such a name to **kwargs, but Signature.bind may refuse it.
@@ -67,12 +72,17 @@ class TaskFunction:
         """Why the call would raise before the function's first line. It may quote a keyword, but no value."""
         if self._signature is None:
             return None
+        shape = (len(args), *kwargs)
+        if shape in self._fitting:
+            return None
         if self._shadowed:
             kwargs = {name: value for name, value in kwargs.items() if name not in self._shadowed}
         try:
             arguments = self._signature.bind(*args, **kwargs).arguments
         except TypeError as error:
             return str(error)
+        if not self._parsers and len(self._fitting) < _REMEMBERED_SHAPES:
+            self._fitting.add(shape)
         for name, parser in self._parsers.items():
             value = arguments.get(name)
             if value is not None and not holds_pending(value):

@@ -41,7 +41,7 @@ class ContractConflictError(_DescribedError):
         return (
             f"Version {self.version} of {self.task} differs from the stored one"
             f"{' in: ' + ', '.join(self.changes) if self.changes else ''}. Queued tasks rely on it, so put "
-            "it back and add a new version. If no stored task carries it, run "
+            "it back and add a new version. If it is no longer in use, run "
             f"`celery workhorse contracts forget {self.task} {self.version}`."
         )
 

@@ -409,16 +409,20 @@ BEGIN
 END $function$;
 
 -- The blocked rows whose ending a worker of this queue can write. Those with no queue are anyone's.
+-- Only message_blocked has this order. Without it, a plan made on stale statistics reads every blocked row.
 CREATE FUNCTION workhorse.awaiting_ending_v2(source text)
 RETURNS SETOF bigint
 LANGUAGE sql
 STABLE
 AS $function$
-    (SELECT id FROM "workhorse".message
-     WHERE due_at = 'infinity' AND blocked_on IN ('worker_lost', 'finish_on') AND queue = source LIMIT 100)
+    SELECT id FROM unnest(ARRAY['worker_lost', 'finish_on']) reason, LATERAL (
+        SELECT id FROM "workhorse".message WHERE due_at = 'infinity' AND blocked_on = reason AND queue = source
+        ORDER BY priority, id LIMIT 100) own
     UNION ALL
-    (SELECT id FROM "workhorse".message
-     WHERE due_at = 'infinity' AND blocked_on IN ('unroutable', 'chord_too_large') LIMIT 100)
+    SELECT id FROM unnest(ARRAY['unroutable', 'chord_too_large']) reason, LATERAL (
+        -- A range, so that the order begins with blocked_on and message_scheduled cannot give a part of it.
+        SELECT id FROM "workhorse".message WHERE due_at = 'infinity' AND blocked_on BETWEEN reason AND reason
+        ORDER BY blocked_on, queue, priority, id LIMIT 100) anyones
 $function$;
 
 -- Whether a row is blocked only until a worker writes its ending. Its function must not be run.
@@ -1120,6 +1124,7 @@ BEGIN
 END $function$;
 
 -- The poll. Makes due messages ready, and tells of each queue whether it is worth a claim.
+-- It does not use min(due_at), which on stale statistics reads every scheduled and blocked row.
 CREATE FUNCTION workhorse.peek_v2(queues text[])
 RETURNS TABLE(source text, declared boolean, ready boolean, due_in double precision,
     awaits_ending boolean)
@@ -1142,7 +1147,8 @@ BEGIN
             UPDATE "workhorse".queue SET used_at = now() WHERE name = (
                 SELECT name FROM "workhorse".queue WHERE name = source FOR NO KEY UPDATE SKIP LOCKED);
         END IF;
-        SELECT min(due_at) INTO next_due FROM "workhorse".message WHERE queue = source AND due_at IS NOT NULL;
+        SELECT due_at INTO next_due FROM "workhorse".message WHERE queue = source AND due_at IS NOT NULL
+        ORDER BY due_at LIMIT 1;
         IF next_due <= now() THEN
             -- In batches: a million tasks for midnight must not stall the worker that sees them first.
             -- A task's wait is counted from its ETA, but a deferral is a part of the wait.
@@ -1152,7 +1158,8 @@ BEGIN
             WHERE id = ANY (ARRAY(
                 SELECT id FROM "workhorse".message WHERE queue = source AND due_at <= now()
                 ORDER BY due_at LIMIT 500 FOR UPDATE SKIP LOCKED));
-            SELECT min(due_at) INTO next_due FROM "workhorse".message WHERE queue = source AND due_at IS NOT NULL;
+            SELECT due_at INTO next_due FROM "workhorse".message WHERE queue = source AND due_at IS NOT NULL
+            ORDER BY due_at LIMIT 1;
         END IF;
         due_in := date_part('epoch', nullif(next_due, 'infinity')) - date_part('epoch', clock_timestamp());
         PERFORM FROM "workhorse".message WHERE queue = source AND consumer IS NULL AND due_at IS NULL

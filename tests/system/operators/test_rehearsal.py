@@ -116,7 +116,8 @@ def test_a_version_is_rolled_out_and_back_and_out_again_and_the_old_one_retired(
             )
         )
         site.query(
-            "UPDATE workhorse.attempt_total SET minute = minute - interval '1 day' WHERE contract_version = '1'"
+            "UPDATE workhorse.attempt_total SET minute = minute - interval '1 day' "
+            "WHERE contract_version = '1'"
         )
         assert all(use["safe_to_retire"] for use in first_versions())
         assert "Safe to deploy" in contracts(retired, "check")
