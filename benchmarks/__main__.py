@@ -5,7 +5,7 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import contract, deploys, endurance, peers, profiles, scale, servers
+from benchmarks import contract, deploys, endurance, migration, peers, profiles, scale, servers
 
 PARTS = {
     "peers": peers.compare,
@@ -16,6 +16,7 @@ PARTS = {
     "crowd": scale.crowd,
     "blocked": deploys.blocked,
     "gate": deploys.gate,
+    "migration": migration.pause,
     "snapshot": endurance.snapshot,
     "expiry": endurance.expiry,
     "idle": endurance.idle,

@@ -2,8 +2,10 @@
 
 import contextlib
 import itertools
+import json
 import time
 
+import psutil
 import psycopg
 
 from benchmarks.report import number, print_ratios, print_table
@@ -15,6 +17,15 @@ from tests.support import libpq_url
 _SIZE = """
 SELECT sum(pg_total_relation_size(oid))::float8 / 1e6 FROM pg_class
 WHERE relnamespace = 'workhorse'::regnamespace AND relkind = 'r'
+"""
+
+_HISTORY_ROWS = 5_000_000
+
+_FILL_HISTORY = """
+INSERT INTO workhorse.attempt
+    (enqueued_at, started_at, finished_at, attempt, task, task_id, queue, worker, root_id, outcome, arguments)
+SELECT now(), now(), now(), 1, 'stored', id, 'celery', 'worker1@test', id, 'succeeded', %s
+FROM (SELECT gen_random_uuid()::text AS id FROM generate_series(1, %s)) ids
 """
 
 _BLOCKED = "SELECT count(*) FROM pg_stat_activity WHERE wait_event IN ('transactionid', 'tuple', 'relation')"
@@ -40,20 +51,39 @@ def _rate_under(load, rig, goes_on):
     return (rig.started - before) / (time.monotonic() - start)
 
 
+def _memory(worker):
+    main = psutil.Process(worker.pid)
+    return sum(process.memory_info().rss for process in (main, *main.children())) / 1e6
+
+
 def steady(postgres, folder, options):
-    rates, sizes = [], []
+    """With Celery's defaults, and a history that is at its default row limit from the start."""
+    rates, sizes, memory = [], [], []
     rig = Rig(folder, postgres.create_database("steady"), result_expires=30)
-    with contextlib.closing(rig), rig.working():
+    rig.measure("delay_rate", 2)
+    rig.query(_FILL_HISTORY, json.dumps([[], ARGUMENTS]).encode(), _HISTORY_ROWS)
+    rig.query("VACUUM ANALYZE")
+    rig.query("CHECKPOINT")
+    with contextlib.closing(rig), rig.working(task_acks_late=False) as worker:
         load = _load(rig)
         for _ in range(options.minutes):
             rates.append(_rate_under(load, rig, lambda seconds: seconds < 60))
             sizes.append(rig.query(_SIZE)[0][0])
-    minutes = ["Minute", *range(1, options.minutes + 1)]
-    print_table(minutes, [["tasks/s", *map(number, rates)], ["tables, MB", *map(number, sizes)]])
+            memory.append(_memory(worker))
+        kept = rig.count("attempt")
+    print_table(
+        ["Minute", *range(1, options.minutes + 1)],
+        [
+            [name, *map(number, values)]
+            for name, values in (("tasks/s", rates), ("tables, MB", sizes), ("worker's memory, MB", memory))
+        ],
+    )
     print_ratios(
         [
             ("the last minute's rate, to the first's", [rates[-1] / rates[0]], (">=", 0.9)),
             ("the tables at the end, to halfway", [sizes[-1] / sizes[(len(sizes) - 1) // 2]], ("<=", 1.1)),
+            ("the worker's memory, to the first minute's", [memory[-1] / memory[0]], ("<=", 1.05)),
+            ("the history's rows at the end, to its limit", [kept / _HISTORY_ROWS], ("<=", 1.01)),
         ]
     )
 

@@ -9,7 +9,7 @@ from benchmarks.rig import Rig
 OURS, FLOOR = "workhorse", "No broker"
 REDIS, DURABLE_REDIS, RABBITMQ, PGMQ = "Redis", "Redis, fsync always", "RabbitMQ", "PGMQ"
 
-DELAY, DRAIN, STORING = "`delay()`/s", "drain/s", "drain/s, results stored"
+DELAY, DRAIN, DEFAULTS = "`delay()`/s", "drain/s, late ack, no results", "drain/s, Celery's defaults"
 TRIP, CHORD, GROUP, BATCH = (
     "`delay().get()`, ms",
     "chord of 200, ms",
@@ -20,10 +20,12 @@ TRIP, CHORD, GROUP, BATCH = (
 _TASKS = 3000
 
 _PANELS = {
-    DRAIN: "Tasks drained a second (more is better)",
+    DEFAULTS: "Tasks a second with Celery's defaults (more is better)",
+    DRAIN: "Tasks a second with late ack and no results (more is better)",
     DELAY: "delay() calls a second (more is better)",
     TRIP: "delay().get(), in ms (less is better)",
     CHORD: "A chord of 200, in ms (less is better)",
+    GROUP: "Tasks enqueued a second in a group (more is better)",
 }
 
 
@@ -62,8 +64,8 @@ def _turn(samples, name, rig):
             samples.add(CHORD, name, rig.measure("chord_ms", 200, 3))
     if name in (OURS, REDIS, DURABLE_REDIS):
         rig.measure("delay_rate", _TASKS, "stored")
-        with rig.working():
-            samples.add(STORING, name, rig.drain_rate(_TASKS))
+        with rig.working(task_acks_late=False):
+            samples.add(DEFAULTS, name, rig.drain_rate(_TASKS))
     if name in (OURS, REDIS):
         samples.add(GROUP, name, rig.measure("group_rate", 1000, 3))
         samples.add(BATCH, name, rig.measure("batch_rate", 1000, 3))
@@ -81,10 +83,10 @@ def compare(postgres, folder, options):
     ratio = samples.ratio
     print_ratios(
         [
-            ("drain, to Redis", ratio(DRAIN, OURS, REDIS), (">=", 2)),
+            ("drain with Celery's defaults, to Redis", ratio(DEFAULTS, OURS, REDIS), (">=", 1.6)),
+            ("drain, to Redis", ratio(DRAIN, OURS, REDIS), (">=", 2.5)),
             ("drain, to RabbitMQ", ratio(DRAIN, OURS, RABBITMQ), (">=", 1.1)),
             ("drain, to PGMQ", ratio(DRAIN, OURS, PGMQ), (">=", 3)),
-            ("drain with results stored, to Redis", ratio(STORING, OURS, REDIS), None),
             ("`delay()`, to Redis with fsync always", ratio(DELAY, OURS, DURABLE_REDIS), (">=", 1.2)),
             ("`delay()`, to PGMQ", ratio(DELAY, OURS, PGMQ), (">=", 3)),
             ("`delay()`, to Redis", ratio(DELAY, OURS, REDIS), None),

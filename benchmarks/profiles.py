@@ -25,9 +25,9 @@ def _cpu_seconds(processes):
     return total
 
 
-def _drain(samples, name, rig, task):
+def _drain(samples, name, rig, task, **settings):
     fill(rig, _TASKS, task=task)
-    with rig.working() as worker:
+    with rig.working(**settings) as worker:
         main = psutil.Process(worker.pid)
         pids = rig.query(
             "SELECT pid FROM pg_stat_activity "
@@ -55,5 +55,6 @@ def profile(postgres, folder, options):
                 delays.add("microseconds of one `delay()`", name, producer.measure("delay_us", kind, 2000))
             _drain(drains, "CPU of a plain task", rig, "work")
             _drain(drains, "CPU of one with a contract", rig, "checked")
+            _drain(drains, "CPU of one with Celery's defaults", rig, "stored", task_acks_late=False)
     delays.print_medians()
     drains.print_medians()

@@ -25,10 +25,10 @@ class Rig(Site):
         return json.loads(self.python(MODULE, script).stdout.splitlines()[-1])
 
     @contextlib.contextmanager
-    def working(self):
+    def working(self, **settings):
         self.forget_starts()
         release = 2 if self.settings.get("bench_release") else None
-        worker = self.worker(MODULE, *_QUIET, bench_release=release)
+        worker = self.worker(MODULE, *_QUIET, bench_release=release, **settings)
         try:
             yield worker
             if "ERROR" in worker.log or not worker.alive:

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -107,6 +108,7 @@ def run_with_release_2(database: psycopg.Connection[Any], url: str, task_id: str
         "SELECT string_agg(encode(meta, 'escape'), '') FROM workhorse.result"
     ).fetchall()
     expect("secrets in the result table", stored[0][0].count("secret-"), 0)
+    expect("tasks that the worker's log shows as succeeded", log.count("] succeeded in"), 2)
     expect(f"secrets in the worker's {len(log.splitlines())} lines of DEBUG log", log.count("secret-"), 0)
 
 
@@ -124,6 +126,29 @@ def show_the_schema_files(database: psycopg.Connection[Any], url: str) -> None:
     expect("a queued voucher in `tasks show`", shown["call"]["payload"]["voucher"], {"percent": 10})
 
 
+def kill_a_worker_after_its_commit(database: psycopg.Connection[Any], url: str) -> None:
+    step("9. A task adds points with finish_on. Its worker is killed after the commit, before the ending.")
+    result = Celery(broker=url, backend=url).send_task("points.add", ["ada@example.com", 10])
+    worker = ["-A", "shop", "worker", "--pool=solo", "--without-mingle"]
+    quiet = subprocess.DEVNULL
+    options: dict[str, Any] = {"cwd": HERE / "release_2", "stdout": quiet, "stderr": quiet}
+    waiting = "SELECT pid FROM pg_locks WHERE NOT granted"
+    with psycopg.connect(os.environ["DATABASE_URL"]) as blocker, running(*worker, **options) as first:
+        # This holds up the ending of this task alone.
+        blocker.execute("INSERT INTO workhorse.result (task_id) VALUES (%s)", [result.id])
+        while first.poll() is None and not database.execute(waiting).fetchone():
+            time.sleep(0.05)
+        first.kill()
+        database.execute(f"SELECT pg_terminate_backend(pid, 10000) FROM ({waiting}) blocked")
+        blocker.rollback()
+    expect("the task, with its worker dead", result.state, "PENDING")
+    # So that the demo need not wait half a minute for the dead worker's lease to run out.
+    database.execute("UPDATE workhorse.consumer SET expires_at = now()")
+    with running(*worker, **options):
+        expect("its result, from another worker", result.get(timeout=60), 10)
+    expect("the points, added once", database.execute("SELECT balance FROM points").fetchall(), [(10,)])
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     step("1. `celery workhorse devdb` starts a private PostgreSQL.")
@@ -137,7 +162,8 @@ def main() -> None:
             database.execute((HERE / "schema.sql").read_bytes())
             run_with_release_2(database, url, enqueue_with_release_1(database))
             show_the_schema_files(database, url)
-    step("9. The worker and the database have stopped.")
+            kill_a_worker_after_its_commit(database, url)
+    step("10. The workers and the database have stopped.")
     expect("the database's exit code", devdb.returncode, 0)
 
 

@@ -15,3 +15,5 @@ CREATE TABLE mail (
     access_token text NOT NULL,
     voucher_code text
 );
+
+CREATE TABLE points (email text PRIMARY KEY, balance integer NOT NULL);

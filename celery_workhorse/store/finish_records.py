@@ -39,5 +39,11 @@ def read(runner: Runner, message_id: int) -> FinishRecord | None:
     return next(map(FinishRecord._make, runner.run(statement, message_id)), None)
 
 
+def wait_for_writer(runner: Runner, message_id: int) -> None:
+    runner.run("SELECT FROM workhorse.message WHERE id = $1 FOR UPDATE", message_id)
+
+
 def is_in_progress(runner: Runner, transaction_id: str) -> bool:
-    return bool(runner.run("SELECT pg_xact_status($1::text::xid8) = 'in progress'", transaction_id)[0][0])
+    # Not pg_xact_status, which raises for an id that a crash has made the server forget.
+    statement = "SELECT FROM pg_locks WHERE transactionid = $1::text::xid8::xid AND mode = 'ExclusiveLock'"
+    return bool(runner.run(statement, transaction_id))

@@ -1,6 +1,7 @@
 """One run of a task, in the process, thread or greenlet that the pool gives it."""
 
 import dataclasses
+import functools
 import logging
 import time
 from collections.abc import Callable, Mapping
@@ -125,7 +126,7 @@ class Attempt(OpenEnding):
         try:
             result = self._recorded_result()[0] if self.flags & HAS_RECORD else function(*args, **kwargs)
         except Exception as error:
-            if not (self.transaction and (recorded := self._recorded_result())):
+            if not (self.transaction and (recorded := self._recorded_result(has_raised=True))):
                 raise
             logger.error(
                 "Task %s[%s] raised %s after its finish_on had committed, so it has succeeded all the same.",
@@ -151,18 +152,19 @@ class Attempt(OpenEnding):
             self.ending.ended_at = time.monotonic()
             self.ending.run_seconds = round(self.ending.ended_at - self._began_at, 6)
 
-    def _recorded_result(self) -> tuple[Any, ...]:
+    def _recorded_result(self, *, has_raised: bool = False) -> tuple[Any, ...]:
         """The result that ``finish_on`` has committed, in a tuple, or an empty tuple."""
-        if self.transaction is not None:
-            transaction, transaction_id = self.transaction
-            if self.wait_for(lambda: finish_records.is_in_progress(self.database, transaction_id)):
-                # It holds the message's row, so no ending could ever be written.
-                transaction.caller.connection.rollback()
+        read = functools.partial(finish_records.read, self.database, self.claim.message_id)
+        record = self.wait_for(read)
+        if record is None:
+            if self._roll_back_if_open() and not has_raised:
                 raise ConfigurationError(
-                    f"{self.task.name} ended with the transaction that it gave to finish_on still open, so "
-                    "that has been rolled back. Commit it before the task returns."
+                    f"{self.task.name} returned with the transaction that it gave to finish_on still open, "
+                    "so that has been rolled back. Commit it before the task returns."
                 )
-        record = self.wait_for(lambda: finish_records.read(self.database, self.claim.message_id))
+            # If the task's connection broke, the server may still be carrying out its commit.
+            self.wait_for(lambda: finish_records.wait_for_writer(self.database, self.claim.message_id))
+            record = self.wait_for(read)
         if record is None:
             return ()
         # A retry or a replacement that it sent afterwards would run the function again.
@@ -170,6 +172,19 @@ class Attempt(OpenEnding):
         return (
             loads(record.result, record.content_type, record.content_encoding, accept=[record.content_type]),
         )
+
+    def _roll_back_if_open(self) -> bool:
+        """The transaction holds the message's row, so no ending could ever be written."""
+        if self.transaction is None:
+            return False
+        connection, transaction_id = self.transaction[0].caller.connection, self.transaction[1]
+        # A pool may have given the connection to someone else by now.
+        is_open = not connection.closed and self.wait_for(
+            lambda: finish_records.is_in_progress(self.database, transaction_id)
+        )
+        if is_open:
+            connection.rollback()
+        return is_open
 
     def forget_follow_ups(self) -> None:
         if self.collector is not None:

@@ -4,11 +4,12 @@ import json
 import sys
 from pathlib import Path
 
+import psycopg
 from pydantic import BaseModel, SecretStr
 
 import celery_workhorse
 from celery_workhorse import Contract, ContractTask, Version
-from tests.support import wait_until
+from tests.support import libpq_url, wait_until
 
 MODULE = __name__
 
@@ -83,6 +84,14 @@ def register(app):
 
     app.task(name="gated_early")(wait_for_gate)
     app.task(name="gated_late", acks_late=True)(wait_for_gate)
+
+    @app.task(name="finished", acks_late=True)
+    def finished(key):
+        """Only this code has finish_on. A run on the last release would show in the records."""
+        record(key)
+        with psycopg.connect(libpq_url(app.conf.broker_url)) as connection:
+            celery_workhorse.finish_on(connection, key)
+        wait_until((folder / f"{key}.open").exists, 150)
 
     @app.task(name="follow")
     def follow(earlier, key):

@@ -107,8 +107,13 @@ def test_a_killed_workers_claims_are_taken_by_the_other_release(both, killed):
 
     outcomes = successor.call(workload.outcomes, ids)
     assert list(outcomes.values()) == ["running", "prefetched early", {"sent": "prefetched late en True"}]
-    wait_until(lambda: not both.count("tasks_view WHERE task <> 'gated_early' OR state = 'ready'"))
+    wait_until(lambda: not both.count("tasks_view WHERE state <> 'blocked'"))
     assert_untroubled(worker)
+    # The last release deletes such a task as it starts. It takes this one's claim back, but cannot end it.
+    assert both.query("SELECT blocked_on FROM workhorse.tasks_view") == [("worker_lost",)] * (killed == "new")
+    if killed == "new":
+        victim.start_worker()
+        wait_until(lambda: both.count("dead_letters_view WHERE reason = 'worker_lost'"))
     assert both.runs() == {
         # An early ack means that a task which has started is not run again.
         "acked": [killed],
@@ -116,3 +121,16 @@ def test_a_killed_workers_claims_are_taken_by_the_other_release(both, killed):
         "prefetched early": [successor.name],
         "prefetched late": [successor.name],
     }
+
+
+def test_the_last_release_never_runs_a_task_again_whose_finish_on_has_committed(both):
+    worker = both.new.start_worker(**SHORT_LEASE)
+    (task_id,) = both.old.call(workload.send, ["finished", ["committed"], {}])
+    wait_until(lambda: both.count("finish_record"))
+    worker.kill()
+    both.old.start_worker()
+    wait_until(lambda: both.count("tasks_view WHERE blocked_on = 'finish_on'"))
+
+    both.new.start_worker()
+    assert both.old.call(workload.outcomes, [task_id]) == {task_id: "committed"}
+    assert both.runs() == {"committed": ["new"]}

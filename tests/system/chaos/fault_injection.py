@@ -6,12 +6,14 @@ import threading
 import time
 
 import psutil
+import psycopg
 
+from tests.support import wait_until
 from tests.system.chaos.tasks import MODULE
-from tests.system.faults.servers import drop_connections
+from tests.system.faults.servers import drop_connections, require_standby
 
 POOLS = ("prefork", "prefork", "threads", "gevent")
-FAULTS = ("kill_worker", "kill_child", "stop_worker", "drop_connections", "crash_server")
+FAULTS = ("kill_worker", "kill_child", "stop_worker", "drop_connections", "crash_server", "stall_standby")
 
 
 class FaultInjector:
@@ -49,11 +51,24 @@ class FaultInjector:
         return False
 
     def stop_worker(self):
-        """For half a lease to two leases."""
+        """For half a lease to three leases."""
         worker = self._random.choice(self.workers)
         worker.signal_all(signal.SIGSTOP)
-        seconds = self._random.uniform(0.5, 2) * self._lease_seconds
-        self._timers.append(threading.Timer(seconds, worker.signal_all, [signal.SIGCONT]))
+        self._later(self._random.uniform(0.5, 3), lambda: worker.signal_all(signal.SIGCONT))
+
+    def stall_standby(self):
+        """Commits wait for half a lease to two leases. The deadline is one."""
+
+        def resume():
+            with contextlib.suppress(psycopg.OperationalError):
+                require_standby(self._site, "")
+                return True
+
+        require_standby(self._site, "stalled")
+        self._later(self._random.uniform(0.5, 2), lambda: wait_until(resume, 120))
+
+    def _later(self, leases, action):
+        self._timers.append(threading.Timer(leases * self._lease_seconds, action))
         self._timers[-1].start()
 
     def drop_connections(self):

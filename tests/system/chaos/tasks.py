@@ -4,6 +4,11 @@ import os
 import time
 from pathlib import Path
 
+import psycopg
+
+from celery_workhorse import finish_on
+from tests.support import libpq_url
+
 MODULE = __name__
 
 # Lines of one length, so that the file's size counts the runs.
@@ -20,14 +25,29 @@ def register(app):
         os.write(descriptor, f"{task.request.id:{LINE_BYTES - 1}}\n".encode())
         os.close(descriptor)
 
-    @app.task(name="work", bind=True)
     def work(self, value, seconds=0):
         trace(self)
         if seconds:
             time.sleep(seconds)
         return value
 
-    @app.task(name="body", bind=True)
-    def body(self, values):
+    late = {"bind": True, "acks_late": True, "reject_on_worker_lost": True}
+    app.task(work, name="late", **late)
+    app.task(work, name="early", bind=True)
+
+    @app.task(
+        name="credit",
+        autoretry_for=(psycopg.OperationalError,),
+        max_retries=None,
+        default_retry_delay=0.5,
+        **late,
+    )
+    def credit(self, cents, seconds=0):
         trace(self)
-        return values
+        with psycopg.connect(libpq_url(app.conf.broker_url)) as connection:
+            connection.execute("INSERT INTO ledger VALUES (%s, %s)", [self.request.id, cents])
+            time.sleep(seconds)
+            finish_on(connection, cents)
+            time.sleep(seconds)
+        time.sleep(seconds)
+        return cents

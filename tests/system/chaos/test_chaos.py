@@ -1,7 +1,7 @@
-"""Late-ack tasks and chords, sent and run while workers and the server are being killed.
+"""Tasks of each kind, chains and chords, sent and run while workers and the server are being killed.
 
 The seed fixes the load and the order, victims and lengths of the faults. The scheduler does the rest.
-CHAOS_SEED and CHAOS_TASKS change the seed and the size.
+CHAOS_SEED and CHAOS_ROUNDS change the seed and the size. Each round has one fault.
 """
 
 import collections
@@ -13,107 +13,50 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from celery import chord, group
-from kombu.exceptions import OperationalError
 
-from celery_workhorse.embedded import Server
-from celery_workhorse.store.errors import ConnectionLost
 from tests.support import wait_until
-from tests.support.site import Site
 from tests.system.chaos.fault_injection import FAULTS, FaultInjector
+from tests.system.chaos.producer import Producer
 from tests.system.chaos.tasks import LINE_BYTES, MODULE, trace_file
 
 pytestmark = [pytest.mark.chaos, pytest.mark.timeout(3600)]
 
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
-TASKS = int(os.environ.get("CHAOS_TASKS", "50000"))
-ROUNDS = 40
-CHORDS_PER_ROUND = 5
-MEMBERS = 10
+ROUNDS = int(os.environ.get("CHAOS_ROUNDS", "100"))
+TASKS_PER_ROUND = 2000
 LEASE_SECONDS = 5
 
 # In the transaction of the insert itself, so that it counts exactly the enqueues that were committed.
 AUDIT = """
-CREATE TABLE enqueued_body (task_id text);
+CREATE TABLE ledger (task_id text, cents integer);
+CREATE TABLE enqueued (task_id text, attempt integer);
 CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$
-    BEGIN INSERT INTO public.enqueued_body VALUES (NEW.task_id); RETURN NULL; END $$;
-CREATE TRIGGER audit AFTER INSERT ON workhorse.message FOR EACH ROW WHEN (NEW.task = 'body')
+    BEGIN
+        INSERT INTO public.enqueued
+        VALUES (NEW.task_id, (NEW.envelope::json #>> '{headers,retries}')::int + 1);
+        RETURN NULL;
+    END $$;
+CREATE TRIGGER audit AFTER INSERT ON workhorse.message FOR EACH ROW WHEN (NEW.task IS NOT NULL)
     EXECUTE FUNCTION audit();
 """
 
 
-class Producer:
-    """A call is accepted when it returns. One that raises is made again, under a new id."""
-
-    def __init__(self, app):
-        self._work, self._body = app.tasks["work"], app.tasks["body"]
-        self._random = random.Random(SEED)
-        self.tasks = {}
-        self.chords = {}
-        self.refusals = 0
-
-    def send_round(self):
-        """Half of the tasks at once, so that every prefetch is full when the fault lands; half one by one."""
-        calls = [
-            (len(self.tasks) + n, 0.2 if self._random.random() < 0.01 else 0) for n in range(TASKS // ROUNDS)
-        ]
-        together, apart = calls[::2], calls[1::2]
-        results = self._insist(self._send_group, together).results
-        self.tasks.update((result.id, value) for result, (value, _) in zip(results, together, strict=True))
-        for share in range(CHORDS_PER_ROUND):
-            values = [self._random.randrange(1000) for _ in range(MEMBERS)]
-            members = [(value, self._random.choice([0, 0.05])) for value in values]
-            self.chords[self._insist(self._send_chord, members).id] = values
-            for value, seconds in apart[share::CHORDS_PER_ROUND]:
-                self.tasks[self._insist(self._work.delay, value, seconds).id] = value
-
-    def _send_group(self, calls):
-        return group([self._work.s(*call) for call in calls]).delay()
-
-    def _send_chord(self, calls):
-        return chord([self._work.s(*call) for call in calls], self._body.s()).delay()
-
-    def _insist(self, send, *arguments):
-        give_up_at = time.monotonic() + 300
-        while True:
-            try:
-                return send(*arguments)
-            except (OperationalError, ConnectionLost):
-                if time.monotonic() > give_up_at:
-                    raise
-                self.refusals += 1
-                time.sleep(0.2)
-
-
-@pytest.fixture
-def server():
-    with Server() as server:
-        yield server
-
-
-@pytest.fixture
-def site(server, tmp_path):
-    settings = {"task_acks_late": True, "task_reject_on_worker_lost": True}
-    with contextlib.closing(Site(server.create_database("chaos"), tmp_path, **settings)) as site:
-        yield site
-
-
-def run(site, server, capsys, faults, lease_seconds):
-    """Checks the promises, and returns the number of repeated runs."""
-    site.settings["broker_transport_options"] = {"lease_seconds": lease_seconds}
+def run(site, server, capsys, faults):
+    """Checks the promises, and returns the numbers of repeated runs and of lost tasks."""
+    site.settings["broker_transport_options"] = {"lease_seconds": LEASE_SECONDS}
     dice, traces = random.Random(SEED), trace_file(site.folder)
     traces.touch()
-    producer = Producer(site.app(MODULE))
+    producer = Producer(site.app(MODULE), SEED)
     inflicted, started = collections.Counter(), time.monotonic()
     with (
-        contextlib.closing(FaultInjector(site, server, dice, lease_seconds)) as injector,
+        contextlib.closing(FaultInjector(site, server, dice, LEASE_SECONDS)) as injector,
         ThreadPoolExecutor(1) as sender,
     ):
         site.query(AUDIT)
-        for fault in faults:
-            # Each fault lands when the workers are part of the way through a round that is still being sent.
-            mark = traces.stat().st_size + dice.uniform(0.1, 0.5) * TASKS / ROUNDS * LINE_BYTES
-            sending = sender.submit(producer.send_round)
+        for number, fault in enumerate(faults):
+            # Each fault lands when the workers are part of the way through a round, and little is behind.
+            mark = (0.98 * number + dice.uniform(0.1, 0.5)) * TASKS_PER_ROUND * LINE_BYTES
+            sending = sender.submit(producer.send_round, TASKS_PER_ROUND)
             wait_until(lambda mark=mark: traces.stat().st_size >= mark, 300, what="progress")
             if fault:
                 wait_until(lambda fault=fault: getattr(injector, fault)() is not False, 120, what=fault)
@@ -124,29 +67,47 @@ def run(site, server, capsys, faults, lease_seconds):
 
     runs = collections.Counter(traces.read_text().split())
     repeats = runs.total() - len(runs)
-    stored = {
-        task_id: json.loads(meta)["result"]
-        for task_id, meta in site.query("SELECT task_id, meta FROM workhorse.result WHERE state = 'SUCCESS'")
-    }
-    enqueued = collections.Counter(task_id for (task_id,) in site.query("SELECT * FROM enqueued_body"))
-    expected = producer.tasks | producer.chords
-    unfinished = [task_id for task_id, value in expected.items() if stored.get(task_id) != value]
+    lost = dict(site.query("SELECT task_id, reason FROM workhorse.dead_letter"))
     with capsys.disabled():
         print(
             f"\nSeed {SEED}, {time.monotonic() - started:.0f} s, "
             f"{inflicted.total()} faults {dict(inflicted)}\n"
-            f"Accepted: {len(producer.tasks)} tasks, {len(producer.chords)} chords of {MEMBERS}. "
-            f"Refused calls: {producer.refusals}. Unfinished: {len(unfinished)}.\n"
-            f"Bodies enqueued once: {sum(enqueued[body] == 1 for body in producer.chords)}. "
-            f"Runs: {runs.total()}, of which repeats: {repeats}."
+            f"Accepted: {len(producer.accepted)} tasks, with {len(producer.chains)} chains. "
+            f"Refused calls: {producer.refusals}. Runs: {runs.total()}, of which repeats: {repeats}. "
+            f"Dead letters: {dict(collections.Counter(lost.values()))}. "
+            f"Credits: {site.query('SELECT count(*), sum(cents) FROM ledger')[0]}."
         )
-    assert (len(producer.tasks), len(producer.chords)) == (TASKS, ROUNDS * CHORDS_PER_ROUND)
-    assert unfinished == []
-    assert expected.keys() <= runs.keys()
-    assert producer.chords.keys() <= enqueued.keys()
-    assert set(enqueued.values()) == {1}
-    assert site.query("SELECT task_id, reason, error FROM workhorse.dead_letter") == []
-    return repeats
+    assert len(producer.accepted) == len(faults) * TASKS_PER_ROUND
+    check_endings(site, producer, runs, lost)
+    return repeats, len(lost)
+
+
+def check_endings(site, producer, runs, lost):
+    def named(name, ids):
+        return [task_id for task_id in ids if producer.signed[task_id][0] == name]
+
+    enqueued = collections.Counter(site.query("SELECT task_id, attempt FROM enqueued"))
+    ended = collections.Counter(site.query("SELECT task_id, attempt FROM workhorse.attempts_view"))
+    assert [key for key, count in enqueued.items() if count > 1] == []
+    assert (enqueued - ended, ended - enqueued) == ({}, {})
+    assert site.query("SELECT sum(attempts) FROM workhorse.stats_view") == [(ended.total(),)]
+    assert [task_id for task_id in named("early", runs) if runs[task_id] > 1] == []
+
+    # Only a task with early ack can be lost, and it takes the rest of its chain with it.
+    assert set(lost.values()) <= {"worker_lost", "killed_worker"}
+    assert named("early", lost) == list(lost)
+    failed = {*lost, *(ids[n] for ids in producer.chains for n in (1, 2) if lost.keys() & ids[:n])}
+    rows = site.query("SELECT task_id, state, meta FROM workhorse.result WHERE state IS NOT NULL")
+    stored = {key: json.loads(meta)["result"] if state == "SUCCESS" else state for key, state, meta in rows}
+    expected = {key: "FAILURE" if key in failed else producer.signed[key][1] for key in producer.accepted}
+    assert {key: stored.get(key) for key, value in expected.items() if stored.get(key) != value} == {}
+    assert producer.accepted - failed <= runs.keys()
+
+    credits = named("credit", {task_id for task_id, _ in enqueued})
+    ledger = collections.Counter(site.query("SELECT task_id, cents FROM ledger"))
+    due = collections.Counter((task_id, producer.signed[task_id][1]) for task_id in credits)
+    assert (bool(due), ledger - due, due - ledger) == (True, {}, {})
+    assert site.count("finish_record") == site.count("chord_part") == 0
 
 
 def wait_until_drained(site):
@@ -162,11 +123,11 @@ def wait_until_drained(site):
         time.sleep(0.5)
 
 
-def test_every_accepted_task_finishes_and_every_chord_body_is_enqueued_once(site, server, capsys):
-    faults = list(FAULTS) * (ROUNDS // len(FAULTS))
+def test_every_task_has_one_ending_and_every_write_happens_once(own_site, server, capsys):
+    faults = [FAULTS[number % len(FAULTS)] for number in range(ROUNDS)]
     random.Random(SEED).shuffle(faults)
-    run(site, server, capsys, faults, LEASE_SECONDS)
+    run(own_site, server, capsys, faults)
 
 
-def test_with_no_faults_nothing_runs_twice(site, server, capsys):
-    assert run(site, server, capsys, [None] * ROUNDS, LEASE_SECONDS) == 0
+def test_with_no_faults_nothing_runs_twice_and_nothing_is_lost(own_site, server, capsys):
+    assert run(own_site, server, capsys, [None] * 10) == (0, 0)

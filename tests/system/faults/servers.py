@@ -29,14 +29,14 @@ def drop_connections(site):
 @contextlib.contextmanager
 def stalled_standby(site):
     """Every commit that waits for the disk also waits for a standby, which answers at the block's end."""
-    _require_standby(site, "stalled")
+    require_standby(site, "stalled")
     try:
         yield
     finally:
-        _require_standby(site, "")
+        require_standby(site, "")
 
 
-def _require_standby(site, name):
+def require_standby(site, name):
     site.query(f"ALTER SYSTEM SET synchronous_standby_names = '{name}'")
     site.query("SELECT pg_reload_conf()")
     wait_until(lambda: site.query("SHOW synchronous_standby_names") == [(name,)])

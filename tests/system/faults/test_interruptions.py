@@ -23,7 +23,7 @@ BLOCKED = "FROM pg_stat_activity WHERE datname = current_database() AND wait_eve
 @pytest.mark.faults
 @pytest.mark.parametrize("deduplicate", [False, True])
 @pytest.mark.parametrize("victim", ["child", "worker"])
-def test_a_member_that_dies_after_storing_its_result_still_ends_its_chord(site, sql, victim, deduplicate):
+def test_a_member_that_dies_while_its_ending_is_written_still_ends_its_chord(site, sql, victim, deduplicate):
     late_ack(site)
     site.settings.update(task_reject_on_worker_lost=True, worker_deduplicate_successful_tasks=deduplicate)
     worker = site.worker(MODULE)
@@ -35,7 +35,7 @@ def test_a_member_that_dies_after_storing_its_result_still_ends_its_chord(site, 
         sql.execute("SELECT FROM workhorse.chord FOR UPDATE")
         open_gate(site, "member")
         ((session,),) = wait_until(lambda: site.query(f"SELECT pid {BLOCKED}"))
-        assert site.count("result WHERE state = 'SUCCESS'") == 1
+        assert site.count("result WHERE state = 'SUCCESS'") == 0
         if victim == "child":
             os.kill(int(child), signal.SIGKILL)
         else:
@@ -51,7 +51,7 @@ def test_a_member_that_dies_after_storing_its_result_still_ends_its_chord(site, 
 @pytest.mark.faults
 def test_a_worker_that_stalls_while_ending_a_chord_does_not_keep_it_locked(site):
     database = Database.at(site.url, Options(lease_seconds=1))
-    chords.set_size(database, "group", 60, 1)
+    chords.set_size(database, chords.ChordSize("group", 60, 1))
     stalled, resume, errors = threading.Event(), threading.Event(), []
 
     class Stalling(list):
@@ -62,7 +62,7 @@ def test_a_worker_that_stalls_while_ending_a_chord_does_not_keep_it_locked(site)
 
     def end():
         try:
-            chords.end(database, "group", "succeeded", 60, Stalling())
+            chords.end(database, "group", chords.ChordEnd("succeeded", 60, None), Stalling([]))
         except ConnectionLost as error:
             errors.append(error)
 

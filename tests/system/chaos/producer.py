@@ -1,0 +1,69 @@
+"""The load of a chaos run: plain tasks of each kind, chains and chords."""
+
+import random
+import time
+import uuid
+
+from celery import chain, chord, group
+from kombu.exceptions import OperationalError
+
+from celery_workhorse.store.errors import ConnectionLost
+
+_CHORDS_PER_ROUND = 2
+_MEMBERS = 10
+# The shares of a round's tasks. A credit opens a connection, so there are few.
+_KINDS = {"late": 50, "early": 45, "credit": 5}
+_SHARE_IN_CHAINS = 0.15
+
+
+class Producer:
+    """A call is accepted when it returns. One that raises is made again, under new ids."""
+
+    def __init__(self, app, seed):
+        self._app = app
+        self._random = random.Random(seed)
+        # The name and the value of every task that was signed, by its id.
+        self.signed = {}
+        self.accepted = set()
+        self.chains = []
+        self.refusals = 0
+
+    def send_round(self, count):
+        """Half of the tasks at once, so that every prefetch is full when the fault lands; half one by one."""
+        goal = len(self.accepted) + count
+        self._insist(lambda: group([self._task() for _ in range(count // 2)]))
+        for _ in range(_CHORDS_PER_ROUND):
+            self._insist(self._chord)
+        while (left := goal - len(self.accepted)) > 0:
+            if left >= 3 and self._random.random() < _SHARE_IN_CHAINS:
+                self.chains.append(self._insist(lambda: chain(self._task(), self._task(), self._task())))
+            else:
+                self._insist(self._task)
+
+    def _task(self, name=None):
+        name = name or self._random.choices(list(_KINDS), list(_KINDS.values()))[0]
+        value, task_id = self._random.randrange(1000), str(uuid.uuid4())
+        self.signed[task_id] = name, value
+        self._call.append(task_id)
+        seconds = 0.1 if self._random.random() < 0.01 else 0
+        return self._app.tasks[name].si(value, seconds).set(task_id=task_id)
+
+    def _chord(self):
+        members = [self._task("late") for _ in range(_MEMBERS)]
+        return chord(members, self._task("late"))
+
+    def _insist(self, sign):
+        """Returns the ids of the call that was accepted."""
+        give_up_at = time.monotonic() + 300
+        while True:
+            self._call = []
+            try:
+                sign().delay()
+            except (OperationalError, ConnectionLost):
+                if time.monotonic() > give_up_at:
+                    raise
+                self.refusals += 1
+                time.sleep(0.2)
+            else:
+                self.accepted.update(self._call)
+                return self._call
