@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 from celery_workhorse.store.connection import Runner, id_array
 
 # Sent without blocking by the consumer's event loop; schema.sql has the arguments and the rows.
-CLAIM = (
-    "SELECT * FROM workhorse.claim_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)"
-)
+CLAIM = f"SELECT * FROM workhorse.claim_v2({', '.join(f'${n}' for n in range(1, 20))})"
 # For the same turn, if what it claims is blocked. Its first part then claims nothing.
 CLAIM_NEEDING = (
-    f"{CLAIM} UNION ALL SELECT * FROM workhorse.claim_needing_v2($17, $18, $19, $20, $21, $22, $23, $24)"
+    f"{CLAIM} UNION ALL SELECT * FROM workhorse.claim_needing_v2($20, $21, $22, $23, $24, $25, $26, $27)"
 )
 PEEK = "SELECT * FROM workhorse.peek_v3($1, $2)"
 LISTEN = "SELECT * FROM workhorse.listen($1)"
 
 # A claim takes no further message once it has this many bytes: a sixth of a second on a gigabit link.
 CLAIM_BYTES = 16 * 1024 * 1024
+
+STARTED = "started"
+# The verdicts of the rows that are claims.
+CLAIMED = (None, STARTED)
 
 _REGISTER = """
 WITH ended AS (
@@ -42,7 +44,7 @@ class Claimed(NamedTuple):
     """A row of ``workhorse.claim_v2``."""
 
     id: int
-    # Set in a row that is no claim, and says why an ending or a start did not take effect.
+    # Unless it is one of CLAIMED, the row is no claim, and this says why an ending or a start had no effect.
     verdict: str | None
     priority: int
     redelivered: bool
@@ -74,10 +76,13 @@ class Wanted(NamedTuple):
     skip_priority: int = 0
     skip_id: int = 0
     blocked: bool = False
+    # Among the first ``start_count`` messages, those of these tasks are marked as started.
+    start_tasks: list[str] | None = None
+    start_count: int = 0
 
 
 def claim(runner: Runner, wanted: Wanted) -> list[Claimed]:
-    return [Claimed._make(row) for row in runner.run(CLAIM, *[None] * 8, *wanted)]
+    return [Claimed._make(row) for row in runner.run(CLAIM, *[None] * 9, *wanted)]
 
 
 def claim_unroutable(runner: Runner, holder: str, task_id: str | None) -> list[Claimed]:

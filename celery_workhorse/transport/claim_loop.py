@@ -1,5 +1,6 @@
 """Consuming: one connection, one statement in flight, and no call that waits for its reply."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -7,7 +8,7 @@ from typing import Protocol
 
 from celery_workhorse.store import claims, endings
 from celery_workhorse.store.claims import CLAIM_BYTES, Claimed, Wanted
-from celery_workhorse.store.connection import Row, id_array, wait_for_sockets
+from celery_workhorse.store.connection import Row, wait_for_sockets
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.endings import EncodedEnding
 from celery_workhorse.store.errors import ConnectionLost, StatementError
@@ -15,6 +16,7 @@ from celery_workhorse.store.needs import Needing
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.poison_messages import PoisonMessageIsolation
+from celery_workhorse.transport.starts import Sent
 from celery_workhorse.transport.subscription import ConsumingChannel, Subscription
 from celery_workhorse.transport.worker_profile import WorkerProfile
 
@@ -68,7 +70,7 @@ class ClaimLoop:
         self._linger_until: float | None = None
         self._on_reply: Callable[[list[Row]], None] | None = None
         self._reply_by = 0.0
-        self._starts_in_flight: dict[int, Callable[[bool], None]] = {}
+        self._starts_in_flight = Sent({}, [])
         self._connection = session.database.connect()
         self.fd = self._connection.fd
 
@@ -83,7 +85,8 @@ class ClaimLoop:
         if self._isolation.is_active:
             # Nothing announces the end of a task from an earlier lease.
             return min(self._peek_at, time.monotonic() + _ISOLATION_SECONDS)
-        return min(self._peek_at, self._linger_until or self._peek_at)
+        lease = self._session.lease
+        return min(self._peek_at, self._linger_until or math.inf, lease.starts.wake_at if lease else math.inf)
 
     def add(self, source: Subscription) -> None:
         self.sources.append(source)
@@ -147,8 +150,8 @@ class ClaimLoop:
                 raise ConnectionLost(f"PostgreSQL refused to deliver messages: {error}") from None
             # The statement's endings are overdue now, so the background thread writes them.
             if self._session.lease:
-                self._session.lease.starts.update(self._starts_in_flight)
-            self._on_reply, self._starts_in_flight, self._peek_at, rows = None, {}, 0.0, None
+                self._session.lease.starts.send_again(self._starts_in_flight)
+            self._on_reply, self._starts_in_flight, self._peek_at, rows = None, Sent({}, []), 0.0, None
         if rows is not None and self._on_reply:
             on_reply, self._on_reply = self._on_reply, None
             on_reply(rows)
@@ -204,23 +207,21 @@ class ClaimLoop:
 
     def _finish_and_claim(self, now: float) -> None:
         lease = self._session.lease
+        if lease:
+            lease.starts.withdraw_overdue(now)
         source, limit = self._next_source(now)
-        if source is None and not (lease and (lease.unsent or lease.starts)):
+        if source is None and not (lease and (lease.unsent or lease.starts.is_due)):
             self._linger_until = None
             return
         urgent = source is not None and (source.no_ack or source.awaits_ending)
-        if lease and not urgent and self._has_reserve(len(lease.held), source):
-            if lease.starts:
-                # A pool slot is waiting for this statement, so it carries no claim that could wait.
-                source = None
-            elif now < (linger_until := self._linger_until or now + _LINGER_SECONDS):
-                self._linger_until = linger_until
+        if lease and not (urgent or lease.starts.is_due) and self._has_reserve(len(lease.held), source):
+            self._linger_until = self._linger_until or now + _LINGER_SECONDS
+            if now < self._linger_until:
                 return
         self._linger_until = None
         wanted, needing = (Wanted(), None) if source is None else self._wanted(source, limit, now)
         ended = lease.take_unsent() if lease else []
-        if lease and lease.starts:
-            self._starts_in_flight, lease.starts = lease.starts, {}
+        self._starts_in_flight = lease.starts.take() if lease else Sent({}, [])
         self._send(
             claims.CLAIM if needing is None else claims.CLAIM_NEEDING,
             [
@@ -228,7 +229,7 @@ class ClaimLoop:
                 lease and lease.hostname,
                 *(endings.statement_arguments(ended, self._connection.encoding) if ended else [None] * 4),
                 "coalesced" if self._options.notify else None,
-                id_array(self._starts_in_flight) if self._starts_in_flight else None,
+                *self._starts_in_flight.arguments,
                 *(wanted if needing is None else (*Wanted(), *wanted[:4], *needing)),
             ],
             lambda rows: self._on_turn(ended, source, wanted, rows),
@@ -251,21 +252,25 @@ class ClaimLoop:
         source.ready = False
         if now >= source.floor_until:
             source.floor, source.floor_until = None, now + _FLOOR_SECONDS
-        return Wanted(
+        wanted = Wanted(
             claimant, source.queue, limit, CLAIM_BYTES, self._low_first, *(source.floor or (0, 0))
-        ), None
+        )
+        profile = self._session.profile
+        if claimant and lease and profile.concurrency:
+            names, count = lease.starts.with_claim(limit, profile.concurrency - profile.count_unfinished())
+            wanted = wanted._replace(start_tasks=names, start_count=count)
+        return wanted, None
 
     def _on_turn(
         self, ended: list[EncodedEnding], source: Subscription | None, wanted: Wanted, rows: list[Row]
     ) -> None:
-        verdicts = {row[0]: row[1] for row in rows if row[1]}
-        starts, self._starts_in_flight = self._starts_in_flight, {}
-        if self._session.lease:
-            self._session.lease.confirm(ended, verdicts)
-        for message_id, on_started in starts.items():
-            on_started(message_id not in verdicts)
+        verdicts = {row[0]: row[1] for row in rows if row[1] not in claims.CLAIMED}
+        starts, self._starts_in_flight = self._starts_in_flight, Sent({}, [])
+        if lease := self._session.lease:
+            lease.confirm(ended, verdicts)
+            lease.starts.confirm(starts, verdicts)
         if source is not None:
-            self._on_claim(source, wanted, [Claimed._make(row) for row in rows if not row[1]])
+            self._on_claim(source, wanted, [Claimed._make(row) for row in rows if row[1] in claims.CLAIMED])
 
     def _has_reserve(self, held: int, source: Subscription | None) -> bool:
         concurrency = self._session.profile.concurrency

@@ -13,6 +13,7 @@ from celery_workhorse.store.connection import Connection, Runner
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.endings import EncodedEnding
 from celery_workhorse.store.errors import ConnectionLost, StatementError
+from celery_workhorse.transport.starts import Starts
 
 logger = logging.getLogger(__name__)
 
@@ -46,8 +47,7 @@ class Lease:
         self.finishing: dict[int, EncodedEnding] = {}
         # Those of ``finishing`` that the loop has not yet sent.
         self.unsent: deque[EncodedEnding] = deque()
-        # Early-ack claims that wait to be marked as started, each with a function to tell whether it was.
-        self.starts: dict[int, Callable[[bool], None]] = {}
+        self.starts = Starts()
         # When each late-ack task began that is not yet shown as started.
         self.running_since: dict[int, float] = {}
         # Ended by its holder, or taken back by the others: the background threads let go of it.
@@ -78,6 +78,7 @@ class Lease:
     def forget(self, message_id: int) -> None:
         self.held.discard(message_id)
         self.running_since.pop(message_id, None)
+        self.starts.forget(message_id)
 
     def take_unsent(self) -> list[EncodedEnding]:
         taken = []
@@ -133,7 +134,6 @@ class Lease:
         # First: once they are released, the loop can claim the same ids again.
         for message_id in ids:
             self.forget(message_id)
-            self.starts.pop(message_id, None)
         if ids:
             wake = self._options.notify
             self.write(
@@ -145,7 +145,7 @@ class Lease:
 
     def wind_down(self, running: Collection[int]) -> None:
         """Hand back all claims but the running ones, and end once those are finished. Never blocks."""
-        self.starts.clear()
+        self.starts = Starts()
         self.held.intersection_update(running)
         # Held first: a claim that ends in between then shows in the second copy.
         kept = [*self.held.copy(), *self.finishing.copy()]

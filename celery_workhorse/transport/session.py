@@ -10,7 +10,7 @@ from collections.abc import Collection
 from typing import Any
 
 from celery_workhorse.store import needs, routing
-from celery_workhorse.store.claims import Claimed
+from celery_workhorse.store.claims import STARTED, Claimed
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.transport import event_loops, heartbeat
@@ -114,6 +114,8 @@ class Session:
         if message.lease:
             message.lease.held.add(row.id)
             channel.unacked[row.id] = message
+            if row.verdict == STARTED:
+                message.lease.starts.note_marked(row.id)
         if row.priority and self.database.options.priority_order is None:
             self._warn_of_priorities()
         if row.blocked_on == "finish_on":

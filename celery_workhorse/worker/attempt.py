@@ -15,7 +15,7 @@ from kombu.serialization import loads
 from celery_workhorse.store import claims, endings, finish_records, outages
 from celery_workhorse.store.caller_transaction import CallerTransaction
 from celery_workhorse.store.database import Database
-from celery_workhorse.store.endings import Collector, EncodedEnding, RunningClaim, Writes
+from celery_workhorse.store.endings import Collector, RunningClaim, Writes
 from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, StatementError
 from celery_workhorse.upstream import tracing
 from celery_workhorse.worker import reports
@@ -24,9 +24,9 @@ from celery_workhorse.worker.ending import Claim, OpenEnding, current_ending
 logger = logging.getLogger(__name__)
 
 # What an attempt tells the worker's main process, unless that is the ending itself. With None, Celery's
-# handling of the error there decides.
+# handling of the error there decides. An ending goes as a plain tuple, which is quicker to pickle.
 WRITTEN, STALE, ABANDONED = "written", "stale", "abandoned"
-Report = EncodedEnding | str | None
+Report = tuple[Any, ...] | str | None
 
 # How the main process wants an attempt to be run, as bits, which are cheap to pickle.
 FAST_TRACER, NEEDS_START, IS_WATCHED, HAS_RECORD = 1, 2, 4, 8
@@ -256,4 +256,4 @@ class Attempt(OpenEnding):
                 self.task_id,
             )
             return STALE
-        return WRITTEN if self.is_written else ABANDONED if self.is_abandoned else self.ending.encode()
+        return WRITTEN if self.is_written else ABANDONED if self.is_abandoned else tuple(self.ending.encode())

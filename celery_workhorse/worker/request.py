@@ -17,6 +17,7 @@ from celery.worker.request import Request
 from kombu.utils.encoding import safe_repr
 
 from celery_workhorse.store import revocations
+from celery_workhorse.store.endings import EncodedEnding
 from celery_workhorse.store.errors import ConnectionLost, StatementError
 from celery_workhorse.transport.message import Message
 from celery_workhorse.upstream import pools
@@ -70,9 +71,11 @@ class TrackedRequest(Request):
             return self._submit(pool, 0)
         if not self.consumer.starts_in_loop:
             return self._submit(pool, attempt.NEEDS_START)
-        # A pool slot is kept for it while the loop's next statement marks it as started.
         assert message.lease is not None
-        message.lease.starts[message.row.id] = lambda started: self._on_start(pool, started)
+        if message.lease.starts.use_mark(message.row.id):
+            return self._submit(pool, 0)
+        # A pool slot is kept for it while the loop's next statement marks it as started.
+        message.lease.starts.mark(message.row.id, lambda started: self._on_start(pool, started))
         return None
 
     def _on_start(self, pool: Any, started: bool) -> None:
@@ -93,10 +96,14 @@ class TrackedRequest(Request):
             flags |= attempt.IS_WATCHED
         time_limit, soft_time_limit = self.time_limits
         message = (self.body, self.content_type, self.content_encoding)
+        # The tracer reads these two from the body again, so they need not be pickled too.
+        fields = (
+            {**self.request_dict, "args": None, "kwargs": None} if self.consumer.forks else self.request_dict
+        )
         try:
             result = pool.apply_async(
                 attempt.run_task,
-                args=(tuple(self.claim), flags, self.type, self.id, self.request_dict, *message),
+                args=(tuple(self.claim), flags, self.type, self.id, fields, *message),
                 accept_callback=self.on_accepted,
                 timeout_callback=self.on_timeout,
                 callback=self.on_success,
@@ -272,7 +279,14 @@ def _take_report(original: Any, request: TrackedRequest, outcome: Any, **options
         message.began = answer is not None
         message.hand_back()
     elif report is not None and not message.acknowledged:
-        message.finish(None if isinstance(report, str) else report)
+        message.finish(None if isinstance(report, str) else EncodedEnding._make(report))
+    if request.consumer.starts_in_loop and message.lease and request.time_start:
+        task = request.task
+        # A task with a rate limit may have to wait, though a process is free.
+        may_be_marked = not (task.acks_late or task.rate_limit)
+        message.lease.starts.note_run(
+            message.row.task if may_be_marked else None, time.time() - request.time_start
+        )
     request._is_stale = report in (attempt.STALE, attempt.ABANDONED)
     if answer is None:
         return state.task_ready(request)

@@ -58,7 +58,9 @@ def test_old_workers_under_load_carry_on_through_the_upgrade(release, both, upgr
             wait_for_old_runs(60)
             assert both.schema_version() == len(release.schema_migrations)
             upgrade(both)
-            assert both.schema_version() == schema.latest_version()
+            # A worker builds the indexes in the background.
+            applied = len(schema.migrations())
+            wait_until(lambda: both.count("schema_migration") == applied, what="every schema migration")
             both.open_gate("long early", "long gated")
             wait_for_old_runs(120)
         finally:

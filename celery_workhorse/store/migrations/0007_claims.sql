@@ -33,12 +33,13 @@ END $$;
 -- One turn of a worker: finishes what has ended, starts what is about to run, and claims up to `wanted`
 -- messages of one queue, by priority and then FIFO, until they pass `max_bytes`. With `blocked` it claims
 -- rows that await an ending. With a null `claimant` it deletes the messages (Kombu's no_ack).
--- A row with a verdict is no claim: it names an ending or a start that did not take effect.
+-- Of its first `start_count` claims, it starts those of `start_tasks` too; `unstarts` takes that back.
+-- A row with another verdict than 'started' is no claim: it names an ending or a start that had no effect.
 -- Claimed rows stay at the head of the index until vacuum; (skip_priority, skip_id) jumps over them.
 CREATE FUNCTION workhorse.claim_v2(
     holder uuid, worker_name text, ended bigint[], endings jsonb, data bytea, durable boolean, wake text,
-    starts bigint[], claimant uuid, source text, wanted integer, max_bytes bigint, low_first boolean,
-    skip_priority smallint, skip_id bigint, blocked boolean
+    starts bigint[], unstarts bigint[], claimant uuid, source text, wanted integer, max_bytes bigint,
+    low_first boolean, skip_priority smallint, skip_id bigint, blocked boolean, start_tasks text[], start_count integer
 ) RETURNS TABLE (
     id bigint, verdict text, priority smallint, redelivered boolean, losses integer, isolated boolean,
     deferrals integer, deferred_for float8, age float8, expired boolean, revoked boolean, blocked_on text,
@@ -57,16 +58,21 @@ DECLARE
     sizes integer[];
     taken integer;
 BEGIN
+    durable := durable OR starts IS NOT NULL OR start_count > 0;
     IF ended IS NOT NULL THEN
         FOR id, verdict IN
             SELECT f.message_id, f.verdict FROM workhorse.finish_v2(
-                holder, worker_name, ended, endings, data, durable OR starts IS NOT NULL, wake) f
+                holder, worker_name, ended, endings, data, durable, wake) f
         LOOP
             RETURN NEXT;
         END LOOP;
-    ELSIF starts IS NULL THEN
+    ELSIF durable IS NOT TRUE THEN
         -- A claim that a crash forgets only makes a message come again.
         SET LOCAL synchronous_commit = off;
+    END IF;
+    IF unstarts IS NOT NULL THEN
+        UPDATE workhorse.message SET started_at = NULL, started_by = NULL, acked_early = NULL
+        WHERE id = ANY (unstarts) AND (consumer = holder) IS TRUE;
     END IF;
     IF starts IS NOT NULL THEN
         picked := workhorse.start_v2(holder, worker_name, starts, true, 0);
@@ -125,9 +131,13 @@ BEGIN
                 NULL::text, task, task_id, envelope, body;
         ELSE
             RETURN QUERY
-            UPDATE workhorse.message m SET consumer = claimant, claimed_at = now(), due_at = NULL
+            UPDATE workhorse.message m SET consumer = claimant, claimed_at = now(), due_at = NULL,
+                (started_at, started_by, acked_early) = (
+                    SELECT now(), worker_name, true
+                    WHERE task = ANY (start_tasks) AND id = ANY (picked[:start_count]) AND losses = 0
+                    UNION ALL SELECT started_at, started_by, NULL WHERE blocked)
             WHERE id = ANY (picked)
-            RETURNING id, NULL::text, priority, redelivered, losses, isolated, deferrals,
+            RETURNING id, CASE WHEN acked_early THEN 'started' END, priority, redelivered, losses, isolated, deferrals,
                 coalesce(date_part('epoch', now() - first_deferred_at), 0),
                 date_part('epoch', now() - enqueued_at), (now() - enqueued_at > ttl) IS TRUE,
                 -- False if the id was revoked before this message was sent, and null if it never was.
@@ -135,6 +145,7 @@ BEGIN
                 blocked_on, task, task_id, envelope, body;
         END IF;
         wanted := wanted - taken;
+        start_count := start_count - taken;
         EXIT WHEN wanted = 0 OR max_bytes <= 0;
     END LOOP;
 END $$;

@@ -97,6 +97,7 @@ BEGIN
     -- Two workers that each meet only one of a message's two needs would pass it to and fro without rest.
     UPDATE workhorse.message
     SET consumer = NULL, claimed_at = NULL, isolated = false, deferrals = deferrals + 1,
+        started_at = NULL, started_by = NULL, acked_early = NULL,
         first_deferred_at = coalesce(first_deferred_at, now()),
         due_at = CASE WHEN deferrals % 8 = 7 THEN now() + interval '15 s' ELSE 'infinity' END,
         blocked_on = CASE WHEN deferrals % 8 <> 7 THEN need END

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 from billiard.exceptions import WorkerLostError
-from celery import chord
+from celery import chord, group
 from celery.exceptions import ChordError
 
 from tests.support import wait_until
@@ -125,3 +125,22 @@ def test_a_task_that_ends_during_a_soft_shutdown_has_ended(site, pool, acks_late
     wait_until_empty(site)
     assert attempts(site, result.id) == [(1, "succeeded", None)]
     assert len(runs(site, "soft")) == 1
+
+
+@pytest.mark.quick
+def test_after_a_run_of_short_tasks_those_that_wait_behind_a_long_one_are_not_lost(site):
+    site.settings["broker_transport_options"] = {"lease_seconds": 2}
+    app = site.app(MODULE)
+    open_gate(site, "short")
+    names = ["short"] * 300 + ["long"] + ["waiting"] * 3
+    results = group([app.tasks["gated"].s(name) for name in names]).delay()
+    first = site.worker(MODULE, "--concurrency=1", "--loglevel=WARNING")
+    wait_until(lambda: runs(site, "long"))
+    claims = "SELECT count(*), count(started_at) FROM workhorse.tasks_view WHERE state = 'claimed'"
+    wait_until(lambda: site.query(claims) == [(4, 1)], what="only the long task to be marked as started")
+    first.kill()
+    open_gate(site, "waiting")
+    site.worker(MODULE)
+
+    outcomes = results.get(timeout=30, propagate=False)
+    assert (type(outcomes.pop(300)), outcomes) == (WorkerLostError, names[:300] + names[301:])

@@ -74,7 +74,7 @@ def test_a_worker_recovers_from_a_restart_with_its_prefetch_full(server, own_sit
     # The running tasks finish while there is nowhere to store their results.
     for n in range(12):
         open_gate(site, f"task{n}")
-    wait_until(lambda: "Trying again." in worker.log or "Cannot write the endings" in worker.log)
+    worker.wait_for_log("succeeded")
     server.start()
 
     assert results.get(timeout=90) == [f"task{n}" for n in range(12)]
@@ -265,7 +265,8 @@ def test_a_server_that_turns_read_only_counts_as_lost(own_site):
     site.query("SELECT pg_reload_conf()")
     worker.wait_for_log("read-only")
     open_gate(site, "frozen")
-    worker.wait_for_log("Trying again.")
+    worker.wait_for_log("succeeded")
+    assert site.count("result WHERE state = 'SUCCESS'") == 0
     site.query("ALTER SYSTEM RESET default_transaction_read_only")
     site.query("SELECT pg_reload_conf()")
 

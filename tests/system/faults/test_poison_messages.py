@@ -86,8 +86,7 @@ def test_a_suspect_is_not_blamed_for_what_outlasts_a_lease_beside_it(site, neigh
 
     assert innocent.get(timeout=10) == "innocent"
     assert len(runs(site, "killer")) == 1
-    # A task that was acked early leaves no message to make a dead letter of.
-    assert dead_letters(site) == ({killer.id: "killed_worker"} if neighbour == "suspect" else {})
+    assert dead_letters(site) == {killer.id: "killed_worker" if neighbour == "suspect" else "worker_lost"}
 
 
 def test_a_long_task_on_its_last_delivery_does_not_idle_the_worker(site):
