@@ -1,6 +1,6 @@
 """The calls that a stored message carries: its own, and those in the signatures inside it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from celery_workhorse.admin import decoding
@@ -10,6 +10,8 @@ from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.message import Accept, TaskMessage, UndecodableError
 from celery_workhorse.store.admin.version_references import StoredMessage
+
+_MALFORMED = "A signature in it, or an item of its starmap, is malformed."
 
 
 class DecodedMessage(NamedTuple):
@@ -43,7 +45,9 @@ def embedded(message: DecodedMessage) -> list[Embedded]:
         if message.call.contract_headers.task == "celery.chord_unlock":
             found += _embedded_in({"chord": message.call.args[1]}, signatures.EMBEDDED)
     except (ContractValidationError, *decoding.MALFORMED):
-        raise UndecodableError("A signature in it is malformed.") from None
+        raise UndecodableError(_MALFORMED) from None
+    if not all(isinstance(one.call.args, Sequence) and isinstance(one.call.kwargs, dict) for one in found):
+        raise UndecodableError(_MALFORMED)
     return found
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from celery.beat import BeatLazyFunc
+from kombu.exceptions import EncodeError
 
 from celery_workhorse.admin import decoding, message_calls
 from celery_workhorse.admin.trial import Failure, Trial
@@ -38,7 +39,7 @@ def try_schedules(trial: Trial, *, offline: bool) -> None:
             failures = [failure for failure in _failures(trial, schedule) if failure]
         except ValueNeeded:
             failures = []
-        except WorkhorseError as error:
+        except (WorkhorseError, EncodeError) as error:
             failures = [Failure(schedule.task, None, type(error).__name__, str(error))]
         except decoding.MALFORMED:
             failures = [Failure(schedule.task, None, "TypeError", "Its arguments or options are malformed.")]

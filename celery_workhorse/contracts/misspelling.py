@@ -5,9 +5,11 @@ A key that resembles no name is left alone: it may be for an open schema, or fro
 
 import difflib
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+from celery_workhorse.contracts.definition import Contract
+from celery_workhorse.contracts.errors import ContractDefinitionError, Kind, VersionName
 from celery_workhorse.contracts.pointers import Steps, pointer, split_pointer
 from celery_workhorse.contracts.schemas import keywords
 from celery_workhorse.contracts.schemas.compiled import CompiledSchema
@@ -15,6 +17,20 @@ from celery_workhorse.contracts.sensitive import Keys, as_pointer
 
 # Met by one wrong, missing or swapped letter in a name of five.
 _LIKENESS = 0.8
+
+
+def check_keys(
+    task: str, contract: Contract, kind: Kind, names: Mapping[VersionName, set[str]], marked: Keys
+) -> None:
+    """``names`` has the top-level keys of each version's payload or result."""
+    known = set().union(*names.values())
+    for version in contract.versions:
+        for key in sorted(getattr(version.listed, kind)):
+            if cure := advice(key, getattr(version, kind), names[version.name], known, marked):
+                raise ContractDefinitionError(
+                    f"Version {version.name} of {task} has {key!r} in sensitive_{kind}_keys, "
+                    f"which hides nothing. {cure}"
+                )
 
 
 def top_names(schema: CompiledSchema) -> set[str]:

@@ -9,7 +9,6 @@ from celery_workhorse.contracts.definition import Contract, Version, unchanged
 from celery_workhorse.contracts.errors import (
     ContractDefinitionError,
     ContractValidationError,
-    Kind,
     MigrationError,
     VersionName,
     WorkhorseError,
@@ -135,22 +134,9 @@ class TaskContract(ResolvedContract):
             )
             for name, spec in self.specs.items()
         }
-        self._check_spelling("payload", payload)
-        self._check_spelling(
-            "result", {name: misspelling.top_names(spec.result) for name, spec in self.specs.items()}
-        )
-
-    def _check_spelling(self, kind: Kind, names: dict[VersionName, set[str]]) -> None:
-        known = set().union(*names.values())
-        for name, version in self.versions.items():
-            for key in sorted(getattr(version.listed, kind)):
-                if advice := misspelling.advice(
-                    key, getattr(version, kind), names[name], known, getattr(self._marked, kind)
-                ):
-                    raise ContractDefinitionError(
-                        f"Version {name} of {self.task} has {key!r} in sensitive_{kind}_keys, "
-                        f"which hides nothing. {advice}"
-                    )
+        result = {name: misspelling.top_names(spec.result) for name, spec in self.specs.items()}
+        misspelling.check_keys(self.task, self.contract, "payload", payload, self._marked.payload)
+        misspelling.check_keys(self.task, self.contract, "result", result, self._marked.result)
 
     def as_policy(self) -> Policy:
         """What this code would store."""

@@ -216,3 +216,24 @@ def test_every_message_is_read_in_memory_that_does_not_grow(site):
 
     few = peak_with(2500)
     assert peak_with(3500) < 1.2 * few
+
+
+@pytest.mark.parametrize("options", [dict, with_contract])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "not JSON",
+        [7, {}, {}],
+        [[], {}, {"chain": [{"task": "mail", "args": 7}]}],
+        [[], {}, {"errbacks": [{"task": "mail", "kwargs": [1]}]}],
+        [[], {}, {"callbacks": [{"task": "mail", "options": {"contract_version": "a b"}}]}],
+        [[], {}, {"chord": {"task": "celery.starmap", "kwargs": {"task": {"task": "mail"}, "it": [7]}}}],
+    ],
+)
+def test_a_damaged_message_is_named_and_stops_nothing(site, options, body):
+    app = app_with(site, lambda to: None, **options())
+    damaged = app.tasks["echo"].delay()
+    site.query("UPDATE workhorse.message SET body = %s", json.dumps(body).encode())
+    app.tasks["mail"].delay("ann")
+    verdict = Console(app).json("contracts", "check", code=1)
+    assert ([problem["ids"] for problem in verdict["problems"]], verdict["tried"]) == ([[damaged.id]], 1)
