@@ -5,11 +5,12 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import contract, deploys, endurance, migration, peers, profiles, scale, servers
+from benchmarks import contract, deploys, encryption, endurance, migration, peers, profiles, scale, servers
 
 PARTS = {
     "peers": peers.compare,
     "contract": contract.cost,
+    "encryption": encryption.cost,
     "profile": profiles.profile,
     "backlog": scale.backlog,
     "size": scale.size,

@@ -51,6 +51,16 @@ def delay_rates_in_turns(names, turns, count):
     return [list(column) for column in zip(*rates, strict=True)]
 
 
+def delay_rates_with_and_without(keys, turns, count):
+    """For the task with a contract: its rate in each turn with no key, and then with these."""
+    rates = [[], []]
+    for _ in range(turns):
+        for column, setting in zip(rates, (None, keys), strict=True):
+            app.conf.workhorse_encryption_keys = setting
+            column.append(delay_rate(count, "checked"))
+    return rates
+
+
 def delay_us(kind, times):
     """What one ``delay()`` is made of: the message goes nowhere, into a bare table, or into the queue."""
     from celery_workhorse.transport import outbox
@@ -69,9 +79,9 @@ def round_trip_ms(times):
     return _median_ms(lambda: app.tasks["stored"].delay(**ARGUMENTS).get(timeout=60), times)
 
 
-def payload_ms(size, times):
+def payload_ms(size, times, name="length"):
     payload = os.urandom(size // 2).hex()
-    return _median_ms(lambda: app.tasks["length"].delay(payload).get(timeout=60), times)
+    return _median_ms(lambda: app.tasks[name].delay(payload).get(timeout=60), times)
 
 
 def chord_ms(size, times):

@@ -43,6 +43,12 @@ def _contract_options(release):
     return {"base": ContractTask, "contract": Contract(*versions[:release])}
 
 
+def _one_version(**options):
+    from celery_workhorse import Contract, ContractTask, Version
+
+    return {"base": ContractTask, "contract": Contract(Version(1, **options))}
+
+
 def register(app):
     stamps = os.open(f"{app.conf.test_folder}/stamps", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
@@ -50,15 +56,17 @@ def register(app):
         os.write(stamps, STAMP.pack(time.monotonic()))
         return {"ok": True}
 
+    def length(value):
+        return len(value)
+
+    app.task(length, name="length")
     app.task(work, name="work", ignore_result=True)
     if release := app.conf.get("bench_release"):
         app.task(work, name="checked", ignore_result=True, **_contract_options(release))
+        version = {"sensitive_payload_keys": ["value"], "max_payload_bytes": 32 * 2**20}
+        app.task(length, name="secret_length", **_one_version(**version))
 
     @app.task(name="stored")
     def stored(**arguments):
         os.write(stamps, STAMP.pack(time.monotonic()))
         return {"ok": True}
-
-    @app.task(name="length")
-    def length(value):
-        return len(value)

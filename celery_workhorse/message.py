@@ -6,7 +6,7 @@ Protocol 1 has everything in the body, which is a dict.
 
 import contextlib
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import datetime, timezone
 from typing import Any
 
@@ -17,7 +17,11 @@ from kombu.serialization import dumps, loads, prepare_accept_content, registry
 _DATA_ONLY = {"application/json": "utf-8", "application/x-msgpack": "binary", "application/x-yaml": "utf-8"}
 
 # How Celery ends a JSON body that has no embedded signatures.
-_BARE_JSON_END = b', {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
+BARE_JSON_END = b', {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
+
+# Ends the content type of a message that needs encryption keys. A worker that knows nothing of encryption
+# accepts no such type, so it cannot run the task without its values.
+ENCRYPTED_TYPE = ";encrypted=workhorse"
 
 # The content types that may be decoded, with the app's registered types. None allows only plain data.
 Accept = Collection[str] | None
@@ -43,7 +47,7 @@ class TaskMessage:
     @classmethod
     def encoded(cls, envelope: Mapping[str, Any], body: bytes, accept: Accept = None) -> "TaskMessage":
         compression = envelope["headers"].get("compression")
-        content_type, encoding = envelope.get("content_type"), envelope.get("content_encoding")
+        content_type, encoding = plain_type(envelope.get("content_type")), envelope.get("content_encoding")
         return cls(envelope, lambda: decode(body, content_type, encoding, compression, accept))
 
     @classmethod
@@ -61,7 +65,8 @@ class TaskMessage:
 
         def read_body() -> Any:
             try:
-                return message.decode()
+                with as_plain_type(message):
+                    return message.decode()
             except Exception as error:
                 cause = type(error).__name__
             raise UndecodableError(f"It cannot be decoded as {message.content_type} ({cause}).")
@@ -126,21 +131,43 @@ class TaskMessage:
             fields.update(embedded, args=args, kwargs=kwargs, group=self.group_id)
         return fields
 
-    def envelope_with(self, headers: Mapping[str, Any]) -> str:
+    def envelope_with(self, headers: Mapping[str, Any], *, encrypted: bool = False) -> str:
         """The text of a stored message's envelope, with these headers added or replaced."""
-        return json.dumps({**self.envelope, "headers": {**self.headers, **headers}}, separators=(",", ":"))
+        envelope = {**self.envelope, "headers": {**self.headers, **headers}}
+        if encrypted:
+            envelope["content_type"] = plain_type(envelope["content_type"]) + ENCRYPTED_TYPE
+        return json.dumps(envelope, separators=(",", ":"))
+
+    @property
+    def serializer(self) -> str:
+        """The name of the one that a stored message was written with."""
+        return str(registry.type_to_name.get(plain_type(self.envelope.get("content_type"))))
 
     def encode_body(self, args: Any, kwargs: Any, embedded: Mapping[str, Any]) -> bytes:
         """Another body in protocol 2, with the serializer and the compression that this one came in."""
         try:
-            serializer = registry.type_to_name[self.envelope["content_type"]]
-            _, encoding, data = dumps((args, kwargs, embedded), serializer=serializer)
+            _, encoding, data = dumps((args, kwargs, embedded), serializer=self.serializer)
             body: bytes = data.encode(encoding) if isinstance(data, str) else data
             if compression := self.headers.get("compression"):
                 body = compress(body, compression)[0]
         except Exception as error:
             raise UndecodableError(f"Its new content cannot be encoded ({type(error).__name__}).") from None
         return body
+
+
+def plain_type(content_type: Any) -> Any:
+    return content_type.removesuffix(ENCRYPTED_TYPE) if isinstance(content_type, str) else content_type
+
+
+@contextlib.contextmanager
+def as_plain_type(message: Any) -> Iterator[None]:
+    """Let Kombu decode a delivered message by its serializer's type. A requeue still has the full one."""
+    content_type = message.content_type
+    message.content_type = plain_type(content_type)
+    try:
+        yield
+    finally:
+        message.content_type = content_type
 
 
 def may_be_protocol_1(properties: Mapping[str, Any]) -> bool:
@@ -150,8 +177,8 @@ def may_be_protocol_1(properties: Mapping[str, Any]) -> bool:
 
 def bare_json_call(content_type: str, body: Any, max_bytes: int) -> bytes | None:
     """The JSON text of [args, kwargs], cut from a short body without decoding it. None for any other body."""
-    length = len(body) - len(_BARE_JSON_END)
-    if length < max_bytes and content_type == "application/json" and body.endswith(_BARE_JSON_END):
+    length = len(body) - len(BARE_JSON_END)
+    if length < max_bytes and content_type == "application/json" and body.endswith(BARE_JSON_END):
         return bytes(body[:length]) + b"]"
     return None
 

@@ -5,10 +5,12 @@ import contextlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from celery_workhorse.admin import keys
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import version_of
 from celery_workhorse.admin.text import command, counted, duration
 from celery_workhorse.contracts.errors import VersionName
+from celery_workhorse.encryption.keyring import SETTING, Keyring
 from celery_workhorse.store import needs
 from celery_workhorse.store.admin import health, queues, statements, version_references
 
@@ -18,6 +20,9 @@ _BLOCKED_TRANSACTIONS = 10_000
 _BLOCKED_SECONDS = 300
 
 _NOTIFICATION_SECONDS = 5
+
+# Of each table, so that a large backlog takes only seconds. `keys list` searches them all.
+_SEARCHED_ROWS = 20_000
 
 # When it is full, every publish fails.
 _NOTIFICATION_BACKLOG = 0.25
@@ -51,7 +56,13 @@ def examine(admin: Admin) -> list[Finding]:
         with contextlib.closing(database.connect(check_schema=False)) as connection:
             if problem := statements.schema_problem(connection):
                 return [Finding("schema", *problem)]
-    return [*_queues(admin), *_unknown_code(admin), *_notifications(admin), *_vacuum(admin)]
+    return [
+        *_queues(admin),
+        *_unknown_code(admin),
+        *_plain_secrets(admin),
+        *_notifications(admin),
+        *_vacuum(admin),
+    ]
 
 
 def _queues(admin: Admin) -> Iterator[Finding]:
@@ -118,6 +129,19 @@ def _unknown_code(admin: Admin) -> Iterator[Finding]:
             f"{duration(one.wait_seconds)}.",
             "Start a worker that has it, or cancel them: "
             f"{command('tasks', 'list', '--state=blocked', f'--queue={one.queue}')} gives their ids.",
+        )
+
+
+def _plain_secrets(admin: Admin) -> Iterator[Finding]:
+    if not (Keyring.of(admin.app) or any(held for _, held in needs.key_ids_by_worker(admin.database))):
+        return
+    found = keys.listing(admin, lambda *_: contextlib.nullcontext(int), _SEARCHED_ROWS)
+    if any(found.plain):
+        yield Finding(
+            "plain_secrets",
+            f"Encryption is on, but sensitive values are not encrypted in at least {found.plain.in_words()}.",
+            f"Give every producer {SETTING}; SQL's enqueue cannot encrypt. "
+            "Then run `celery -A APP workhorse keys rotate`.",
         )
 
 

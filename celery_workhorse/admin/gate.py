@@ -70,7 +70,7 @@ def _lost_pin(contract: TaskContract) -> Iterator[Problem]:
 
 def _try_message(trial: Trial, row: StoredMessage, accept: Accept, *, is_dead: bool) -> None:
     try:
-        message = message_calls.decode_message(row, accept)
+        message, errors = message_calls.decrypt_message(trial.app, message_calls.decode_message(row, accept))
         inside = message_calls.embedded(message)
     except UndecodableError as error:
         inside = []
@@ -78,6 +78,13 @@ def _try_message(trial: Trial, row: StoredMessage, accept: Accept, *, is_dead: b
         own = None if trial.ignores(row.task) else Failure(row.task, version_of(row.version), "", reason)
     else:
         own = trial.failure(message.call)
+        for problem in () if trial.ignores(row.task) else errors:
+            if problem.missing_key:
+                trial.doubt(
+                    f"call of {{}}, because this app lacks the key {problem.missing_key}", problem.task
+                )
+            else:
+                own = own or Failure(row.task, version_of(row.version), "DecryptionError", str(problem))
     if own and is_dead and _died_of(row, own):
         trial.doubt("dead letter of {} that could not be run before this release either", row.task)
     elif own:

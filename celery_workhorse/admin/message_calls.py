@@ -5,11 +5,14 @@ from typing import Any, NamedTuple
 
 from celery_workhorse.admin import decoding
 from celery_workhorse.contracts import signatures
-from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
+from celery_workhorse.contracts.errors import ContractValidationError, DecryptionError
+from celery_workhorse.contracts.headers import KEY_IDS
+from celery_workhorse.contracts.redaction import headers_as_sent
 from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.encryption import messages, values
 from celery_workhorse.message import Accept, TaskMessage, UndecodableError
 from celery_workhorse.store.admin.version_references import StoredMessage
+from celery_workhorse.task.decryption import decrypted
 
 _MALFORMED = "A signature in it, or an item of its starmap, is malformed."
 
@@ -17,7 +20,7 @@ _MALFORMED = "A signature in it, or an item of its starmap, is malformed."
 class DecodedMessage(NamedTuple):
     stored: TaskMessage
     call: Call
-    embed: dict[str, Any]
+    embed: Mapping[str, Any]
 
 
 class Embedded(NamedTuple):
@@ -29,14 +32,37 @@ class Embedded(NamedTuple):
 
 def decode_message(row: StoredMessage, accept: Accept) -> DecodedMessage:
     stored = TaskMessage.stored(row.envelope, row.body, accept)
-    args, kwargs, embed = stored.parts
-    if not (isinstance(args, list | tuple) and isinstance(kwargs, dict)):
-        raise UndecodableError("It is not a call of a task.")
     try:
-        contract_headers = ContractHeaders.read(row.task, stored.headers)
+        call, embed = messages.content_of(row.task, stored)
     except ContractValidationError as error:
         raise UndecodableError(str(error)) from None
-    return DecodedMessage(stored, Call(contract_headers, args, kwargs, embed.get(ORIGINAL)), embed)
+    if not (isinstance(call.args, list | tuple) and isinstance(call.kwargs, dict)):
+        raise UndecodableError("It is not a call of a task.")
+    return DecodedMessage(stored, call, embed)
+
+
+def decrypt_message(app: Any, message: DecodedMessage) -> tuple[DecodedMessage, list[DecryptionError]]:
+    """A call that cannot be decrypted stays as it is, and its error is in the list."""
+    errors: list[DecryptionError] = []
+    if KEY_IDS not in message.stored.headers:
+        return message, errors
+
+    def decrypt(call: Call, task_id: str | None, _: signatures.Supplied) -> Call:
+        try:
+            if task_id is not None and not call.encrypted:
+                values.require_every_ciphertext(call)
+            return decrypted(app, call, task_id)
+        except DecryptionError as error:
+            errors.append(error)
+        return call
+
+    content, task_id = messages.Content(message.call, message.embed), str(message.stored.fields.get("id"))
+    try:
+        return DecodedMessage(
+            message.stored, *messages.rewrite_calls(content, task_id, decrypt, headers_as_sent)
+        ), errors
+    except (ContractValidationError, *decoding.MALFORMED):
+        raise UndecodableError("A signature in it is malformed.") from None
 
 
 def embedded(message: DecodedMessage) -> list[Embedded]:
@@ -64,7 +90,7 @@ def _embedded_in(holder: Mapping[str, Any], fields: Mapping[str, signatures.Supp
         errbacks.update(map(id, value if isinstance(value, list | tuple) else [value]))
 
     def note(signature: signatures.Signature, supplied: signatures.Supplied) -> signatures.Signature:
-        call = call_of(signature)
+        call = signatures.call_of(signature)
         found.extend([Embedded(call, supplied, id(signature) in errbacks), *mapped(call)])
         note_errbacks((signature.get("options") or {}).get("link_error"))
         return signature
@@ -77,19 +103,12 @@ def _embedded_in(holder: Mapping[str, Any], fields: Mapping[str, signatures.Supp
     return found
 
 
-def call_of(signature: signatures.Signature) -> Call:
-    original = (signature.get("options") or {}).get(ORIGINAL)
-    return Call(
-        signatures.headers_of(signature), signature.get("args") or (), signature.get("kwargs") or {}, original
-    )
-
-
 def mapped(call: Call) -> list[Embedded]:
     """The calls that ``map``, ``starmap`` or ``chunks`` will make."""
     if call.contract_headers.task not in signatures.MAPS:
         return []
     contract_headers = signatures.headers_of(signatures.map_target(call.kwargs))
     return [
-        Embedded(Call(contract_headers, args, {}), 0)
+        Embedded(Call(contract_headers, args, {}, None, call.encrypted), 0)
         for args in signatures.mapped_calls(call.contract_headers.task, call.kwargs)
     ]

@@ -8,13 +8,16 @@ from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.binding import Payload
 from celery_workhorse.contracts.definition import unchanged
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
+from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.json_values import copy_containers
 from celery_workhorse.contracts.partial_calls import PendingValue, ValueNeeded
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.task_contract import TaskContract
+from celery_workhorse.encryption import messages
+from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.message import accepted_by
 from celery_workhorse.store.admin.version_references import StoredMessage
+from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.upstream.sending import represent
 
 _NEEDS_RESULT = "It holds a later step whose downgrade needs the result of a task that has not run."
@@ -39,10 +42,13 @@ class MessageDowngrader:
     def rewrite(self, row: StoredMessage) -> StoredMessage | None:
         """Returns None if it holds no newer call. An error that it raises says what is in the way."""
         message = message_calls.decode_message(row, self._accept)
-        call, headers = message.call, {}
         newer = [inner for inner in message_calls.embedded(message) if self._concerns(inner.call)]
-        if not (newer or self._concerns(call)):
+        if not (newer or self._concerns(message.call)):
             return None
+        message, errors = message_calls.decrypt_message(self._app, message)
+        call, headers = message.call, {}
+        if errors and (call.contract_headers.task == self._contract.task or self._still_encrypted(message)):
+            raise errors[0]
         self.has_met_signatures |= bool(newer)
         if message.stored.is_protocol_1:
             raise Refused("It is in Celery's first message protocol.")
@@ -57,10 +63,14 @@ class MessageDowngrader:
             shown = redaction.redact_call(row.task, call.contract_headers.fields, call.args, call.kwargs)
             reprs = dict(zip(("argsrepr", "kwargsrepr"), represent(self._app, *shown), strict=True))
             headers = {**call.contract_headers.fields, **reprs}
-            embed = embed if call.original is None else {**embed, ORIGINAL: call.original}
             row = row._replace(version=str(call.contract_headers.version))
-        body = message.stored.encode_body(call.args, call.kwargs, embed)
-        return row._replace(envelope=message.stored.envelope_with(headers), body=body)
+        resolve = ContractRegistry.of(self._app).resolve
+        content = messages.Content(call, embed)
+        envelope, body = messages.encode(Keyring.of(self._app), message.stored, content, headers, resolve)
+        return row._replace(envelope=envelope, body=body)
+
+    def _still_encrypted(self, message: message_calls.DecodedMessage) -> bool:
+        return any(one.call.encrypted and self._concerns(one.call) for one in message_calls.embedded(message))
 
     def _concerns(self, call: Call) -> bool:
         return self.is_newer(call.contract_headers.task, call.contract_headers.version)
@@ -78,14 +88,14 @@ class MessageDowngrader:
     def _signature(
         self, signature: signatures.Signature, supplied: signatures.Supplied
     ) -> signatures.Signature:
-        call = message_calls.call_of(signature)
+        call = signatures.call_of(signature)
         self._refuse_maps(call)
         if not self._concerns(call):
             return signature
         if supplied is None:
             raise Refused("It holds an errback, or a step whose first arguments are not known yet.")
         call = self._partial(call) if supplied else self._whole(call)
-        return signatures.with_call(signature, call.contract_headers, call.args, call.kwargs, call.original)
+        return signatures.with_call(signature, call)
 
     def _refuse_maps(self, call: Call) -> None:
         if any(self._concerns(inner.call) for inner in message_calls.mapped(call)):

@@ -21,6 +21,7 @@ from celery_workhorse.store.history import Attempt
 _VALUE_FREE_ERRORS = {
     *("ContractConflictError", "ContractUnavailableError", "ContractValidationError", "MigrationError"),
     *("NotRegistered", "RedactedTaskError", "SizeLimitError", "TimeLimitExceeded", "WorkerLostError"),
+    "DecryptionError",
 }
 
 # Not the others: an app's own header can hold a token that no contract names.

@@ -95,10 +95,14 @@ class Trial:
         task = self.tasks.get(headers.task)
         if task is None:
             return Failure(headers.task, headers.version, "NotRegistered", None)
-        self.tried += 1
+        self.tried += not call.encrypted
         contract = (self._partial if is_partial else self.contracts).get(task.name)
         args, kwargs = call.args, call.kwargs
         try:
+            if contract is not None and call.encrypted:
+                # Without its values, only its version can be tried.
+                contract.version_to_run(call, contract.as_sent(headers))
+                return None
             if contract is not None:
                 args, kwargs = contract.arguments_for(contract.accept(call, supplied))
             elif headers.version is not None and not self._is_only_version(headers):

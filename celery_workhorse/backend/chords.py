@@ -17,6 +17,8 @@ from kombu.utils.encoding import ensure_bytes
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError
+from celery_workhorse.encryption import chord_parts
+from celery_workhorse.encryption.values import EncryptedResult
 from celery_workhorse.store import chords, endings, publishing
 from celery_workhorse.store.chords import ChordEnd, ChordSize, ChordStart, OpenChord, Part
 from celery_workhorse.store.database import Database
@@ -75,7 +77,7 @@ class Chords(base.Backend):
     def chord_body(self, group_id: str) -> Any:
         """The body of an open chord, for a member that is too damaged to name it."""
         raw = self._retry_through_outage(lambda: chords.read_body(self.database, group_id))
-        return raw and self.decode(raw)
+        return raw and chord_parts.read_body(self.decode(raw))
 
     def chord_needs(self, group_id: str, task_id: str) -> bool:
         return self._retry_through_outage(lambda: chords.needs(self.database, group_id, task_id))
@@ -100,7 +102,9 @@ class Chords(base.Backend):
         elif self.app.conf.task_compression or any(task["options"].get("compression") for task in receivers):
             # The size of the body's message is known only once it has been compressed.
             max_bytes = None
-        value = ensure_bytes(self.encode([self.encode_result(result, state)]))
+        encrypted = chord_parts.encrypt(self.app, request, result) if state == states.SUCCESS else None
+        # A worker of release 0.1 reads only a list of one, so it fails the chord over an encrypted part.
+        value = ensure_bytes(self.encode(list(encrypted or [self.encode_result(result, state)])))
         return Part(
             str(request.group),
             str(request.id),
@@ -171,7 +175,7 @@ class Chords(base.Backend):
 
     def _call_body(self, group_id: str, chord: OpenChord, body: Any) -> str:
         try:
-            self._send(body, self._values(chord))
+            self._send(body, self._values(chord, body))
         except (ConnectionLost, OperationalError):
             # No fault of the chord's: it stays open for this member's next delivery.
             raise
@@ -210,8 +214,8 @@ class Chords(base.Backend):
             self.chord_error_from_stack(body, error)
         return "failed"
 
-    def _values(self, chord: OpenChord) -> list[Any]:
-        values = {part.task_id: self._value_of(part) for part in chord.parts}
+    def _values(self, chord: OpenChord, body: Any) -> list[Any]:
+        values = {part.task_id: self._value_of(part, body) for part in chord.parts}
         if chord.header is None:
             return list(values.values())
         unplaced = dict(values)
@@ -227,8 +231,10 @@ class Chords(base.Backend):
 
         return [*fill(json.loads(chord.header)), *unplaced.values()]
 
-    def _value_of(self, part: Part) -> Any:
-        (value,) = self.decode(part.value)
+    def _value_of(self, part: Part, body: Any) -> Any:
+        value, *encryption = self.decode(part.value)
+        if encryption:
+            return chord_parts.decrypt(self.app, EncryptedResult(value, *encryption), part.task_id, body)
         if part.state in states.EXCEPTION_STATES:
             value = self.exception_to_python(value)
         if part.state in states.PROPAGATE_STATES:

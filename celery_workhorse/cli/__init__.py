@@ -13,6 +13,7 @@ _COMMANDS = {
     "dead": "dead:dead",
     "devdb": "devdb:devdb",
     "doctor": "status:doctor",
+    "keys": "keys:keys",
     "migrate": "migrate:migrate",
     "queues": "queues:queues",
     "status": "status:status",

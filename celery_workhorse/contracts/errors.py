@@ -120,6 +120,19 @@ class MigrationError(_DescribedError):
         ).strip()
 
 
+class DecryptionError(_DescribedError):
+    """An encrypted value that cannot be read. ``missing_key`` is its key's id, if that is all it lacks."""
+
+    def __init__(self, task: str, reason: str, missing_key: str | None = None) -> None:
+        super().__init__(task, reason, missing_key)
+        self.task = task
+        self.reason = reason
+        self.missing_key = missing_key
+
+    def __str__(self) -> str:
+        return f"A sensitive value of {self.task} cannot be decrypted. {self.reason}"
+
+
 class RedactedTaskError(_DescribedError):
     """Stands for an error whose text could hold a sensitive value. ``stack`` lists its files and lines."""
 

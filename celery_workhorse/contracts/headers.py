@@ -20,6 +20,10 @@ VERSION = "contract_version"
 LABEL = "contract_label"
 # In the third part of a body: {"version": ..., "payload": ...}, the call as it was before a downgrade.
 ORIGINAL = "contract_original"
+# In the third part of a body, or a signature's options: the ciphertext of each encrypted value, by its place.
+ENCRYPTED = "contract_encrypted"
+# A header of a message that only a worker with encryption keys may take: the ids of those that it uses.
+KEY_IDS = "contract_key_ids"
 
 _MAX_HEADER_CHARACTERS = 65536
 _INTEGER = re.compile("[0-9]{1,18}")

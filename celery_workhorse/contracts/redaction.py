@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Parameters
 from celery_workhorse.contracts.errors import WorkhorseError
-from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
+from celery_workhorse.contracts.headers import ENCRYPTED, ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.pointers import split_pointer
 from celery_workhorse.contracts.sensitive import as_pointer, in_each_item
 from celery_workhorse.contracts.stored_contract import Policy
@@ -17,7 +17,7 @@ HeaderResolver = Callable[[ContractHeaders], ContractHeaders]
 # The tasks whose arguments hold another task's.
 WRAPPER_TASKS = signatures.MAPS | signatures.CONTAINER_TASKS | {"celery.chord_unlock"}
 
-_VALUE_HEADERS = ("argsrepr", "kwargsrepr", ORIGINAL)
+_VALUE_HEADERS = ("argsrepr", "kwargsrepr", ORIGINAL, ENCRYPTED)
 
 # A message can hold anything. Where it is not as expected, nothing of it is shown.
 _MALFORMED = (WorkhorseError, AttributeError, LookupError, RecursionError, TypeError, ValueError)
@@ -68,7 +68,7 @@ def redact_call(
         contract_headers = resolve(ContractHeaders.read(task, fields))
         if supplied != 0:
             contract_headers = contract_headers.replace(
-                parameters=_own_parameters(contract_headers, len(args or ()), supplied)
+                parameters=own_parameters(contract_headers, len(args or ()), supplied)
             )
     except _MALFORMED:
         return RedactedCall((), {})
@@ -84,7 +84,7 @@ def redact_with_headers(
         return RedactedCall((), {})
 
 
-def _own_parameters(
+def own_parameters(
     contract_headers: ContractHeaders, count: int, supplied: signatures.Supplied
 ) -> Parameters | None:
     """The names of a partial signature's own arguments. None if a secret could be among them unnoticed."""

@@ -39,6 +39,8 @@ class Call(NamedTuple):
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     original: Any = None
+    # The ciphertexts of the values that are encrypted. Such a call can only be decrypted or passed on.
+    encrypted: Any = None
 
 
 @dataclasses.dataclass(frozen=True)

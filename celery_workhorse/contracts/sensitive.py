@@ -14,7 +14,7 @@ from celery_workhorse.contracts.pointers import Steps, pointer, split_pointer
 Keys = frozenset[str]
 
 # Each step of a key leads to the next steps, or to None where the key ends.
-_Tree = dict[str, "_Tree | None"]
+KeyTree = dict[str, "KeyTree | None"]
 
 _BAD_ESCAPE = re.compile("~(?![01])")
 _OPENS_AS_JSON = re.compile(r'\ufeff?\s*[{\["]')
@@ -125,7 +125,7 @@ def remove(keys: Keys, value: Any, *, any_text: bool = False) -> Any:
     """
     if not keys:
         return value
-    pruned = _prune(value, [_tree(keys)], any_text, named=False)
+    pruned = _prune(value, [key_tree(keys)], any_text, named=False)
     return None if pruned is _HIDDEN else pruned
 
 
@@ -140,7 +140,7 @@ def _remove_inherited(keys: Keys, value: Any, depth: int = 0) -> Any:
 
 def covers(keys: Keys, path: Steps) -> bool:
     """Whether the keys remove everything at the path."""
-    trees = [_tree(keys)]
+    trees = [key_tree(keys)]
     for step in path:
         below = [tree[key] for tree in trees for key in {step, "*"} & tree.keys()]
         if None in below:
@@ -150,11 +150,11 @@ def covers(keys: Keys, path: Steps) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _tree(keys: Keys) -> _Tree:
-    root: _Tree = {}
+def key_tree(keys: Keys) -> KeyTree:
+    root: KeyTree = {}
     for key in keys:
         *steps, last = split_pointer(as_pointer(key))
-        node: _Tree | None = root
+        node: KeyTree | None = root
         for step in steps:
             node = None if node is None else node.setdefault(step, {})
         if node is not None:
@@ -162,7 +162,7 @@ def _tree(keys: Keys) -> _Tree:
     return root
 
 
-def _prune(value: Any, trees: list[_Tree], any_text: bool, *, named: bool) -> Any:
+def _prune(value: Any, trees: list[KeyTree], any_text: bool, *, named: bool) -> Any:
     """``named``: a key has led here by a name or an index, and not by ``*`` alone."""
     kind = type(value)
     if value is None or kind in (int, float, bool):
@@ -183,11 +183,11 @@ def _prune(value: Any, trees: list[_Tree], any_text: bool, *, named: bool) -> An
         # There is no telling what it holds, and its repr may show all of it.
         return _HIDDEN
     if isinstance(plain, str):
-        return _HIDDEN if (named and any_text) or _text_holds_key(plain, trees, named) else value
+        return _HIDDEN if (named and any_text) or text_holds_key(plain, trees, named) else value
     return _prune(plain, trees, any_text, named=named) if isinstance(plain, dict | list | tuple) else value
 
 
-def _text_holds_key(text: str, trees: list[_Tree], named: bool) -> bool:
+def text_holds_key(text: str, trees: list[KeyTree], named: bool) -> bool:
     if named and any(step in text for tree in trees for step in tree if step != "*" and not step.isdecimal()):
         return True
     if not _OPENS_AS_JSON.match(text):
@@ -202,7 +202,7 @@ def _text_holds_key(text: str, trees: list[_Tree], named: bool) -> bool:
     return bool(_prune(parsed, trees, False, named=named) != parsed)
 
 
-def _prune_named(value: dict[str, Any], tree: _Tree, any_text: bool) -> dict[str, Any]:
+def _prune_named(value: dict[str, Any], tree: KeyTree, any_text: bool) -> dict[str, Any]:
     """The usual case, in which the keys can be looked up."""
     kept = dict(value)
     for name, below in tree.items():
@@ -213,7 +213,7 @@ def _prune_named(value: dict[str, Any], tree: _Tree, any_text: bool) -> dict[str
     return kept
 
 
-def _follow(name: str, item: Any, trees: list[_Tree], any_text: bool, named: bool) -> Any:
+def _follow(name: str, item: Any, trees: list[KeyTree], any_text: bool, named: bool) -> Any:
     below = []
     for tree in trees:
         for step in {name, "*"} & tree.keys():

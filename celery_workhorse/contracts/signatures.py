@@ -6,7 +6,10 @@ Nothing here changes a signature. A walk returns a copy of what differs and shar
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from celery_workhorse.contracts.headers import LABEL, ORIGINAL, VERSION, ContractHeaders
+from celery_workhorse.contracts.errors import ContractValidationError
+from celery_workhorse.contracts.headers import ENCRYPTED, LABEL, ORIGINAL, VERSION, ContractHeaders
+from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.contracts.sensitive import Keys, Sensitive
 
 Signature = Mapping[str, Any]
 
@@ -68,13 +71,53 @@ def with_headers(signature: Signature, contract_headers: ContractHeaders) -> Sig
     }
 
 
-def with_call(
-    signature: Signature, contract_headers: ContractHeaders, args: Any, kwargs: Any, original: Any
-) -> Signature:
+def call_of(signature: Signature) -> Call:
+    options = signature.get("options") or {}
+    args, kwargs = signature.get("args") or (), signature.get("kwargs") or {}
+    return Call(headers_of(signature), args, kwargs, options.get(ORIGINAL), options.get(ENCRYPTED))
+
+
+def with_call(signature: Signature, call: Call) -> Signature:
     """The signature with a downgraded call in the place of its own."""
-    signature = with_headers({**signature, "args": args, "kwargs": kwargs}, contract_headers)
-    kept = {} if original is None else {ORIGINAL: original}
-    return {**signature, "options": {**signature["options"], **kept}}
+    return with_headers(with_values(signature, call), call.contract_headers)
+
+
+def with_values(signature: Signature, call: Call) -> Signature:
+    """Like ``with_call``, but the signature keeps its contract headers."""
+    options = beside_arguments(signature.get("options") or {}, call)
+    return {**signature, "args": call.args, "kwargs": call.kwargs, "options": options}
+
+
+def beside_arguments(fields: Mapping[str, Any], call: Call) -> dict[str, Any]:
+    """A signature's options, or the third part of a body, with the call's original and ciphertexts."""
+    changed = {**fields, ORIGINAL: call.original, ENCRYPTED: call.encrypted}
+    if call.original is None:
+        del changed[ORIGINAL]
+    if not call.encrypted:
+        del changed[ENCRYPTED]
+    return changed
+
+
+def change_headers(signature: Signature, change: Callable[[ContractHeaders], ContractHeaders]) -> Signature:
+    try:
+        headers = headers_of(signature)
+    except ContractValidationError:
+        # This signature is refused when it is published. The others must still get their headers.
+        return signature
+    return with_headers(signature, change(headers))
+
+
+def inherit_sensitive_keys(signature: Any, keys: Keys) -> Any:
+    """Tell the tasks that will get a result which of its keys are sensitive."""
+    inherited = Sensitive(inherited=keys)
+    return rewrite_first(
+        signature,
+        lambda task: (
+            task
+            if task.get("immutable")
+            else change_headers(task, lambda headers: headers.with_sensitive(inherited))
+        ),
+    )
 
 
 def map_target(kwargs: Mapping[str, Any]) -> Signature:

@@ -248,14 +248,19 @@ class TaskContract(ResolvedContract):
                 return version, call.original["payload"]
         return None
 
+    def version_to_run(self, call: Call, headers: ContractHeaders) -> tuple[VersionName, Payload | None]:
+        """With the original payload, if that is the one to run. Raises if this code can run neither."""
+        assert headers.version is not None
+        version, payload = self._original(call) or (headers.version, None)
+        if version not in self.specs and not (self.is_newer(headers) and self.contract.on_newer == "run"):
+            raise self.unavailable(version, "Run it with code that has this version.")
+        return version, payload
+
     def accept(self, call: Call, supplied: int = 0) -> MigratedCall:
         """Validate and migrate a copy of the call. The first ``supplied`` arguments are not payload."""
         headers = self.as_sent(call.contract_headers)
-        assert headers.version is not None
-        version, payload = self._original(call) or (headers.version, None)
+        version, payload = self.version_to_run(call, headers)
         newer = version not in self.specs
-        if newer and not (self.is_newer(headers) and self.contract.on_newer == "run"):
-            raise self.unavailable(version, "Run it with code that has this version.")
         if newer and headers.parameters is None:
             headers = headers.replace(parameters=self.specs[self.last].parameters)
         if payload is None:

@@ -2,13 +2,14 @@
 
 from typing import Any, TypeVar, overload
 
-from kombu.serialization import dumps
-
+from celery_workhorse.contracts.sensitive import NOTHING
 from celery_workhorse.contrib.connections import connection_source
+from celery_workhorse.encryption.finish_records import record_of
+from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.store import caller_transaction, finish_records
 from celery_workhorse.store.errors import ConfigurationError, LeaseLostError
-from celery_workhorse.store.finish_records import FinishRecord
 from celery_workhorse.task import execution
+from celery_workhorse.task.requests import sensitive_of
 from celery_workhorse.upstream.running import running_tasks
 from celery_workhorse.worker.attempt import Attempt
 from celery_workhorse.worker.ending import current_ending
@@ -49,8 +50,9 @@ def finish_on(connection: object, result: Any = None) -> Any:
 
 def _record(attempt: Attempt, connection: object, result: Any) -> None:
     task, claim = attempt.task, attempt.claim
-    content_type, encoding, data = dumps(result, serializer=task.app.conf.result_serializer)
-    record = FinishRecord(content_type, encoding, data.encode(encoding) if isinstance(data, str) else data)
+    keys = (sensitive_of(task.app, task.request) or NOTHING).result
+    serializer = task.app.conf.result_serializer
+    record = record_of(Keyring.of(task.app), keys, result, str(attempt.task_id), serializer)
     caller = connection_source(connection)()
     assert caller is not None
     if not caller.is_in_transaction:

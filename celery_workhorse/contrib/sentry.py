@@ -4,8 +4,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
+from celery_workhorse.encryption.keyring import key_texts
 from celery_workhorse.task.requests import redacted_call, sensitive_of
-from celery_workhorse.upstream.running import running_tasks
+from celery_workhorse.upstream.running import configured_apps, running_tasks
 from celery_workhorse.upstream.sending import represent
 
 __all__ = ["before_send"]
@@ -46,6 +47,9 @@ def before_send(event: Event, hint: object) -> Event:
         fields.update(
             {part: _replace_secrets(secrets, fields[part]) for part in _FREE_TEXT if part in fields}
         )
+    # A frame's local variables can hold an app's settings.
+    if keys := [key for app in configured_apps() for key in key_texts(app.conf)]:
+        fields.update(_replace_secrets(keys, fields))
     return event
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from celery_workhorse.contracts.errors import VersionName
@@ -14,6 +14,15 @@ PREFIX = "needs "
 _LONGEST_NAME = 200
 
 _VERSION = re.compile(rf"^{PREFIX}version \S+ of ")
+
+_ENCRYPTS = "encrypts with key "
+
+_KEYS_HELD = """
+SELECT hostname,
+    ARRAY(SELECT entry FROM unnest(met) entry WHERE entry ~ '^(needs|encrypts with) key [0-9a-f]{8}$')
+FROM workhorse.consumer c LEFT JOIN workhorse.consumer_needs n ON n.consumer = c.id
+WHERE expires_at > now() AND tasks IS NOT NULL ORDER BY hostname, pid
+"""
 
 
 class Needing(NamedTuple):
@@ -37,6 +46,20 @@ def any_version(name: str) -> str:
 
 def key(key_id: str) -> str:
     return f"{PREFIX}key {_fit(key_id)}"
+
+
+def keys_held(key_ids: Sequence[str]) -> list[str]:
+    """For a worker's lease. The last is no need: it tells operators which key the worker encrypts with."""
+    return [*map(key, key_ids), f"{_ENCRYPTS}{key_ids[0]}"]
+
+
+def key_ids_by_worker(runner: Runner) -> list[tuple[str, list[str]]]:
+    """For each live worker, with the key that it encrypts with first."""
+    found = []
+    for hostname, met in runner.run(_KEYS_HELD):
+        first = [entry.removeprefix(_ENCRYPTS) for entry in met if entry.startswith(_ENCRYPTS)]
+        found.append((hostname, list(dict.fromkeys([*first, *sorted(entry[-8:] for entry in met)]))))
+    return found
 
 
 def _fit(name: str) -> str:

@@ -12,10 +12,11 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Function
 from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.errors import ContractDefinitionError
-from celery_workhorse.contracts.headers import ORIGINAL, VERSION
+from celery_workhorse.contracts.headers import ENCRYPTED, ORIGINAL, VERSION
 from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.contracts.task_models import TaskModels
-from celery_workhorse.task import eager_checks, execution, instances, sending
+from celery_workhorse.encryption.keyring import read_keyring
+from celery_workhorse.task import decryption, eager_checks, execution, instances, sending
 from celery_workhorse.task.previous_names import names_of, renamed_fields
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
 from celery_workhorse.task.strategies import require_default_strategy
@@ -43,6 +44,8 @@ class ContractTask(Task):
             cls._declared_contract = None
         elif (name := cls._registered_name(app)) and vars(cls).get("_declared_contract") is None:
             cls._declare(name, cls.contract)
+        # A malformed key stops any process as it loads its tasks.
+        read_keyring(app.conf)
         opt_in(app)
         renew_sender(app)
         return app
@@ -116,6 +119,9 @@ class ContractTask(Task):
         return super().apply_async(args, kwargs, *starargs, **options)
 
     def apply(self, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any) -> Any:
+        if ENCRYPTED in options:
+            plain = decryption.decrypted_arguments(self, args, kwargs, options)
+            args, kwargs, options = plain["args"], plain["kwargs"], plain["options"]
         if self._declared_contract is not None:
             if self.previous_names:
                 options.update(renamed_fields(self, options))
@@ -167,6 +173,9 @@ class ContractTask(Task):
             options.update(contract.as_sent(call.contract_headers).replace(continues=True).fields)
             if call.original is not None:
                 options[ORIGINAL] = call.original
+        if request.contract_encrypted:
+            # It could not be decrypted, and a hook sends it again.
+            options[ENCRYPTED] = request.contract_encrypted
         options["headers"] = sending.without_own_fields(
             options["headers"] if "headers" in options else request.as_execution_options()["headers"]
         )

@@ -9,10 +9,9 @@ from typing import Any
 from celery.canvas import maybe_signature
 
 from celery_workhorse.contracts import signatures
-from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.headers import ContractHeaders
+from celery_workhorse.contracts.headers import ENCRYPTED, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call, ResolvedContract
-from celery_workhorse.contracts.sensitive import Keys, Sensitive
+from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied, Visitor
 from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.store.database import Database
@@ -51,7 +50,7 @@ def _in_selected_version(
     if call.contract_headers.version == headers.version:
         return signature
     written = call.contract_headers.replace(continues=True)
-    return signatures.with_call(signature, written, call.args, call.kwargs, call.original)
+    return signatures.with_call(signature, call._replace(contract_headers=written))
 
 
 def stamp_map_version(
@@ -73,7 +72,7 @@ def _stamp_version(
     calls: list[tuple[Any, Any, int]],
 ) -> Signature:
     headers = signatures.headers_of(signature)
-    if headers.continues:
+    if headers.continues or ENCRYPTED in (signature.get("options") or ()):
         return signature
 
     def check(contract: ResolvedContract | None) -> ContractHeaders:
@@ -107,29 +106,19 @@ def prepare_follow_ups(task: Any, request: Any) -> None:
             )
         if registry.is_plain(signature["task"]):
             return signature
-        return _change_headers(signature, lambda headers: headers.replace(continues=True))
+        return signatures.change_headers(signature, lambda headers: headers.replace(continues=True))
 
     embedded = {field: getattr(request, field) for field in signatures.EMBEDDED}
     vars(request).update(signatures.rewrite_embedded(embedded, mark))
     sensitive = sensitive_of(task.app, request)
     if sensitive and sensitive.result:
-        request.callbacks = inherit_sensitive_keys(request.callbacks, sensitive.result)
-        request.chord = inherit_sensitive_keys(request.chord, sensitive.result)
+        request.callbacks = signatures.inherit_sensitive_keys(request.callbacks, sensitive.result)
+        request.chord = signatures.inherit_sensitive_keys(request.chord, sensitive.result)
         if request.chain:
-            request.chain = [*request.chain[:-1], inherit_sensitive_keys(request.chain[-1], sensitive.result)]
-
-
-def inherit_sensitive_keys(signature: Any, keys: Keys) -> Any:
-    """Tell the tasks that will get a result which of its keys are sensitive."""
-    inherited = Sensitive(inherited=keys)
-    return signatures.rewrite_first(
-        signature,
-        lambda task: (
-            task
-            if task.get("immutable")
-            else _change_headers(task, lambda headers: headers.with_sensitive(inherited))
-        ),
-    )
+            request.chain = [
+                *request.chain[:-1],
+                signatures.inherit_sensitive_keys(request.chain[-1], sensitive.result),
+            ]
 
 
 def replace(original: Any, task: Any, sig: Any) -> Any:
@@ -138,16 +127,7 @@ def replace(original: Any, task: Any, sig: Any) -> Any:
     if sensitive and sensitive.result:
         hidden = Sensitive(result=sensitive.result)
         sig = signatures.rewrite_last(
-            sig, lambda last: _change_headers(last, lambda headers: headers.with_sensitive(hidden))
+            sig, lambda last: signatures.change_headers(last, lambda headers: headers.with_sensitive(hidden))
         )
         sig = maybe_signature(sig, app=task.app)
     return original(task, sig)
-
-
-def _change_headers(signature: Signature, change: Any) -> Signature:
-    try:
-        headers = signatures.headers_of(signature)
-    except ContractValidationError:
-        # This signature is refused when it is published. The others must still get their headers.
-        return signature
-    return signatures.with_headers(signature, change(headers))

@@ -17,6 +17,7 @@ from celery_workhorse.contracts.headers import LABEL
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.task_contract import MigratedCall, TaskContract
 from celery_workhorse.task import previous_names
+from celery_workhorse.task.decryption import decrypt_request, decrypted_signature
 from celery_workhorse.task.instances import flat_result
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
 from celery_workhorse.task.requests import Attempt, call_of
@@ -48,6 +49,7 @@ def _before_start(before_start: Any, task: Any, args: Any, kwargs: Any) -> Any:
     request = task.request
     if request.called_directly or request.workhorse_attempt is not None:
         return before_start(*args, **kwargs)
+    decrypt_request(task)
     contract = contract_of(task)
     sent = call_of(task.name, request)
     call = Call(contract.as_sent(sent.contract_headers), sent.args, sent.kwargs, sent.original)
@@ -130,6 +132,7 @@ def _call_for_map(function: Any, task: Any, map_request: Any, args: Any) -> Any:
 
 def call_signature(original: Any, signature: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps ``Signature.__call__``, by which Celery runs an errback that takes the request and the error."""
+    signature = decrypted_signature(signature)
     if LABEL in signature.options and getattr(signature.type, DECLARED, None) is not None:
         headers = signatures.headers_of(signature)
         if headers.continues:

@@ -167,7 +167,7 @@ def run_chord(
         body, embedded_signatures.version_stamper(members.registry, members.database), 1
     )
     if keys:
-        stamped = embedded_signatures.inherit_sensitive_keys(stamped, keys)
+        stamped = signatures.inherit_sensitive_keys(stamped, keys)
     if stamped is not body:
         body = maybe_signature(stamped, app=app)
     return members.send(lambda: original(self, header, body, partial_args, app, *more, **options), check_rest)

@@ -44,7 +44,11 @@ def call_of(name: str, request: Any) -> Call:
         return attempt.call
     original = getattr(request, ORIGINAL) or (request.headers or {}).get(ORIGINAL)
     return Call(
-        ContractHeaders.read(name, fields_of(request)), request.args or (), request.kwargs or {}, original
+        ContractHeaders.read(name, fields_of(request)),
+        request.args or (),
+        request.kwargs or {},
+        original,
+        request.contract_encrypted,
     )
 
 

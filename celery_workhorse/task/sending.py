@@ -8,8 +8,10 @@ from celery import current_task
 
 from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.headers import LABEL, ORIGINAL, VERSION, ContractHeaders
+from celery_workhorse.contracts.headers import ENCRYPTED, KEY_IDS, LABEL, ORIGINAL, VERSION, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call, ResolvedContract
+from celery_workhorse.encryption.keyring import Keyring
+from celery_workhorse.encryption.messages import Content, Encrypter
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError, StaleSelection
@@ -17,12 +19,12 @@ from celery_workhorse.store.publishing import SELECTION, TASK_FIELDS
 from celery_workhorse.task import embedded_signatures, size_limits
 from celery_workhorse.task.registry import ContractRegistry, database_of
 from celery_workhorse.task.requests import call_of
-from celery_workhorse.upstream.sending import represent
+from celery_workhorse.upstream.sending import marked_serializer, represent
 
 # Given as argsrepr, it spares Celery the repr that would be thrown away here.
 REPR_PLACEHOLDER = "..."
 
-OWN_FIELDS = (VERSION, LABEL, ORIGINAL)
+OWN_FIELDS = (VERSION, LABEL, ORIGINAL, ENCRYPTED, KEY_IDS)
 
 # Each further try needs another change of policy within one round trip.
 _STALE_TRIES = 10
@@ -51,6 +53,7 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
     registry = ContractRegistry.of(app)
     unsent = TaskMessage.unsent(message.headers, message.body)
     if unsent.is_protocol_1:
+        Keyring.of(app)  # Raises if the app has keys, which this protocol cannot use.
         database = database_of(producer.connection)
         if registry.selection(database, name).contract is not None:
             raise ConfigurationError(f"{name} has a contract, which needs task_protocol = 2.")
@@ -61,6 +64,7 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
     if registry.is_plain(name) and not (
         LABEL in options
         or VERSION in options
+        or ENCRYPTED in options
         or LABEL in extra_headers
         or message.headers["retries"]
         or any(embed.values())
@@ -71,8 +75,19 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
 
     database = database_of(producer.connection)
     call = _retried_call(name, unsent, options) or stated_call(name, args, kwargs, options)
+    keyring = Keyring.of(app)
+    has_ciphertexts = bool(call.encrypted)
     if any(embed.values()):
-        embed = signatures.rewrite_embedded(embed, embedded_signatures.version_stamper(registry, database))
+        stamp_version = embedded_signatures.version_stamper(registry, database)
+
+        def visit(signature: signatures.Signature, supplied: signatures.Supplied) -> signatures.Signature:
+            # A worker without keys passes ciphertexts on too: with the errbacks of a task that it fails.
+            nonlocal has_ciphertexts
+            has_ciphertexts = has_ciphertexts or ENCRYPTED in (signature.get("options") or ())
+            return stamp_version(signature, supplied)
+
+        embed = signatures.rewrite_embedded(embed, visit)
+    serializer = options.get("serializer") or app.conf.task_serializer
     passed_on = without_own_fields(options)
     if extra_headers:
         passed_on["headers"] = without_own_fields(options["headers"])
@@ -81,8 +96,16 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
         written, revision = prepare(registry, database, call, options)
         if revision is not None:
             passed_on[SELECTION] = revision
+        content, key_ids = Content(written, embed), None
+        if keyring.ids or has_ciphertexts:
+            encrypter = Encrypter(keyring, serializer, registry.resolve)
+            content, key_ids = encrypter.message(content, str(message.headers["id"]))
+            passed_on["serializer"] = serializer if key_ids is None else marked_serializer(serializer)
+        outgoing = _rebuild(registry, message, written, content.body, options)
+        if key_ids is not None:
+            outgoing.headers[KEY_IDS] = key_ids
         try:
-            return publish(producer, name, _rebuild(registry, message, written, embed, options), **passed_on)
+            return publish(producer, name, outgoing, **passed_on)
         except StaleSelection:
             tries -= 1
             if database is None or not tries:
@@ -91,7 +114,13 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
 
 
 def stated_call(name: str, args: Any, kwargs: Any, options: Mapping[str, Any]) -> Call:
-    return Call(signatures.stated_headers(name, options), args or (), kwargs or {}, options.get(ORIGINAL))
+    return Call(
+        signatures.stated_headers(name, options),
+        args or (),
+        kwargs or {},
+        options.get(ORIGINAL),
+        options.get(ENCRYPTED),
+    )
 
 
 def _retried_call(name: str, message: TaskMessage, options: Mapping[str, Any]) -> Call | None:
@@ -108,6 +137,7 @@ def _retried_call(name: str, message: TaskMessage, options: Mapping[str, Any]) -
             args,
             kwargs,
             sent.original if is_same_call else None,
+            sent.encrypted,
         )
     if LABEL in (options.get("headers") or ()):
         return Call(ContractHeaders.read(name, options["headers"]).replace(continues=True), args, kwargs)
@@ -119,7 +149,7 @@ def prepare(
 ) -> tuple[Call, int | None]:
     """The call as its message is to hold it, and the revision of the policy that chose its version."""
     contract_headers = call.contract_headers
-    if contract_headers.continues:
+    if contract_headers.continues or call.encrypted:
         # Refusing it here would fail its parent. It is checked when it starts.
         contract_headers = contract_headers.replace(continues=False)
         declared = registry.declared(contract_headers.task)
@@ -167,7 +197,7 @@ def _scheduled(contract: ResolvedContract, call: Call, options: Mapping[str, Any
 
 
 def _rebuild(
-    registry: ContractRegistry, message: Any, call: Call, embed: Any, options: Mapping[str, Any]
+    registry: ContractRegistry, message: Any, call: Call, body: Any, options: Mapping[str, Any]
 ) -> Any:
     contract_headers = call.contract_headers
     headers = dict(message.headers)
@@ -186,6 +216,4 @@ def _rebuild(
             if not options.get(header) or options[header] is REPR_PLACEHOLDER:
                 headers[header] = text
         event = event and {**event, "args": headers["argsrepr"], "kwargs": headers["kwargsrepr"]}
-    if call.original is not None:
-        embed = {**embed, ORIGINAL: call.original}
-    return type(message)(headers, dict(message.properties), (call.args, call.kwargs, embed), event)
+    return type(message)(headers, dict(message.properties), body, event)

@@ -9,15 +9,17 @@ from celery.exceptions import NotRegistered
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.headers import ORIGINAL, ContractHeaders
+from celery_workhorse.contracts.headers import KEY_IDS, ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
-from celery_workhorse.message import TaskMessage, UndecodableError
+from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
+from celery_workhorse.message import TaskMessage, UndecodableError, as_plain_type
 from celery_workhorse.protocols import is_deferrable
 from celery_workhorse.store import needs, settings
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.task import previous_names
 from celery_workhorse.task.redacted_output import fields_of_message
 from celery_workhorse.task.registry import ContractRegistry, database_of
+from celery_workhorse.task.strategies import own_strategy
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +32,8 @@ _KEPT_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
 
 def start_strategy(original: Any, task: Any, app: Any, consumer: Any, **kwargs: Any) -> Any:
     """Wraps ``Task.start_strategy``: the worker has connected, and an error here still stops it."""
-    handle = _with_version_check(task, app, consumer, original(task, app, consumer, **kwargs))
+    handle = _taking_encrypted(task, consumer, original(task, app, consumer, **kwargs))
+    handle = _with_version_check(task, app, consumer, handle)
     previous_names.add_strategies(consumer, task, handle)
     return handle
 
@@ -61,6 +64,30 @@ def _with_version_check(task: Any, app: Any, consumer: Any, handle: Any) -> Any:
         return None
 
     return handle_or_defer
+
+
+def _taking_encrypted(task: Any, consumer: Any, handle: Any) -> Any:
+    keyring = Keyring.of(task.app)
+    if own_strategy(type(task)):
+        # Nothing would decrypt its arguments, so Kombu is left to refuse the content type.
+        return handle
+
+    def handle_encrypted(message: Any, *args: Any, **kwargs: Any) -> Any:
+        if KEY_IDS not in message.headers:
+            return handle(message, *args, **kwargs)
+        missing = keyring.first_missing(message.headers[KEY_IDS])
+        if missing and defer(consumer, message, needs.key(missing)):
+            logger.info(
+                "This worker has no encryption key%s, which %s[%s] needs; deferred for one that has.",
+                "" if missing == ANY_KEY else f" {missing}",
+                task.name,
+                message.headers.get("id"),
+            )
+            return None
+        with as_plain_type(message):
+            return handle(message, *args, **kwargs)
+
+    return handle_encrypted
 
 
 def _require_result_redaction(task: Any) -> None:

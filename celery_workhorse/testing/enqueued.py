@@ -6,9 +6,10 @@ from typing import Any
 
 from celery_workhorse.contracts.binding import BindingError, Function, bind
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.headers import ContractHeaders
-from celery_workhorse.message import TaskMessage
+from celery_workhorse.encryption.messages import content_of
+from celery_workhorse.message import TaskMessage, plain_type
 from celery_workhorse.store.testing import Waiting
+from celery_workhorse.task.decryption import decrypted
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,10 +26,9 @@ class Enqueued:
 
 def read(app: Any, row: Waiting) -> Enqueued:
     # The test has written the message itself, so any serializer is accepted.
-    content_type = TaskMessage.stored(row.envelope).envelope["content_type"]
+    content_type = plain_type(TaskMessage.stored(row.envelope).envelope["content_type"])
     message = TaskMessage.stored(row.envelope, row.body, {content_type})
-    args, kwargs, _ = message.parts
-    headers = ContractHeaders.read(row.task, message.fields)
+    headers, args, kwargs, *_ = decrypted(app, content_of(row.task, message).call, row.task_id)
     parameters = headers.parameters
     if parameters is None and row.task in app.tasks:
         parameters = Function(app.tasks[row.task].run).parameters

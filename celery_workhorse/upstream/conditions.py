@@ -12,7 +12,7 @@ from celery._state import get_current_task
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.definition import Contract
-from celery_workhorse.contracts.headers import LABEL, VERSION
+from celery_workhorse.contracts.headers import ENCRYPTED, LABEL, VERSION
 from celery_workhorse.contracts.redaction import WRAPPER_TASKS
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.protocols import is_our_backend
@@ -121,7 +121,11 @@ def chord_to_run(
 
 
 def signature_with_headers(signature: Any, /, *_: Any, **__: Any) -> bool:
-    return LABEL in signature.options
+    return LABEL in signature.options or ENCRYPTED in signature.options
+
+
+def traced_task(name: Any, task: Any, /, *_: Any, **__: Any) -> bool:
+    return has_opted_in(task.app)
 
 
 def signature_to_show(signature: Any, /, *_: Any, **__: Any) -> bool:

@@ -7,6 +7,7 @@ import, and runs an app that has not opted in through every row. ``Patch`` expla
 import threading
 
 from celery_workhorse.upstream import conditions, patching
+from celery_workhorse.upstream.encryption_patches import ENCRYPTION
 from celery_workhorse.upstream.patching import Patch
 
 _SECRETS = "system/contracts/test_secrets.py::test_no_observer_sees_the_secret_that_every_handler_gets"
@@ -122,6 +123,8 @@ CONTRACTS = [
     ),
     Patch(
         targets=[
+            "celery.app.task:Context.contract_encrypted",
+            "celery.app.task:Context.contract_key_ids",
             "celery.app.task:Context.contract_original",
             "celery.app.task:Context.workhorse_attempt",
             "celery.app.task:Context.workhorse_mapping",
@@ -242,6 +245,7 @@ CONTRACTS = [
         reason="Stores the app's contracts as beat starts, and logs any conflict then.",
         test="task/test_beat.py::test_beat_stores_the_contracts_as_it_starts",
     ),
+    *ENCRYPTION,
 ]
 
 # Applied when Celery or Kombu first meets a workhorse:// URL.

@@ -1,5 +1,6 @@
 """Reads and sets the cached outcome of an ``AsyncResult``, for which Celery has no public method."""
 
+from collections.abc import Callable
 from typing import Any
 
 
@@ -10,3 +11,21 @@ def known_meta(result: Any) -> Any:
 def fulfil(result: Any, meta: dict[str, Any]) -> Any:
     """Caches the outcome on the result and fires its ``then`` callbacks."""
     return result._maybe_set_cache(meta)
+
+
+def keeps_chord_parts(backend: Any) -> bool:
+    """True for Celery's Redis backend."""
+    return hasattr(backend, "_unpack_chord_result")
+
+
+def read_chord_parts_with(backend: Any, convert: Callable[[str, str, Any], tuple[str, Any]]) -> None:
+    """``convert`` gets a part's task id, state and value, and returns the state and value to go on with."""
+    if "_unpack_chord_result" in vars(backend):
+        return
+    unpack = backend._unpack_chord_result
+
+    def unpack_converted(raw: bytes, decode: Callable[[bytes], Any]) -> Any:
+        mark, task_id, state, value = decode(raw)
+        return unpack(raw, lambda _: (mark, task_id, *convert(task_id, state, value)))
+
+    backend._unpack_chord_result = unpack_converted

@@ -22,3 +22,8 @@ def producing_apps() -> list[Any]:
         for app in list(_state._get_active_apps())
         if "send_task_message" in vars(vars(app).get("amqp", app))
     ]
+
+
+def configured_apps() -> list[Any]:
+    """The apps of this process that have loaded their settings."""
+    return [app for app in list(_state._get_active_apps()) if app.configured]

@@ -3,7 +3,9 @@
 from typing import Any
 
 from celery.utils.saferepr import saferepr
+from kombu.serialization import registry
 
+from celery_workhorse.message import ENCRYPTED_TYPE
 from celery_workhorse.upstream.reprs import simple_repr
 
 
@@ -12,6 +14,20 @@ def renew_sender(app: Any) -> None:
     cached = vars(app.amqp) if "amqp" in vars(app) else {}
     if not hasattr(cached.get("send_task_message"), "__wrapped__"):
         cached.pop("send_task_message", None)
+
+
+def marked_serializer(name: str) -> str:
+    """The name of a serializer that writes what this one does, under the content type of encryption."""
+    codec = registry._encoders.get(name)
+    if codec is None:
+        # Kombu raises its own error for the name.
+        return name
+    marked = name + ENCRYPTED_TYPE
+    if marked not in registry._encoders or registry._encoders[marked].encoder is not codec.encoder:
+        registry.register(
+            marked, codec.encoder, None, codec.content_type + ENCRYPTED_TYPE, codec.content_encoding
+        )
+    return marked
 
 
 def represent(app: Any, args: Any, kwargs: Any) -> tuple[str, str]:

@@ -10,8 +10,9 @@ from typing import Any
 from billiard.einfo import ExceptionWithTraceback
 from celery.app.task import Context
 from celery.exceptions import Ignore, Retry
-from kombu.serialization import loads
 
+from celery_workhorse.encryption.finish_records import result_in
+from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.store import claims, endings, finish_records, outages
 from celery_workhorse.store.caller_transaction import CallerTransaction
 from celery_workhorse.store.database import Database
@@ -169,9 +170,7 @@ class Attempt(OpenEnding):
             return ()
         # A retry or a replacement that it sent afterwards would run the function again.
         self.ending.recorded, self.ending.writes = True, Writes()
-        return (
-            loads(record.result, record.content_type, record.content_encoding, accept=[record.content_type]),
-        )
+        return (result_in(Keyring.of(self.task.app), record, str(self.task_id)),)
 
     def _roll_back_if_open(self) -> bool:
         """The transaction holds the message's row, so no ending could ever be written."""

@@ -15,6 +15,7 @@ from kombu.exceptions import ContentDisallowed, DecodeError, OperationalError
 
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import VERSION, version_name
+from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.store import needs, outages, routing, settings
@@ -80,10 +81,12 @@ class Consumer(consumer.Consumer):
         connection = super().connect()
         session: Session = connection.connection
         tasks = {**previous_names.renamed_tasks(self.app), **self.app.tasks}
+        key_ids = Keyring.of(self.app).ids
         session.profile = WorkerProfile(
             hostname=self.hostname,
             tasks={name: _versions_of(task) for name, task in tasks.items()},
-            needs_met=frozenset(need for name, task in tasks.items() for need in _needs_met_by(name, task)),
+            needs_met=frozenset(need for name, task in tasks.items() for need in _needs_met_by(name, task))
+            | frozenset(needs.keys_held([*key_ids, ANY_KEY]) if key_ids else ()),
             defer_seconds=self._defer_seconds,
             concurrency=self._concurrency,
             one_at_a_time=self.runs_on_loop,

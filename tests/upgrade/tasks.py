@@ -134,3 +134,21 @@ def register(app):
     def login(key, token, tries=1):
         record(key)
         return token == TOKEN
+
+    # These would take anything, so only the worker can keep a placeholder from them.
+    lax = Contract(
+        Version(1, sensitive_payload_keys=["token"], sensitive_result_keys=["receipt"]), enforce=False
+    )
+
+    @app.task(name="lax", base=ContractTask, contract=lax)
+    def take_anything(key, token):
+        record(f"{key} {token == TOKEN}")
+        return {"receipt": token}
+
+    @app.task(name="lax_errback", base=ContractTask, contract=lax)
+    def lax_errback(request, error, traceback, key, token):
+        record(f"{key} {token == TOKEN}")
+
+    @app.task(name="use_receipts")
+    def use_receipts(results, key):
+        record(f"{key} {results[0] == {'receipt': TOKEN}}")

@@ -164,3 +164,26 @@ def commands(app, *lines):
         assert done.exit_code == 0, f"{line}: {done.output}"
         printed[line] = json.loads(done.stdout) if "--json" in line else done.stdout
     return printed
+
+
+def send_secrets(app, here, there):
+    """Each begins on the queue ``here``, and has its secret used on ``there``. Returns the last ids."""
+    lax, early, use_receipts = (app.tasks[name] for name in ("lax", "early", "use_receipts"))
+    errback = app.tasks["lax_errback"].s("errback", TOKEN)
+    signatures = [
+        lax.s("own", TOKEN).set(queue=there),
+        lax.s("packed", TOKEN).set(queue=there, serializer="msgpack", compression="gzip"),
+        lax.starmap([("mapped", TOKEN)]).set(queue=there),
+        early.s("first").set(queue=here) | lax.si("step", TOKEN).set(queue=there),
+        chord([lax.s("member", TOKEN).set(queue=here)], use_receipts.s("body").set(queue=there)),
+        chord([early.s("undecodable").set(queue=there)], early.si("never").on_error(errback)),
+    ]
+    return [signature.delay().id for signature in signatures]
+
+
+def send_chord_with_secret_result(app, first, last):
+    members = [
+        app.tasks["lax"].s("member", TOKEN).set(queue=first),
+        app.tasks["gated_late"].s("gated").set(queue=last),
+    ]
+    return chord(members, app.tasks["use_receipts"].s("body").set(queue=last)).delay().id

@@ -15,6 +15,7 @@ import types
 
 import pydantic
 from celery import Celery, beat, chain, chord, group, signals
+from celery.backends.base import Backend
 from celery.contrib.testing.worker import start_worker
 from celery.worker import state
 from celery.worker.consumer import Connection
@@ -127,6 +128,9 @@ def use_without_a_worker(app):
     except ValueError as error:
         app.backend.chord_error_from_stack(body, error)
     seen["states"] = [app.AsyncResult(name).state for name in ("revoked", "failed", "body")]
+    # This backend has an apply_chord of its own.
+    Backend.apply_chord(app.backend, ("group", []), echo.s().set(queue="unconsumed"))
+    seen["chunks"] = repr(echo.chunks([(1,), (2,)], 1).group())
     seen["reprs"] = [repr(echo.s("shown")), repr(echo.map([1])), repr(echo.starmap([(1,)]))]
     seen["flower"] = [
         sys.modules[name].Broker("redis://") for name in sys.modules if name.startswith("flower")

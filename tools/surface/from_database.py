@@ -33,6 +33,8 @@ _JSON_CALLS = {
     "dead show": ["failed"],
     "dead redrive": ["--all --dry-run"],
     "dead discard": ["--all --dry-run"],
+    "keys list": [""],
+    "keys rotate": ["--dry-run"],
     "contracts list": [""],
     "contracts check": [""],
     "contracts rollback": ["job --to 1 --dry-run"],
@@ -53,6 +55,15 @@ def app_in_use(url):
     def job(divisor):
         return 1 / divisor
 
+    @app.task(name="secret", base=ContractTask, contract=Contract(Version(1, sensitive_payload_keys=["key"])))
+    def secret(key):
+        pass
+
+    # A message under a key that the app then lacks, which a rotation leaves.
+    app.conf.workhorse_encryption_keys = ["A" * 43]
+    secret.apply_async([1], queue="unconsumed")
+    app.conf.workhorse_encryption_keys = ["B" * 43]
+
     with start_worker(app, perform_ping_check=False), connect(app) as connection:
         job.apply_async([1], task_id="done").get(timeout=60)
         job.apply_async([0], task_id="failed").get(timeout=60, propagate=False)
@@ -65,7 +76,9 @@ def app_in_use(url):
         run(app, "contracts pin job 1")
         while not connection.execute(
             "SELECT FROM workhorse.dead_letters_view dead, workhorse.tasks_view live "
-            "WHERE dead.task_id = 'failed' AND live.task_id = 'blocked' AND state = 'blocked'"
+            "WHERE dead.task_id = 'failed' AND live.task_id = 'blocked' "
+            # In release 0.1, a message that waits for another worker is scheduled.
+            "AND state IN ('blocked', 'scheduled')"
         ).rowcount:
             time.sleep(0.02)
         yield app

@@ -1,0 +1,80 @@
+"""Decrypts a task's arguments in the process that runs it, just before it does."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from celery.canvas import maybe_signature
+
+from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.errors import DecryptionError
+from celery_workhorse.contracts.headers import ENCRYPTED
+from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.encryption import values
+from celery_workhorse.encryption.keyring import SETTING, Keyring
+from celery_workhorse.task import previous_names
+from celery_workhorse.task.requests import call_of
+from celery_workhorse.upstream.wrapping import surround
+
+
+def decrypted(app: Any, call: Call, task_id: str | None) -> Call:
+    """The first step with any stored call, for a worker and for the commands that try what it would do."""
+    if not call.encrypted:
+        return call
+    try:
+        return values.decrypt_call(Keyring.of(app), call, task_id)
+    except DecryptionError:
+        # It may have been encrypted before its task was renamed.
+        name = call.contract_headers.task
+        name = signatures.map_target(call.kwargs)["task"] if name in signatures.MAPS else name
+        task: Any = app.tasks.get(name) or previous_names.renamed_tasks(app).get(name)
+        if not (names := previous_names.names_of(task)):
+            raise
+    return values.decrypt_call(Keyring.of(app), call, task_id, [task.name, *names])
+
+
+def build_tracer(original: Any, name: str, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps ``build_tracer``. A task without a contract can get another one's sensitive result."""
+    if not kwargs.get("eager"):
+        surround(type(task), "before_start", _before_start)
+    return original(name, task, *args, **kwargs)
+
+
+def _before_start(before_start: Any, task: Any, args: Any, kwargs: Any) -> Any:
+    decrypt_request(task)
+    return before_start(*args, **kwargs)
+
+
+def decrypt_request(task: Any) -> None:
+    """Changes the request's list and dict in place, because the tracer calls the function with those."""
+    request = task.request
+    if request.contract_key_ids is None and request.contract_encrypted is None:
+        return
+    sent = call_of(request.task, request)
+    if sent.encrypted:
+        call = decrypted(task.app, sent, str(request.id))
+        request.args[:], request.contract_original = call.args, call.original
+        request.kwargs.update(call.kwargs)
+    else:
+        values.require_every_ciphertext(sent)
+        if not Keyring.of(task.app):
+            raise DecryptionError(task.name, f"This worker has no {SETTING} to encrypt what it passes on.")
+    request.contract_encrypted = request.contract_key_ids = None
+
+
+def decrypted_signature(signature: Any) -> Any:
+    """For an embedded signature that is run here, and not sent."""
+    if ENCRYPTED not in signature.options:
+        return signature
+    call = decrypted(signature.app, signatures.call_of(signature), None)
+    return maybe_signature(signatures.with_values(signature, call), app=signature.app)
+
+
+def decrypted_arguments(task: Any, args: Any, kwargs: Any, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For ``apply``, as the fields of a signature."""
+    signature = {"task": task.name, "args": args, "kwargs": kwargs, "options": options}
+    return signatures.with_values(signature, decrypted(task.app, signatures.call_of(signature), None))
+
+
+def split_chunks(original: Any, chunks: Any) -> Any:
+    """Wraps ``chunks.group``, which deals the items out to new messages. Each encrypts its own again."""
+    return original(decrypted_signature(chunks))

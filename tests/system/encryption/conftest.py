@@ -1,0 +1,3 @@
+from tests.system.contracts.conftest import anywhere, redis_site
+
+__all__ = ["anywhere", "redis_site"]
