@@ -111,13 +111,21 @@ def test_a_damaged_member_fails_its_chord(shared_site, app, acking, body):
         assert isinstance(damaged.result, DecodeError)
 
 
-@pytest.mark.parametrize("place", ["args", "headers"])
-@pytest.mark.parametrize("countdown", [None, 0.1])
-def test_a_message_too_deep_for_a_child_is_kept_and_the_worker_goes_on(shared_site, app, place, countdown):
-    # Within the reach of this Python's json, and past that of its pickle.
+def too_deep_to_pickle():
+    # Within the reach of this Python's json.
     levels = 6000 if sys.version_info >= (3, 13) else 800
-    deep = json.loads("[" * levels + "]" * levels)
-    call = {"args": [deep]} if place == "args" else {"headers": {"deep": deep}}
+    return json.loads("[" * levels + "]" * levels)
+
+
+def test_arguments_too_deep_to_pickle_still_reach_a_child(app):
+    # The error is the function's own, so the function got the list.
+    with pytest.raises(TypeError, match="list"):
+        app.tasks["add"].delay(too_deep_to_pickle(), 1).get(timeout=20)
+
+
+@pytest.mark.parametrize("countdown", [None, 0.1])
+def test_headers_too_deep_for_a_child_are_kept_and_the_worker_goes_on(shared_site, app, countdown):
+    call = {"headers": {"deep": too_deep_to_pickle()}}
     # More than the pool has places, in case each were to keep one.
     for result in [app.tasks["echo"].apply_async(countdown=countdown, **call) for _ in range(3)]:
         with pytest.raises(InvalidTaskError, match="RecursionError"):
