@@ -6,6 +6,7 @@ import subprocess
 
 import psycopg
 import pytest
+from celery.backends.redis import ResultConsumer
 
 from celery_workhorse.embedded import Server
 from celery_workhorse.store.database import Database
@@ -108,6 +109,8 @@ def redis_url(request, tmp_path):
             wait_until(lambda: accepts(port), what="Redis")
             yield f"redis://127.0.0.1:{port}/0"
         finally:
-            # A result that is collected later would try to unsubscribe.
-            gc.collect()
+            # A result unsubscribes when it is collected, which may be long after its server has gone.
+            for consumer in [one for one in gc.get_objects() if type(one) is ResultConsumer]:
+                consumer.stop()
+                consumer._pubsub = None
             server.terminate()

@@ -111,7 +111,7 @@ def test_nothing_is_unpickled_even_for_an_app_that_accepts_pickle(site, tmp_path
     detail = console.json("tasks", "show", result.id)
     assert "could run code" in detail["call"]["unreadable"]
     assert "could run code" in detail["result"]["unreadable"]
-    assert "not every message" in console("contracts", "list")
+    assert "a pickled message may carry it" in console("contracts", "list")
     console("dead", "redrive", result.id)
     assert not trap.exists()
 

@@ -8,11 +8,7 @@ def redis_site(redis_url, site):
     # Celery 5.5 calls it.
     warnings.filterwarnings("ignore", "Call to deprecated setex", DeprecationWarning)
     site.settings.update(broker_url=redis_url, result_backend=redis_url)
-    yield site
-    # A result unsubscribes when it is collected, which may be after its server has gone.
-    for app in site._apps:
-        app.backend.result_consumer.stop()
-        app.backend.result_consumer._pubsub = None
+    return site
 
 
 @pytest.fixture(params=["site", "redis_site"])

@@ -6,6 +6,7 @@ from celery import chain, chord
 
 from celery_workhorse.cli import workhorse
 from celery_workhorse.dashboard import create_app
+from celery_workhorse.encryption.keyring import new_key
 from tests.support import wait_until
 from tests.support.operating import Console, wait_for_dead_letters
 from tests.system.operators.releases import MODULE, received
@@ -13,7 +14,7 @@ from tests.system.operators.releases import MODULE, received
 CANARY = "c4n4ry"
 
 # They read no task. The dashboard's pages are visited without its server.
-BLIND = {"contracts scaffold", "dashboard", "devdb", "migrate"}
+BLIND = {"contracts scaffold", "dashboard", "devdb", "keys new", "migrate"}
 
 
 def commands(group=workhorse, path=()):
@@ -73,6 +74,7 @@ def by_commands(site, ids):
     ((waiting,),) = site.query("SELECT task_id FROM workhorse.message WHERE task = 'mail.log'")
     reads = [
         *[("status",), ("queues list",), ("tasks list",), ("dead list",), ("contracts list",)],
+        ("keys list",),
         *[("tasks list", "--state", state) for state in ("succeeded", "failed")],
         *[("tasks show", task_id) for task_id in ids],
         *[("dead show", task_id) for task_id in letters],
@@ -106,8 +108,12 @@ def by_commands(site, ids):
     ]
     for code, name, *words in actions:
         console(*name.split(), *words, code=code)
-    assert {call[0] for call in reads + troubled} | {call[1] for call in actions} == set(commands()) - BLIND
-    return console.transcript
+    with_key = Console(site.app(MODULE, workhorse_encryption_keys=[new_key()]))
+    # It cannot open the pickled message.
+    with_key("keys", "rotate", "--dry-run", code=1)
+    tried = {call[0] for call in reads + troubled} | {call[1] for call in actions} | {"keys rotate"}
+    assert tried == set(commands()) - BLIND
+    return console.transcript + with_key.transcript
 
 
 def by_pages(site, ids):
