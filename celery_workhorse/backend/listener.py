@@ -43,7 +43,7 @@ class Listener:
         self._used_at = time.monotonic()
 
     def channel(self) -> str | None:
-        """Where this process hears of stores from now on, or None if it cannot."""
+        """The channel that notifies this process of stored results, or None if it cannot listen."""
         with self._starting:
             self._used_at = time.monotonic()
             if self._possible and not self._listening:

@@ -1,4 +1,4 @@
-"""Waiting for stores: by notification, with a poll behind it."""
+"""Waits for results to be stored. It uses notifications, and polls in case one is missed."""
 
 import contextlib
 import queue

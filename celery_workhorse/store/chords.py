@@ -1,4 +1,4 @@
-"""Chords: members recorded by id, and an end that happens once."""
+"""Recording each member of a chord, and ending the chord exactly once."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

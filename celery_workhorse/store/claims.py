@@ -1,4 +1,4 @@
-"""Leases, and what can become of a claimed message."""
+"""The statements that take and renew leases, and that claim, start and hand back messages."""
 
 import json
 import os

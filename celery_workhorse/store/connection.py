@@ -326,7 +326,7 @@ class Connection:
         return not self.closed and self._pg.transaction_status == pq.TransactionStatus.IDLE
 
     def is_usable(self) -> bool:
-        """An idle connection has nothing to say, unless the server is ending it."""
+        """Data on an idle connection means that the server is closing it."""
         return not self.closed and not wait_for_sockets((self.fd,), (), 0)
 
     def _abandon(self, error: BaseException) -> None:

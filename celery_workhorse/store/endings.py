@@ -36,7 +36,7 @@ class Cause(NamedTuple):
 
 @dataclasses.dataclass(slots=True)
 class Writes:
-    """What an ending writes besides the fate of its own message."""
+    """The results, messages and chord parts that are written with an ending."""
 
     results: dict[str, Result] = dataclasses.field(default_factory=dict)
     messages: list[Outgoing] = dataclasses.field(default_factory=list)

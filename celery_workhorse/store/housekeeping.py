@@ -41,7 +41,7 @@ SET dead_letter_days = excluded.dead_letter_days, history_days = excluded.histor
 def store_retention(
     database: Database, hostname: str, queues: Sequence[str], dead_letter_days: float | None, history: History
 ) -> None:
-    """Say what this worker wants to be kept. Pruning follows the longest wish of any worker."""
+    """Store this worker's retention settings. Pruning follows the longest of any worker's."""
     database.run(_KEEP, list(queues), hostname, dead_letter_days or math.inf, history.days, history.rows)
 
 
@@ -51,13 +51,13 @@ def count_attempts(database: Database) -> None:
 
 
 def prune_broker(database: Database) -> bool:
-    """True when there is more to do."""
+    """Delete one batch. Returns True if more rows are due."""
     # Given no days, tidy_broker leaves the dead letters to prune_v2.
     return any(database.run("SELECT workhorse.tidy_broker(NULL, $1), workhorse.prune_v2($1)", BATCH)[0])
 
 
 def prune_results(database: Database) -> bool:
-    """True when there is more to do."""
+    """Delete one batch. Returns True if more rows are due."""
     return bool(database.run("SELECT workhorse.tidy_results($1)", BATCH)[0][0])
 
 

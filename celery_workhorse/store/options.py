@@ -55,7 +55,7 @@ class Options:
 
     @classmethod
     def parse(cls, given: Mapping[str, Any] | None) -> "Options":
-        """Other options pass: Kombu adds its own, and an app that moves over keeps its old broker's."""
+        """Unknown options are allowed: Kombu adds its own, and an app may keep its old broker's."""
         given = given or {}
         known = [field.name for field in dataclasses.fields(cls)]
         for name in given.keys() - known - _FOREIGN:
@@ -70,7 +70,7 @@ class Options:
 
     @property
     def result_outage_seconds(self) -> float:
-        """How long a wait for a result bears with an outage: enough for a restart or a failover."""
+        """How long a wait for a result goes on in an outage: enough for a restart or a failover."""
         return max(60.0, 4 * self.lease_seconds)
 
 

@@ -31,7 +31,7 @@ def store(database: Database, result: Result) -> None:
 
 
 def store_if_held(database: Database, result: Result, holder: str, message_id: int) -> None:
-    """For what a running task says of itself, which must not count once it has lost its claim."""
+    """Store a running task's own state, unless its worker has lost the claim."""
     database.run(_STORE_IF_HELD, *result, holder, message_id)
 
 

@@ -1,4 +1,4 @@
-"""Revokes that hold whether or not a worker is up to hear them."""
+"""Stored revokes, which also reach workers that start later."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Between Kombu's messages and the rows that hold them."""
+"""Converts between Kombu's messages and the rows that hold them."""
 
 import contextlib
 import json

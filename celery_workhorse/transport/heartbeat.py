@@ -24,7 +24,7 @@ _IDLE_SECONDS = 1.0
 
 
 def keep(lease: Lease) -> None:
-    """Look after the lease until it is over."""
+    """Renew the lease, and write its overdue endings, until it ends."""
     LeaseRenewer.add(lease)
     EndingWriter.add(lease)
 

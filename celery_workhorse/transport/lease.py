@@ -69,7 +69,7 @@ class Lease:
         self.write(lambda runner: self._renew(runner, reap=False))
 
     def finish(self, ending: EncodedEnding) -> None:
-        """The loop sends it with its next claim."""
+        """Queue an ending, which the claim loop writes with its next claim."""
         # In this order, so that no other thread sees a claim as neither held nor finishing.
         self.finishing[ending.message_id] = ending
         self.unsent.append(ending)
@@ -157,7 +157,7 @@ class Lease:
         self.winding_down = True
 
     def end(self) -> None:
-        """Write what is owed and hand back the rest. In an outage, the background threads go on trying."""
+        """Write the queued endings and hand back the rest. In an outage, the threads go on trying."""
         if self.over:
             return
         if not self.winding_down:

@@ -9,7 +9,7 @@ from celery_workhorse.transport.worker_profile import WorkerProfile
 
 
 class PoisonMessageIsolation:
-    """A message on its last delivery runs alone, so that one more death is surely its own doing.
+    """A message on its last delivery runs alone, so that another crash can only be caused by it.
 
     One long task must not idle the whole worker, so after a lease of waiting a suspect may share it with
     other tasks. It never shares it with another suspect, and is never marked before it can start.

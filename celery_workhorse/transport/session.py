@@ -174,7 +174,7 @@ class Session:
                 self.lease.end()
 
     def drop(self) -> None:
-        """Let go without a word to the server. A worker itself says which of its claims to keep."""
+        """Close without running a statement. A worker itself says which of its claims to keep."""
         if self.is_live:
             self._close_claim_loop()
             if self.waker:

@@ -127,7 +127,7 @@ class DeadLetterRow(NamedTuple):
 
 
 class RedrivenMessage(NamedTuple):
-    """The message that a letter is to become."""
+    """The new message that a redrive makes of a dead letter."""
 
     letter_id: int
     queue: str
@@ -145,7 +145,7 @@ def page(database: Database, chosen: Filter, *, before: int | None, limit: int) 
 
 
 def count(database: Database, chosen: Filter) -> tuple[int, int]:
-    """How many match, and the last of them."""
+    """Returns how many dead letters match, and the id of the last."""
     where = chosen.where()
     statement = f"SELECT count(*), coalesce(max(id), 0) FROM workhorse.dead_letter WHERE {where}"
     total, last = read(database, statement, *where.params)[0]
@@ -162,7 +162,7 @@ def content(runner: Runner, letter_id: int) -> Content | None:
 
 
 def find(database: Database, chosen: Filter) -> list[tuple[int, int]]:
-    """The id and the size of each, oldest first.
+    """Returns the id and the size of each matching dead letter, oldest first.
 
     One scan for all batches. The statistics know nothing yet of an incident's letters, so a query for
     only the next batch would read and sort them all, each time.
@@ -186,7 +186,7 @@ def redrive(runner: Runner, copies: Sequence[RedrivenMessage]) -> None:
 
 
 def discard(runner: Runner, letter_ids: Sequence[int]) -> list[tuple[int, str | None]]:
-    """The letter id and the task id of each one that was still there."""
+    """Returns the id and the task id of each dead letter that was deleted."""
     statement = "DELETE FROM workhorse.dead_letter WHERE id = ANY ($1) RETURNING id, task_id"
     return [(letter_id, task_id) for letter_id, task_id in runner.run(statement, list(letter_ids))]
 
@@ -196,7 +196,7 @@ def reopen_results(runner: Runner, task_ids: Sequence[str]) -> None:
 
 
 def chords(runner: Runner, group_ids: Sequence[str], *, lock: bool) -> dict[str, bool]:
-    """Of those groups that are stored chords: whether each still waits for members."""
+    """Tells, for each group that is a stored chord, whether it still waits for members."""
     rows = runner.run(_CHORDS + "FOR NO KEY UPDATE" * lock, list(group_ids))
     return {row[0]: row[1] for row in rows}
 

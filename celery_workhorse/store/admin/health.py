@@ -1,4 +1,4 @@
-"""What the server says about its own fitness to be a queue."""
+"""The server's settings and statistics that ``doctor`` checks."""
 
 import contextlib
 import time

@@ -89,7 +89,7 @@ def exists(runner: Runner, queue: str) -> bool:
 
 
 def set_paused(runner: Runner, queue: str, paused: bool) -> bool:
-    """False if it was so already."""
+    """Returns False if the queue was already in that state."""
     return bool(runner.run(_SET_PAUSED, queue, paused))
 
 

@@ -104,7 +104,7 @@ def count_messages_by_key(database: Database) -> list[tuple[Kind, str, int]]:
 
 
 def count(database: Database, kind: Kind) -> int:
-    """At least as many as ``batches`` gives."""
+    """An upper bound of the number of rows that ``batches`` gives."""
     return int(statements.read(database, f"SELECT count(*) FROM workhorse.{_TABLES[kind].name}")[0][0])
 
 
@@ -140,7 +140,7 @@ def batches(database: Database, kind: Kind, tasks: list[str], bare_end: bytes) -
 
 
 def fetch(database: Database, kind: Kind, keys: Sequence[tuple[Any, ...]]) -> list[StoredRow]:
-    """Those that are still there."""
+    """Reads the rows with these keys again, and leaves out the deleted ones."""
     table = _TABLES[kind]
     key, width = ", ".join(f"t.{column}" for column in table.key), len(table.key)
     description = f"t.{table.description}" if table.description else "''"

@@ -202,7 +202,7 @@ def batches(found: Sequence[tuple[int, int]]) -> Iterator[list[int]]:
 
 
 def fetch(database: Database, table: Table, row_ids: Sequence[int]) -> list[StoredMessage]:
-    """Those that are still there."""
+    """Reads the rows with these ids again, and leaves out the deleted ones."""
     with transaction(database) as connection:
         rows = connection.run(
             "SELECT id, task_id, task, contract_version, envelope, body "

@@ -11,7 +11,7 @@ def test_after_a_pin_and_a_downgrade_old_code_finishes_the_queue(site):
     single = [send.delay(f"user{n}", "hunter2") for n in range(10)]
     single.append(send.apply_async(["packed", "hunter2"], compression="gzip"))
     chained = chain(send.s("first"), log.s("step"), send.si("last", "hunter2")).delay()
-    transaction = chord([send.s("left"), send.s("right")], log.s("body")).delay()
+    whole_chord = chord([send.s("left"), send.s("right")], log.s("body")).delay()
     tomorrow = send.apply_async(["tomorrow"], countdown=86400)
     console, with_new_code, with_old_code = (
         url_only(site),
@@ -38,7 +38,7 @@ def test_after_a_pin_and_a_downgrade_old_code_finishes_the_queue(site):
         *(f"user{n}" for n in range(10)),
         *("packed", "last", "late"),
     ]
-    assert transaction.get(timeout=30) == "body"
+    assert whole_chord.get(timeout=30) == "body"
     calls = received(site)
     assert len(calls) == 18
     assert {"to": "last", "token": "hunter2", "note": None} in calls
