@@ -185,6 +185,6 @@ def test_a_sync_changes_no_stored_contract_and_the_pin_holds(both):
         workload.send, *([task, ["key", "de", TOKEN], {}] for task in ("pinned_mail", "mail"))
     )
 
-    assert (len(before), both.query(contracts)) == (5, before)
+    assert (len(before), both.query(contracts)) == (7, before)
     versions = dict(both.query("SELECT task_id, contract_version FROM workhorse.tasks_view"))
     assert [versions[task_id] for task_id in ids] == ["1", "2"]
