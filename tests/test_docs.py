@@ -1,6 +1,7 @@
 """Runs the manual's Python blocks. ``tests/support/examples.py`` has the rules."""
 
 import multiprocessing
+import re
 
 import pytest
 
@@ -54,3 +55,27 @@ assert add.delay(2, 2).get(timeout=60) == 5
     exit_code, output = run(example)
     assert exit_code == 1
     assert 'page.md", line 11' in output
+
+
+def prose_of(page):
+    return re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text())
+
+
+def anchors_of(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"(?m)^#+ (.+)", prose_of(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_between_the_pages_leads_somewhere():
+    links = [
+        (page, page.parent / path if path else page, anchor)
+        for page in PAGES
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page))
+    ]
+    assert any(anchor for _, _, anchor in links)
+    assert [
+        f"{page.name} links to {target.name}#{anchor}"
+        for page, target, anchor in links
+        if not target.exists() or (anchor and anchor not in anchors_of(target))
+    ] == []
