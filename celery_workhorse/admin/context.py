@@ -48,4 +48,5 @@ class Admin:
 
     def header_resolver(self) -> HeaderResolver:
         """For one read only: a key may be marked sensitive at any time."""
-        return stored_resolver(functools.cache(functools.partial(contracts.read, self.database)))
+        policies = functools.cache(functools.partial(contracts.read, self.database))
+        return stored_resolver(policies, contracts.previous_names(self.database))

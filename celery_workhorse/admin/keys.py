@@ -187,7 +187,10 @@ def _batches(
     admin: Admin, meter: Meter, label: str, limit: int | None = None
 ) -> Iterator[tuple[Kind, list[StoredRow]]]:
     tasks = [policy.task for policy in contracts.read_all(admin.database) if policy.sensitive]
-    tasks += [one.task for one in ContractRegistry.of(admin.app).all_declared() if one.sensitive]
+    tasks += [name for name, task in contracts.previous_names(admin.database).items() if task in tasks]
+    registry = ContractRegistry.of(admin.app)
+    tasks += [one.task for one in registry.all_declared() if one.sensitive]
+    tasks += registry.sensitive_by_previous_name()
     with meter(label, sum(stored_secrets.count(_database(admin, kind), kind) for kind in _KINDS)) as progress:
         for kind in _KINDS:
             seen = 0

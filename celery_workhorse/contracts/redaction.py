@@ -32,10 +32,15 @@ def headers_as_sent(contract_headers: ContractHeaders) -> ContractHeaders:
     return contract_headers
 
 
-def stored_resolver(policies: Callable[[str], Policy | None]) -> HeaderResolver:
-    """Covers messages from producers that wrote no label, and keys that were marked after they were sent."""
+def stored_resolver(policies: Callable[[str], Policy | None], renamed: Mapping[str, str]) -> HeaderResolver:
+    """Covers messages from producers that wrote no label, and keys that were marked after they were sent.
+
+    ``renamed`` has the task that each previous name stands for.
+    """
 
     def complete(contract_headers: ContractHeaders) -> ContractHeaders:
+        if contract_headers.task in renamed and (successor := policies(renamed[contract_headers.task])):
+            contract_headers = contract_headers.with_sensitive(successor.sensitive)
         policy = policies(contract_headers.task)
         if policy is None:
             return contract_headers

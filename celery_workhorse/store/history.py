@@ -28,7 +28,8 @@ WHERE next_id <= last_id AND next_id < start.id + $1 RETURNING task, start.id
 
 _ARGUMENTS = """
 SELECT id, task, contract_version, arguments FROM workhorse.attempt
-WHERE id >= $1 AND id < $1 + $2 AND task = ANY ($3) AND arguments IS NOT NULL
+WHERE id >= $1 AND id < $1 + $2 AND arguments IS NOT NULL
+  AND (task = ANY ($3) OR task IN (SELECT name FROM workhorse.previous_name p WHERE p.task = ANY ($3)))
 """
 
 _REWRITE = """

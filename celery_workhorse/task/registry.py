@@ -15,6 +15,7 @@ from celery_workhorse.contracts.errors import (
 )
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Limits, ResolvedContract
+from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.contracts.stored_contract import Policy, StoredContract
 from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.store import audit, contracts
@@ -56,6 +57,8 @@ class ContractRegistry:
         self._tasks: Mapping[str, Any] | None = None
         self._declared: dict[Any, TaskContract] = {}
         self._selections: dict[tuple[Database, str], Selection] = {}
+        # How many tasks the app had when this was made, and the sensitive keys under their previous names.
+        self._renamed: tuple[int, dict[str, Sensitive]] = (0, {})
 
     @staticmethod
     def of(app: Any) -> "ContractRegistry":
@@ -115,7 +118,19 @@ class ContractRegistry:
     def resolve(self, contract_headers: ContractHeaders) -> ContractHeaders:
         """A received message's contract headers, completed from the contract in the code."""
         contract = self.declared(contract_headers.task)
-        return contract_headers if contract is None else contract.as_sent(contract_headers)
+        return self.if_renamed(contract_headers) if contract is None else contract.as_sent(contract_headers)
+
+    def if_renamed(self, contract_headers: ContractHeaders) -> ContractHeaders:
+        """A call under a previous name has the secrets of the task that will run it."""
+        sensitive = self.sensitive_by_previous_name().get(contract_headers.task)
+        return contract_headers.with_sensitive(sensitive) if sensitive else contract_headers
+
+    def sensitive_by_previous_name(self) -> dict[str, Sensitive]:
+        if self._renamed[0] != (count := len(self.tasks)):
+            secret = [one for one in self.all_declared() if one.sensitive]
+            found = {name: one.sensitive for one in secret for name in names_of(self.tasks[one.task])}
+            self._renamed = (count, found)
+        return self._renamed[1]
 
     def selection(self, database: Database | None, name: str, max_age: float | None = None) -> Selection:
         if database is None or self.is_plain(name):

@@ -94,6 +94,8 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
     tries = _STALE_TRIES
     while True:
         written, revision = prepare(registry, database, call, options)
+        if name not in registry.tasks:
+            written = written._replace(contract_headers=registry.if_renamed(written.contract_headers))
         if revision is not None:
             passed_on[SELECTION] = revision
         content, key_ids = Content(written, embed), None

@@ -1,5 +1,6 @@
 """The arguments that a history row keeps: redacted, and cut to size so that they can be redacted again."""
 
+import functools
 import itertools
 import json
 from collections.abc import Mapping
@@ -80,8 +81,8 @@ def redact_again(database: Database) -> bool:
     """Remove keys that have been marked sensitive since from one batch. Returns True if there is more."""
     with database.transaction() as connection:
         rows = history.next_to_redact(connection, 5 * housekeeping.BATCH)
-        policies = {task: contracts.read(connection, task) for task in {row[1] for row in rows or ()}}
-        resolve = redaction.stored_resolver(policies.get)
+        policies = functools.cache(functools.partial(contracts.read, connection))
+        resolve = redaction.stored_resolver(policies, contracts.previous_names(connection) if rows else {})
         changes = []
         for row_id, task, version, stored in rows or ():
             args, kwargs = decode(stored, "application/json", None, None, None)

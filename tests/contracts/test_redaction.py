@@ -105,7 +105,7 @@ def contract(**options):
 
 
 def test_stored_documents_cover_a_message_that_has_no_label():
-    resolve = stored_resolver({"login": contract(sensitive_payload_keys=["token"]).as_policy()}.get)
+    resolve = stored_resolver({"login": contract(sensitive_payload_keys=["token"]).as_policy()}.get, {})
 
     def shown(args, **headers):
         return redact_message("login", {"task": "login", **headers}, [args, {}, {}], resolve)["args"]
@@ -167,7 +167,7 @@ FUZZED = contract(sensitive_payload_keys=["token"])
 @seeded(700)
 @given(HEADERS, ORIGINALS, st.lists(VALUES, max_size=3), VALUES)
 def test_any_headers_end_in_a_call_or_in_one_of_our_errors(headers, original, args, embed):
-    resolve = stored_resolver({"login": FUZZED.as_policy()}.get)
+    resolve = stored_resolver({"login": FUZZED.as_policy()}.get, {})
     body = [args, {"token": "secret"}, {"chain": embed}]
     assert "secret" not in str(redact_message("login", {"task": "login", **headers}, body, resolve))
     try:

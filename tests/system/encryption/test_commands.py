@@ -1,9 +1,12 @@
 """The gate, a rollback, a rename and the testing tools, on payloads that are encrypted."""
 
 import pytest
+from celery.signals import before_task_publish
 
 from celery_workhorse import Contract, ContractTask, Version
+from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.testing import Broker
+from celery_workhorse.worker.history import redact_again
 from tests.support import wait_until
 from tests.support.operating import Console, dead_letter
 from tests.system.contracts.journal import note, noted
@@ -84,6 +87,49 @@ def test_a_renamed_task_decrypts_what_was_sent_under_its_old_name(site):
     site.worker(__name__, "--pool=solo", **renamed)
     wait_until(lambda: len(noted(site, "paid")) == 3)
     assert sorted(noted(site, "paid")) == ["1234", "5678", "9012"]
+
+
+def test_a_call_by_a_previous_name_is_encrypted(anywhere):
+    renamed = settings_with(name="charge", previous_names=["pay"])
+    app = anywhere.app(__name__, **renamed)
+    published = []
+
+    def record(body, headers, **_):
+        published.append(repr((body, headers)))
+
+    before_task_publish.connect(record)
+    try:
+        app.send_task("pay", ["card-1"])
+        app.send_task("pay", kwargs={"card": "card-2"})
+        (app.tasks["first"].s() | app.signature("pay", ["card-3"], immutable=True)).delay()
+    finally:
+        before_task_publish.disconnect(record)
+    assert [text for text in published if "card-" in text] == []
+    anywhere.worker(__name__, "--pool=solo", **renamed)
+    wait_until(lambda: sorted(noted(anywhere, "paid")) == ["card-1", "card-2", "card-3"])
+
+
+def test_what_was_sent_before_a_rename_has_the_secrets_of_the_new_task(site):
+    sent = site.app().send_task("pay", kwargs={"card": "card-1", "note": "rent"})
+    renamed = Console(app_with(site, name="charge", previous_names=["pay"]))
+    assert renamed.json("keys", "list")["plain"]["messages"] == 1
+    renamed("contracts", "sync")
+    site.query(
+        "INSERT INTO workhorse.attempt (task, task_id, queue, attempt, enqueued_at, finished_at, outcome, "
+        "arguments) VALUES ('pay', 'earlier', 'celery', 1, now(), now(), 'succeeded', "
+        """'[[],{"card":"card-0","note":"rent"}]')"""
+    )
+    while redact_again(ContractRegistry.of(site.app()).database):
+        pass
+    assert site.query("SELECT arguments FROM workhorse.attempt") == [(b'[[],{"note":"rent"}]',)]
+
+    without_code = Console(site.app())
+    shown = without_code("tasks", "show", sent.id)
+    assert "rent" in shown
+    assert "card-1" not in shown
+    assert without_code.json("keys", "list")["plain"]["messages"] == 1
+    renamed("keys", "rotate")
+    assert "card-1" not in repr(site.query("SELECT envelope, body FROM workhorse.message"))
 
 
 def test_the_testing_broker_shows_and_runs_the_real_payload(site):
