@@ -105,7 +105,11 @@ def _unknown_code(admin: Admin) -> Iterator[Finding]:
     for (queue, task, version), rows in unknown.items():
         blocked = [stuck.pop((queue, needs.task(task, version_of(row.version))), None) for row in rows]
         waits = [one.wait_seconds for one in blocked if one]
-        where = f"which is in {counted(sum(row.queued + row.scheduled for row in rows), 'message')} there."
+        # A map is blocked on the task in it, and is tallied under a name of its own.
+        total = max(
+            sum(row.queued + row.scheduled for row in rows), sum(one.messages for one in blocked if one)
+        )
+        where = f"which is in {counted(total, 'message')} there."
         where += f" They are stuck, and the first has waited {duration(max(waits))}." if waits else ""
         if version is None:
             yield Finding(

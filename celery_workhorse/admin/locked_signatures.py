@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from inspect import Signature
 from pathlib import Path
 
+from celery_workhorse.admin.task_function import HIDDEN, TaskFunction
 from celery_workhorse.admin.trial import Trial
 from celery_workhorse.admin.verdict import Problem
 from celery_workhorse.contracts import function_signatures
@@ -20,6 +21,13 @@ def declared(trial: Trial) -> dict[str, Signature]:
         for name, task in sorted(trial.app.tasks.items())
         if not (name.startswith("celery.") or trial.ignores(name))
     }
+
+
+def unseen(trial: Trial) -> Iterator[str]:
+    """The file has only a wrapper's ``*args`` for these tasks, so any change of theirs would pass."""
+    for name in declared(trial):
+        if TaskFunction(trial.tasks[name]).doubt == HIDDEN:
+            yield f"The parameters of {name}, because {HIDDEN}."
 
 
 def differences(

@@ -60,6 +60,7 @@ class _Lock(NamedTuple):
 def check(app: object, path: Path, ignored: Sequence[str] = ()) -> Verdict:
     locked = _read(path)
     trial = Trial(app, locked.policies, ignored)
+    trial.not_tried += locked_signatures.unseen(trial)
     unrecorded = [
         name
         for name, signature in locked_signatures.declared(trial).items()

@@ -28,6 +28,8 @@ _CHANGING_METHODS = {
     "update",
 }
 
+HIDDEN = "a decorator without functools.wraps hides its function"
+
 # Most calls of a task have one of a few shapes, and binding takes a seventh of the gate's time.
 _REMEMBERED_SHAPES = 100
 
@@ -60,7 +62,7 @@ class TaskFunction:
                 layer, is_bound = layer.__func__, True
             if not hasattr(layer, "__wrapped__"):
                 if _hides_a_function(layer):
-                    self.doubt = "a decorator without functools.wraps hides its function"
+                    self.doubt = HIDDEN
                 break
             if not _passes_arguments_on(layer):
                 self.doubt = "a decorator may change its arguments"

@@ -25,9 +25,9 @@ def printable(text: str, *, lines: bool = False) -> str:
     )
 
 
-def command(*words: object) -> str:
+def command(*words: object, with_app: bool = False) -> str:
     """A command for a message to suggest. Pasted into a shell, a name in it is still only a name."""
-    return f"`celery workhorse {shlex.join(map(str, words))}`"
+    return f"`celery {'-A APP ' if with_app else ''}workhorse {shlex.join(map(str, words))}`"
 
 
 def counted(number: int, noun: str) -> str:

@@ -184,9 +184,8 @@ class Trial:
     def cure(self, task: str, version: VersionName | None) -> str:
         contract = self.contracts.get(task)
         if contract and contract.is_newer(ContractHeaders(task, version)):
-            return (
-                f"With the newer code, run {command('contracts', 'rollback', task, '--to', contract.last)}."
-            )
+            rollback = command("contracts", "rollback", task, "--to", contract.last, with_app=True)
+            return f"With the newer code, run {rollback}."
         if task in self.tasks:
             return "Keep it until they have run, or cancel and discard them."
         return (

@@ -106,7 +106,8 @@ def test_a_rollback_pins_and_downgrades_messages_and_dead_letters(site, app, old
     send, console = app.tasks["mail.send"], Console(app)
     dead_letter(site, send.delay("ann"))
     send.apply_async(["bob"], countdown=3600)
-    assert "contracts rollback mail.send --to 1" in Console(old)("contracts", "check", code=1)
+    said = Console(old)("contracts", "check", code=1)
+    assert "celery -A APP workhorse contracts rollback mail.send --to 1" in said
 
     rollback = ("contracts", "rollback", "mail.send", "--to", 1)
     before = site.query(BODIES)

@@ -71,6 +71,22 @@ def test_the_lock_passes_a_compatible_change_and_finds_a_task_that_is_gone(site)
     assert "not a lock file" in check(gone, "--lock", lock, code=2)
 
 
+def test_the_lock_lists_a_task_whose_parameters_it_cannot_see(site):
+    def logged(function):
+        def wrapper(*args, **kwargs):
+            return function(*args, **kwargs)
+
+        return wrapper
+
+    lock = site.folder / "lock"
+    check(app_with(site, logged(lambda to: None)), "--lock", lock, "--update", code=0)
+    said = check(app_with(site, logged(lambda address: None)), "--lock", lock, code=0)
+    assert said.endswith(
+        "Could not try:\n"
+        "  The parameters of mail, because a decorator without functools.wraps hides its function.\n"
+    )
+
+
 def test_a_dead_letter_counts_unless_it_died_of_the_same_fault(site):
     old, new = app_with(site, lambda to: None), app_with(site, lambda address: None)
     dead_letter(site, old.tasks["mail"].delay(to="ann"))

@@ -61,6 +61,7 @@ def test_a_new_worker_takes_them_in_order_of_priority_beside_the_old_one(site):
     results.append(send.map(["mapped"]).delay())
     old = old_worker(site)
     wait_until(lambda: site.count(BLOCKED) == 41)
+    assert "version 2 of mail.send, which is in 41 messages" in url_only(site)("doctor", code=1)
     deferrals = old.log.count("deferred for one that has")
 
     site.worker(MODULE, "--pool=solo", release="two")
