@@ -11,6 +11,7 @@ from celery_workhorse.admin.dead_letters import version_of
 from celery_workhorse.admin.errors import NotFound
 from celery_workhorse.admin.text import command, moment
 from celery_workhorse.contracts.errors import VersionName
+from celery_workhorse.contracts.headers import version_name
 from celery_workhorse.contracts.stored_contract import Policy
 from celery_workhorse.message import NeedsAppError, UndecodableError
 from celery_workhorse.store import contracts
@@ -80,7 +81,7 @@ class Evidence:
             kind: collections.Counter() for kind in ("queued", "scheduled", "dead")
         }
         # In the order in which a task moves on, so that one which does so meanwhile is seen in the next.
-        self._counts["embedded"], self._is_complete = _embedded(admin)
+        self._counts["embedded"], self._originals, self._is_complete = _inside_messages(admin)
         for row in version_references.tally(database, dead=True):
             for kind in ("queued", "scheduled", "dead"):
                 self._counts[kind][row.task, version_of(row.version)] += getattr(row, kind)
@@ -116,6 +117,10 @@ class Evidence:
             "tasks carry it": own["queued"] + own["scheduled"],
             "a chain step, chord body or callback carries it": own["embedded"],
             "dead letters carry it": own["dead"],
+            # A worker would run such a payload under whatever the version is redefined as.
+            "a downgraded call keeps its payload in it": any(
+                self._originals[task, name] for task in self._names(policy)
+            ),
             "older tasks migrate through it": any(
                 any(self._carriers(policy, older).values()) for older in _migrating_through(policy, name)
             ),
@@ -159,14 +164,19 @@ class Evidence:
         )
 
 
-def _embedded(admin: Admin) -> tuple[Counts, bool]:
-    """The messages that hold a signature of each version, and whether all that might could be decoded."""
+def _inside_messages(admin: Admin) -> tuple[Counts, Counts, bool]:
+    """For each version, the messages that hold a signature of it, and the calls that were downgraded from it.
+
+    Also whether all the messages that might hold either could be decoded.
+    """
     counts: Counts = collections.Counter()
+    originals: Counts = collections.Counter()
     complete = True
     for table in version_references.TABLES:
         for row in itertools.chain.from_iterable(version_references.scan(admin.database, table, ())):
             try:
-                inside = message_calls.embedded(message_calls.decode_message(row, None))
+                message = message_calls.decode_message(row, None)
+                inside = message_calls.embedded(message)
             except UndecodableError as error:
                 # A damaged one will never send what it holds; a pickled one may.
                 complete &= not isinstance(error, NeedsAppError)
@@ -174,7 +184,12 @@ def _embedded(admin: Admin) -> tuple[Counts, bool]:
                 counts.update(
                     {(one.call.contract_headers.task, one.call.contract_headers.version) for one in inside}
                 )
-    return counts, complete
+                originals.update(
+                    (call.contract_headers.task, version_name(call.original.get("version")))
+                    for call in (message.call, *(one.call for one in inside))
+                    if isinstance(call.original, dict)
+                )
+    return counts, originals, complete
 
 
 def _migrating_through(policy: Policy, name: VersionName) -> list[VersionName]:

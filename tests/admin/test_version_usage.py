@@ -1,6 +1,7 @@
 import json
 from datetime import datetime, timedelta, timezone
 
+import pytest
 from celery import chain
 
 from tests.support.operating import Console, copy_messages, dead_letter, pretend_worker
@@ -48,6 +49,17 @@ def test_a_version_is_safe_to_retire_only_when_nothing_needs_it(site, app, old, 
     )
     assert "live worker" in reason_once(lambda: pretend_worker(site, "old", ["celery"], {"mail.send": [1]}))
     assert reason_once(lambda: console("contracts", "pin", "mail.send", 1)) == "it is pinned"
+
+
+@pytest.mark.parametrize("as_step", [False, True])
+def test_a_version_is_not_forgotten_while_a_downgraded_call_keeps_its_payload(site, app, console, as_step):
+    call = app.tasks["mail.send"].si("ann")
+    (chain(app.tasks["echo"].s(), call) if as_step else call).delay()
+    console("contracts", "pin", "mail.send", 1)
+    Console(app)("contracts", "rollback", "mail.send", "--to", 1)
+    assert "a downgraded call keeps" in console("contracts", "forget", "mail.send", 2, "--force", code=1)
+    site.query("TRUNCATE workhorse.message")
+    console("contracts", "forget", "mail.send", 2, "--force")
 
 
 def test_a_version_that_only_a_chain_step_carries_is_not_forgotten(site, old, console):

@@ -49,7 +49,8 @@ _BARE_END = '{"callbacks": null, "errbacks": null, "chain": null, "chord": null}
 _MAY_EMBED = f"""CASE
     WHEN starts_with(task, 'celery.') THEN true
     WHEN substring(body FROM octet_length(body) - {len(_BARE_END) - 1}) = '{_BARE_END}' THEN false
-    ELSE position('subtask_type'::bytea IN body) > 0 OR strpos(envelope, '"compression":"') > 0
+    ELSE position('subtask_type'::bytea IN body) > 0 OR position('contract_original'::bytea IN body) > 0
+        OR strpos(envelope, '"compression":"') > 0
 END"""
 
 _FILTERS = {"message": _TO_RUN, "dead_letter": "task IS NOT NULL"}
@@ -173,7 +174,8 @@ def scan(
 ) -> Iterator[list[StoredMessage]]:
     """Every task that may yet run, in batches, each in its own transaction so as not to hold vacuum back.
 
-    With ``versions``, only those in one of these (task, version), and those that may hold a signature.
+    With ``versions``, only those in one of these (task, version), and those that may hold a signature or
+    the original of a downgraded call.
     """
     condition, params = _FILTERS[table], []
     if versions is not None:
