@@ -56,6 +56,8 @@ class Lease:
         self._options = database.options
         self._owed: deque[Write] = deque()
         self._unconfirmed: set[int] = set()
+        # The claims that may have begun when it wound down.
+        self._kept: list[int] = []
         now = time.monotonic()
         claims.register(database, self.id, hostname, queues, tasks, self._options.lease_seconds, needs_met)
         self._valid_until = now + self._options.lease_seconds
@@ -148,11 +150,9 @@ class Lease:
         self.starts = Starts()
         self.held.intersection_update(running)
         # Held first: a claim that ends in between then shows in the second copy.
-        kept = [*self.held.copy(), *self.finishing.copy()]
+        self._kept = [*self.held.copy(), *self.finishing.copy()]
         self.queues = []
-        self._owed.append(
-            lambda runner: claims.release_others(runner, self.id, kept, wake=self._options.notify)
-        )
+        self._owed.append(self._release_unstarted)
         self._renew_at = 0
         self.winding_down = True
 
@@ -200,7 +200,13 @@ class Lease:
             with contextlib.suppress(ValueError):
                 self._owed.remove(statement)
 
+    def _release_unstarted(self, runner: Runner) -> None:
+        claims.release_others(runner, self.id, self._kept, wake=self._options.notify)
+
     def _unregister(self, runner: Runner) -> None:
+        if self.winding_down:
+            # Once more: the loop's last claim may have committed since, with marks that would count as lost.
+            self._release_unstarted(runner)
         claims.unregister(runner, self.id, wake=self._options.notify)
         self.over = True
 

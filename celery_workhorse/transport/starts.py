@@ -72,6 +72,9 @@ class Starts:
     def mark(self, message_id: int, on_marked: OnMarked) -> None:
         self._to_mark[message_id] = on_marked
 
+    def unmark(self, message_id: int) -> None:
+        self._to_unmark.append(message_id)
+
     def note_run(self, name: str | None, seconds: float) -> None:
         """``name`` is None for a task that a claim must not mark."""
         self._short_in_a_row = self._short_in_a_row + 1 if seconds < _SHORT_SECONDS else 0
@@ -81,7 +84,7 @@ class Starts:
     def withdraw_overdue(self, now: float) -> None:
         for message_id, until in self._ahead.copy().items():
             if until <= now and self._ahead.pop(message_id, 0.0):
-                self._to_unmark.append(message_id)
+                self.unmark(message_id)
                 self._short_in_a_row = 0
 
     def take(self) -> Sent:

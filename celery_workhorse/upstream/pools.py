@@ -84,6 +84,21 @@ def keeps_a_slot_for_each_task(consumer: Any) -> bool:
     return getattr(consumer.on_task_request, "__name__", None) == "_process_task_sem"
 
 
+def is_full(pool: Any) -> bool:
+    """Celery frees a slot too many for each child that exits, and all of them at a reconnect."""
+    jobs, size = pool._pool._cache, int(pool.num_processes)
+    if not 0 < size <= len(jobs):
+        return False
+    # A job that was cancelled, or whose child has died, stays for a while but will free no slot.
+    return sum(not (job.ready() or job._worker_lost or job._cancelled) for job in list(jobs.values())) >= size
+
+
+def wait_for_next_slot(consumer: Any, request: Any) -> None:
+    """Give up a slot that was one too many, and be the first to get a real one."""
+    worker = consumer.controller
+    worker.semaphore._waiting.appendleft((worker._process_task, (request,), {}))
+
+
 def read_reports(pool: Any, seconds: float) -> None:
     """Take in what prefork children have sent, while a shutdown keeps the event loop from doing so."""
     processes = getattr(pool, "_pool", None)

@@ -34,6 +34,10 @@ def surround_function(task: Any, around: Around, hostname: str) -> None:
     task.__trace__ = trace.build_tracer(task.name, task, task.app.loader, hostname, app=task.app)
 
 
+def call_errbacks(backend: Any, request: Any, error: BaseException, traceback: Any) -> None:
+    backend._call_task_errbacks(request, error, traceback)
+
+
 def has_hooks(task: Any) -> bool:
     return any(trace.task_has_custom(task, hook) for hook in _HOOKS)
 

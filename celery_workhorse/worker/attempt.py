@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import logging
+import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -34,6 +35,9 @@ FAST_TRACER, NEEDS_START, IS_WATCHED, HAS_RECORD = 1, 2, 4, 8
 
 # A larger result is written by the attempt itself, and not copied through the main process.
 _LARGEST_HANDED_OVER = 64 * 1024
+
+# No thread may run a task while another one is still wrapping its function.
+_surrounding = threading.Lock()
 
 
 @dataclasses.dataclass(slots=True)
@@ -71,8 +75,10 @@ def run_task(claim: tuple[Any, ...], flags: int, name: str, task_id: str, reques
 def _prepared(task: Any, claim: Claim) -> _Prepared:
     prepared: _Prepared | None = vars(task).get("_workhorse_prepared")
     if prepared is None or prepared.holder != claim.holder:
-        if vars(task).setdefault("_workhorse_surrounded_by", claim) is claim:
-            tracing.surround_function(task, _around_function, claim.worker)
+        with _surrounding:
+            if "_workhorse_is_surrounded" not in vars(task):
+                tracing.surround_function(task, _around_function, claim.worker)
+                task._workhorse_is_surrounded = True
         database = task.app.connection_for_read().transport.database
         prepared = task._workhorse_prepared = _Prepared(claim.holder, database, tracing.has_hooks(task))
     return prepared
@@ -244,6 +250,9 @@ class Attempt(OpenEnding):
                 reports.end_ignored(self, self.task.backend, Context(request))
             else:
                 return None
+            self.on_reported()
+        elif not self.is_over and self.ending.writes.parts:
+            # A soft time limit has interrupted the commit, and the main process cannot join a chord.
             self.on_reported()
         return self.report()
 

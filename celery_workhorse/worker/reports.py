@@ -1,6 +1,7 @@
 """Celery reports an outcome through its result backend's ``mark_as_*`` methods. These wrap them all."""
 
 import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -8,13 +9,17 @@ from billiard.exceptions import WorkerLostError
 from celery import states
 from celery.backends.base import DisabledBackend
 from celery.exceptions import Reject, TaskRevokedError
+from kombu.exceptions import OperationalError
 
 from celery_workhorse.backend import propagation
 from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.store import endings
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.store.identity import is_same_database
+from celery_workhorse.upstream import tracing
 from celery_workhorse.worker.ending import OpenEnding, current_ending
+
+logger = logging.getLogger(__name__)
 
 
 def _ending_of(task_id: Any, request: Any) -> OpenEnding | None:
@@ -79,7 +84,12 @@ def mark_as_failure(
 ) -> None:
     def write() -> None:
         propagation.end_follow_ups(backend, request, exc, kwargs.get("state", states.FAILURE), traceback)
-        original(backend, task_id, exc, traceback, propagation.without_follow_ups(request), *args, **kwargs)
+        alone = propagation.without_follow_ups(request)
+        if ending and request.errbacks and not args and kwargs.get("call_errbacks", True):
+            original(backend, task_id, exc, traceback, alone, **{**kwargs, "call_errbacks": False})
+            _call_errbacks(backend, alone, exc, traceback)
+        else:
+            original(backend, task_id, exc, traceback, alone, *args, **kwargs)
 
     if (ending := _ending_of(task_id, request)) is None:
         write()
@@ -89,6 +99,16 @@ def mark_as_failure(
         ending.fail(*classify(exc), exc, traceback)
         _report(ending, write, check_claim=bool(request.errbacks) or not _joins(ending, backend))
         ending.on_reported()
+
+
+def _call_errbacks(backend: Any, request: Any, error: BaseException, traceback: Any) -> None:
+    """One that raises, or does not take its arguments, must not keep the ending from being written."""
+    try:
+        tracing.call_errbacks(backend, request, error, traceback)
+    except (ConnectionLost, OperationalError):
+        raise
+    except Exception:
+        logger.exception("An errback of task %s has failed.", request.id)
 
 
 def classify(error: BaseException) -> tuple[str, str]:

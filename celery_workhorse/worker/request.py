@@ -79,6 +79,11 @@ class TrackedRequest(Request):
         return None
 
     def _on_start(self, pool: Any, started: bool) -> None:
+        if started and pools.is_full(pool):
+            assert self.message.lease is not None
+            self.message.lease.starts.unmark(self.message.row.id)
+            pools.wait_for_next_slot(self.consumer, self)
+            return
         if started:
             with contextlib.suppress(TaskRevokedError):
                 self._submit(pool, 0)
@@ -102,7 +107,7 @@ class TrackedRequest(Request):
         )
         try:
             result = pool.apply_async(
-                attempt.run_task,
+                attempt.run_task if self.consumer.forks else self._run_here,
                 args=(tuple(self.claim), flags, self.type, self.id, fields, *message),
                 accept_callback=self.on_accepted,
                 timeout_callback=self.on_timeout,
@@ -126,6 +131,20 @@ class TrackedRequest(Request):
         dead_letters.fail_and_dead_letter(self.consumer, self.message, "undecodable", error)
         # The one error at which the worker frees the task's place in the pool.
         raise TaskRevokedError(self.id)
+
+    def _run_here(self, *arguments: Any) -> Any:
+        """A pool without child processes drops an error, and has a backlog that no revoke reaches."""
+        try:
+            if self.id in state.revoked and self.revoked():
+                return None, attempt.WRITTEN
+            return attempt.run_task(*arguments)
+        except Exception:
+            return ExceptionInfo()
+
+    def terminate(self, pool: Any, signal: Any = None) -> None:
+        # Otherwise Celery would try that as the task begins, and a thread would then drop it.
+        if self.time_start or self.consumer.forks:
+            super().terminate(pool, signal)
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         message = self.message
@@ -273,8 +292,13 @@ def _take_report(original: Any, request: TrackedRequest, outcome: Any, **options
     if isinstance(outcome, ExceptionInfo):
         # Pools other than prefork report a BaseException here, in a form that Celery cannot read.
         return request.on_failure(outcome)
-    answer, report = outcome
     message = request.message
+    if len(outcome) != 2:
+        # The gevent pool's answer for a greenlet that was killed. If Celery did that, it also ends the task.
+        if request._ending is not None or message.acknowledged:
+            return None
+        return request.on_failure(_info_of(WorkerLostError("The task's greenlet was killed.")))
+    answer, report = outcome
     if report == attempt.ABANDONED:
         message.began = answer is not None
         message.hand_back()

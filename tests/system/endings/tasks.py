@@ -101,3 +101,13 @@ def register(app):
     @app.task(name="hooked", on_success=read_own_result)
     def hooked(value):
         return value
+
+    @app.task(name="broken_errback")
+    def broken_errback(request, exc, traceback):
+        note.run("broken_errback", request.id)
+        raise RuntimeError("in the errback")
+
+    def broken_hook(*_):
+        raise RuntimeError("in the hook")
+
+    app.task(step, name="broken_on_failure", bind=True, on_failure=broken_hook)

@@ -107,3 +107,33 @@ def test_a_lease_that_ends_while_an_ending_is_being_written_does_not_hand_that_t
 
     lease.flush_endings(Overtaken())
     assert site.count("message") == 0
+
+
+def test_what_a_last_claim_marks_after_its_lease_has_wound_down_is_not_lost(site):
+    site.app(MODULE).tasks["echo"].delay()
+    database = Database.at(site.url)
+    lease = Lease(database, "test", None, ["celery"])
+    running = -1
+    lease.held.add(running)
+    lease.wind_down([running])
+    lease.maintain(database, reap=False)
+    (row,) = claims.claim(database, claims.Wanted(lease.id, "celery", 1, start_tasks=["echo"], start_count=1))
+    assert row.verdict == claims.STARTED
+
+    lease.end()
+    assert site.query("SELECT state, started_at FROM workhorse.tasks_view") == [("ready", None)]
+
+
+@pytest.mark.faults
+def test_a_soft_time_limit_during_the_ending_of_its_last_member_does_not_hang_a_chord(site, sql):
+    app, worker = site.app(MODULE), site.worker(MODULE)
+    member = app.tasks["gated"].si("member").set(soft_time_limit=2)
+    with sql.transaction():
+        body = chord([member, app.tasks["echo"].si(1)], app.tasks["echo"].s()).delay()
+        wait_until(lambda: site.count("chord_part"))
+        sql.execute("SELECT FROM workhorse.chord FOR UPDATE")
+        open_gate(site, "member")
+        worker.wait_for_log("SoftTimeLimitExceeded")
+
+    assert body.get(timeout=15) == ["member", 1]
+    wait_until_empty(site)
