@@ -38,15 +38,28 @@ def end_follow_ups(
 
 def fail_chord_body(original: Any, backend: Any, callback: Any, exc: Any = None) -> Any:
     """Wraps ``Backend.chord_error_from_stack``."""
-    chain = callback.options.pop("chain", None)
+    options = dict(callback.options)
+    if errbacks := _listed(options.get("link_error")):
+        # Celery also links an outer chord's errback here, because its own backends never fail that chord.
+        of_outer_chords = _errbacks_of_chords_around(callback)
+        callback.options["link_error"] = [errback for errback in errbacks if errback not in of_outer_chords]
+    callback.options.pop("chain", None)
     try:
         info = original(backend, callback, exc)
     finally:
-        if chain is not None:
-            callback.options["chain"] = chain
+        callback.options.update({name: options[name] for name in ("chain", "link_error") if name in options})
     if error := exc or getattr(info, "exception", None):
         _end_unsent(backend, [callback], error, states.FAILURE, None, keep_final=True)
     return info
+
+
+def _errbacks_of_chords_around(body: Signature) -> list[Any]:
+    errbacks = []
+    with contextlib.suppress(*_MALFORMED):
+        for signature in (body, *_listed(body["options"].get("chain"))):
+            for member in _chord_members(signature, None):
+                errbacks += _listed(member.chord["options"].get("link_error"))
+    return errbacks
 
 
 def _end_unsent(

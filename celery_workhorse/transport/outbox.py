@@ -47,7 +47,12 @@ def retry_until_reachable(database: Database, action: Callable[[], T], *, always
 def publish(database: Database, message: Mapping[str, Any], exchange: str, routing_key: str) -> None:
     outgoing = envelope.pack(message, exchange, routing_key)
     if outgoing.task is None:
-        revoking.record(database, exchange, message)
+        is_revoke = revoking.record(database, exchange, message)
+        if is_revoke and (writes := endings.collected_writes(database)) is not None:
+            # Celery fails the tasks of a chord's body and then revokes them. A worker that heard the revoke
+            # before those failures were committed would store REVOKED in their place.
+            writes.messages.append(outgoing)
+            return
         durable = message["properties"].get("delivery_mode") != _TRANSIENT
         publishing.publish(database, outgoing, wake=_wake(database, "always"), durable=durable)
         return

@@ -11,22 +11,24 @@ from celery_workhorse.store import revocations
 from celery_workhorse.store.database import Database
 
 
-def record(database: Database, exchange: str, message: Mapping[str, Any]) -> None:
+def record(database: Database, exchange: str, message: Mapping[str, Any]) -> bool:
+    """Returns True if the message is a revoke for all workers, and its sender waits for no reply."""
     if not exchange.endswith(".pidbox") or exchange.startswith("reply."):
-        return
+        return False
     # This process has just encoded it, so its content type is trusted.
     command = TaskMessage.encoded(message, message["body"], {message["content_type"]}).body
     # A revoke for chosen workers leaves the task to the others.
     if not isinstance(command, dict) or command.get("destination") or command.get("pattern"):
-        return
+        return False
     if command.get("method") in ("revoke", "terminate"):
         task_ids = maybe_list(command["arguments"].get("task_id")) or []
     elif command.get("method") == "revoke_by_stamped_headers":
         task_ids = _stamped(database, command["arguments"]["headers"])
     else:
-        return
+        return False
     if task_ids:
         revocations.revoke(database, [str(task_id) for task_id in task_ids])
+    return not command.get("reply_to")
 
 
 def _stamped(database: Database, wanted: Mapping[str, Any] | list[str]) -> list[str]:

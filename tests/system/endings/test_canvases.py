@@ -4,7 +4,9 @@ import collections
 import functools
 import operator
 import os
+import warnings
 
+import celery
 import pytest
 from celery import chain, chord, group, states
 from celery.exceptions import ChordError
@@ -74,14 +76,39 @@ def test_a_revoked_step_of_a_chain_fails_the_chord_around_it(site):
 def test_a_failed_chord_fails_the_chord_around_it(site):
     site.worker(MODULE)
     app = site.app(MODULE)
-    step = app.tasks["step"]
-    inner = chord([step.si("fail"), step.si()], step.si())
-    result = chord([inner, step.si()], step.si().on_error(app.tasks["errback"].s())).delay()
+    step, note = app.tasks["step"], app.tasks["note"]
+    inner = chord([step.si("fail"), step.si()], step.si().on_error(note.si("errback", "inner")))
+    outer = chord([inner, step.si()], step.si())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", PendingDeprecationWarning)
+        # Celery links it to the bodies of both chords.
+        outer.link_error(app.tasks["errback"].s())
+    result = outer.delay()
 
     with pytest.raises(ChordError):
         result.get(timeout=20, follow_parents=False)
     wait_until_empty(site)
-    assert (len(runs(site, "steps")), runs(site, "errback")) == (3, ["ChordError"])
+    assert (len(runs(site, "steps")), sorted(runs(site, "errback"))) == (3, ["ChordError", "inner"])
+
+
+@pytest.mark.skipif(celery.VERSION < (5, 6), reason="An older Celery does not revoke a failed chord's body.")
+def test_the_revoke_of_a_failed_chords_body_is_committed_with_its_failures(site):
+    site.worker(MODULE)
+    site.query(
+        """
+        CREATE TABLE written (transaction_id xid8);
+        CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$
+            BEGIN INSERT INTO public.written VALUES (pg_current_xact_id()); RETURN NULL; END $$;
+        CREATE TRIGGER revoke AFTER INSERT ON workhorse.message FOR EACH ROW
+            WHEN (NEW.queue LIKE '%pidbox') EXECUTE FUNCTION note();
+        CREATE TRIGGER failure AFTER INSERT OR UPDATE ON workhorse.result FOR EACH ROW
+            WHEN (NEW.task_id = 'in the body' AND NEW.state = 'FAILURE') EXECUTE FUNCTION note();
+        """
+    )
+    step = site.app(MODULE).tasks["step"]
+    chord([step.si("fail")], group(step.si().set(task_id="in the body"), step.si())).delay()
+    wait_until(lambda: len(site.query("TABLE written")) >= 2)
+    assert len(set(site.query("TABLE written"))) == 1
 
 
 @pytest.mark.parametrize("join", [chain, lambda *groups: functools.reduce(operator.or_, groups)])
