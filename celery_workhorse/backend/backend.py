@@ -17,6 +17,7 @@ from celery_workhorse.store.errors import ConnectionLost, ConnectionRefused
 from celery_workhorse.store.identity import is_same_database
 from celery_workhorse.store.options import Options
 from celery_workhorse.store.url import is_workhorse_url, mask
+from celery_workhorse.upstream.shortcuts import result_meta
 
 # As on Redis. PostgreSQL drops the connection over a statement of twice this.
 MAX_RESULT_BYTES = 512 * 1024 * 1024
@@ -57,7 +58,7 @@ class Backend(Waiting, Chords, ResultBackend):
         request: Any = None,
         **_: Any,
     ) -> Any:
-        meta = self._get_result_meta(result=result, state=state, traceback=traceback, request=request)
+        meta = result_meta(self, result, state, traceback, request)
         meta["task_id"] = task_id
         try:
             encoded = self._encode_meta(meta)

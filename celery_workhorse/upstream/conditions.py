@@ -8,6 +8,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from celery import Celery
 from celery._state import get_current_task
 
 from celery_workhorse.contracts import signatures
@@ -56,6 +57,12 @@ def workhorse_url(url: Any, /, *_: Any, **__: Any) -> bool:
 def workhorse_producer(producer: Any, /, *_: Any, **__: Any) -> bool:
     connection = producer.connection
     return connection is not None and connection.transport.driver_type == DRIVER
+
+
+def workhorse_pool(pool: Any, /, *_: Any, **__: Any) -> bool:
+    """A prefork pool passes its app to each child, as the first argument."""
+    app = pool._initargs[0] if pool._initargs else None
+    return isinstance(app, Celery) and app.connection_for_read().transport.driver_type == DRIVER
 
 
 def caller_transaction_possible(*_: Any, **__: Any) -> bool:

@@ -322,6 +322,15 @@ BROKER = [
         saves="at least 40 Python function calls for each publish",
     ),
     Patch(
+        targets=["celery.concurrency.asynpool:AsynPool._create_write_handlers"],
+        how=patching.wrap,
+        use=".upstream.pool_shortcuts:write_jobs_at_once",
+        when=conditions.workhorse_pool,
+        reason="Celery asks at each turn of its loop whether the children's pipes are writable.",
+        test="upstream/test_shortcuts.py::test_writing_jobs_at_once_saves_the_calls_that_the_table_states",
+        saves="at least 15 Python function calls for each task on a prefork pool of two",
+    ),
+    Patch(
         targets=["celery.signals:worker_init"],
         how=patching.connect,
         use=".worker.consumer:adapt",

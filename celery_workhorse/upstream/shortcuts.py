@@ -1,10 +1,13 @@
-"""Two slow steps of every publish, replaced by quicker ones with the same outcome."""
+"""Slow steps of every publish and every stored result, replaced by quicker ones with the same outcome."""
 
 import functools
+from datetime import datetime
 from typing import Any
 
+from celery import Celery, states
 from celery.app.amqp import AMQP
 
+from celery_workhorse.upstream import versions
 from celery_workhorse.upstream.reprs import simple_repr
 
 
@@ -39,3 +42,22 @@ def declare_once(original: Any, producer: Any, entity: Any, *args: Any, **kwargs
     if entity and hash(entity) in producer.connection.declared_entities and entity.can_cache_declaration:
         return False
     return original(producer, entity, *args, **kwargs)
+
+
+def result_meta(backend: Any, result: Any, state: str, traceback: Any, request: Any) -> dict[str, Any]:
+    """``Backend._get_result_meta``, which spends most of its time on the clock and on finding a setting."""
+    app = backend.app
+    if app.conf["result_extended"] or type(app).now is not Celery.now or not versions.are_known():
+        return dict(backend._get_result_meta(result, state, traceback, request))
+    meta = {
+        "status": state,
+        "result": result,
+        "traceback": traceback,
+        "children": backend.current_task_children(request),
+        "date_done": datetime.now(app.timezone).isoformat() if state in states.READY_STATES else None,
+    }
+    if group_id := getattr(request, "group", None):
+        meta["group_id"] = group_id
+    if parent_id := getattr(request, "parent_id", None):
+        meta["parent_id"] = parent_id
+    return meta

@@ -1,14 +1,17 @@
 import re
 import sys
+from datetime import datetime, timedelta
 
 import celery
 import kombu
 import pytest
 from celery.app.amqp import AMQP
+from celery.app.task import Context
+from celery.concurrency.asynpool import AsynPool
 from celery.utils.saferepr import saferepr
 from kombu import Producer, Queue
 
-from celery_workhorse.upstream import patches, reprs, versions
+from celery_workhorse.upstream import patches, reprs, shortcuts, versions
 
 FOR_SPEED = {patch.use.rpartition(":")[2]: patch for patch in patches.ALL if patch.saves}
 
@@ -76,12 +79,69 @@ def test_an_app_that_builds_its_own_messages_keeps_its_own_reprs(site):
 @pytest.mark.parametrize("library", [celery, kombu], ids=["celery", "kombu"])
 def test_the_patches_for_speed_step_aside_on_an_unknown_release(library, monkeypatch, request):
     assert reprs.simple_repr((1,), 100) == saferepr((1,), 100)
-    before = (Producer.maybe_declare, AMQP._create_task_sender)
+    before = (Producer.maybe_declare, AMQP._create_task_sender, AsynPool._create_write_handlers)
     monkeypatch.setattr(library, "__version__", "5.70.0")
     versions.are_known.cache_clear()
     request.addfinalizer(versions.are_known.cache_clear)
-    assert len(FOR_SPEED) == 2
+    assert len(FOR_SPEED) == 3
     for patch in FOR_SPEED.values():
         patch.apply()
-    assert before == (Producer.maybe_declare, AMQP._create_task_sender)
+    assert before == (Producer.maybe_declare, AMQP._create_task_sender, AsynPool._create_write_handlers)
     assert reprs.simple_repr((1,), 100) is None
+
+
+@pytest.mark.parametrize("settings", [{}, {"timezone": "Asia/Kathmandu"}, {"result_extended": True}])
+@pytest.mark.parametrize("state", ["SUCCESS", "FAILURE", "PROGRESS"])
+@pytest.mark.parametrize("fields", [None, {}, {"group": "g", "parent_id": "p", "task": "t", "args": [1]}])
+def test_a_result_has_the_fields_that_celery_would_give_it(settings, state, fields):
+    backend = celery.Celery(backend="cache+memory://", changes=settings).backend
+    request = None if fields is None else Context(fields)
+    stock = backend._get_result_meta(7, state, "trace", request)
+    quick = shortcuts.result_meta(backend, 7, state, "trace", request)
+    if stock["date_done"]:
+        first, second = (datetime.fromisoformat(meta.pop("date_done")) for meta in (stock, quick))
+        assert first.utcoffset() == second.utcoffset()
+        assert timedelta() <= second - first < timedelta(minutes=1)
+    assert list(quick.items()) == list(stock.items())
+
+
+COUNT_CALLS = """
+import os, sys
+import celery_workhorse.plugin
+from celery import signals
+from celery.concurrency.asynpool import AsynPool
+from tests.support.app import app
+
+if os.environ["STOCK"]:
+    AsynPool._create_write_handlers = AsynPool._create_write_handlers.__wrapped__
+calls, received = [0], []
+
+def count(frame, event, _):
+    path = frame.f_code.co_filename
+    calls[0] += event == "call" and path.endswith(("asynpool.py", "hub.py", "eventio.py", "compat.py"))
+
+@signals.task_received.connect
+def on_received(**_):
+    received.append(1)
+    if len(received) == 50:
+        sys.setprofile(count)
+    if len(received) == 250:
+        sys.setprofile(None)
+        print(calls[0] / 200, file=sys.__stdout__, flush=True)
+        os.kill(os.getpid(), 15)
+
+with app.producer_or_acquire() as producer:
+    for _ in range(250):
+        app.tasks["add"].apply_async((1, 2), producer=producer, ignore_result=True)
+app.worker_main(["worker", "--concurrency=2", "--without-mingle", "--without-gossip", "--without-heartbeat"])
+"""
+
+
+@pytest.mark.faults
+def test_writing_jobs_at_once_saves_the_calls_that_the_table_states(site):
+    def calls_for_a_task(stock):
+        site.environment["STOCK"] = stock
+        printed = site.python("tests.system.broker.tasks", COUNT_CALLS).stdout
+        return float(re.search(r"(?m)^[\d.]+$", printed)[0])
+
+    assert calls_for_a_task("yes") - calls_for_a_task("") >= stated_saving("write_jobs_at_once")

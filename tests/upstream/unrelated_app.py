@@ -4,6 +4,7 @@ With the argument ``patched``, all the patches are applied first, beside an app 
 """
 
 import collections
+import contextlib
 import dataclasses
 import json
 import logging
@@ -16,9 +17,11 @@ import types
 import pydantic
 from celery import Celery, beat, chain, chord, group, signals
 from celery.backends.base import Backend
+from celery.concurrency.asynpool import AsynPool
 from celery.contrib.testing.worker import start_worker
 from celery.worker import state
 from celery.worker.consumer import Connection
+from kombu.asynchronous import Hub
 
 from tests.support import wait_until
 
@@ -176,6 +179,15 @@ def use_with_a_worker(app):
         wait_until(lambda: sum("unregistered" in line for line in seen["log"]) == 2)
 
 
+def use_a_prefork_pool(app):
+    """Its worker has no child processes, so this makes only the part of such a pool that is patched."""
+    pool = AsynPool(0, initargs=(app, "name"), threads=False)
+    with contextlib.closing(Hub()) as hub:
+        pool._create_write_handlers(hub)
+    seen["pool"].append(pool.on_poll_start.__module__)
+    pool.terminate()
+
+
 class Log(logging.Handler):
     def emit(self, record):
         text = record.getMessage()
@@ -203,6 +215,7 @@ def main():
     app.set_default()
     use_without_a_worker(app)
     use_with_a_worker(app)
+    use_a_prefork_pool(app)
     text = re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "ID", json.dumps(seen, default=repr))
     observed = json.loads(text)
     for unordered in ("log", "messages"):
