@@ -3,6 +3,7 @@ import gc
 import itertools
 import shutil
 import subprocess
+import warnings
 
 import psycopg
 import pytest
@@ -102,6 +103,8 @@ def redis_url(request, tmp_path):
             "redis-server is not on the PATH. Install it with `apt-get install redis-server` "
             "or `brew install redis`, and run the tests again.",
         )
+    # Celery 5.5 calls it.
+    warnings.filterwarnings("ignore", "Call to deprecated setex", DeprecationWarning)
     port = free_port()
     command = ["redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", tmp_path]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as server:

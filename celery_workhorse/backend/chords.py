@@ -65,7 +65,10 @@ class Chords(base.Backend):
     def set_chord_size(self, group_id: str, chord_size: int) -> None:
         size = ChordSize(str(group_id), self._open_seconds, chord_size)
         if (writes := endings.collected_writes(self.database)) is not None:
-            writes.chord_sizes.append(size)
+            # Celery also sizes a group whose members count towards the chord around it, and 5.5 does so
+            # under that chord's id.
+            if any(chord.group_id == size.group_id for chord in reversed(writes.chords)):
+                writes.chord_sizes.append(size)
         else:
             self._retry_through_outage(lambda: chords.set_size(self.database, size))
 

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from celery import states
+from celery import states, uuid
 from celery.app.task import Context
 from kombu.utils.functional import maybe_list
 
@@ -44,6 +44,8 @@ def fail_chord_body(original: Any, backend: Any, callback: Any, exc: Any = None)
         of_outer_chords = _errbacks_of_chords_around(callback)
         callback.options["link_error"] = [errback for errback in errbacks if errback not in of_outer_chords]
     callback.options.pop("chain", None)
+    # A chain has no id of its own, and before 5.7 Celery then fails to store the error.
+    callback.options["task_id"] = callback.options.get("task_id") or uuid()
     try:
         info = original(backend, callback, exc)
     finally:

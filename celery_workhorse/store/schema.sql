@@ -386,9 +386,7 @@ BEGIN
     END IF;
     IF writes ? 'chord_sizes' THEN
         PERFORM "workhorse".resize_chord_v2(group_id, seconds, size, NULL)
-        FROM jsonb_to_recordset(writes -> 'chord_sizes') given (group_id text, seconds float8, size integer)
-        -- Celery also sizes a group whose members count towards the chord around it.
-        WHERE EXISTS (SELECT FROM "workhorse".chord WHERE group_id = given.group_id);
+        FROM jsonb_to_recordset(writes -> 'chord_sizes') given (group_id text, seconds float8, size integer);
     END IF;
     IF writes ? 'messages' THEN
         PERFORM "workhorse".publish_v2(

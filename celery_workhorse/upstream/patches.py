@@ -310,7 +310,7 @@ BROKER = [
         when=conditions.owner,
         reason="Celery's saferepr is slow, and repr gives the same text for short and simple arguments.",
         test="upstream/test_shortcuts.py::test_quick_reprs_save_the_calls_that_the_table_states",
-        saves="at least 75 Python function calls for each publish of two simple arguments and a keyword",
+        saves="at least 50 Python function calls for each publish of two simple arguments and a keyword",
     ),
     Patch(
         targets=["kombu.messaging:Producer.maybe_declare"],

@@ -109,6 +109,7 @@ class Attempt(OpenEnding):
         self.transaction: tuple[CallerTransaction, str] | None = None
         self._has_hooks = prepared.has_hooks
         self._sent_by_function: Writes | None = None
+        self._chain: list[Any] | None = None
         self._began_at = time.monotonic()
         # Without its ending, a task with early ack would count as lost.
         self.ending.durable = not task.acks_late
@@ -148,6 +149,8 @@ class Attempt(OpenEnding):
         finally:
             self.ignores_reports = False
             self._stop_clock()
+        if chain := self.task.request.chain:
+            self._chain = list(chain)
         writes = self.ending.writes
         self._sent_by_function = writes.copy() if writes.messages else None
         self.collector = Collector(self.database, writes)
@@ -195,6 +198,9 @@ class Attempt(OpenEnding):
         if self.collector is not None:
             self.collector.open = False
             self.ending.writes = self._sent_by_function or Writes()
+        if self._chain:
+            # Before 5.7, Celery has taken the next step off it by now.
+            self.task.request.chain = self._chain
 
     def fail(self, outcome: str, reason: str, error: BaseException, traceback: str | None) -> None:
         if isinstance(error, ConnectionLost) and outages.is_stopping():

@@ -2,7 +2,7 @@ import pickle
 
 import jsonschema
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from celery_workhorse import ContractDefinitionError, Schema, Version
@@ -135,6 +135,7 @@ def test_any_schema_is_refused_at_definition_or_gives_verdicts():
     @given(
         st.dictionaries(KEYWORDS, FUZZED, min_size=1, max_size=2), VALUES, st.sampled_from([None, *DRAFTS])
     )
+    @example({"required": ["a"]}, {}, None)
     def check(document, value, draft):
         try:
             schema = Version(1, payload=Schema(document, draft=draft)).payload

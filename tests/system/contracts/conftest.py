@@ -1,12 +1,8 @@
-import warnings
-
 import pytest
 
 
 @pytest.fixture
 def redis_site(redis_url, site):
-    # Celery 5.5 calls it.
-    warnings.filterwarnings("ignore", "Call to deprecated setex", DeprecationWarning)
     site.settings.update(broker_url=redis_url, result_backend=redis_url)
     return site
 

@@ -53,7 +53,7 @@ def every_route(app):
     chord([issued("part"), issued("part_2")], receive.s()).delay()
     chord([issued("unused_part"), plain.s()], use.si(*own("immutable_body"))).delay()
     routes.remove("unused_part")
-    chord([fails.s()], plain.s()).apply_async(link_error=tasks["errback"].s(*own("chord_errback")))
+    chord([fails.s()], plain.s().on_error(tasks["errback"].s(*own("chord_errback")))).delay()
     chain(plain.s(), group(step.s(*own("later_member")), plain.s()), step.s(*own("later_body"))).delay()
     plain.apply_async(link=chord([step.s()], plain.s(), args=own("shared_arguments")))
     # Only the member that returns first knows that its result has a secret.
