@@ -6,6 +6,7 @@ import json
 import threading
 
 import psycopg
+import pytest
 from celery import chord, group
 
 from celery_workhorse.encryption.keyring import Keyring
@@ -197,6 +198,7 @@ class Load(threading.Thread):
         self.join()
 
 
+@pytest.mark.faults
 def test_no_task_fails_while_the_key_is_rotated_under_load(site):
     def start_worker(*held, queues="celery"):
         return site.worker(MODULE, "--pool=threads", "--without-gossip", f"--queues={queues}", **keys(*held))
