@@ -33,8 +33,16 @@ def arguments_of(app: Any, message: Message, fields: Mapping[str, Any]) -> bytes
         return None
     if LABEL not in fields and (whole := bare_json_call(message.content_type, message.body, MAX_BYTES)):
         return whole
-    resolve = ContractRegistry.of(app).resolve
-    return _encode(*redaction.redact_call(name, fields, fields["args"], fields["kwargs"], resolve))
+    resolve = redaction.headers_as_sent if LABEL in fields else ContractRegistry.of(app).resolve
+    shown = redaction.redact_call(name, fields, fields["args"], fields["kwargs"], resolve)
+    if len(message.body) <= MAX_BYTES and message.content_type.startswith("application/json"):
+        # Nothing needs to be cut, unless it was compressed or holds a value such as a date.
+        try:
+            if len(text := _to_json(shown)) <= MAX_BYTES:
+                return text.encode()
+        except (RecursionError, TypeError, ValueError):
+            pass
+    return _encode(*shown)
 
 
 def _has_own_reprs(message: Message) -> bool:
