@@ -13,7 +13,7 @@ from tests.support import wait_until
 from tests.support.operating import copy_messages
 
 _BACKLOG = 100_000
-_TASKS = 10_000
+_TASKS = 2000
 _IDLE_SECONDS = 5
 
 # The gate runs in a process of its own, so that its peak memory is its own.
@@ -49,10 +49,20 @@ def _cpu_seconds(worker):
 def blocked(postgres, folder, options):
     """Version 2 is queued. The worker of release 1 lacks it, and that of release 2 has it."""
     samples = Samples()
-    for number in range(options.rounds):
-        for name in ("blocked", "none")[:: -1 if number % 2 else 1]:
-            with contextlib.closing(Rig(folder, postgres.create_database(f"{name}{number}"))) as rig:
-                _round(rig, name, samples)
+    with contextlib.ExitStack() as stack:
+        rigs = {
+            name: stack.enter_context(contextlib.closing(Rig(folder, postgres.create_database(name))))
+            for name in ("blocked", "none")
+        }
+        _fill(rigs["blocked"], "checked", _BACKLOG, 2)
+        for name, rig in rigs.items():
+            _start_old_worker(rig, name, samples)
+        # The machine drifts, so the two take short turns, with their workers left running.
+        for number in range(4 * options.rounds):
+            for name in list(rigs)[:: -1 if number % 2 else 1]:
+                samples.add("others/s", name, _drain_others(rigs[name]))
+        for name, rig in rigs.items():
+            _start_new_worker(rig, name, samples)
     samples.print_medians()
     print_ratios(
         [
@@ -70,20 +80,26 @@ def blocked(postgres, folder, options):
     )
 
 
-def _round(rig, name, samples):
-    if name == "blocked":
-        _fill(rig, "checked", _BACKLOG, 2)
+def _start_old_worker(rig, name, samples):
     _fill(rig, "work", _TASKS, 1)
-    old = _worker(rig, 1)
+    _worker(rig, 1)
     ready = time.monotonic()
     samples.add("s until another task starts", name, max(0, rig.starts(1)[0] - ready))
     wait_until(lambda: not rig.count("message WHERE task = 'work'"), 300)
-    old.stop()
-    _fill(rig, "work", _TASKS, 1)
     # As autovacuum would within a minute of the backlog being set aside.
     rig.query("VACUUM ANALYZE")
-    old = _worker(rig, 1)
-    samples.add("others/s", name, rig.drain_rate(_TASKS))
+
+
+def _drain_others(rig):
+    rig.query("UPDATE workhorse.queue SET paused = true WHERE name = 'celery'")
+    rig.forget_starts()
+    _fill(rig, "work", _TASKS, 1)
+    rig.query("UPDATE workhorse.queue SET paused = false WHERE name = 'celery'")
+    return rig.drain_rate(_TASKS)
+
+
+def _start_new_worker(rig, name, samples):
+    old = next(process for process in rig.processes if process.alive)
     wait_until(lambda: not rig.count("message WHERE task = 'work'"))
     before = _cpu_seconds(old)
     time.sleep(_IDLE_SECONDS)
@@ -92,10 +108,11 @@ def _round(rig, name, samples):
         old.stop()
         _fill(rig, "checked", _BACKLOG, 2)
         rig.query("VACUUM ANALYZE")
-    _worker(rig, 2)
+    new = _worker(rig, 2)
     ready = time.monotonic()
     samples.add("s until a new worker starts on them", name, max(0, rig.starts(1)[0] - ready))
-    samples.add("backlog/s", name, rig.drain_rate(_BACKLOG // 4))
+    samples.add("backlog/s", name, rig.drain_rate(_BACKLOG // 10))
+    new.kill()
 
 
 def gate(postgres, folder, options):

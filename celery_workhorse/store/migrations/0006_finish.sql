@@ -274,7 +274,8 @@ BEGIN
         USING jsonb_to_recordset(endings) e (
             id bigint, at integer, ago float8, outcome text, run float8, attempt integer, parent text, root text,
             error text, history boolean, arguments jsonb)
-        WHERE m.id = e.id AND e.id = ANY (held)
+        -- On m, or a plan that was made for an empty table reads all of it for each statement.
+        WHERE m.id = e.id AND m.id = ANY (held)
         RETURNING m.task, m.task_id, m.contract_version, m.queue, m.enqueued_at, m.started_by, e.*,
             statement_timestamp() - e.ago * interval '1 s' AS finished_at,
             coalesce(statement_timestamp() - (e.ago + e.run) * interval '1 s',
