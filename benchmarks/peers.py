@@ -21,11 +21,11 @@ _TASKS = 3000
 
 _PANELS = {
     DEFAULTS: "Tasks a second with Celery's defaults (more is better)",
-    DRAIN: "Tasks a second with late ack and no results (more is better)",
+    DRAIN: "Late ack, no results (more is better)",
     DELAY: "delay() calls a second (more is better)",
     TRIP: "delay().get(), in ms (less is better)",
     CHORD: "A chord of 200, in ms (less is better)",
-    GROUP: "Tasks enqueued a second in a group (more is better)",
+    GROUP: "A group, enqueued/s (more is better)",
 }
 
 
