@@ -10,7 +10,15 @@ from werkzeug.exceptions import HTTPException
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.errors import BadRequest, NotFound, explained
 from celery_workhorse.contracts.errors import WorkhorseError
-from celery_workhorse.dashboard import actions, formatting, notices, pages
+from celery_workhorse.dashboard import (  # noqa: F401 (the routes register themselves)
+    blueprints,
+    contract_routes,
+    dead_letter_routes,
+    formatting,
+    notices,
+    overview_routes,
+    task_routes,
+)
 from celery_workhorse.dashboard.access_control import AccessControl
 from celery_workhorse.store.errors import ConnectionLost, SchemaError, StatementError
 
@@ -27,8 +35,8 @@ def create_app(
     """
     admin = Admin.at(source) if isinstance(source, str) else Admin.of(source)
     application = flask.Flask(__package__)
-    # The largest form holds a token and one word.
-    application.config["MAX_CONTENT_LENGTH"] = 16 * 1024
+    # The largest form holds a token and the ids of one page of a list.
+    application.config["MAX_CONTENT_LENGTH"] = 64 * 1024
     application.jinja_options = {
         "finalize": formatting.finalize,
         "undefined": StrictUndefined,
@@ -46,8 +54,8 @@ def create_app(
     application.after_request(access_control.add_security_headers)
     application.after_request(notices.expire)
     application.context_processor(lambda: {"notice": notices.current()})
-    application.register_blueprint(pages.blueprint)
-    application.register_blueprint(actions.blueprint)
+    application.register_blueprint(blueprints.pages)
+    application.register_blueprint(blueprints.actions)
     application.register_error_handler(WorkhorseError, _error_page)
     application.register_error_handler(404, _not_found_page)
     return application
