@@ -7,6 +7,19 @@ import socket
 from typing import Any
 
 from celery_workhorse.store.connection import Connection
+from celery_workhorse.store.database import Database
+
+KEPT_DAYS = 365
+
+_BATCH = 1000
+
+# Ids rise with time, so only the first few rows are read. The commit waits for no disk and no standby.
+_PRUNE = f"""
+DELETE FROM workhorse.audit
+WHERE id = ANY (ARRAY(SELECT id FROM workhorse.audit ORDER BY id LIMIT {_BATCH}))
+  AND at < now() - interval '{KEPT_DAYS} days'
+RETURNING set_config('synchronous_commit', 'off', true)
+"""
 
 
 def local_actor() -> str:
@@ -26,3 +39,8 @@ def record(connection: Connection, actor: str, action: str, subject: str, **deta
         subject,
         json.dumps(detail),
     )
+
+
+def prune(database: Database) -> bool:
+    """Delete one batch. Returns True if more rows are due."""
+    return len(database.run(_PRUNE)) == _BATCH

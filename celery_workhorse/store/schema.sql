@@ -277,7 +277,9 @@ CREATE TABLE workhorse.uncounted_attempt (
     -- Empty for a task without a contract, because it becomes part of a key.
     contract_version text NOT NULL,
     queue text NOT NULL,
-    outcome text NOT NULL
+    outcome text NOT NULL,
+    worker text,
+    error_type text
 ) WITH (
     autovacuum_vacuum_scale_factor=0,
     autovacuum_vacuum_threshold=2000,
@@ -345,6 +347,44 @@ CREATE TABLE workhorse.previous_name (
     task text NOT NULL,
     CONSTRAINT previous_name_pkey PRIMARY KEY (name)
 );
+
+-- The sums of attempt_total over longer periods. A key can have several rows, which add up.
+CREATE TABLE workhorse.attempt_rollup (
+    -- The period's length. All periods of a length are present, up to its latest one.
+    seconds integer NOT NULL,
+    start timestamptz NOT NULL,
+    last_minute timestamptz NOT NULL,
+    task text NOT NULL,
+    contract_version text NOT NULL,
+    queue text NOT NULL,
+    outcome text NOT NULL,
+    attempts bigint NOT NULL,
+    run_seconds double precision NOT NULL,
+    wait_seconds double precision NOT NULL,
+    run_histogram bigint[] NOT NULL,
+    wait_histogram bigint[] NOT NULL
+);
+CREATE INDEX attempt_rollup_start ON workhorse.attempt_rollup (seconds, start);
+
+-- All the attempts that each host has ended, for Prometheus.
+CREATE TABLE workhorse.attempt_counter (
+    -- The part of a worker's name after the @. Empty where no worker is known.
+    hostname text NOT NULL,
+    task text NOT NULL,
+    queue text NOT NULL,
+    outcome text NOT NULL,
+    error_type text NOT NULL,
+    attempts bigint NOT NULL,
+    -- Exact, because Prometheus would take a sum that rounding has lowered for a restart from zero.
+    run_seconds numeric NOT NULL,
+    wait_seconds numeric NOT NULL,
+    run_histogram bigint[] NOT NULL,
+    wait_histogram bigint[] NOT NULL,
+    last_finished_at timestamptz NOT NULL
+) WITH (
+    fillfactor=50
+);
+CREATE UNIQUE INDEX attempt_counter_key ON workhorse.attempt_counter (md5(hostname), md5(task), md5(queue), outcome, md5(error_type));
 
 
 -- ==== Foreign keys ====
@@ -791,7 +831,7 @@ BEGIN
     END LOOP;
 END $function$;
 
--- Moves the uncounted attempts into the totals. One statement, so each is counted once.
+-- Moves the uncounted attempts into the totals and the counters. One statement, so each is counted once.
 CREATE FUNCTION workhorse.count_attempts_v2()
 RETURNS void
 LANGUAGE plpgsql
@@ -802,11 +842,32 @@ BEGIN
     IF NOT pg_try_advisory_xact_lock(hashtextextended('"workhorse".count_attempts', 0)) THEN
         RETURN;
     END IF;
-    WITH counted AS (DELETE FROM "workhorse".uncounted_attempt)
-    INSERT INTO "workhorse".attempt_total AS t
-    SELECT minute, task, contract_version, queue, outcome, sum(attempts), sum(run_seconds), sum(wait_seconds),
-        "workhorse".sum_histograms(run_histogram), "workhorse".sum_histograms(wait_histogram)
-    FROM "workhorse".uncounted_total GROUP BY minute, task, contract_version, queue, outcome
+    WITH counted AS (DELETE FROM "workhorse".uncounted_attempt),
+    by_host AS (
+        INSERT INTO "workhorse".attempt_counter AS c
+        SELECT hostname, task, queue, outcome, error_type, sum(n), sum(run_seconds), sum(wait_seconds),
+            "workhorse".sum_histograms("workhorse".histogram(run_bucket, n)),
+            "workhorse".sum_histograms("workhorse".histogram(wait_bucket, n)), max(last_finished_at)
+        FROM "workhorse".uncounted_by_host_v2() GROUP BY hostname, task, queue, outcome, error_type
+        ON CONFLICT (md5(hostname), md5(task), md5(queue), outcome, md5(error_type)) DO UPDATE
+        SET attempts = c.attempts + excluded.attempts,
+            run_seconds = c.run_seconds + excluded.run_seconds,
+            wait_seconds = c.wait_seconds + excluded.wait_seconds,
+            run_histogram = "workhorse".add_histograms(c.run_histogram, excluded.run_histogram),
+            wait_histogram = "workhorse".add_histograms(c.wait_histogram, excluded.wait_histogram),
+            last_finished_at = greatest(c.last_finished_at, excluded.last_finished_at)
+    ), by_minute AS (
+        SELECT minute, task, contract_version, queue, outcome, sum(attempts), sum(run_seconds), sum(wait_seconds),
+            "workhorse".sum_histograms(run_histogram), "workhorse".sum_histograms(wait_histogram)
+        FROM "workhorse".uncounted_total GROUP BY minute, task, contract_version, queue, outcome
+    ), late AS (
+        -- Those whose period has been rolled up without them.
+        INSERT INTO "workhorse".attempt_rollup
+        SELECT length, date_bin(length * interval '1 s', minute, '2000-01-01Z'), by_minute.*
+        FROM unnest("workhorse".rollup_lengths()) length, by_minute
+        WHERE minute < "workhorse".rolled_up_until(length)
+    )
+    INSERT INTO "workhorse".attempt_total AS t SELECT * FROM by_minute
     ON CONFLICT (minute, md5(task), md5(contract_version), md5(queue), outcome) DO UPDATE
     SET attempts = t.attempts + excluded.attempts,
         run_seconds = t.run_seconds + excluded.run_seconds,
@@ -1087,6 +1148,14 @@ LANGUAGE sql
 IMMUTABLE
 AS $function$
     SELECT '{0.001,0.005,0.01,0.025,0.05,0.075,0.1,0.25,0.5,0.75,1,2.5,5,7.5,10,30,60,300,900,3600}'::float8[]
+$function$;
+
+CREATE FUNCTION workhorse.host_of(worker text)
+RETURNS text
+LANGUAGE sql
+IMMUTABLE
+AS $function$
+    SELECT coalesce(substr(worker, strpos(worker, '@') + 1), '')
 $function$;
 
 CREATE FUNCTION workhorse.is_ready(state text)
@@ -1528,6 +1597,26 @@ BEGIN
     RETURN CASE WHEN total > max_bytes THEN 'too_large' END;
 END $function$;
 
+-- The end of the latest period of this length in attempt_rollup. It never goes back.
+CREATE FUNCTION workhorse.rolled_up_until(length integer)
+RETURNS timestamptz
+LANGUAGE sql
+STABLE
+SET enable_seqscan TO 'off'
+SET enable_sort TO 'off'
+SET jit TO 'off'
+AS $function$
+    SELECT start + length * interval '1 s' FROM "workhorse".attempt_rollup
+    WHERE seconds = length ORDER BY start DESC LIMIT 1
+$function$;
+
+-- The lengths of the periods in attempt_rollup, in seconds. Each is a multiple of the one before.
+CREATE FUNCTION workhorse.rollup_lengths()
+RETURNS integer[]
+LANGUAGE sql
+IMMUTABLE
+AS $function$ SELECT '{600,3600,86400}'::integer[] $function$;
+
 CREATE FUNCTION workhorse.route(exchange text, routing_key text)
 RETURNS text[]
 LANGUAGE plpgsql
@@ -1704,6 +1793,22 @@ BEGIN
     RETURN greatest(results, groups, cardinality(chords)) = batch;
 END $function$;
 
+-- The uncounted attempts by the key of attempt_counter, with a row for each pair of buckets.
+CREATE FUNCTION workhorse.uncounted_by_host_v2()
+RETURNS TABLE(hostname text, task text, queue text, outcome text, error_type text, n bigint,
+    run_seconds numeric, wait_seconds numeric, run_bucket integer, wait_bucket integer,
+    last_finished_at timestamptz)
+LANGUAGE sql
+STABLE
+AS $function$
+    SELECT "workhorse".host_of(worker), task, queue, outcome, coalesce(error_type, ''), count(*),
+        coalesce(sum((run_seconds * 1e6)::bigint), 0) * 0.000001,
+        coalesce(sum((wait_seconds * 1e6)::bigint), 0) * 0.000001,
+        width_bucket(run_seconds, "workhorse".histogram_bounds()),
+        width_bucket(wait_seconds, "workhorse".histogram_bounds()), max(finished_at)
+    FROM "workhorse".uncounted_attempt GROUP BY worker, 2, 3, 4, 5, 9, 10
+$function$;
+
 -- Whether a publish that began `seconds` ago, and whose reply was lost, has taken effect.
 CREATE FUNCTION workhorse.was_published_v2(sent_id text, sent_envelope text, seconds double precision)
 RETURNS boolean
@@ -1853,7 +1958,8 @@ SELECT minute, task, contract_version, queue, outcome, count(*) AS attempts,
     workhorse.histogram(run_bucket, count(*)) AS run_histogram,
     workhorse.histogram(wait_bucket, count(*)) AS wait_histogram
 FROM (
-    SELECT *, date_bin('1 minute', finished_at, '2000-01-01Z') AS minute,
+    SELECT task, contract_version, queue, outcome, run_seconds, wait_seconds,
+        date_bin('1 minute', finished_at, '2000-01-01Z') AS minute,
         width_bucket(run_seconds, workhorse.histogram_bounds()) AS run_bucket,
         width_bucket(wait_seconds, workhorse.histogram_bounds()) AS wait_bucket
     FROM workhorse.uncounted_attempt
