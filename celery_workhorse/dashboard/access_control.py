@@ -18,10 +18,10 @@ _TOKEN_COOKIE = "workhorse_csrf"
 _TOKEN = re.compile("[0-9a-f]{32}")
 
 _HEADERS = {
-    # The pages run no scripts, and load nothing from another origin.
+    # The pages run no inline script, and load nothing from another origin.
     "Content-Security-Policy": (
         "default-src 'none'; style-src 'self'; img-src 'self'; form-action 'self'; base-uri 'none'; "
-        "frame-ancestors 'none'"
+        "frame-ancestors 'none'; script-src 'self'; connect-src 'self'"
     ),
     "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
