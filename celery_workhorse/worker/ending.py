@@ -100,7 +100,7 @@ class OpenEnding:
         self.decide(outcome, error)
         is_expected = self.task is not None and reason == "failed" and isinstance(error, _throws(self.task))
         if getattr(self.task, "dead_letter", True) and not is_expected:
-            self.ending.cause = Cause(reason, safe_repr(error), traceback)
+            self.ending.cause = Cause(reason, _described(error), traceback)
 
     def forget_follow_ups(self) -> None:
         """The task has failed after all, so drop what was collected for its success."""
@@ -143,6 +143,12 @@ class OpenEnding:
             self.ending.writes = own_writes
             raise
         self.is_written = not self.is_stale
+
+
+def _described(error: BaseException) -> str:
+    """Operators group dead letters by the type that this begins with, which a custom repr may leave out."""
+    name, text = type(error).__name__, safe_repr(error)
+    return text if text.startswith(f"{name}(") else f"{name}({text})"
 
 
 def _throws(task: Any) -> tuple[type, ...]:
