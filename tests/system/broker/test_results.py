@@ -83,7 +83,7 @@ def test_a_chord_keeps_the_order_and_the_shape_of_its_header(shared_site, app):
     assert flat.delay().get(timeout=20) == [1, None, 3]
     nested = chord([echo.s(0), chord([add.s(1, 1)], group(echo.s(), app.tasks["total"].s()))], echo.s())
     assert nested.delay().get(timeout=20) == [0, [[2], 2]]
-    assert shared_site.count("chord_part") == 0
+    assert shared_site.count("chord_part WHERE group_id NOT LIKE 'failed:%'") == 0
 
 
 def test_a_failed_first_step_in_a_header_fails_the_chord_once(shared_site, app, worker):

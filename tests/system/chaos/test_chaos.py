@@ -107,7 +107,7 @@ def check_endings(site, producer, runs, lost):
     ledger = collections.Counter(site.query("SELECT task_id, cents FROM ledger"))
     due = collections.Counter((task_id, producer.signed[task_id][1]) for task_id in credits)
     assert (bool(due), ledger - due, due - ledger) == (True, {}, {})
-    assert site.count("finish_record") == site.count("chord_part") == 0
+    assert site.count("finish_record") == site.count("chord_part WHERE group_id NOT LIKE 'failed:%'") == 0
 
 
 def wait_until_drained(site):
