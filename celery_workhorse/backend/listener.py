@@ -16,7 +16,8 @@ from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
 
 # A task id, the number of its store, and its meta if that fitted the notification. None: read again.
-Notification = tuple[str, int, bytes | None] | None
+# An empty tuple only ends a wait.
+Notification = tuple[str, int, bytes | None] | tuple[()] | None
 NotificationQueue = Queue[Notification]
 
 # A process that waits now and then does not keep a connection for it.
@@ -63,6 +64,12 @@ class Listener:
                 self._mailboxes[task_id].discard(mailbox)
                 if not self._mailboxes[task_id]:
                     del self._mailboxes[task_id]
+
+    def withdraw(self, task_ids: Iterable[str]) -> None:
+        """Ask for no more notifications of those tasks that nobody in this process still waits for."""
+        unwanted = [task_id for task_id in task_ids if task_id not in self._mailboxes]
+        if unwanted and self._possible:
+            results.unwatch(self._database, unwanted, self._name)
 
     def _start(self) -> None:
         connection = self._database.connect()

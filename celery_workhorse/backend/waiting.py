@@ -13,7 +13,7 @@ from celery.backends import base
 from celery.result import AsyncResult, ResultSet
 from kombu.utils.compat import detect_environment
 
-from celery_workhorse.backend.result_watch import ResultWatch
+from celery_workhorse.backend.result_watch import RETRY_SECONDS, ResultWatch
 from celery_workhorse.store import endings, results
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost, ConnectionRefused
@@ -22,8 +22,6 @@ from celery_workhorse.upstream.results import fulfil, known_meta
 logger = logging.getLogger(__name__)
 
 Meta = dict[str, Any]
-
-_RETRY_SECONDS = 0.25
 
 # Celery's on_interval reads every unfinished parent, one by one. It gets this share of a wait at most,
 # or the waiter of a large chord would keep the server busier than the chord does.
@@ -119,7 +117,7 @@ class Waiting(base.Backend):
                         give_up_at, heard_at + self.database.options.result_outage_seconds
                     ):
                         raise
-                    time.sleep(_RETRY_SECONDS)
+                    time.sleep(RETRY_SECONDS)
                     continue
                 for task_id, raw in stores:
                     meta = self.decode_result(raw)
@@ -160,7 +158,7 @@ class Waiting(base.Backend):
                             for result in self._with_callbacks.pop(task_id, ()):
                                 fulfil(result, self.decode_result(raw))
                 except ConnectionLost:
-                    time.sleep(_RETRY_SECONDS)
+                    time.sleep(RETRY_SECONDS)
                 except Exception:
                     logger.exception("A result's callback raised.")
             self._running_then_callbacks = False

@@ -1,21 +1,27 @@
-"""Finding the psycopg connection under a Django or SQLAlchemy one, without importing either library."""
+"""Finding the driver's connection under a Django or SQLAlchemy one, without importing either library."""
 
 import contextlib
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 import psycopg
 
+from celery_workhorse.contrib.async_drivers import AsyncCallerConnection, Asyncpg, AsyncPsycopg
+from celery_workhorse.contrib.drivers import on_driver
 from celery_workhorse.store.caller_transaction import CallerConnection, ConnectionSource
 from celery_workhorse.store.errors import ConfigurationError
+
+AsyncConnectionSource = Callable[[], Awaitable[AsyncCallerConnection]]
+
+_SQLALCHEMY_ASYNC = "sqlalchemy.ext.asyncio"
 
 
 def connection_source(given: Any) -> ConnectionSource:
     """The result is called at each enqueue, because a session changes its connection at each commit."""
-    if isinstance(given, psycopg.Connection):
-        return functools.partial(CallerConnection, given)
+    if isinstance(given, psycopg.Connection) or _is_instance(given, "psycopg2.extensions", "connection"):
+        return functools.partial(on_driver, given)
     if _is_instance(given, "django.utils.connection", "ConnectionProxy") and hasattr(given, "vendor"):
         given = sys.modules["django.db"].connections[given.alias]
     if _is_instance(given, "django.db.backends.base.base", "BaseDatabaseWrapper"):
@@ -26,12 +32,29 @@ def connection_source(given: Any) -> ConnectionSource:
     if _is_instance(given, "sqlalchemy.orm", "Session"):
         return lambda: _sqlalchemy_connection(given.connection())
     if _is_instance(given, "sqlalchemy.engine", "Connection"):
-        _check_sqlalchemy(given.dialect)
+        _check_sqlalchemy(given.dialect, is_async=False)
         return functools.partial(_sqlalchemy_connection, given)
     raise ConfigurationError(
-        "publish_on and finish_on take a psycopg 3 connection, a Django connection, or a SQLAlchemy session "
-        "or connection, none of them asynchronous. "
-        f"This is a {type(given).__module__}.{type(given).__qualname__}."
+        "`with publish_on` and finish_on take a psycopg 3 connection, a psycopg2 connection, a Django "
+        f"connection, or a SQLAlchemy session or connection. This is a {_type_name(given)}. For an "
+        "asynchronous session or connection, write `async with publish_on(...)`."
+    )
+
+
+def async_connection_source(given: Any) -> AsyncConnectionSource:
+    if isinstance(given, psycopg.AsyncConnection):
+        return functools.partial(_async_psycopg_connection, given)
+    if _is_instance(given, _SQLALCHEMY_ASYNC, "async_scoped_session"):
+        given = given()
+    if _is_instance(given, _SQLALCHEMY_ASYNC, "AsyncSession"):
+        return functools.partial(_async_session_connection, given)
+    if _is_instance(given, _SQLALCHEMY_ASYNC, "AsyncConnection"):
+        _check_sqlalchemy(given.dialect, is_async=True)
+        return functools.partial(_async_sqlalchemy_connection, given)
+    raise ConfigurationError(
+        "`async with publish_on` takes psycopg's AsyncConnection, or SQLAlchemy's AsyncSession or "
+        f"AsyncConnection. This is a {_type_name(given)}. For a synchronous session or connection, write "
+        "`with publish_on(...)`."
     )
 
 
@@ -40,11 +63,15 @@ def _is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def _type_name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"
+
+
 def check_django(wrapper: Any) -> None:
-    if wrapper.Database is not psycopg:
+    if wrapper.Database.__name__ not in ("psycopg", "psycopg2"):
         raise ConfigurationError(
             f"Django's database {wrapper.alias!r} uses the driver {wrapper.Database.__name__}. A task can "
-            "join a transaction only on django.db.backends.postgresql with psycopg 3."
+            "join a transaction only on django.db.backends.postgresql, with psycopg 3 or psycopg2."
         )
 
 
@@ -52,7 +79,7 @@ def django_connection(wrapper: Any) -> CallerConnection:
     wrapper.validate_thread_sharing()
     wrapper.validate_no_broken_transaction()
     wrapper.ensure_connection()
-    return CallerConnection(wrapper.connection, functools.partial(_django_error_handling, wrapper))
+    return on_driver(wrapper.connection, functools.partial(_django_error_handling, wrapper))
 
 
 @contextlib.contextmanager
@@ -69,18 +96,44 @@ def _django_error_handling(wrapper: Any) -> Iterator[None]:
         raise
 
 
-def _check_sqlalchemy(dialect: Any) -> None:
-    if (dialect.name, dialect.driver) != ("postgresql", "psycopg") or dialect.is_async:
-        kind = "asynchronous " if dialect.is_async else ""
+def _check_sqlalchemy(dialect: Any, *, is_async: bool) -> None:
+    if dialect.is_async and not is_async:
         raise ConfigurationError(
-            f"The SQLAlchemy engine uses the {kind}driver {dialect.name}+{dialect.driver}. A task can join a "
-            "transaction only on a synchronous engine whose URL starts with postgresql+psycopg://."
+            f"The SQLAlchemy engine uses the asynchronous driver {dialect.name}+{dialect.driver}. Give its "
+            "AsyncSession or AsyncConnection to `async with publish_on(...)`."
+        )
+    other = "asyncpg" if is_async else "psycopg2"
+    if dialect.name != "postgresql" or dialect.driver not in ("psycopg", other):
+        raise ConfigurationError(
+            f"The SQLAlchemy engine uses the driver {dialect.name}+{dialect.driver}. A task can join a "
+            f"transaction only on postgresql+psycopg or postgresql+{other}."
         )
 
 
-def _sqlalchemy_connection(connection: Any) -> CallerConnection:
-    _check_sqlalchemy(connection.dialect)
+def _begun(connection: Any) -> Any:
+    """The pool's connection under SQLAlchemy's synchronous one."""
     if not connection.in_transaction():
         # Begin as a first statement would. Otherwise commit() does nothing, and the task is lost.
         connection.begin()
-    return CallerConnection(connection.connection.driver_connection)
+    return connection.connection
+
+
+def _sqlalchemy_connection(connection: Any) -> CallerConnection:
+    _check_sqlalchemy(connection.dialect, is_async=False)
+    return on_driver(_begun(connection).driver_connection)
+
+
+async def _async_psycopg_connection(connection: Any) -> AsyncCallerConnection:
+    return AsyncPsycopg(connection)
+
+
+async def _async_session_connection(session: Any) -> AsyncCallerConnection:
+    return await _async_sqlalchemy_connection(await session.connection())
+
+
+async def _async_sqlalchemy_connection(connection: Any) -> AsyncCallerConnection:
+    _check_sqlalchemy(connection.dialect, is_async=True)
+    pooled = await connection.run_sync(_begun)
+    if connection.dialect.driver == "asyncpg":
+        return Asyncpg(pooled.driver_connection, pooled.dbapi_connection, connection)
+    return AsyncPsycopg(pooled.driver_connection, connection)

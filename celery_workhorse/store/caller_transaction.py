@@ -1,14 +1,10 @@
 """Running statements in a transaction that the application has opened on a connection of its own."""
 
-import contextlib
 import dataclasses
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any
-
-import psycopg
-from psycopg.adapt import Transformer
+from typing import Any, Protocol
 
 from celery_workhorse.store.connection import Row, qualify
 from celery_workhorse.store.database import Database
@@ -25,20 +21,19 @@ SELECT current_user::text,
 """
 
 
-@dataclasses.dataclass(frozen=True)
-class CallerConnection:
-    """The caller's connection. ``guard`` lets its framework see a statement fail."""
+class CallerConnection(Protocol):
+    """The application's connection, on any driver. Two are equal if they stand for the same one."""
 
-    connection: psycopg.Connection[Any]
-    guard: Callable[[], contextlib.AbstractContextManager[object]] = dataclasses.field(
-        default=contextlib.nullcontext, compare=False
-    )
+    @property
+    def connection(self) -> Any:
+        """The driver's own object."""
 
     @property
     def is_in_transaction(self) -> bool:
         """Without autocommit, the next statement begins one."""
-        status = self.connection.pgconn.transaction_status
-        return not self.connection.autocommit or status != psycopg.pq.TransactionStatus.IDLE
+
+    def execute(self, statement: bytes, params: Sequence[Any]) -> list[Row]:
+        """Run a statement that has ``$n`` placeholders, and keep it out of the application's query log."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,21 +44,8 @@ class CallerTransaction:
     database: Database
 
     def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]:
-        connection = self.caller.connection
-        # Not connection.cursor(): query logs and tracers hook in there, and would record the payload.
-        with self.caller.guard(), psycopg.RawCursor(connection) as cursor:
-            # Whether to prepare is left to the connection, whose owner knows if there is a pooler.
-            cursor.execute(qualify(sql, self.database.options.schema), params, binary=True)
-            if connection.pgconn.pipeline_status:
-                with connection.pipeline() as pipeline:
-                    pipeline.sync()
-            result = cursor.pgresult
-            if result is None or not result.ntuples:
-                return []
-            # Past the caller's own loaders and row factory.
-            values = Transformer()
-            values.set_pgresult(result)
-            return values.load_rows(0, result.ntuples, tuple)
+        # Whether to prepare is left to the connection, whose owner knows if there is a pooler.
+        return self.caller.execute(qualify(sql, self.database.options.schema), params)
 
 
 ConnectionSource = Callable[[], CallerConnection | None]
@@ -74,7 +56,7 @@ chosen_source: ContextVar[ConnectionSource | None] = ContextVar("chosen_source",
 # Asked outside any ``publish_on``. The Django app sets it.
 default_source: ConnectionSource | None = None
 
-_checked: weakref.WeakKeyDictionary[psycopg.Connection[Any], set[Database]] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakKeyDictionary[Any, set[Database]] = weakref.WeakKeyDictionary()
 
 
 def caller_connection() -> CallerConnection | None:

@@ -9,11 +9,12 @@ from celery_workhorse.store.database import Database
 
 # The start time tells servers apart where the system identifier does not: a standby and a restored
 # copy share that. Nothing here can fail, so it is safe inside a caller's transaction.
-_IDENTIFY = "SELECT date_part('epoch', pg_postmaster_start_time()), current_database()::text"
+# The time is text, because a float that psycopg2 reads depends on the session's extra_float_digits.
+_IDENTIFY = "SELECT extract(epoch FROM pg_postmaster_start_time())::text, current_database()::text"
 
 
 class Identity(NamedTuple):
-    server_started_at: float
+    server_started_at: str
     name: str
 
 

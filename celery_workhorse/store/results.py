@@ -25,6 +25,20 @@ class Result(NamedTuple):
 _STORE = "SELECT workhorse.store_result($1, $2, $3, $4, $5, $6, $7)"
 _STORE_IF_HELD = _STORE + " WHERE (SELECT consumer FROM workhorse.message WHERE id = $9) = $8"
 
+# A row that is locked is being stored or watched again, and either way it is still wanted.
+_UNWATCH = """
+WITH watched AS (
+    SELECT task_id, state IS NULL AND waiters = ARRAY[$2::text] AS is_unused FROM workhorse.result
+    WHERE task_id = ANY ($1) AND $2 = ANY (waiters) FOR UPDATE SKIP LOCKED
+), deleted AS (
+    DELETE FROM workhorse.result WHERE task_id = ANY (ARRAY(SELECT task_id FROM watched WHERE is_unused))
+), updated AS (
+    UPDATE workhorse.result SET waiters = array_remove(waiters, $2)
+    WHERE task_id = ANY (ARRAY(SELECT task_id FROM watched WHERE NOT is_unused))
+)
+SELECT set_config('synchronous_commit', 'off', true)
+"""
+
 
 def store(database: Database, result: Result) -> None:
     database.run(_STORE, *result, prepare=True)
@@ -42,6 +56,11 @@ def read(
     return database.run(
         "SELECT * FROM workhorse.watch_results($1, $2, $3)", list(task_ids), channel, only_ready, prepare=True
     )
+
+
+def unwatch(database: Database, task_ids: Sequence[str], channel: str) -> None:
+    """Take back what ``read`` has asked for, and delete the rows that only recorded the wait."""
+    database.run(_UNWATCH, list(task_ids), channel)
 
 
 def listen(connection: Connection, channel: str) -> None:

@@ -53,6 +53,10 @@ def test_with_the_app_installed_enqueues_follow_atomic(scenario, environment):
     run_scenario(scenario, environment)
 
 
+def test_the_same_holds_on_psycopg2(environment):
+    run_scenario("on_psycopg2", {**environment, "TEST_DRIVER": "psycopg2"})
+
+
 def test_without_the_app_only_publish_on_joins(environment):
     run_scenario("without_the_app_only_publish_on_joins", {**environment, "TEST_APPS": "[]"})
 

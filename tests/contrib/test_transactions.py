@@ -3,9 +3,11 @@ import contextlib
 import contextvars
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime, timedelta, timezone
 
 import greenlet
 import psycopg
+import psycopg2
 import pytest
 import redis
 import sqlalchemy
@@ -14,6 +16,7 @@ from kombu import Exchange, Queue
 from psycopg.adapt import Loader
 from psycopg.rows import dict_row
 from psycopg.types.string import StrDumper
+from psycopg2.extras import RealDictCursor
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from celery_workhorse import ConfigurationError, ContractValidationError, publish_on
@@ -45,18 +48,50 @@ def engine(site):
     engine.dispose()
 
 
-@pytest.fixture(params=["psycopg", "session", "scoped_session", "sqlalchemy_connection"])
-def caller(request, connection, engine):
+@pytest.fixture
+def psycopg2_connection(site):
+    with contextlib.closing(psycopg2.connect(libpq_url(site.url), cursor_factory=RealDictCursor)) as made:
+        yield made
+
+
+@contextlib.contextmanager
+def savepoint_in(connection):
+    connection.cursor().execute("SAVEPOINT here")
+    try:
+        yield
+    except ZeroDivisionError:
+        connection.cursor().execute("ROLLBACK TO here")
+        raise
+
+
+@pytest.fixture(
+    params=[
+        "psycopg",
+        "session on psycopg",
+        "scoped_session on psycopg",
+        "connection on psycopg",
+        "psycopg2",
+        "session on psycopg2",
+        "connection on psycopg2",
+    ]
+)
+def caller(request, site, connection, psycopg2_connection):
     """Something to enqueue on, and what opens a savepoint in it."""
-    if request.param == "psycopg":
+    kind, _, driver = request.param.partition(" on ")
+    if kind == "psycopg":
         yield connection, connection.transaction
         return
+    if kind == "psycopg2":
+        yield psycopg2_connection, lambda: savepoint_in(psycopg2_connection)
+        return
+    url = site.url.replace("workhorse://", f"postgresql+{driver}://")
+    engine = sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
     makers = {
         "session": lambda: Session(engine),
         "scoped_session": lambda: scoped_session(sessionmaker(engine)),
-        "sqlalchemy_connection": engine.connect,
+        "connection": engine.connect,
     }
-    with contextlib.closing(makers[request.param]()) as made:
+    with contextlib.closing(makers[kind]()) as made:
         yield made, made.begin_nested
 
 
@@ -121,7 +156,9 @@ def test_a_contract_that_is_synced_or_pinned_during_the_transaction_is_followed(
     assert versions == [("2",), ("1",), ("1",), ("1",)]
 
 
-def test_canvases_commit_and_roll_back_whole_and_a_worker_runs_them(site, app, connection):
+@pytest.mark.parametrize("driver", ["connection", "psycopg2_connection"])
+def test_canvases_commit_and_roll_back_whole_and_a_worker_runs_them(site, app, request, driver):
+    connection = request.getfixturevalue(driver)
     site.worker(MODULE, "--pool=solo")
     add, total = app.tasks["add"], app.tasks["total"]
 
@@ -212,6 +249,30 @@ def test_the_callers_row_factory_adapters_and_pipeline_change_nothing(site, echo
         with publish_on(connection), connection.pipeline():
             results = [echo.delay("100%"), *group(echo.s(1), echo.s(2).set(countdown=9)).delay().results]
     assert queued(site) == [result.id for result in results]
+
+
+@pytest.mark.parametrize("conforming", ["on", "off"])
+def test_psycopg2_writes_the_rows_that_psycopg_does(site, echo, connection, psycopg2_connection, conforming):
+    awkward = """NULL %s %(1)s $1 {a,"b"} 'c' \\ \\x00 ü 🐴"""
+    due = datetime(2100, 1, 2, 3, 4, 5, 678, timezone(timedelta(hours=2)))
+    psycopg2_connection.cursor().execute(
+        f"SET standard_conforming_strings = {conforming}; SET extra_float_digits = -5"
+    )
+    for each in (connection, psycopg2_connection):
+        with publish_on(each):
+            options = {"queue": awkward, "serializer": "pickle", "priority": 3}
+            one = echo.s(bytes(range(256))).set(task_id=awkward, **options)
+            other = echo.s(awkward).set(task_id="NULL", eta=due, **options)
+            one.delay()
+            other.delay()
+            group(one, other).delay()
+        each.commit()
+    rows = site.query(
+        "SELECT queue, priority, task_id, contract_version, body, due_at FROM workhorse.message ORDER BY id"
+    )
+    assert [row[2] for row in rows] == [awkward, "NULL"] * 4
+    assert [row[:5] for row in rows[4:]] == [row[:5] for row in rows[:4]]
+    assert [row[5] for row in rows[1::2]] == [due] * 4
 
 
 def test_another_schema_is_used(site, connection):
@@ -339,7 +400,7 @@ def test_other_drivers_are_refused_by_name(site, echo, engine):
             (session, r"sqlite\+pysqlite"),
             (connection.connection.driver_connection, "sqlite3.Connection"),
             (engine, "Engine"),
-            (asynchronous, "psycopg.AsyncConnection"),
+            (asynchronous, "psycopg.AsyncConnection. .* `async with publish_on"),
         ]:
             with pytest.raises(ConfigurationError, match=named), publish_on(given):
                 echo.delay()
@@ -357,17 +418,40 @@ def test_a_lost_connection_raises_and_nothing_is_published_around_it(site, echo,
     assert queued(site) == []
 
 
-def test_it_needs_neither_django_nor_sqlalchemy(site):
+def test_it_works_as_a_decorator_and_as_a_synchronous_block_in_a_coroutine(site, echo, connection):
+    @publish_on(connection)
+    def send():
+        return echo.delay()
+
+    async def send_in_a_coroutine():
+        with publish_on(connection):
+            await asyncio.sleep(0)
+            return echo.delay()
+
+    results = [send(), send(), asyncio.run(send_in_a_coroutine())]
+    assert queued(site) == []
+    connection.commit()
+    assert queued(site) == [result.id for result in results]
+
+
+def test_it_needs_no_other_driver_and_no_framework(site):
     script = """
 import sys
-sys.modules["django"] = sys.modules["sqlalchemy"] = sys.modules["greenlet"] = None
-import psycopg
-from celery_workhorse import publish_on
+sys.modules.update(dict.fromkeys(["asyncpg", "django", "greenlet", "psycopg2", "sqlalchemy"]))
+import asyncio, psycopg
+from celery_workhorse import aio, publish_on
 from tests.support import libpq_url
 from tests.support.app import app
 
 with psycopg.connect(libpq_url(app.conf.broker_url)) as connection, publish_on(connection):
     app.send_task("echo", task_id="sent")
+
+async def main():
+    connection = await psycopg.AsyncConnection.connect(libpq_url(app.conf.broker_url))
+    async with connection, publish_on(connection):
+        await aio.enqueue(app.signature("echo"), task_id="awaited")
+
+asyncio.run(main())
 """
     site.python(None, script)
-    assert queued(site) == ["sent"]
+    assert queued(site) == ["sent", "awaited"]

@@ -11,7 +11,7 @@ from asgiref.sync import sync_to_async
 from django.db import OperationalError, connection, connections, transaction
 from django.test import Client
 
-from celery_workhorse import ContractValidationError, SizeLimitError, WorkhorseError, publish_on
+from celery_workhorse import ContractValidationError, SizeLimitError, WorkhorseError, aio, publish_on
 from tests.contrib.django_project.tasks import app, echo, second_try, ship
 from tests.support import libpq_url
 
@@ -87,6 +87,9 @@ def asynchronous_code():
     result = asyncio.run(sync_to_async(enqueue)())
     assert queued() == [result.id]
 
+    awaited = asyncio.run(aio.enqueue(ship.s(1)))
+    assert queued() == [result.id, awaited.id]
+
 
 def a_failed_statement_is_djangos_error_and_dooms_the_block():
     earlier = echo.delay()
@@ -99,6 +102,18 @@ def a_failed_statement_is_djangos_error_and_dooms_the_block():
             echo.delay()
     assert not committed
     assert queued() == [earlier.id]
+
+
+def on_psycopg2():
+    assert connection.Database.__name__ == "psycopg2"
+    for scenario in (
+        atomic_blocks_and_savepoints,
+        django_task_and_namespaced_settings,
+        asynchronous_code,
+        a_failed_statement_is_djangos_error_and_dooms_the_block,
+    ):
+        scenario()
+        connection.cursor().execute("DELETE FROM jobs.message")
 
 
 def another_broker():

@@ -2,6 +2,10 @@ import json
 import os
 
 from celery_workhorse.contrib.django import database_url
+from tests.contrib.django_project.drivers import use_psycopg2
+
+if os.environ.get("TEST_DRIVER") == "psycopg2":
+    use_psycopg2()
 
 SECRET_KEY = "only for tests"
 DEBUG = True

@@ -1,21 +1,25 @@
 """Tasks that credit an account with ``finish_on``, on each driver."""
 
 import contextlib
+import functools
 import os
 import signal
 from pathlib import Path
 
 import psycopg
+import psycopg2
 import sqlalchemy
 
 from celery_workhorse import Contract, ContractTask, Version, finish_on
 from celery_workhorse.store.url import connection_parameters
+from tests.contrib.django_project.drivers import use_psycopg2
 from tests.support import libpq_url, wait_until
 from tests.system.broker import tasks as broker_tasks
 
 MODULE = __name__
 
-DRIVERS = ["psycopg", "django", "sqlalchemy"]
+# These use the driver that the setting test_driver names.
+FRAMEWORKS = ["django", "sqlalchemy"]
 
 _CREDIT = "INSERT INTO ledger VALUES ('{}')"
 
@@ -28,11 +32,18 @@ def _psycopg(url, name):
 
 
 @contextlib.contextmanager
-def _sqlalchemy(url, name):
+def _psycopg2(url, name):
+    with contextlib.closing(psycopg2.connect(libpq_url(url))) as connection, connection:
+        connection.cursor().execute(_CREDIT.format(name))
+        yield connection
+
+
+@contextlib.contextmanager
+def _sqlalchemy(driver, url, name):
     from sqlalchemy.orm import Session
 
     engine = sqlalchemy.create_engine(
-        "postgresql+psycopg://", connect_args=connection_parameters(url), poolclass=sqlalchemy.NullPool
+        f"postgresql+{driver}://", connect_args=connection_parameters(url), poolclass=sqlalchemy.NullPool
     )
     with Session(engine) as session, session.begin():
         session.execute(sqlalchemy.text(_CREDIT.format(name)))
@@ -40,25 +51,32 @@ def _sqlalchemy(url, name):
 
 
 @contextlib.contextmanager
-def _django(url, name):
+def _django(driver, url, name):
     from django.conf import settings
     from django.db import connection, transaction
 
     if not settings.configured:
+        if driver == "psycopg2":
+            use_psycopg2()
         parameters = connection_parameters(url)
         database = {"ENGINE": "django.db.backends.postgresql", "NAME": parameters.pop("dbname")}
         settings.configure(DATABASES={"default": {**database, "OPTIONS": parameters}})
+    assert connection.Database.__name__ == driver
     with transaction.atomic(), connection.cursor() as cursor:
         cursor.execute(_CREDIT.format(name))
         yield connection
 
 
-_TRANSACTIONS = {"psycopg": _psycopg, "django": _django, "sqlalchemy": _sqlalchemy}
-
-
 def register(app):
     broker_tasks.register(app)
     folder, url = Path(app.conf.test_folder), app.conf.broker_url
+    underneath = app.conf.get("test_driver", "psycopg")
+    transactions = {
+        "psycopg": _psycopg,
+        "psycopg2": _psycopg2,
+        "django": functools.partial(_django, underneath),
+        "sqlalchemy": functools.partial(_sqlalchemy, underneath),
+    }
 
     def interrupt(name, how):
         if how == "wait":
@@ -76,7 +94,7 @@ def register(app):
         if (folder / f"{name}.runs").exists():
             before = inside = after = None
         app.tasks["note"].run(name)
-        with _TRANSACTIONS[driver](url, name) as connection:
+        with transactions[driver](url, name) as connection:
             interrupt(name, before)
             result = finish_on(connection, {"credited": name})
             interrupt(name, inside)
@@ -92,6 +110,7 @@ def register(app):
 
     @app.task(name="misuse")
     def misuse(how):
-        connection = psycopg.connect(libpq_url(url), autocommit=how == "no_transaction")
+        connection = (psycopg2 if underneath == "psycopg2" else psycopg).connect(libpq_url(url))
+        connection.autocommit = how == "no_transaction"
         app.left_open = connection
         return finish_on(connection if how != "no_connection" else url, 1)

@@ -7,7 +7,7 @@ import pytest
 from celery_workhorse import ConfigurationError, ContractValidationError
 from tests.support import wait_until
 from tests.system.broker.tasks import open_gate, runs
-from tests.system.endings.ledger_tasks import DRIVERS, MODULE
+from tests.system.endings.ledger_tasks import FRAMEWORKS, MODULE
 from tests.system.endings.tasks import attempts
 from tests.system.faults.helpers import late_ack, wait_until_empty
 
@@ -16,6 +16,12 @@ from tests.system.faults.helpers import late_ack, wait_until_empty
 def site(site):
     site.query("CREATE TABLE ledger (name text)")
     return site
+
+
+@pytest.fixture(params=["psycopg", pytest.param("psycopg2", marks=pytest.mark.faults)])
+def drivers(request, site):
+    site.settings["test_driver"] = request.param
+    return [request.param, *FRAMEWORKS]
 
 
 def credits(site):
@@ -27,13 +33,13 @@ def assert_nothing_is_left(site):
     assert site.count("finish_record") == site.count("dead_letter") == 0
 
 
-def test_a_task_that_is_interrupted_at_any_point_credits_once(site):
+def test_a_task_that_is_interrupted_at_any_point_credits_once(site, drivers):
     site.worker(MODULE, task_acks_late=True, task_reject_on_worker_lost=True)
     app = site.app(MODULE)
     # How often the function runs.
     cases = {
         f"{driver}-{point}-{how}": 1 if point == "after" else 2
-        for driver in DRIVERS
+        for driver in drivers
         for point in ("before", "inside", "after")
         for how in ("raise", "kill_child")
     }
@@ -65,12 +71,12 @@ def test_after_a_crash_another_worker_completes_the_task_from_its_record(site, a
     assert_nothing_is_left(site)
 
 
-def test_a_worker_that_lost_its_lease_rolls_back_and_one_that_has_called_it_keeps_its_claim(site):
+def test_a_worker_that_lost_its_lease_rolls_back_and_one_that_has_called_it_keeps_its_claim(site, drivers):
     late_ack(site, 2)
     stale, app = site.worker(MODULE, "--concurrency=4"), site.app(MODULE)
-    lost = [app.tasks["credit"].delay(driver, driver, before="wait") for driver in DRIVERS]
-    kept = app.tasks["credit"].delay("psycopg", "kept", inside="wait")
-    wait_until(lambda: all(runs(site, name) for name in DRIVERS))
+    lost = [app.tasks["credit"].delay(driver, driver, before="wait") for driver in drivers]
+    kept = app.tasks["credit"].delay(drivers[0], "kept", inside="wait")
+    wait_until(lambda: all(runs(site, name) for name in drivers))
     wait_until(
         lambda: site.query(
             "SELECT FROM pg_locks WHERE relation = 'workhorse.finish_record'::regclass "
@@ -79,17 +85,18 @@ def test_a_worker_that_lost_its_lease_rolls_back_and_one_that_has_called_it_keep
     )
     stale.signal_all(signal.SIGSTOP)
     site.worker(MODULE)
-    assert [result.get(timeout=30) for result in lost] == [{"credited": driver} for driver in DRIVERS]
+    assert [result.get(timeout=30) for result in lost] == [{"credited": driver} for driver in drivers]
 
-    for name in (*DRIVERS, "kept"):
+    for name in (*drivers, "kept"):
         open_gate(site, name)
     stale.signal_all(signal.SIGCONT)
     stale.wait_for_log("raised unexpected: LeaseLostError", count=3)
     assert kept.get(timeout=60) == {"credited": "kept"}
-    assert (credits(site), len(runs(site, "kept"))) == (sorted([*DRIVERS, "kept"]), 1)
+    assert (credits(site), len(runs(site, "kept"))) == (sorted([*drivers, "kept"]), 1)
     assert_nothing_is_left(site)
 
 
+@pytest.mark.usefixtures("drivers")
 def test_it_checks_the_result_and_refuses_what_cannot_work(site):
     site.worker(MODULE, "--concurrency=1")
     app = site.app(MODULE)
@@ -105,6 +112,15 @@ def test_it_checks_the_result_and_refuses_what_cannot_work(site):
         with pytest.raises(ConfigurationError, match=words):
             app.tasks["misuse"].delay(how).get(timeout=20)
     assert (credits(site), site.count("finish_record")) == (["checked"], 0)
+
+
+def test_on_psycopg2_a_task_that_raises_after_its_commit_has_succeeded(site):
+    site.worker(MODULE, "--pool=solo", test_driver="psycopg2")
+    credit, names = site.app(MODULE).tasks["credit"], sorted(["psycopg2", *FRAMEWORKS])
+    for name in names:
+        assert credit.delay(name, name, after="raise").get(timeout=30) == {"credited": name}
+        assert len(runs(site, name)) == 1
+    assert credits(site) == names
 
 
 def test_in_eager_mode_and_in_a_direct_call_it_only_returns_the_result(site):

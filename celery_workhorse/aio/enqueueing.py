@@ -1,0 +1,61 @@
+"""``aio.enqueue``: the usual ``apply_async``, in a thread."""
+
+import asyncio
+import contextvars
+import functools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from celery.canvas import Signature
+
+from celery_workhorse.contrib.transactions import AsyncBlock
+from celery_workhorse.store import caller_transaction
+from celery_workhorse.store.caller_transaction import CallerConnection
+from celery_workhorse.store.database import POOL_SIZE
+from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.upstream.thread_state import ThreadState
+from celery_workhorse.upstream.transactions import MOST_WAITING_ENQUEUES
+
+
+async def enqueue(signature: Any, **options: Any) -> Any:
+    """Enqueue a signature or a canvas with the options of ``apply_async``, and return its result.
+
+    Inside ``async with publish_on(...)`` it is a part of that transaction. If it is cancelled, either all of
+    it is enqueued or none.
+    """
+    if not isinstance(signature, Signature):
+        raise TypeError(
+            "aio.enqueue takes a signature or a canvas, such as task.s(1, 2), "
+            f"and not a {type(signature).__name__}."
+        )
+    state, context = ThreadState(), contextvars.copy_context()
+
+    def send(caller: CallerConnection | None) -> Any:
+        # Also None is fixed here: after a cancellation, this thread can outlast the blocks around it.
+        caller_transaction.chosen_source.set(lambda: caller)
+        with state.applied():
+            return signature.apply_async(**options)
+
+    def start(caller: CallerConnection | None) -> "asyncio.Future[Any]":
+        threads = _threads(os.getpid(), in_transaction=caller is not None)
+        return asyncio.wrap_future(threads.submit(context.run, send, caller))
+
+    if block := AsyncBlock.current():
+        return await block.enqueue(start)
+    if caller_transaction.caller_connection():
+        raise ConfigurationError(
+            "aio.enqueue cannot join a transaction on a synchronous connection. Call delay() or "
+            "apply_async() here, or give an asynchronous connection to `async with publish_on(...)`."
+        )
+    return await start(None)
+
+
+@functools.cache
+def _threads(_process: int, *, in_transaction: bool) -> ThreadPoolExecutor:
+    """Not the loop's own executor, which a stalled database would fill, and which also resolves host names.
+
+    An enqueue in a transaction never waits for a thread: the enqueues ahead of it could be waiting for its
+    transaction's locks. The application's connections limit their number.
+    """
+    return ThreadPoolExecutor(MOST_WAITING_ENQUEUES if in_transaction else POOL_SIZE, "workhorse-enqueue")

@@ -1,0 +1,36 @@
+"""The tasks of the asyncio tests."""
+
+import asyncio
+
+from celery_workhorse import Contract, ContractTask, Version, aio
+from tests.contrib import transaction_tasks
+
+MODULE = __name__
+
+KEY = "b25seSBmb3IgdGhlIGFzeW5jaW8gdGVzdHMgMTIzNDU="
+
+
+def register(app):
+    transaction_tasks.register(app)
+
+    @app.task(name="fail")
+    def fail(*_):
+        raise KeyError("on purpose")
+
+    contract = Contract(Version(1, sensitive_payload_keys=["token"]))
+
+    @app.task(name="measure", base=ContractTask, contract=contract)
+    def measure(token):
+        return len(token)
+
+    @app.task(name="lineage", bind=True)
+    def lineage(self):
+        return self.request.parent_id
+
+    @app.task(name="enqueue_child")
+    def enqueue_child():
+        return asyncio.run(aio.enqueue(lineage.s())).id
+
+    @app.task(name="await_child")
+    def await_child():
+        return asyncio.run(aio.get(app.AsyncResult("never")))
