@@ -386,6 +386,26 @@ CREATE TABLE workhorse.attempt_counter (
 );
 CREATE UNIQUE INDEX attempt_counter_key ON workhorse.attempt_counter (md5(hostname), md5(task), md5(queue), outcome, md5(error_type));
 
+-- How far each entry of beat_schedule has come. It holds no arguments and no digest of them.
+CREATE TABLE workhorse.beat_entry (
+    -- The name of the Celery app, so that two apps can use one name for an entry.
+    app text NOT NULL,
+    name text NOT NULL,
+    -- The last tick that was sent or passed over; at first, when the entry was added.
+    last_tick timestamptz NOT NULL,
+    -- The task that was last sent, or null if none has been.
+    task text,
+    -- The times of a crontab or a solar event, in words, as the beat that started last has them.
+    times text NOT NULL,
+    -- When those times took the place of others. None of them that is earlier counts as missed.
+    changed_at timestamptz NOT NULL DEFAULT '1970-01-01 00:00:00+00'::timestamptz,
+    -- When a beat last found that no tick was due.
+    checked_at timestamptz NOT NULL,
+    -- When a beat last had the entry. Pruning goes by this.
+    seen_at timestamptz NOT NULL,
+    CONSTRAINT beat_entry_pkey PRIMARY KEY (app, name)
+);
+
 
 -- ==== Foreign keys ====
 

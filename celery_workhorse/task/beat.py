@@ -63,7 +63,7 @@ def _is_same_call(configured: Mapping[str, Any], entry: Any) -> bool:
         return bool(written[0] == entry.task)
 
 
-def _may_be_sensitive(app: Any, task: str) -> bool:
+def may_be_sensitive(app: Any, task: str) -> bool:
     registry = ContractRegistry.of(app)
     contract = registry.declared(task)
     if contract is None:
@@ -73,7 +73,7 @@ def _may_be_sensitive(app: Any, task: str) -> bool:
 
 def entry_repr(original: Any, entry: Any) -> str:
     """Beat logs its whole schedule. An entry's version may be unknown, so none of its arguments is shown."""
-    if _may_be_sensitive(entry.app, entry.task):
+    if may_be_sensitive(entry.app, entry.task):
         return f"<{type(entry).__name__}: {entry.name} {entry.task}(...) {entry.schedule}>"
     return str(original(entry))
 
@@ -90,7 +90,7 @@ def settings_table(original: Any, settings: Any, with_defaults: bool = False, ce
 def _redacted_entry(app: Any, entry: Any) -> Any:
     if not isinstance(entry, Mapping):
         return entry
-    hidden = ("args", "kwargs") if _may_be_sensitive(app, str(entry.get("task"))) else ()
+    hidden = ("args", "kwargs") if may_be_sensitive(app, str(entry.get("task"))) else ()
     shown = {field: value for field, value in entry.items() if field not in hidden}
     if isinstance(options := shown.get("options"), Mapping):
         shown["options"] = {name: "..." if name in signatures.LINKS else options[name] for name in options}

@@ -51,6 +51,20 @@ def test_django_celery_beat_migrates_what_it_can_tell_and_refuses_the_rest(site)
     )
 
 
+@pytest.mark.faults
+def test_our_scheduler_sends_each_entry_in_its_version_and_the_worker_migrates_it(site):
+    site.settings["test_release"] = 2
+    site.worker(MODULE, "--pool=solo")
+    entry = {"task": "charge", "schedule": 0.5}
+    schedule = {
+        "last": {**entry, "args": [3]},
+        "old": {**entry, "args": [4], "options": {"contract_version": 1}},
+    }
+    site.beat(MODULE, "--scheduler=celery_workhorse.beat:Scheduler", beat_schedule=schedule)
+    wait_until(lambda: len(noted(site, "charge")) >= 4)
+    assert set(noted(site, "charge")) == {3, 400}
+
+
 @pytest.mark.parametrize("has_code", [True, False])
 def test_a_stored_schedule_that_fits_several_versions_fires_only_if_they_mean_the_same(site, has_code):
     def fire(oldest):

@@ -12,8 +12,8 @@ from celery import chain, chord, group, states
 from celery.exceptions import ChordError
 
 from tests.support import wait_until
-from tests.system.broker.tasks import runs
 from tests.support.operating import url_only
+from tests.system.broker.tasks import runs
 from tests.system.endings.generated_canvases import WAYS, Canvas
 from tests.system.endings.tasks import MODULE, dead_letters
 from tests.system.faults.helpers import wait_until_empty

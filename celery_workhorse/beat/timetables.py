@@ -1,0 +1,151 @@
+"""When each kind of Celery schedule is due, given its row and the database's time."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from datetime import datetime, timedelta
+from typing import Any, NamedTuple, Protocol
+
+from celery import schedules
+from celery.utils.time import LocalTimezone
+
+from celery_workhorse.beat.crontab_ticks import CrontabTicks
+from celery_workhorse.store.beat_entries import EntryRow
+from celery_workhorse.store.errors import ConfigurationError
+
+# A solar event is found by iteration, so a search that starts right at one can find it again.
+_SOLAR_MARGIN = timedelta(seconds=10)
+
+# For a custom schedule that does not say when to ask it again.
+_DEFAULT_WAIT_SECONDS = 60
+
+
+class Due(NamedTuple):
+    # The last of the ticks that are due, which stands for them all.
+    tick: datetime | None
+    # Once that is recorded, nothing is due before this time.
+    next_check: datetime
+    # Whether the tick is to be recorded without being sent.
+    is_too_late: bool = False
+
+
+class Timetable(Protocol):
+    # The fixed times, in words that every beat writes alike. Empty if each tick depends on the last.
+    times: str
+
+    def due(self, row: EntryRow, now: datetime) -> Due: ...
+
+
+def timetable_of(schedule: Any) -> Timetable:
+    if _behaves_as(schedule, schedules.crontab):
+        return _Crontab(schedule)
+    if _behaves_as(schedule, schedules.solar):
+        return _Solar(schedule)
+    # Celery rounds a relative interval to whole minutes, hours or days, if it is that long.
+    if _behaves_as(schedule, schedules.schedule) and not (schedule.relative and schedule.seconds >= 60):
+        return _Interval(schedule.run_every)
+    if not hasattr(schedule, "is_due"):
+        raise ConfigurationError(
+            f"Its schedule must be seconds, a timedelta or one of Celery's schedules, not {schedule!r}."
+        )
+    return _Custom(schedule)
+
+
+def _behaves_as(schedule: Any, kind: Any) -> bool:
+    methods = ("is_due", "remaining_estimate", "remaining_delta")
+    return isinstance(schedule, kind) and all(
+        getattr(type(schedule), method, None) is getattr(kind, method, None) for method in methods
+    )
+
+
+@contextlib.contextmanager
+def using_clock(owner: Any, clock: Callable[[], datetime]) -> Iterator[None]:
+    """Have an app's or a schedule's ``now()`` read another clock, in the time zone that it has."""
+    zone, own = owner.now().tzinfo, vars(owner).get("now")
+    owner.now = lambda: clock().astimezone(zone)
+    try:
+        yield
+    finally:
+        del owner.now
+        if own is not None:
+            owner.now = own
+
+
+class _Interval:
+    """Counts from when the last tick was due, and not from when it was sent, so that it does not drift."""
+
+    times = ""
+
+    def __init__(self, every: timedelta) -> None:
+        if every <= timedelta():
+            raise ConfigurationError(f"Its interval must be above 0, not {every.total_seconds():g} seconds.")
+        self._every = every
+
+    def due(self, row: EntryRow, now: datetime) -> Due:
+        passed = max(0, (now - row.last_tick) // self._every)
+        tick = row.last_tick + passed * self._every
+        return Due(tick if passed else None, tick + self._every)
+
+
+class _Crontab:
+    def __init__(self, crontab: Any) -> None:
+        # Celery is asked, because its releases differ on whether a nowfun's time zone counts.
+        zone = crontab.remaining_delta(crontab.now())[0].tzinfo
+        # Celery's own class for the machine's zone does not know a repeated hour.
+        is_local = isinstance(crontab.tz, LocalTimezone)
+        self._ticks = CrontabTicks(crontab, None if is_local else zone)
+        self._deadline_seconds = crontab.app.conf.beat_cron_starting_deadline
+        fields = (
+            crontab.minute,
+            crontab.hour,
+            crontab.day_of_month,
+            crontab.month_of_year,
+            crontab.day_of_week,
+        )
+        numbers = " ".join(",".join(map(str, sorted(field))) for field in fields)
+        self.times = f"{numbers} {'local' if is_local else zone}"
+
+    def due(self, row: EntryRow, now: datetime) -> Due:
+        first = self._ticks.first_after(max(row.last_tick, row.changed_at))
+        if first > now:
+            return Due(None, first)
+        tick = self._ticks.last_until(now)
+        deadline = self._deadline_seconds
+        is_too_late = deadline is not None and (now - tick).total_seconds() > deadline
+        return Due(tick, self._ticks.first_after(now), is_too_late)
+
+
+class _Solar:
+    def __init__(self, solar: Any) -> None:
+        self._solar = solar
+        self.times = f"{solar.event} {solar.lat} {solar.lon}"
+
+    def due(self, row: EntryRow, now: datetime) -> Due:
+        first = self._first_after(max(row.last_tick + _SOLAR_MARGIN, row.changed_at), now)
+        return Due(None, first) if first > now else Due(now, self._first_after(now + _SOLAR_MARGIN, now))
+
+    def _first_after(self, moment: datetime, now: datetime) -> datetime:
+        with using_clock(self._solar, lambda: now):
+            remaining: timedelta = self._solar.remaining_estimate(moment)
+        return now + remaining
+
+
+class _Custom:
+    """Any other schedule is asked as Celery asks it, with the time of the last send."""
+
+    times = ""
+
+    def __init__(self, schedule: Any) -> None:
+        self._schedule = schedule
+
+    def due(self, row: EntryRow, now: datetime) -> Due:
+        is_due, wait = self._ask(row.last_tick, now)
+        # One that is due whenever it last ran counts on beat to wait, so all beats share that wait.
+        if is_due and row.task is not None and now < row.last_tick + wait and self._ask(now, now)[0]:
+            return Due(None, row.last_tick + wait)
+        return Due(now if is_due and now > row.last_tick else None, now + wait)
+
+    def _ask(self, last_run_at: datetime, now: datetime) -> tuple[bool, timedelta]:
+        schedule = self._schedule
+        with using_clock(schedule.app, lambda: now), using_clock(schedule, lambda: now):
+            is_due, seconds = schedule.is_due(last_run_at.astimezone(schedule.now().tzinfo))
+        return bool(is_due), timedelta(seconds=_DEFAULT_WAIT_SECONDS if seconds is None else seconds)
