@@ -19,7 +19,6 @@ class CrontabTicks:
     def __init__(self, crontab: Any, zone: tzinfo | None) -> None:
         self._crontab = crontab
         self._zone = zone
-        self._times = [time(hour, minute) for hour in crontab.hour for minute in crontab.minute]
         # Such a crontab names a pace and no time of day, so it keeps that pace through a clock change.
         self._is_every_hour = len(crontab.hour) == 24
 
@@ -46,7 +45,8 @@ class CrontabTicks:
         # A wall time is written as if it were in UTC, so that its instant is that minus an offset.
         midnight = datetime.combine(day, time(), timezone.utc)
         offsets = {self._wall_time(near) - near for near in (midnight - _DAY, midnight + 2 * _DAY)}
-        wall_times = [datetime.combine(day, of_day, timezone.utc) for of_day in self._times]
+        hours, minutes = self._crontab.hour, self._crontab.minute
+        wall_times = [midnight + (60 * hour + minute) * _MINUTE for hour in hours for minute in minutes]
         if len(offsets) == 1:
             offset = offsets.pop()
             return sorted(wall_time - offset for wall_time in wall_times)

@@ -177,7 +177,7 @@ def test_a_rolling_deploy_beside_another_app(site, clock):
 
 
 @pytest.mark.quick
-def test_a_worker_with_a_beat_of_its_own_shares_the_ticks_on_the_real_clock(site):
+def test_a_workers_own_beat_and_another_keep_one_pace_on_the_real_clock(site):
     configure(site, {"a": 0.5}, beat_max_loop_interval=None)
     worker = site.worker(tasks.MODULE, "--pool=solo", "--beat")
     wait_until(lambda: noted(site, "note"))

@@ -33,6 +33,18 @@ def test_an_interval_does_not_drift_and_its_missed_ticks_fire_once(start, step):
     assert step(first, second, seconds=0.1) == ["a"]
 
 
+def test_a_beat_passes_over_a_tick_that_another_is_sending_or_has_just_sent(start, step):
+    def run_the_other():
+        other.tick()
+        return "first a"
+
+    other = start({"a": 60, "b": 60})
+    lazy = {"task": "note", "schedule": 60, "args": [BeatLazyFunc(run_the_other)]}
+    first = start({"a": lazy, "b": {"task": "note", "schedule": 60, "args": ["first b"]}})
+    assert step(first, minutes=1) == ["b", "first a"]
+    assert step(first, other, seconds=1) == []
+
+
 def test_a_crontab_goes_by_the_apps_zone_and_is_made_up_for_after_a_restart(site, start, step, clock):
     entries = {"a": crontab(0, 9)}
     beat = start(entries, timezone="Asia/Kolkata")
