@@ -22,7 +22,7 @@ from tests.support import libpq_url
 
 _BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 _FILE_NAME = re.compile(r"# ([\w/]+\.py)\b")
-_URL = re.compile(r"""(?<=["'])(workhorse|postgresql(?:\+psycopg)?|redis)://[^"'\s]*""")
+_URL = re.compile(r"""(?<=["'])(workhorse|postgresql(?:\+\w+)?|redis)://[^"'\s]*""")
 _VARIABLES = {"host": "PGHOST", "port": "PGPORT", "user": "PGUSER", "dbname": "PGDATABASE"}
 
 
@@ -130,6 +130,8 @@ def _start_workers_on_demand(workers):
     from celery.contrib.testing.worker import start_worker
     from celery.result import AsyncResult, ResultSet
 
+    from celery_workhorse import aio
+
     served = set()
 
     def with_a_worker(wait):
@@ -143,3 +145,4 @@ def _start_workers_on_demand(workers):
 
     AsyncResult.get = with_a_worker(AsyncResult.get)
     ResultSet.get = with_a_worker(ResultSet.get)
+    aio.get = with_a_worker(aio.get)
