@@ -5,12 +5,24 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from benchmarks import contract, deploys, encryption, endurance, migration, peers, profiles, scale, servers
+from benchmarks import (
+    async_code,
+    contract,
+    deploys,
+    encryption,
+    endurance,
+    migration,
+    peers,
+    profiles,
+    scale,
+    servers,
+)
 
 PARTS = {
     "peers": peers.compare,
     "contract": contract.cost,
     "encryption": encryption.cost,
+    "async": async_code.cost,
     "profile": profiles.profile,
     "backlog": scale.backlog,
     "size": scale.size,

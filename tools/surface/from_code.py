@@ -19,6 +19,7 @@ PACKAGE = celery_workhorse.__name__
 # As in docs/reference.md. None stands for the module's __all__.
 MODULES = {
     PACKAGE: None,
+    f"{PACKAGE}.aio": None,
     f"{PACKAGE}.contrib.django": None,
     f"{PACKAGE}.contrib.django.apps": ["WorkhorseConfig"],
     f"{PACKAGE}.contrib.sentry": ["before_send"],
