@@ -447,6 +447,14 @@ TRANSACTIONS = [
         reason="Both publish and then raise, which rolls the transaction back and would lose the task.",
         test="contrib/test_transactions.py::test_a_task_that_rolls_back_around_its_own_follow_up_still_ends",
     ),
+    Patch(
+        targets=["celery.app.base:Celery.producer_or_acquire"],
+        how=patching.wrap,
+        use=".upstream.transactions:producer_without_waiting",
+        when=conditions.caller_transaction_possible,
+        reason="Ten enqueues that wait in their transactions would empty Kombu's pool, and stop all others.",
+        test="contrib/test_waiting_enqueues.py::test_enqueues_that_wait_in_their_transactions_hold_up_no_other",
+    ),
 ]
 
 # Applied when a gevent or eventlet worker starts on our broker.
