@@ -20,6 +20,7 @@ PACKAGE = celery_workhorse.__name__
 MODULES = {
     PACKAGE: None,
     f"{PACKAGE}.aio": None,
+    f"{PACKAGE}.beat": None,
     f"{PACKAGE}.contrib.django": None,
     f"{PACKAGE}.contrib.django.apps": ["WorkhorseConfig"],
     f"{PACKAGE}.contrib.sentry": ["before_send"],
