@@ -9,7 +9,7 @@ from celery import signals
 # Importing it applies the patches for contracts, which a producer needs even if it has no task.
 from celery_workhorse import task  # noqa: F401
 from celery_workhorse.backend.backend import Backend
-from celery_workhorse.store import housekeeping, outages
+from celery_workhorse.store import audit, housekeeping, outages, snapshots, totals
 from celery_workhorse.store.database import Database
 from celery_workhorse.transport import outbox
 from celery_workhorse.transport.transport import Transport
@@ -31,7 +31,10 @@ def start_housekeeping(sender: Any, **_: Any) -> None:
             functools.partial(_store_retention, database, sender),
             functools.partial(housekeeping.count_attempts, database),
             functools.partial(housekeeping.prune_broker, database),
+            functools.partial(totals.tidy, database),
+            functools.partial(audit.prune, database),
             functools.partial(history.redact_again, database),
+            snapshots.BlockerWarning(database),
         ]
         if database.options.auto_migrate:
             housekeeping.build_indexes_in_background(database)
