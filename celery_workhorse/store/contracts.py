@@ -104,12 +104,19 @@ def previous_names(runner: Runner) -> dict[str, str]:
     return {row[0]: row[1] for row in runner.run("SELECT name, task FROM workhorse.previous_name")}
 
 
-def pin(database: Database, task: str, version: VersionName | None, actor: str) -> Policy:
-    """None lifts the pin."""
+def pin(
+    database: Database, task: str, version: VersionName | None, actor: str, revision: int | None = None
+) -> Policy:
+    """None lifts the pin. ``revision`` is that of the policy which the operator was looking at."""
     with _editing(database, task) as (connection, found):
         stored = _require(found, task, version)
         if stored.pinned == version:
             return stored
+        if revision not in (None, stored.revision):
+            now = "is not pinned" if stored.pinned is None else f"is pinned to version {stored.pinned}"
+            raise PolicyError(
+                f"The contract of {task} has changed since you looked, so nothing was done. It {now}."
+            )
         action = "unpin" if version is None else "pin"
         audit.record(connection, actor, action, task, version=version, before=stored.pinned)
         return _write(connection, stored, dataclasses.replace(stored, pinned=version))
