@@ -95,12 +95,12 @@ class Ending:
     def encode(self) -> EncodedEnding:
         data = bytearray(self.arguments or b"")
         fields: dict[str, Any] = {"id": self.message_id, "outcome": self.outcome, "run": self.run_seconds}
+        if self.error_type:
+            fields["error"] = _text(self.error_type, _NAME_LIMIT)
         if self.history:
             fields.update(history=True, attempt=self.attempt, root=_text(self.root_id, _NAME_LIMIT))
             if self.parent_id:
                 fields["parent"] = _text(self.parent_id, _NAME_LIMIT)
-            if self.error_type:
-                fields["error"] = _text(self.error_type, _NAME_LIMIT)
             if data:
                 fields["arguments"] = (0, len(data))
         if self.writes.results:
