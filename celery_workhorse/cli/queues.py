@@ -1,11 +1,15 @@
 """``celery workhorse queues``."""
 
+import json
 from collections.abc import Sequence
+from typing import Any
 
 import click
 
 from celery_workhorse.admin import queues as api
-from celery_workhorse.admin.text import duration
+from celery_workhorse.admin.importing.moving import import_queues
+from celery_workhorse.admin.importing.report import Report
+from celery_workhorse.admin.text import counted, duration
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of
 from celery_workhorse.store.admin.queues import Queue
@@ -13,7 +17,7 @@ from celery_workhorse.store.admin.queues import Queue
 
 @click.group()
 def queues() -> None:
-    """List, pause and resume queues."""
+    """List, pause, resume and import queues."""
 
 
 @queues.command("list")
@@ -46,6 +50,64 @@ def resume(ctx: click.Context, queue: str) -> None:
     """Let workers claim a paused queue's messages again."""
     changed = api.set_paused(admin_of(ctx), queue, False)
     output.print_line(f"Resumed {queue}." if changed else f"{queue} was not paused.")
+
+
+def _json_object(_ctx: click.Context, _parameter: click.Parameter, text: str) -> dict[str, Any]:
+    try:
+        options = json.loads(text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        # Not quoted, because it can hold a password.
+        raise click.BadParameter("""It must be a JSON object, such as '{"global_keyprefix": "shop:"}'.""")
+    return options
+
+
+@queues.command("import")
+@click.argument("url")
+@click.argument("names", metavar="[QUEUE]...", nargs=-1)
+@click.option(
+    "--transport-options",
+    metavar="JSON",
+    default="{}",
+    callback=_json_object,
+    help="The old broker's options, where the app's broker_transport_options no longer has them.",
+)
+@click.option(
+    "--workers-stopped",
+    is_flag=True,
+    help="Take Redis's unacknowledged messages even if a worker seems to be connected.",
+)
+@options.dry_run
+@options.as_json
+@click.pass_context
+def import_(ctx: click.Context, /, url: str, names: tuple[str, ...], as_json: bool, **choices: Any) -> None:
+    """Move the waiting tasks of the Redis or RabbitMQ broker at URL to this one. Exits 1 if any is left.
+
+    It can be stopped at any point and run again.
+    """
+    done = import_queues(admin_of(ctx), url, names, meter=output.progress, **choices)
+    if as_json:
+        output.print_json(done)
+    else:
+        _print_import(done, choices["dry_run"])
+    ctx.exit(output.PROBLEM if done.reasons else 0)
+
+
+def _print_import(done: Report, dry_run: bool) -> None:
+    output.print_table(
+        ("queue", "to move" if dry_run else "moved", "left"), done.queues, empty="No queue was found there."
+    )
+    output.print_line(f"{'Would move' if dry_run else 'Moved'} {counted(done.moved, 'task')} from {done.source}.")
+    if done.moved_earlier:
+        output.print_line(f"Removed {done.moved_earlier:,} there that an interrupted import had already moved.")
+    if done.reasons:
+        output.print_line(f"{'Would leave' if dry_run else 'Left'} {counted(done.left, 'message')} there:")
+    for queue, messages, task_id, reason in done.reasons:
+        example = f" ({'such as ' if messages > 1 else ''}{task_id})" if task_id else ""
+        output.print_line(f"  {messages:,} in {queue}{example}: {reason}")
+    for warning in done.warnings:
+        output.print_line(warning, stderr=True)
 
 
 def print_queues(found: Sequence[Queue]) -> None:
