@@ -98,9 +98,13 @@ def _print_import(done: Report, dry_run: bool) -> None:
     output.print_table(
         ("queue", "to move" if dry_run else "moved", "left"), done.queues, empty="No queue was found there."
     )
-    output.print_line(f"{'Would move' if dry_run else 'Moved'} {counted(done.moved, 'task')} from {done.source}.")
+    output.print_line(
+        f"{'Would move' if dry_run else 'Moved'} {counted(done.moved, 'task')} from {done.source}."
+    )
     if done.moved_earlier:
-        output.print_line(f"Removed {done.moved_earlier:,} there that an interrupted import had already moved.")
+        output.print_line(
+            f"Removed {done.moved_earlier:,} there that an interrupted import had already moved."
+        )
     if done.reasons:
         output.print_line(f"{'Would leave' if dry_run else 'Left'} {counted(done.left, 'message')} there:")
     for queue, messages, task_id, reason in done.reasons:

@@ -35,7 +35,9 @@ def import_queues(
 ) -> Report:
     # Before the source is touched.
     admin.database.check()
-    connecting = old_broker.connect(admin.app, url, queues, transport_options, workers_stopped=workers_stopped)
+    connecting = old_broker.connect(
+        admin.app, url, queues, transport_options, workers_stopped=workers_stopped
+    )
     with connecting as (address, source):
         run = _Import(admin, address, source)
         if dry_run:
@@ -86,7 +88,9 @@ class _Import:
     def _enqueue(self, connection: Connection, batch: list[SourceMessage]) -> None:
         rows = self._rows.of(batch)
         wake = "always" if self._admin.database.options.notify else None
-        written = iter(imports.enqueue(connection, [row for row in rows if not isinstance(row, str)], wake=wake))
+        written = iter(
+            imports.enqueue(connection, [row for row in rows if not isinstance(row, str)], wake=wake)
+        )
         rows = [row if isinstance(row, str) or next(written) else _UNSTORABLE for row in rows]
         moved, left = self._count(batch, rows)
         if left:

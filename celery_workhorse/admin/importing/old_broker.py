@@ -19,7 +19,7 @@ _RABBITMQ_SCHEMES = ("amqp", "amqps", "pyamqp")
 _CONNECT_SECONDS = 10
 _REPLY_SECONDS = 30
 
-# The rest of a password whose / ? or # was not escaped. Kombu would take it for a host or a path, and show it.
+# A password whose / ? or # was not escaped. Kombu would take its parts for a host and a path, and show them.
 _UNESCAPED = re.compile(r"://[^/?#;]*[/?#][^;]*@")
 
 

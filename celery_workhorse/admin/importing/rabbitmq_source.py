@@ -140,7 +140,9 @@ class RabbitMQSource:
             "body": bytes(delivered.body or b""),
         }
         # A message has no id of its own, and dead-lettering reorders its headers.
-        digest = hashlib.sha256(repr((queue, [headers.get(name) for name in ("id", "retries", "eta")])).encode())
+        digest = hashlib.sha256(
+            repr((queue, [headers.get(name) for name in ("id", "retries", "eta")])).encode()
+        )
         digest.update(content["body"])
         # Leaving a delay queue clears the flag.
         may_be_duplicate = bool(delivery["redelivered"]) or "x-death" in sent

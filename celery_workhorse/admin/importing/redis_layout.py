@@ -50,11 +50,14 @@ class Layout:
         queues = {
             binding.queue
             for binding in self._bindings.get(exchange, ())
-            if binding.routing_key == routing_key or (binding.pattern and re.match(binding.pattern, routing_key))
+            if binding.routing_key == routing_key
+            or (binding.pattern and re.match(binding.pattern, routing_key))
         }
         return routing_key if not exchange else queues.pop() if len(queues) == 1 else None
 
-    def find_lists(self, named: Sequence[str], of_app: Sequence[str]) -> tuple[dict[str, list[str]], list[str]]:
+    def find_lists(
+        self, named: Sequence[str], of_app: Sequence[str]
+    ) -> tuple[dict[str, list[str]], list[str]]:
         """The keys of each queue's lists, and those of lists that hold tasks but fit no queue."""
         declared = {binding.queue for bindings in self._bindings.values() for binding in bindings}
         declared.update(self._names(_BATCH, "hash"))
@@ -88,7 +91,9 @@ class Layout:
     def _names(self, start: str, kind: str) -> set[str]:
         """What follows the prefix and ``start`` in each key of that kind."""
         start = self._prefix + start
-        return {key.removeprefix(start) for key in self._keys(re.sub(r"[][*?\\]", r"\\\g<0>", start) + "*", kind)}
+        return {
+            key.removeprefix(start) for key in self._keys(re.sub(r"[][*?\\]", r"\\\g<0>", start) + "*", kind)
+        }
 
     def _keys(self, pattern: str, kind: str) -> Iterator[str]:
         for key in self._client.scan_iter(match=pattern, count=5000, _type=kind):
@@ -113,7 +118,7 @@ class Layout:
                         bindings[exchange].append(binding)
         if members and not bindings:
             raise BadRequest(
-                f"The queues in this Redis database were not written with the separator {self._channel.sep!r}. "
+                f"The queues in this Redis database do not have the separator {self._channel.sep!r}. "
                 f"Give the old broker's sep {_OPTIONS_HINT}."
             )
         return bindings

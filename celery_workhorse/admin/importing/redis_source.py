@@ -89,7 +89,9 @@ class _Batch(NamedTuple):
 class RedisSource:
     priority_order = "low_first"
 
-    def __init__(self, app: Any, channel: Any, prefix: str, named: Sequence[str], workers_stopped: bool) -> None:
+    def __init__(
+        self, app: Any, channel: Any, prefix: str, named: Sequence[str], workers_stopped: bool
+    ) -> None:
         with channel.conn_or_acquire() as client:
             self._client = client
         self._layout = Layout(channel, client, prefix)
@@ -153,7 +155,9 @@ class RedisSource:
         taken = sum(max(0, self._client.hlen(self._layout.batch_key(queue)) - 2) for queue in lists)
         return int(taken + sum(self._client.llen(key) for keys in lists.values() for key in keys))
 
-    def _take_all(self, lists: dict[str, list[str]], lengths: dict[str, int]) -> Iterator[list[SourceMessage]]:
+    def _take_all(
+        self, lists: dict[str, list[str]], lengths: dict[str, int]
+    ) -> Iterator[list[SourceMessage]]:
         for queue, list_keys in lists.items():
             key = self._layout.batch_key(queue)
             # A queue with no list can still have the batch of an interrupted import.
@@ -161,7 +165,9 @@ class RedisSource:
                 remaining = lengths.get(list_key, 0)
                 while True:
                     new_id = uuid.uuid4().bytes
-                    flat = self._run(_TAKE, [key, list_key], new_id, min(remaining, BATCH_MESSAGES), BATCH_BYTES)
+                    flat = self._run(
+                        _TAKE, [key, list_key], new_id, min(remaining, BATCH_MESSAGES), BATCH_BYTES
+                    )
                     if not flat:
                         break
                     fields = dict(zip(flat[::2], flat[1::2], strict=True))
@@ -170,12 +176,19 @@ class RedisSource:
                     remaining -= len(fields) * is_new
                     first = int.from_bytes(self._batch.id, "big")
                     yield [
-                        self._message(queue, fields[b"%d" % tag], tag, first ^ tag, may_be_duplicate=not is_new)
+                        self._message(
+                            queue, fields[b"%d" % tag], tag, first ^ tag, may_be_duplicate=not is_new
+                        )
                         for tag in sorted(map(int, fields))
                     ]
 
     def _message(
-        self, queue: str, stored: bytes | str, tag: int = 0, fingerprint: int = 0, may_be_duplicate: bool = False
+        self,
+        queue: str,
+        stored: bytes | str,
+        tag: int = 0,
+        fingerprint: int = 0,
+        may_be_duplicate: bool = False,
     ) -> SourceMessage:
         content = content_of(stored)
         # After the visibility timeout, Redis offers an ETA task again while its worker still holds it.
@@ -193,7 +206,8 @@ class RedisSource:
                 cursor, entries = self._client.hscan(key, cursor, count=_PAGE)
                 # After the read, so that a worker which has just started and taken one of these is seen.
                 self._workers_connected = self._workers_connected or self._look_for_workers()
-                if page := [entry for item in entries.items() if (entry := self._restorable(*item, tally))]:
+                found = (self._restorable(tag, stored, tally) for tag, stored in entries.items())
+                if page := [entry for entry in found if entry]:
                     yield page
                 progress(len(entries))
                 if not cursor:

@@ -62,7 +62,10 @@ class Tally:
             self.moved.total(),
             self.moved_earlier,
             self._left.total(),
-            [QueueCount(name, self.moved[name], self._left[name]) for name in sorted({*self.moved, *self._left})],
+            [
+                QueueCount(name, self.moved[name], self._left[name])
+                for name in sorted({*self.moved, *self._left})
+            ],
             list(self._reasons.values()),
             list(self._warnings),
         )

@@ -61,4 +61,4 @@ def queues_of(app: Any) -> list[str]:
         *(getattr(task, "queue", None) for task in app.tasks.values()),
     ]
     queues = (target.get("queue") if isinstance(target, dict) else target for target in targets)
-    return sorted({*app.amqp.queues, *(getattr(queue, "name", queue) for queue in queues if queue)})
+    return sorted({*app.amqp.queues, *(str(getattr(queue, "name", queue)) for queue in queues if queue)})

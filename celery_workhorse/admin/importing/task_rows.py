@@ -42,9 +42,12 @@ class TaskRows:
         chords = {chord for row in rows if isinstance(row, _Row) for chord in row.chords}
         if not self._keeps_old_backend:
             # No id that Celery makes is unfit for a statement.
-            chords = imports.known_chords(self._results, {c for c in chords if c.isascii() and c.isprintable()})
+            chords = imports.known_chords(
+                self._results, {c for c in chords if c.isascii() and c.isprintable()}
+            )
         return [
-            row if isinstance(row, str) else row.outgoing if row.chords <= chords else _OPEN_CHORD for row in rows
+            row if isinstance(row, str) else row.outgoing if row.chords <= chords else _OPEN_CHORD
+            for row in rows
         ]
 
     def _row_or_reason(self, message: SourceMessage) -> _Row | str:
@@ -81,7 +84,7 @@ class TaskRows:
 
 
 def _chords_of(options: Mapping[str, Any], group_id: object) -> Iterator[str]:
-    """Also those that wait for a later step of its chain. A chord that is itself such a step has not begun."""
+    """Also those that wait for a later step of its chain. A chord that is such a step has not begun."""
     if options.get("chord") and group_id:
         yield str(group_id)
     for signature in (*(options.get("chain") or ()), *(options.get("callbacks") or ()), options.get("chord")):
