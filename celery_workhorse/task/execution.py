@@ -27,6 +27,9 @@ from celery_workhorse.upstream.wrapping import surround
 # For each hook, the position of ``args`` among its arguments; ``kwargs`` comes next.
 _HOOKS = {"on_success": 2, "on_retry": 2, "on_failure": 2, "after_return": 3}
 
+# The key under which a request keeps the error of ``before_start`` until the task is called.
+_START_ERROR = "_start_error"
+
 
 def enforce_on(cls: Any) -> None:
     surround(cls, "before_start", _before_start)
@@ -49,6 +52,15 @@ def _before_start(before_start: Any, task: Any, args: Any, kwargs: Any) -> Any:
     request = task.request
     if request.called_directly or request.workhorse_attempt is not None:
         return before_start(*args, **kwargs)
+    try:
+        _start(before_start, task, request)
+    except Exception as error:
+        # Sentry and its like watch only the call that comes next. Celery treats an error from either alike.
+        vars(request)[_START_ERROR] = error
+    return None
+
+
+def _start(before_start: Any, task: Any, request: Any) -> None:
     decrypt_request(task)
     contract = contract_of(task)
     sent = call_of(task.name, request)
@@ -61,7 +73,7 @@ def _before_start(before_start: Any, task: Any, args: Any, kwargs: Any) -> Any:
         before_start(request.id, accepted.args, accepted.kwargs)
         attempt.due = True
 
-    return _redacting_errors(task, call, start)
+    _redacting_errors(task, call, start)
 
 
 def _hook(position: int, hook: Any, task: Any, args: Any, kwargs: Any) -> Any:
@@ -78,6 +90,8 @@ def _call(function: Any, task: Any, args: Any, kwargs: Any) -> Any:
     if attempt is not None and attempt.due:
         attempt.due = False
         return _redacting_errors(task, attempt.call, lambda: _attempt(function, task, attempt))
+    if _START_ERROR in vars(task.request):
+        raise vars(task.request).pop(_START_ERROR)
     if current_task and current_task.name in signatures.MAPS and not current_task.request.workhorse_mapping:
         return _call_for_map(function, task, current_task.request, args)
     return function(*args, **kwargs)

@@ -1,8 +1,13 @@
 import json
 
 import pytest
+import sentry_sdk
 
+from celery_workhorse import ConfigurationError
+from celery_workhorse.contrib.sentry import enable_redaction
+from celery_workhorse.encryption.keyring import new_key
 from tests.contrib.telemetry_tasks import MODULE
+from tests.support import wait_until
 
 CANARY = "canary-for-sentry"
 
@@ -60,3 +65,59 @@ print(json.dumps(app.tasks["observed"]()))
     site.environment["CANARY"] = CANARY
     events = json.loads(site.python(MODULE, script, test_observer=observer).stdout)
     assert [CANARY in event for event in events] == [leaks, leaks]
+
+
+PIN = {"text": f"{CANARY} é'\"&", "number": 4111111111111111, "short": "x7q"}
+
+
+def has_a_secret(text):
+    return any(secret in text.lower() for secret in (CANARY, str(PIN["number"]), PIN["short"]))
+
+
+@pytest.mark.parametrize("observer", ["all, bare", "all, redacted"])
+def test_no_kind_of_envelope_has_a_secret_once_redaction_is_enabled(site, observer):
+    site.worker(MODULE, "--concurrency=1", test_observer=observer)
+    tasks = site.app(MODULE).tasks
+    tasks["tells"].delay("ada", PIN).get(timeout=30)
+    (tasks["complains"].s() | tasks["returns"].si("ada", CANARY)).delay().get(timeout=30)
+    items = tasks["observed"].delay().get(timeout=30)
+
+    traces = "transaction" if sentry_sdk.VERSION.startswith("2.") else "span"
+    kinds = {"event", traces, "log", "trace_metric", "check_in", "attachment", "session"}
+    assert {kind for kind, _ in items} == kinds
+    assert {kind for kind, text in items if has_a_secret(text)} == (
+        kinds if observer == "all, bare" else set()
+    )
+    assert {kind for kind, text in items if "ada" in text} >= kinds - {"session"}
+    events = [text for kind, text in items if kind == "event"]
+    assert ["the app's own hook" in event for event in events] == [True] * 3
+
+
+@pytest.mark.parametrize("observer", ["sentry", "all, redacted"])
+def test_a_failed_migration_is_reported_once_and_redacted(site, observer):
+    site.worker(MODULE, "--concurrency=1", test_observer=observer)
+    tasks = site.app(MODULE).tasks
+    failed = tasks["migrates"].apply_async([], {"user": "ada", "pin": CANARY}, contract_version=1)
+    assert type(failed.get(timeout=30, propagate=False)).__name__ == "MigrationError"
+    seen = list(map(str, tasks["observed"].delay().get(timeout=30)))
+    (event,) = [item for item in seen if '"exception"' in item]
+    assert ("MigrationError" in event, "LookupError" in event, "ada" in event) == (True, True, True)
+    assert not has_a_secret(str(seen))
+
+
+def test_a_task_without_a_contract_that_cannot_be_decrypted_is_reported(site):
+    site.settings["workhorse_encryption_keys"] = [new_key()]
+    site.worker(MODULE, "--concurrency=1", test_observer="all, redacted")
+    tasks = site.app(MODULE).tasks
+    second = (tasks["returns"].s("ada", CANARY) | tasks["inherits"].s().set(queue="parked")).delay()
+    # A ciphertext is bound to its task's id.
+    move = "UPDATE workhorse.message SET queue = %s, task_id = 'x', envelope = replace(envelope, %s, 'x')"
+    wait_until(lambda: site.query(f"{move} WHERE task_id = %s RETURNING id", "celery", second.id, second.id))
+    site.app().AsyncResult("x").get(timeout=30, propagate=False)
+    items = tasks["observed"].delay().get(timeout=30)
+    assert ["DecryptionError" in text for kind, text in items if kind == "event"] == [True]
+
+
+def test_enabling_redaction_before_init_is_refused():
+    with pytest.raises(ConfigurationError, match="after sentry_sdk"):
+        enable_redaction()

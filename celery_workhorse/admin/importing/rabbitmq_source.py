@@ -30,6 +30,7 @@ _ADDED_BY_BROKER = ("x-death", "x-first-death-", "x-last-death-", "x-delivery-co
 _SILENCE_SECONDS = 5
 
 _CONSUMED = "The queue has a consumer. Stop the old workers, and run this again."
+_UNDELIVERED = "RabbitMQ did not deliver it in time. Run this again."
 _NO_QUEUE = "Its routing key leads to none of the app's queues, or to several. Give the app with -A."
 
 
@@ -97,13 +98,11 @@ class RabbitMQSource:
                 self._channel.auto_decode = False
                 # Only a commit tells that acknowledgements have arrived.
                 self._channel.tx_select()
-                remaining, size = self._channel.queue_declare(queue, passive=True).message_count, 1
-                while remaining > 0 and (state := self._channel.queue_declare(queue, passive=True))[1]:
-                    if state.consumer_count or not (
-                        delivered := self._receive(queue, min(size, remaining, state.message_count))
-                    ):
-                        reason = _CONSUMED if state.consumer_count else "RabbitMQ did not deliver it in time."
-                        tally.leave(queue, reason, messages=state.message_count)
+                remaining, size = self._ready(queue), 1
+                while remaining > 0 and (ready := self._ready(queue)):
+                    if not (delivered := self._receive(queue, min(size, remaining, ready))):
+                        if ready := self._ready(queue):
+                            tally.leave(queue, _UNDELIVERED, messages=ready)
                         break
                     remaining -= len(delivered)
                     # RabbitMQ limits a delivery by its number of messages alone.
@@ -112,6 +111,9 @@ class RabbitMQSource:
                     batch = [message for one in delivered if (message := self._message(queue, one))]
                     self._unacked = {message.tag for message in batch}
                     yield batch
+
+    def _ready(self, queue: str) -> int:
+        return int(self._channel.queue_declare(queue, passive=True).message_count)
 
     def _receive(self, queue: str, count: int) -> list[Any]:
         """A consumer for each batch, whose prefetch limit the messages that were put back do not use up."""

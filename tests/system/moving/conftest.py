@@ -1,4 +1,5 @@
 import pytest
+from kombu import pools
 
 from benchmarks import servers
 from tests.support.operating import Console
@@ -21,7 +22,9 @@ class Move:
         return self.site.worker(MODULE, *arguments, **{**self.old_settings, **settings})
 
     def run(self, *words, code=0, **settings):
-        return Console(self.site.app(MODULE, **settings)).json("queues", "import", self.url, *words, code=code)
+        return Console(self.site.app(MODULE, **settings)).json(
+            "queues", "import", self.url, *words, code=code
+        )
 
     def ids(self):
         return [id for (id,) in self.site.query("SELECT task_id FROM workhorse.message ORDER BY id")]
@@ -44,6 +47,8 @@ def from_rabbitmq(site, rabbitmq_server):
         for queue in ("celery", "mail", *(f"celery_delayed_{level}" for level in range(28))):
             connection.default_channel.queue_delete(queue)
         connection.default_channel.exchange_delete("celery")
+    # A pooled connection remembers what it has declared.
+    pools.reset()
 
 
 @pytest.fixture

@@ -26,7 +26,7 @@ def test_tasks_keep_their_ids_priorities_etas_and_canvases(move):
         task_queue_max_priority=9,
         broker_transport_options={"priority_order": "low_first" if is_redis else "high_first"},
     )
-    old = move.old_app()
+    old = move.old_app(result_backend="cache+memory://")
     mark, add, total = (old.tasks[name] for name in ("mark", "add", "total"))
     for priority in (3, 9, 0, 6):
         for copy in "ab":
@@ -64,6 +64,7 @@ def test_tasks_keep_their_ids_priorities_etas_and_canvases(move):
     site.worker(MODULE, "--pool=solo")
     new = site.app(MODULE)
     assert {id: new.AsyncResult(id).get(timeout=30) for id in expected} == expected
+    wait_until(lambda: site.count("message WHERE task IS NOT NULL") == 1)
     order = [f"p{priority}{copy}" for priority in sorted((0, 3, 6, 9), reverse=not is_redis) for copy in "ab"]
     assert [label for label in runs(site) if label.startswith("p")] == order
 
@@ -110,8 +111,13 @@ def test_only_the_named_queues_move_and_a_wrong_name_moves_nothing(move):
     mail = Queue("mail", Exchange("celery"), routing_key="letters")
     move.site.settings["task_queues"] = [Queue("celery"), mail]
     mark = move.old_app().tasks["mark"]
-    plain, letter = mark.delay("plain"), mark.apply_async(["letter"], exchange="celery", routing_key="letters")
-    assert "no queue 'mial'" in Console(move.site.app())("queues", "import", move.url, "celery", "mial", code=4)
+    plain, letter = (
+        mark.delay("plain"),
+        mark.apply_async(["letter"], queue="mail"),
+    )
+    assert "no queue 'mial'" in Console(move.site.app())(
+        "queues", "import", move.url, "celery", "mial", code=4
+    )
     move.run("mail")
     assert move.ids() == [letter.id]
     move.run()
@@ -176,7 +182,7 @@ def test_killed_at_any_step_it_loses_and_doubles_nothing_though_workers_run_what
     [
         ("redis://:hunter2@127.0.0.1:{port}/0", 3, "The old broker at redis://127.0.0.1:"),
         ("amqp://guest:hunter2@127.0.0.1:{port}//", 3, "The old broker at amqp://127.0.0.1:"),
-        ("redis://127.0.0.1:{port}/0?password=hunter2", 3, "The old broker at redis://127.0.0.1:"),
+        ("redis://127.0.0.1:{port}/0?password=hunter2", 2, "its options"),
         ("amqp://127.0.0.1:{port}/hunter2@127.0.0.1:{port}//", 2, "Percent-encode"),
         ("redis://:hunter2#@127.0.0.1:{port}/0", 2, "Percent-encode"),
         ("redis://:hunter2@127.0.0.1:{port}/first", 2, "database number"),

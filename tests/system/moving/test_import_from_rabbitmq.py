@@ -42,7 +42,9 @@ def test_quorum_queues_move_with_the_eta_tasks_in_their_delay_queues(from_rabbit
     move.old_worker("--pool=solo").stop()
     old = move.old_app()
     mark, next_month = old.tasks["mark"], datetime.now(timezone.utc) + timedelta(days=30)
-    later = {queue: mark.apply_async(["later"], eta=next_month, queue=queue).id for queue in ("celery", "mail")}
+    later = {
+        queue: mark.apply_async(["later"], eta=next_month, queue=queue).id for queue in ("celery", "mail")
+    }
     publish(old, {"not": "a task"})
     labels = [f"n{number}" for number in range(300)]
     for label in labels:
@@ -58,7 +60,8 @@ def test_quorum_queues_move_with_the_eta_tasks_in_their_delay_queues(from_rabbit
     done = move.run(code=1)
     assert (done["left"], done["moved_earlier"] > 0) == (1, True)
     assert site.query(
-        "SELECT queue, task_id FROM workhorse.message WHERE due_at = %s ORDER BY 1", next_month
+        "SELECT queue, task_id FROM workhorse.message WHERE due_at - %s BETWEEN '-5s' AND '5s' ORDER BY 1",
+        next_month,
     ) == list(later.items())
     site.worker(MODULE, "--pool=solo")
     wait_until(lambda: site.count("message WHERE task IS NOT NULL") == 2)

@@ -10,7 +10,12 @@ from tests.support import wait_until
 from tests.support.operating import Console
 from tests.system.moving.tasks import MODULE, runs
 
-OPTIONS = {"sep": ":", "priority_steps": list(range(10)), "global_keyprefix": "sh[o]p:", "unacked_key": "held"}
+OPTIONS = {
+    "sep": ":",
+    "priority_steps": list(range(10)),
+    "global_keyprefix": "sh[o]p:",
+    "unacked_key": "held",
+}
 
 
 @pytest.fixture
@@ -20,7 +25,7 @@ def client(redis_url):
 
 
 def contents(client):
-    return {key: client.dump(key) for key in client.keys()}
+    return {key: client.dump(key) for key in client.scan_iter()}
 
 
 def test_the_old_transport_options_are_needed_and_then_every_priority_list_moves(from_redis, client):
@@ -44,7 +49,7 @@ def test_the_old_transport_options_are_needed_and_then_every_priority_list_moves
     assert move.site.query("SELECT queue, priority FROM workhorse.message ORDER BY 1, 2") == [
         (queue, priority) for queue in ("celery", "shard:1") for priority in range(10)
     ]
-    assert [key for key in client.keys() if b"_kombu" not in key] == [b"sh[o]p:basket"]
+    assert [key for key in client.scan_iter() if b"_kombu" not in key] == [b"sh[o]p:basket"]
 
 
 def test_entries_that_are_not_kombus_stay_byte_for_byte(from_redis, client):
@@ -77,7 +82,7 @@ def test_unacknowledged_messages_move_only_once_their_worker_is_gone(from_redis,
     worker = move.old_worker("--pool=threads", "--concurrency=1", "--prefetch-multiplier=1")
     later = [
         tasks["mark"].apply_async(["later"], countdown=3600, priority=6).id,
-        tasks["mark"].apply_async(["later"], countdown=3600, exchange="topics", routing_key="mail.eu").id,
+        tasks["mark"].apply_async(["later"], countdown=3600, queue="mail", routing_key="mail.eu").id,
     ]
     wait_until(lambda: client.hlen("held") == 2)
     running = tasks["hold"].delay("running").id
