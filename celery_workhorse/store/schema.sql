@@ -406,6 +406,18 @@ CREATE TABLE workhorse.beat_entry (
     CONSTRAINT beat_entry_pkey PRIMARY KEY (app, name)
 );
 
+-- One row for each message that `queues import` has enqueued here, written in the same transaction. If the
+-- old broker offers that message again, the row tells so, also after its task has run.
+CREATE TABLE workhorse.import_receipt (
+    id bigint NOT NULL GENERATED ALWAYS AS IDENTITY,
+    -- The run of the command that last met the message. A run that reaches its end deletes its rows.
+    run uuid NOT NULL,
+    -- Not unique, because RabbitMQ can hold two messages that nothing tells apart.
+    fingerprint uuid NOT NULL,
+    CONSTRAINT import_receipt_pkey PRIMARY KEY (id)
+);
+CREATE INDEX import_receipt_fingerprint ON workhorse.import_receipt (fingerprint);
+
 
 -- ==== Foreign keys ====
 
