@@ -136,7 +136,7 @@ class SharedWatch:
         for waiter in list(waiters):
             self._forget(watch, waiter)
             # A copy, because each raise adds to an error's traceback.
-            waiter.on_error(copy.copy(error))
+            waiter.on_error(copy.copy(error) if isinstance(error, WorkhorseError) else error)
 
     def _forget(self, watch: ResultWatch, waiter: Waiter) -> list[str]:
         """Returns the unfinished tasks that only this waiter was waiting for."""

@@ -58,6 +58,8 @@ default_source: ConnectionSource | None = None
 
 _checked: weakref.WeakKeyDictionary[Any, set[Database]] = weakref.WeakKeyDictionary()
 
+_has_schema: weakref.WeakSet[Database] = weakref.WeakSet()
+
 
 def caller_connection() -> CallerConnection | None:
     source = chosen_source.get() or default_source
@@ -67,7 +69,13 @@ def caller_connection() -> CallerConnection | None:
 def current_transaction(database: Database, *, if_same: bool = False) -> CallerTransaction | None:
     """Equal for the same connection. One to another database raises, or with ``if_same`` gives None."""
     caller = caller_connection()
-    return None if caller is None else join(caller, database, if_same=if_same)
+    if caller is None:
+        return None
+    if database not in _has_schema:
+        # A chord's first statement comes before Kombu connects, which installs or migrates the schema.
+        database.check()
+        _has_schema.add(database)
+    return join(caller, database, if_same=if_same)
 
 
 def join(caller: CallerConnection, database: Database, *, if_same: bool = False) -> CallerTransaction | None:

@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
+import random
 import uuid
 
 import pytest
-from celery import exceptions, group
+from celery import chord, exceptions, group
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from celery_workhorse import ConnectionLost, aio, publish_on
 from celery_workhorse.embedded import Server
+from celery_workhorse.store import publishing
 from celery_workhorse.store.options import Options
-from tests.aio.helpers import cancel, connect, engine_for, every_driver, transaction, until
+from tests.aio.helpers import KINDS, cancel, connect, engine_for, every_driver, transaction, until
 from tests.aio.tasks import MODULE
 from tests.support.site import Site
 from tests.system.faults.servers import Proxy, pgbouncer
@@ -134,3 +136,52 @@ assert not task.done()
 """
     site.python(None, script)
     assert site.count("message") == 0
+
+
+async def test_a_flow_of_notifications_does_not_put_the_poll_off_for_ever(site):
+    app = site.app(MODULE, result_backend_transport_options={"poll_seconds": 0.3})
+    app.backend.database.check()
+    missed = asyncio.create_task(aio.get(app.AsyncResult("missed"), timeout=60))
+    busy = asyncio.create_task(aio.get(app.AsyncResult("busy")))
+    await until(lambda: site.count("result") == 2)
+    # This also deletes the record of who waits, so the store notifies nobody.
+    app.backend.forget("missed")
+    app.backend.mark_as_done("missed", "polled")
+    while not missed.done():
+        app.backend.store_result("busy", None, "PROGRESS")
+        await asyncio.sleep(0.01)
+    assert missed.result() == "polled"
+    await cancel(busy)
+
+
+@pytest.mark.parametrize("kind", [None, *KINDS])
+async def test_a_chord_that_is_cancelled_at_any_moment_is_whole_or_absent(site, monkeypatch, kind):
+    # Each chord then takes five statements.
+    monkeypatch.setattr(publishing, "_CHUNK_MESSAGES", 2)
+    echo, delays = site.app(MODULE).tasks["echo"], random.Random(17)
+
+    async def send(number):
+        call = chord([echo.s().set(queue=str(number)) for _ in range(6)], echo.s())
+        task = asyncio.create_task(aio.enqueue(call))
+        await asyncio.sleep(delays.uniform(0, 0.03) if number % 10 else 0)
+        if number % 10 != 5:
+            task.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await task
+
+    async def request(number):
+        if kind is None:
+            await send(number)
+            return
+        with contextlib.suppress(ConnectionLost):
+            async with connect(kind, site.url) as connection, transaction(connection), publish_on(connection):
+                await send(number)
+
+    def is_whole():
+        sizes = [size for (size,) in site.query("SELECT count(*) FROM workhorse.message GROUP BY queue")]
+        return sizes and sizes == [6] * site.count("chord")
+
+    for number in range(60):
+        await request(number)
+    # Outside a transaction, the last ones may still be under way.
+    await until(is_whole)

@@ -219,6 +219,12 @@ def test_what_the_first_enqueue_installs_and_syncs_outlasts_its_rollback(site, a
     assert site.count("queue WHERE name = 'celery'") == 1
 
 
+def test_a_chord_can_be_the_first_enqueue_on_an_empty_database(site, echo, connection):
+    with connection.transaction(), publish_on(connection):
+        chord([echo.s(1), echo.s(2)], echo.s()).delay()
+    assert (site.count("chord"), len(queued(site))) == (1, 2)
+
+
 def test_an_old_snapshot_routes_by_the_bindings_of_today(site, connection):
     topic = Exchange("orders", type="topic")
     queues = [Queue("all", topic, "#"), Queue("paid", topic, "*.paid")]
