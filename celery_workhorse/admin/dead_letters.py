@@ -1,23 +1,24 @@
-"""Choosing, listing and discarding dead letters."""
+"""Choosing, listing, grouping and discarding dead letters."""
 
+import contextlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from celery_workhorse.admin import paging
+from celery_workhorse.admin import paging, redacted_fields, selections
 from celery_workhorse.admin.context import Admin
-from celery_workhorse.admin.errors import BadRequest, NotFound
-from celery_workhorse.admin.text import command, counted
+from celery_workhorse.admin.errors import NotFound
+from celery_workhorse.admin.selections import Progress, Selection
+from celery_workhorse.admin.text import command
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import version_name
-from celery_workhorse.store import audit
 from celery_workhorse.store.admin import dead_letters as stored
-from celery_workhorse.store.admin import statements, version_references
-from celery_workhorse.store.admin.dead_letters import Filter
+from celery_workhorse.store.admin import failed_chords, scans, statements
+from celery_workhorse.store.admin.dead_letters import Filter, Group
 from celery_workhorse.store.connection import Connection
 
-__all__ = ["REASONS", "Filter"]
+__all__ = ["REASONS", "Filter", "Progress"]
 
 REASONS = (
     "failed",
@@ -30,7 +31,8 @@ REASONS = (
     "chord_too_large",
 )
 
-Progress = Callable[[int], object]
+# A quick look groups only the newest letters.
+QUICKLY_GROUPED = 50_000
 
 
 class DeadLetter(NamedTuple):
@@ -42,18 +44,23 @@ class DeadLetter(NamedTuple):
     error_type: str | None
     enqueued_at: datetime
     died_at: datetime
+    # A task that dies again gets a new one.
+    letter_id: int
 
 
 class Page(NamedTuple):
     dead_letters: list[DeadLetter]
     next: str | None
-
-
-class DeadLetterSelection(NamedTuple):
-    """The letters that matched at one moment. One that dies later, or again, is not among them."""
-
-    filter: Filter
+    previous: str | None
     total: int
+    total_is_exact: bool
+
+
+class Groups(NamedTuple):
+    groups: list[Group]
+    # How many groups there are, and how many letters they have together.
+    total: int
+    dead_letters: int
 
 
 def id_of(letter_id: int, task_id: str | None) -> str:
@@ -67,58 +74,65 @@ def version_of(column: str | None) -> VersionName | None:
 
 
 def with_ids(ids: Sequence[str]) -> Filter:
-    numbers = (re.fullmatch("letter-([0-9]{1,18})", given) for given in ids)
+    """An id that was pasted with spaces round it finds its task too."""
+    numbers = (re.fullmatch("letter-([0-9]{1,18})", given.strip()) for given in ids)
     return Filter(task_ids=ids, letter_ids=[int(number[1]) for number in numbers if number])
 
 
-def page(admin: Admin, chosen: Filter, after: str | None = None, limit: int = paging.DEFAULT_LIMIT) -> Page:
+def rows_of(admin: Admin, chosen: Filter) -> scans.Rows:
+    selections.check_filters(chosen._asdict(), reason=REASONS)
+    return chosen.rows(redacted_fields.withheld_errors(admin) if chosen.text is not None else None)
+
+
+def page(admin: Admin, chosen: Filter, position: paging.Position) -> Page:
     """Newest first."""
-    _check(chosen)
-    found = stored.page(admin.database, chosen, before=paging.row_id(after), limit=limit + 1)
-    rows, cursor = paging.cut(found, limit, lambda row: row.letter_id)
-    return Page([listed(row) for row in rows], cursor)
+    ids, place = paging.ids(admin.database, rows_of(admin, chosen), position, newest_first=True)
+    return Page([_listed(row) for row in stored.summaries(admin.database, Filter(letter_ids=ids))], *place)
 
 
-def listed(row: stored.DeadLetterSummary) -> DeadLetter:
-    return DeadLetter(id_of(row.letter_id, row.task_id), row.task, version_of(row.version), *row[4:])
+def _listed(row: stored.DeadLetterSummary) -> DeadLetter:
+    name = id_of(row.letter_id, row.task_id)
+    return DeadLetter(name, row.task, version_of(row.version), *row[4:], row.letter_id)
 
 
-def choose(admin: Admin, chosen: Filter) -> DeadLetterSelection:
+def groups(admin: Admin, chosen: Filter, limit: int, *, quick: bool = False) -> Groups:
+    """By task and error type, the largest first."""
+    found = stored.groups(admin.database, rows_of(admin, chosen), QUICKLY_GROUPED if quick else None)
+    return Groups(found[:limit], len(found), sum(group.dead_letters for group in found))
+
+
+def choose(admin: Admin, chosen: Filter) -> Selection:
     """Raises ``NotFound`` if any id that was given has no letter, so that a typo changes nothing."""
-    _check(chosen)
-    total, last = stored.count(admin.database, chosen)
     if chosen.task_ids is not None:
-        found = {id_of(*row[:2]) for row in stored.page(admin.database, chosen, before=None, limit=total)}
-        if missing := [given for given in chosen.task_ids if given not in found]:
+        either = with_ids([*chosen.task_ids, *(given.strip() for given in chosen.task_ids)])
+        found = {id_of(*row[:2]) for row in stored.summaries(admin.database, either)}
+        ids = [given if given in found else given.strip() for given in chosen.task_ids]
+        if missing := [given for given in ids if given not in found]:
             raise NotFound(
                 f"There is no dead letter with the id {', '.join(map(repr, missing))}. Nothing was changed. "
                 f"{command('tasks', 'show', missing[0])} tells what has become of the task."
             )
-    return DeadLetterSelection(chosen._replace(through=last), total)
+        chosen = with_ids(ids)
+    return selections.select(admin, rows_of(admin, chosen))
 
 
-def batches(admin: Admin, selection: DeadLetterSelection, progress: Progress) -> Iterator[list[int]]:
-    for batch in version_references.batches(stored.find(admin.database, selection.filter)):
-        yield batch
-        progress(len(batch))
-
-
-def discard(admin: Admin, selection: DeadLetterSelection, progress: Progress = int) -> int:
+def discard(admin: Admin, selection: Selection, progress: Progress = int) -> int:
     total = 0
-    for batch in batches(admin, selection, progress):
-        with statements.transaction(admin.database) as connection:
-            ids = [id_of(*letter) for letter in stored.discard(connection, batch)]
-            record(admin, connection, "discard", ids)
+    for batch in selections.batches(admin, selection, progress):
+        with transactions(admin) as (broker, backend):
+            ids = [id_of(*letter) for letter in stored.discard(broker, batch)]
+            failed_chords.forget(backend, ids)
+            selections.record(admin, broker, "discard", ids)
         total += len(ids)
     return total
 
 
-def record(admin: Admin, connection: Connection, action: str, ids: list[str], **detail: Any) -> None:
-    if ids:
-        subject = ids[0] if len(ids) == 1 else counted(len(ids), "task")
-        audit.record(connection, admin.actor, action, subject, ids=ids, **detail)
-
-
-def _check(chosen: Filter) -> None:
-    if chosen.reason not in (None, *REASONS):
-        raise BadRequest(f"{chosen.reason!r} is not a reason. They are: {', '.join(REASONS)}.")
+@contextlib.contextmanager
+def transactions(admin: Admin) -> Iterator[tuple[Connection, Connection]]:
+    """Of two, the results' commits first, so that the outcome which a redrive clears is never the new one."""
+    with statements.transaction(admin.database) as broker:
+        if admin.results is admin.database:
+            yield broker, broker
+        else:
+            with statements.transaction(admin.results) as backend:
+                yield broker, backend

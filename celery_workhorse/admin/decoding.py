@@ -1,7 +1,7 @@
 """Stored results and values, read without running anyone's code."""
 
 import contextlib
-from typing import Any
+from typing import Any, TypeGuard
 
 from celery.backends import base
 
@@ -10,6 +10,11 @@ from celery_workhorse.message import UndecodableError, decode
 
 # What walking a signature raises when it does not have the shape of one.
 MALFORMED = (AttributeError, LookupError, RecursionError, TypeError)
+
+
+def is_id(value: object) -> TypeGuard[str]:
+    """Whether a value from a message can be looked up as a task's or a group's id."""
+    return isinstance(value, str) and bool(value) and value.isprintable()
 
 
 def result_of(content_type: str, meta: bytes) -> dict[str, Any]:

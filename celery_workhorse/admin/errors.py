@@ -7,11 +7,19 @@ _INSUFFICIENT_PRIVILEGE = "42501"
 
 
 class BadRequest(WorkhorseError):
-    """A filter or a cursor that cannot work."""
+    """A filter or a cursor that cannot work. ``field`` names the filter."""
+
+    def __init__(self, message: str, *, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
 
 
 class NotFound(WorkhorseError):
-    """No such task, queue or contract."""
+    """No such task, queue or contract. Unless ``searched_all``, a longer search may yet find it."""
+
+    def __init__(self, message: str, *, searched_all: bool = True) -> None:
+        super().__init__(message)
+        self.searched_all = searched_all
 
 
 class Refused(WorkhorseError):

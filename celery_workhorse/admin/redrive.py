@@ -1,24 +1,33 @@
 """Sending dead letters again, with the body and the version that they were first sent with."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timezone
-from typing import Any, NamedTuple, TypeGuard
+from typing import Any, NamedTuple
 
-from celery_workhorse.admin import dead_letters, decoding
+from celery_workhorse.admin import dead_letters, decoding, selections
 from celery_workhorse.admin.context import Admin
-from celery_workhorse.admin.dead_letters import DeadLetterSelection, Progress
+from celery_workhorse.admin.decoding import is_id
+from celery_workhorse.admin.selections import Progress, Selection
 from celery_workhorse.admin.text import moment
 from celery_workhorse.contracts import signatures
 from celery_workhorse.message import TaskMessage, UndecodableError
 from celery_workhorse.store.admin import dead_letters as stored
-from celery_workhorse.store.admin import queues, statements
+from celery_workhorse.store.admin import failed_chords, queues
+from celery_workhorse.store.chords import KEPT
 from celery_workhorse.store.connection import Connection
 
 # A report names this many of the letters that it leaves, and counts them all.
 NAMED = 100
 
-_ENDED_CHORD = "Its chord has already failed. Redrive it detached (--detached) to run it without the chord."
+_ENDED_CHORD = (
+    "Its chord has already failed. Resume that (--resume-chord), or run the task without it (--detached)."
+)
+_NOT_KEPT = (
+    "Its chord cannot be resumed, because the other members' results were not kept. "
+    "Run the task without the chord (--detached), or send the chord again."
+)
+_NO_LETTER = "Its chord cannot be resumed, because the member {} has failed too and has no dead letter."
 
 
 class SkippedMessage(NamedTuple):
@@ -44,7 +53,10 @@ class _Plan(NamedTuple):
     copies: list[stored.RedrivenMessage]
     # Its own result, and those of the chain steps that failed with it.
     results: list[str]
+    # The chord members that its message says it is, or leads to.
     members: list[_Member]
+    # Those whose failure is recorded as due to it, also through a chord inside another.
+    caused: list[_Member]
 
 
 class _CannotRedrive(Exception):
@@ -53,77 +65,135 @@ class _CannotRedrive(Exception):
 
 def redrive(
     admin: Admin,
-    selection: DeadLetterSelection,
+    selection: Selection,
     *,
     detached: bool = False,
+    resume_chord: bool = False,
     dry_run: bool = False,
     progress: Progress = int,
 ) -> Report:
-    """Each batch is one transaction, so an interrupted run can be repeated."""
+    """Each batch, and each resumed chord, is one transaction, so an interrupted run can be repeated."""
     redriven, left = 0, 0
     reasons: list[SkippedMessage] = []
-    for batch in dead_letters.batches(admin, selection, progress):
-        with _transactions(admin) as (broker, backend):
+    # The tasks of each chord that has been tried, with the reason why it was not resumed, if any.
+    tried: dict[str, str | None] = {}
+    for batch in selections.batches(admin, selection, progress):
+        with dead_letters.transactions(admin) as (broker, backend):
             letters = stored.letters(broker, batch, lock=not dry_run)
             plans, refused = _plans(broker, letters)
-            groups = sorted({member.group_id for plan in plans for member in plan.members})
-            waiting = stored.chords(backend, groups, lock=not dry_run) if groups else {}
-            if not detached:
-                refused += [SkippedMessage(plan.id, _ENDED_CHORD) for plan in plans if _ended(plan, waiting)]
-                plans = [plan for plan in plans if not _ended(plan, waiting)]
+            waiting = _chords_of(backend, plans, lock=not dry_run)
+            stranded = [] if detached else [plan.id for plan in plans if _ended(plan, waiting)]
+            plans = [plan for plan in plans if detached or not _ended(plan, waiting)]
             if plans and not dry_run:
-                _carry_out(admin, broker, backend, plans, waiting)
-                dead_letters.record(admin, broker, "redrive", [plan.id for plan in plans], detached=detached)
+                _carry_out(admin, broker, backend, plans, waiting, detached=detached)
         redriven += len(plans)
+        for task_id in stranded:
+            if resume_chord and task_id not in tried:
+                redriven += _resume(admin, task_id, tried, dry_run)
+            if reason := tried[task_id] if resume_chord else _ENDED_CHORD:
+                refused.append(SkippedMessage(task_id, reason))
         left += len(refused)
         reasons += refused[: NAMED - len(reasons)]
     return Report(redriven, left, reasons)
 
 
-@contextlib.contextmanager
-def _transactions(admin: Admin) -> Iterator[tuple[Connection, Connection]]:
-    """Of two, the results' commits first, so that the outcome which is cleared is never the new one."""
-    with statements.transaction(admin.database) as broker:
-        if admin.results is admin.database:
-            yield broker, broker
-        else:
-            with statements.transaction(admin.results) as backend:
-                yield broker, backend
+def _resume(admin: Admin, task_id: str, tried: dict[str, str | None], dry_run: bool) -> int:
+    """Reopen the chords that this task has failed, and send all their failed members, or do nothing."""
+    task_ids = {task_id}
+    try:
+        with dead_letters.transactions(admin) as (broker, backend):
+            kept, task_ids = _failed_together(backend, task_id)
+            found = stored.summaries(broker, stored.Filter(task_ids=sorted(task_ids)))
+            letters = stored.letters(broker, [row.letter_id for row in found], lock=not dry_run)
+            if not kept or failed_chords.resumable(backend, kept, lock=not dry_run) != set(kept):
+                raise _CannotRedrive(_NOT_KEPT)
+            dead = {letter.task_id for letter in letters}
+            for member, cause in failed_chords.causes(backend, kept):
+                if cause not in dead:
+                    raise _CannotRedrive(_NO_LETTER.format(member))
+            plans, refused = _plans(broker, letters, with_chord_bodies=True)
+            if refused:
+                raise _CannotRedrive(
+                    f"Its chord cannot be resumed without {refused[0].id}. {refused[0].reason}"
+                )
+            if not dry_run:
+                failed_chords.reopen(backend, kept)
+            waiting = _chords_of(backend, plans, lock=not dry_run)
+            waiting.update({stored_id.removeprefix(KEPT): True for stored_id in kept})
+            if any(_ended(plan, waiting) for plan in plans):
+                raise _CannotRedrive(_NOT_KEPT)
+            if not dry_run:
+                _carry_out(admin, broker, backend, plans, waiting, resume_chord=True)
+    except _CannotRedrive as obstacle:
+        tried.update(dict.fromkeys(task_ids, str(obstacle)))
+        return 0
+    tried.update(dict.fromkeys(task_ids))
+    return len(plans)
+
+
+def _failed_together(backend: Connection, task_id: str) -> tuple[list[str], set[str]]:
+    """The kept chords that the task has failed, at any depth, and all the tasks that have failed those."""
+    kept: set[str] = set()
+    task_ids = {task_id}
+    while (
+        more := {f.stored_id for f in failed_chords.failures(backend, list(task_ids)) if f.has_ended} - kept
+    ):
+        kept |= more
+        task_ids.update(cause for _, cause in failed_chords.causes(backend, list(more)) if cause)
+    return sorted(kept), task_ids
+
+
+def _chords_of(backend: Connection, plans: Sequence[_Plan], *, lock: bool) -> dict[str, bool]:
+    """Notes in each plan the failures that its task has caused. Tells which of their chords still wait."""
+    by_id = {plan.id: plan for plan in plans}
+    for failure in failed_chords.failures(backend, list(by_id)):
+        by_id[failure.task_id].caused.append(_Member(failure.group_id, failure.member_id, True))
+    groups = sorted({member.group_id for plan in plans for member in plan.members + plan.caused})
+    return stored.chords(backend, groups, lock=lock) if groups else {}
 
 
 def _ended(plan: _Plan, waiting: dict[str, bool]) -> list[str]:
-    return [m.group_id for m in plan.members if not waiting.get(m.group_id, not m.certain)]
+    return [m.group_id for m in plan.members + plan.caused if not waiting.get(m.group_id, not m.certain)]
 
 
 def _carry_out(
-    admin: Admin, broker: Connection, backend: Connection, plans: Sequence[_Plan], waiting: dict[str, bool]
+    admin: Admin,
+    broker: Connection,
+    backend: Connection,
+    plans: Sequence[_Plan],
+    waiting: dict[str, bool],
+    **detail: bool,
 ) -> None:
-    if rejoining := [member[:2] for plan in plans for member in plan.members if waiting.get(member.group_id)]:
+    # A chord further out must not wait again for the body of an inner one that stays failed.
+    members = (m for plan in plans for m in plan.members + ([] if _ended(plan, waiting) else plan.caused))
+    if rejoining := [member[:2] for member in members if waiting.get(member.group_id)]:
         stored.await_again(backend, rejoining)
     if ended := [group_id for plan in plans for group_id in _ended(plan, waiting)]:
         stored.keep_ended(backend, ended)
+    failed_chords.forget(backend, [plan.id for plan in plans])
     stored.reopen_results(backend, [task_id for plan in plans for task_id in plan.results])
     copies = [copy for plan in plans for copy in plan.copies]
     stored.redrive(broker, copies)
+    selections.record(admin, broker, "redrive", [plan.id for plan in plans], **detail)
     if admin.database.options.notify:
         for queue in {copy.queue for copy in copies}:
             queues.wake(broker, queue)
 
 
 def _plans(
-    broker: Connection, letters: Sequence[stored.DeadLetterRow]
+    broker: Connection, letters: Sequence[stored.DeadLetterRow], *, with_chord_bodies: bool = False
 ) -> tuple[list[_Plan], list[SkippedMessage]]:
     plans, refused = [], []
     for letter in letters:
         name = dead_letters.id_of(letter.letter_id, letter.task_id)
         try:
-            plans.append(_plan(broker, name, letter))
+            plans.append(_plan(broker, name, letter, with_chord_bodies))
         except (_CannotRedrive, UndecodableError) as obstacle:
             refused.append(SkippedMessage(name, str(obstacle)))
     return plans, refused
 
 
-def _plan(broker: Connection, name: str, letter: stored.DeadLetterRow) -> _Plan:
+def _plan(broker: Connection, name: str, letter: stored.DeadLetterRow, with_chord_bodies: bool) -> _Plan:
     message = TaskMessage.stored(letter.envelope, letter.body)
     exchange = message.envelope.get("exchange")
     now = datetime.now(timezone.utc)
@@ -145,15 +215,17 @@ def _plan(broker: Connection, name: str, letter: stored.DeadLetterRow) -> _Plan:
     due_at = eta if eta and eta > now else None
     copies = [stored.RedrivenMessage(letter.letter_id, queue, due_at, envelope) for queue in targets]
     if letter.task_id is None:
-        return _Plan(name, copies, [], [])
-    plan = _Plan(name, copies, [letter.task_id], [])
+        return _Plan(name, copies, [], [], [])
+    plan = _Plan(name, copies, [letter.task_id], [], [])
     in_chord = False
     # A body that cannot be read here is sent all the same; the worker may be able to.
     with contextlib.suppress(UndecodableError, *decoding.MALFORMED):
         embedded = message.parts[2]
         in_chord = bool(embedded.get("chord"))
         _add_chain(plan, embedded.get("chain") or [])
-    if _is_id(message.group_id):
+        if with_chord_bodies:
+            _add_all_that_follows(plan, embedded)
+    if is_id(message.group_id):
         plan.members.append(_Member(message.group_id, letter.task_id, in_chord))
     return plan
 
@@ -162,11 +234,18 @@ def _add_chain(plan: _Plan, steps: list[Any]) -> None:
     """Celery has failed the later steps too, and where the last one is a chord's member, that member."""
     for step in [*steps, *signatures.tasks_in(steps)]:
         options = step.get("options") or {}
-        if _is_id(task_id := options.get("task_id")):
+        if is_id(task_id := options.get("task_id")):
             plan.results.append(task_id)
-            if options.get("chord") and _is_id(options.get("group_id")) and any(step is s for s in steps):
+            if options.get("chord") and is_id(options.get("group_id")) and any(step is s for s in steps):
                 plan.members.append(_Member(options["group_id"], task_id, True))
 
 
-def _is_id(value: object) -> TypeGuard[str]:
-    return isinstance(value, str) and bool(value) and value.isprintable()
+def _add_all_that_follows(plan: _Plan, embedded: dict[str, Any]) -> None:
+    """The failure of a chord has failed its body, and all that waited for that."""
+
+    def note(task: signatures.Signature, _: signatures.Supplied) -> signatures.Signature:
+        if is_id(task_id := (task.get("options") or {}).get("task_id")):
+            plan.results.append(task_id)
+        return task
+
+    signatures.rewrite_embedded(embedded, note)

@@ -12,17 +12,36 @@ from celery_workhorse.admin.errors import BadRequest
 
 _UNITS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
+# The two joiners, and the three marks that give a direction to punctuation but override none.
+_JOINERS = "\u200c\u200d\u200e\u200f\u061c"
+
+# The group is the flag of a region, such as Scotland, which is spelled with invisible tags.
+_NOT_ASCII_TEXT = re.compile("(\U0001f3f4[\U000e0061-\U000e007a]{5}\U000e007f)|[^ -~][^ -~\U0001f3f4]*")
+
 
 def printable(text: str, *, lines: bool = False) -> str:
     """Escapes whatever could steer a terminal, reorder a line or hide in it."""
     if text.isprintable():
         return text
-    return "".join(
-        character
-        if character.isprintable() or (lines and character == "\n") or unicodedata.category(character) == "Zs"
-        else character.encode("unicode_escape").decode()
-        for character in text
-    )
+    return _NOT_ASCII_TEXT.sub(lambda found: found[1] or _escaped(found[0], lines), text)
+
+
+def _escaped(run: str, lines: bool) -> str:
+    """A joiner or a direction mark is a part of the spelling where it stands beside a letter or an emoji."""
+    shown = []
+    for position, character in enumerate(run):
+        is_spelling = character in _JOINERS and any(
+            map(_is_visible, run[max(0, position - 1) : position + 2])
+        )
+        stays = _is_visible(character) or is_spelling or (lines and character == "\n")
+        shown.append(character if stays else character.encode("unicode_escape").decode())
+    return "".join(shown)
+
+
+def _is_visible(character: str) -> bool:
+    # An emoji may be newer than this Python.
+    is_emoji = "\U0001f000" <= character <= "\U0001faff"
+    return character.isprintable() or is_emoji or unicodedata.category(character) == "Zs"
 
 
 def command(*words: object, with_app: bool = False) -> str:
@@ -62,7 +81,8 @@ def parse_since(text: str) -> datetime:
         pass
     raise BadRequest(
         f"{text!r} is neither an age, such as 90m, 2h or 7d, nor a time with its zone, "
-        "such as 2026-03-01T14:00Z."
+        "such as 2026-03-01T14:00Z.",
+        field="since",
     )
 
 

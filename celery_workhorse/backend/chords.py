@@ -19,11 +19,11 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError
 from celery_workhorse.encryption import chord_parts
 from celery_workhorse.encryption.values import EncryptedResult
-from celery_workhorse.store import chords, endings, publishing
+from celery_workhorse.store import chords, endings, publishing, settings
 from celery_workhorse.store.chords import ChordEnd, ChordSize, ChordStart, OpenChord, Part
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.endings import Collector, Writes
-from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.store.errors import ConnectionLost, StatementError
 from celery_workhorse.store.identity import is_same_database
 from celery_workhorse.store.outages import retry_through_outage
 
@@ -91,11 +91,17 @@ class Chords(base.Backend):
         part = self._part(request, state, result)
         if (writes := endings.collected_writes(self.database)) is not None:
             writes.parts.append(part)
+            ending = endings.current_ending.get()
+            if state != states.SUCCESS and ending and ending.ending.cause:
+                self._note_failure(part, dead_task_id=str(ending.task_id))
             writes.joins[part.group_id] = functools.partial(
                 self._join_in_ending, part.group_id, request.chord
             )
         elif verdict := self._retry_through_outage(lambda: chords.return_part(self.database, part)):
             self._join_alone(part.group_id, request.chord, too_large=verdict == "too_large")
+
+    def _note_failure(self, part: Part, **cause: str) -> None:
+        self._retry_through_outage(lambda: chords.note_failure(self.database, part, **cause))
 
     def _part(self, request: Any, state: str, result: Any) -> Part:
         receivers = signatures.first_tasks(request.chord)
@@ -152,8 +158,17 @@ class Chords(base.Backend):
         members = (len(chord.parts), chord.added)
         parts = _merged(chord.parts, [part for part in writes.parts if part.group_id == group_id])
         if chord.size is not None and len(parts) >= chord.size + chord.added:
+            earlier = len(writes.parts)
             state = self._call_body(group_id, chord._replace(parts=parts), body)
             writes.chord_ends[group_id] = self._ended(state, members)
+            if any(part.state != states.SUCCESS for part in parts):
+                for outer in writes.parts[earlier:]:
+                    self._note_failure(outer, inner_chord=group_id)
+                # An ending does not store its part of a chord that it ends, but a resume needs them all.
+                stored, kept_id = set(chord.parts), chords.KEPT + group_id
+                writes.parts += [
+                    part._replace(group_id=kept_id, max_bytes=None) for part in parts if part not in stored
+                ]
 
     def _join_alone(self, group_id: str, body: Any, *, too_large: bool) -> None:
         """For a member whose message is on another broker or in another database."""
@@ -177,6 +192,7 @@ class Chords(base.Backend):
         self._retry_through_outage(lambda: chords.end(self.database, group_id, self._ended(state), ours))
 
     def _call_body(self, group_id: str, chord: OpenChord, body: Any) -> str:
+        self._record_history(group_id, chord, body)
         try:
             self._send(body, self._values(chord, body))
         except (ConnectionLost, OperationalError):
@@ -190,6 +206,18 @@ class Chords(base.Backend):
             self.chord_error_from_stack(body, failure)
             return "failed"
         return "succeeded"
+
+    def _record_history(self, group_id: str, chord: OpenChord, body: Any) -> None:
+        history = settings.history(self.app.conf)
+        if history.mode != "off":
+            members = [part.task_id for part in chord.parts]
+            ids = ((task.get("options") or {}).get("task_id") for task in signatures.first_tasks(body))
+            first = [task_id for task_id in ids if isinstance(task_id, str)]
+            # An id that the database cannot hold is refused when the body is sent.
+            with contextlib.suppress(StatementError):
+                self._retry_through_outage(
+                    lambda: chords.record_history(self.database, group_id, history.days, members, first)
+                )
 
     def _send(self, body: Any, values: list[Any], *, blocked: bool = False) -> None:
         """Enqueue all of the body, or nothing."""

@@ -1,23 +1,26 @@
 """``celery workhorse dead``."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from celery_workhorse.admin import dead_letters, tasks
+from celery_workhorse.admin import dead_letters, paging, task_detail
 from celery_workhorse.admin import redrive as redriving
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import Filter
+from celery_workhorse.admin.selections import Selection
 from celery_workhorse.admin.text import counted, parse_since
-from celery_workhorse.cli import options, output
+from celery_workhorse.cli import bulk, options, output
 from celery_workhorse.cli.context import admin_of
-from celery_workhorse.cli.tasks import print_detail
+from celery_workhorse.cli.task_detail import print_detail
 
 _filter_options = options.combine(
     options.filters,
     click.option("--reason", type=click.Choice(dead_letters.REASONS), help="Only this reason."),
-    click.option("--since", metavar="WHEN", help="Only newer ones, as in 2h or 2026-03-01T14:00Z."),
+    options.text_filter("--since", "WHEN", "Only newer ones, as in 2h or 2026-03-01T14:00Z."),
+    options.text_filter("--error", "TYPE", "Only this type of error, as in TimeoutError."),
+    options.text_filter("--text", "TEXT", "Only errors whose redacted text has this, in any case."),
 )
 
 _selection_options = options.combine(
@@ -35,12 +38,27 @@ def dead() -> None:
 
 @dead.command("list")
 @_filter_options
+@click.option("--group", is_flag=True, help="Count them by task and error type, the largest group first.")
 @options.pagination
 @options.as_json
 @click.pass_context
-def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, **given: Any) -> None:
+def list_(
+    ctx: click.Context,
+    /,
+    group: bool,
+    after: str | None,
+    before: str | None,
+    limit: int,
+    as_json: bool,
+    **given: Any,
+) -> None:
     """List dead letters, newest first."""
-    page = dead_letters.page(admin_of(ctx), _filter(**given), after, limit)
+    if group:
+        if after or before:
+            raise click.UsageError("Groups have no pages. Raise --limit to see more of them.")
+        _print_groups(dead_letters.groups(admin_of(ctx), _filter(**given), limit), as_json)
+        return
+    page = dead_letters.page(admin_of(ctx), _filter(**given), paging.Position(after, before, limit))
     if as_json:
         output.print_json(page)
         return
@@ -52,29 +70,51 @@ def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, *
         ),
         empty="No dead letter matches.",
     )
-    output.print_next_page(page.next)
+    output.print_place(len(page.dead_letters), paging.Place(*page[1:]))
+
+
+def _print_groups(found: dead_letters.Groups, as_json: bool) -> None:
+    if as_json:
+        output.print_json(found)
+        return
+    headings = ("task", "error", "dead letters", "first died", "last died")
+    output.print_table(headings, found.groups, empty="No dead letter matches.")
+    if found.total > len(found.groups):
+        output.print_line(
+            f"{len(found.groups):,} of {found.total:,} groups. Raise --limit for more.", stderr=True
+        )
 
 
 @dead.command()
 @click.argument("task_id", metavar="ID")
+@options.search_all
 @options.as_json
 @click.pass_context
-def show(ctx: click.Context, task_id: str, as_json: bool) -> None:
+def show(ctx: click.Context, task_id: str, search_all: bool, as_json: bool) -> None:
     """Show one dead letter's payload and error, without its sensitive keys."""
-    print_detail(tasks.show_dead(admin_of(ctx), task_id), as_json)
+    print_detail(task_detail.show_dead(admin_of(ctx), task_id, search_all=search_all), as_json)
 
 
 @dead.command()
 @_selection_options
-@click.option("--detached", is_flag=True, help="Also run members of chords that have already failed.")
+@click.option("--detached", is_flag=True, help="Run members of failed chords without their chords.")
+@click.option(
+    "--resume-chord", is_flag=True, help="Run all the failed members of their chords, and then the bodies."
+)
 @options.as_json
 @click.pass_context
-def redrive(ctx: click.Context, /, dry_run: bool, detached: bool, as_json: bool, **given: Any) -> None:
+def redrive(
+    ctx: click.Context, /, dry_run: bool, detached: bool, resume_chord: bool, as_json: bool, **given: Any
+) -> None:
     """Send dead letters again as they were. Exits 1 if any is left."""
-    dead_filter, admin = _selection_filter(**given), admin_of(ctx)
-    selection = dead_letters.choose(admin, dead_filter)
-    with output.progress("Checking" if dry_run else "Redriving", selection.total) as advance:
-        report = redriving.redrive(admin, selection, detached=detached, dry_run=dry_run, progress=advance)
+    if detached and resume_chord:
+        raise click.UsageError("Give either --detached or --resume-chord, and not both.")
+    admin = admin_of(ctx)
+    selection, what = _choose(admin, **given)
+    with bulk.running("Checking" if dry_run else "Redriving", selection.total, what) as advance:
+        report = redriving.redrive(
+            admin, selection, detached=detached, resume_chord=resume_chord, dry_run=dry_run, progress=advance
+        )
     if as_json:
         output.print_json({**report._asdict(), "dry_run": dry_run})
     else:
@@ -92,30 +132,31 @@ def redrive(ctx: click.Context, /, dry_run: bool, detached: bool, as_json: bool,
 @click.pass_context
 def discard(ctx: click.Context, /, dry_run: bool, yes: bool, as_json: bool, **given: Any) -> None:
     """Delete dead letters permanently."""
-    dead_filter, admin = _selection_filter(**given), admin_of(ctx)
-    selection = dead_letters.choose(admin, dead_filter)
+    admin = admin_of(ctx)
+    selection, what = _choose(admin, **given)
     total = selection.total
     if total and not dry_run:
-        if not (yes or dead_filter.task_ids):
-            if not sys.stdin.isatty():
-                raise click.UsageError(
-                    f"This would delete {counted(total, 'dead letter')} for good. Add --yes."
-                )
-            click.confirm(f"Delete {counted(total, 'dead letter')} for good?", abort=True, err=True)
-        with output.progress("Discarding", total) as advance:
+        if what and not yes:
+            bulk.confirm(f"delete {what} for good")
+        with bulk.running("Discarding", total, what) as advance:
             total = dead_letters.discard(admin, selection, advance)
     if as_json:
         output.print_json({"discarded": total, "dry_run": dry_run})
+    elif dry_run:
+        output.print_line(f"Would discard {what or counted(total, 'dead letter')}.")
     else:
-        output.print_line(f"{'Would discard' if dry_run else 'Discarded'} {counted(total, 'dead letter')}.")
+        output.print_line(f"Discarded {counted(total, 'dead letter')}.")
 
 
 def _filter(since: str | None, **given: Any) -> Filter:
     return Filter(since=None if since is None else parse_since(since), **given)
 
 
-def _selection_filter(ids: Sequence[str], everything: bool, **given: Any) -> Filter:
-    dead_filter = _filter(**given)
-    if bool(ids) + everything + (dead_filter != Filter()) != 1:
-        raise click.UsageError("Say which dead letters in one way: by their ids, by filters, or with --all.")
-    return dead_letters.with_ids(ids) if ids else dead_filter
+def _choose(
+    admin: Admin, /, ids: Sequence[str], everything: bool, **given: Any
+) -> tuple[Selection, str | None]:
+    """Also describes the letters, unless they were given by id."""
+    chosen = _filter(**given)
+    bulk.require_one_way("dead letter", ids, everything, chosen._asdict())
+    selection = dead_letters.choose(admin, dead_letters.with_ids(ids) if ids else chosen)
+    return selection, None if ids else bulk.described(selection.total, "dead letter", chosen._asdict())

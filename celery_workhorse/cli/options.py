@@ -23,10 +23,22 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 dry_run = click.option("--dry-run", is_flag=True, help="Say what would happen, and change nothing.")
 
+search_all = click.option(
+    "--search-all", is_flag=True, help="Search all of a long queue for the steps of its canvas."
+)
+
+
+def text_filter(name: str, metavar: str, help: str) -> Callable[[F], F]:
+    """An option whose value may have been pasted with spaces round it."""
+    return click.option(
+        name, metavar=metavar, help=help, callback=lambda _, __, given: given and given.strip()
+    )
+
+
 filters = combine(
-    click.option("--task", metavar="NAME", help="Only this task."),
-    click.option("--queue", metavar="NAME", help="Only this queue."),
-    click.option("--version", metavar="VERSION", help="Only this contract version."),
+    text_filter("--task", "NAME", "Only this task."),
+    text_filter("--queue", "NAME", "Only this queue."),
+    text_filter("--version", "VERSION", "Only this contract version."),
 )
 
 pagination = combine(
@@ -38,5 +50,6 @@ pagination = combine(
         metavar="N",
         help="The number of rows on a page.",
     ),
-    click.option("--after", metavar="CURSOR", help="Continue after the previous page."),
+    click.option("--after", metavar="CURSOR", help="The page after this cursor."),
+    click.option("--before", metavar="CURSOR", help="The page before this cursor."),
 )

@@ -11,6 +11,7 @@ import click
 
 from celery_workhorse.admin import text
 from celery_workhorse.admin.errors import BadRequest, NotFound, explained
+from celery_workhorse.admin.paging import Place
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, SchemaError
 
@@ -88,7 +89,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, em
 def _width(content: str) -> int:
     if content.isascii():
         return len(content)
-    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in content if not unicodedata.combining(c))
+    spacing = (c for c in content if unicodedata.category(c) not in ("Mn", "Me", "Cf"))
+    return sum(1 + (unicodedata.east_asian_width(c) in "WF") for c in spacing)
 
 
 def print_fields(pairs: Iterable[tuple[str, object]]) -> None:
@@ -106,9 +108,13 @@ def print_skipped(total: int, reasons: Sequence[tuple[str, str]], dry_run: bool)
             print_line(f"  {task_id}: {reason}")
 
 
-def print_next_page(cursor: str | None) -> None:
-    if cursor:
-        print_line(f"There are more. Add --after {cursor} for the next page.", stderr=True)
+def print_place(shown: int, place: Place) -> None:
+    if shown or place.next or place.previous:
+        print_line(f"{shown:,} of {'' if place.total_is_exact else 'about '}{place.total:,}.", stderr=True)
+    if place.previous:
+        print_line(f"Add --before {place.previous} for the previous page.", stderr=True)
+    if place.next:
+        print_line(f"Add --after {place.next} for the next page.", stderr=True)
 
 
 @contextlib.contextmanager

@@ -1,13 +1,19 @@
 """``celery workhorse tasks``."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
+from celery_workhorse.admin import cancel as cancelling
+from celery_workhorse.admin import paging, selections, task_detail, task_states
 from celery_workhorse.admin import tasks as api
-from celery_workhorse.admin import text
-from celery_workhorse.cli import options, output
+from celery_workhorse.admin.context import Admin
+from celery_workhorse.admin.errors import NotFound
+from celery_workhorse.admin.text import counted
+from celery_workhorse.cli import bulk, options, output
 from celery_workhorse.cli.context import admin_of
+from celery_workhorse.cli.task_detail import holders_of, print_detail, state_of
 
 
 @click.group()
@@ -17,102 +23,113 @@ def tasks() -> None:
 
 @tasks.command("list")
 @options.filters
-@click.option("--state", type=click.Choice(api.STATES), help="Without it: all that have not ended.")
+@click.option("--state", type=click.Choice(task_states.STATES), help="Without it: all that have not ended.")
 @options.pagination
 @options.as_json
 @click.pass_context
-def list_(ctx: click.Context, /, limit: int, after: str | None, as_json: bool, **filters: Any) -> None:
+def list_(
+    ctx: click.Context, /, after: str | None, before: str | None, limit: int, as_json: bool, **filters: Any
+) -> None:
     """List live tasks, oldest first, or finished ones, newest first."""
-    page = api.page(admin_of(ctx), api.Filter(**filters), after, limit)
+    chosen = api.Filter(**filters)
+    page = api.page(admin_of(ctx), chosen, paging.Position(after, before, limit))
     if as_json:
         output.print_json(page)
         return
-    if page.tasks and page.tasks[0].finished_at:
-        rows = [(task.id, task.task, task.state, task.finished_at) for task in page.tasks]
-        output.print_table(("id", "task", "state", "finished"), rows, empty="")
-    else:
-        output.print_table(
-            ("id", "task", "version", "queue", "state", "enqueued", "due"),
-            (
-                (t.id, t.task, output.as_text(t.version), t.queue, _state(t), t.enqueued_at, t.due_at)
-                for t in page.tasks
-            ),
-            empty="No task matches.",
-        )
-    output.print_next_page(page.next)
+    rows = [
+        {
+            "id": t.id,
+            "task": t.task,
+            "version": output.as_text(t.version),
+            "queue": t.queue,
+            "state": state_of(t),
+        }
+        | _columns(t, chosen.state)
+        for t in page.tasks
+    ]
+    output.print_table(
+        list(rows[0]) if rows else [], (list(r.values()) for r in rows), empty="No task matches."
+    )
+    output.print_place(len(rows), paging.Place(*page[1:]))
+
+
+def _columns(task: api.Task, state: str | None) -> dict[str, object]:
+    if state in task_states.OUTCOMES:
+        return {"worker": task.worker, "finished": task.finished_at, "error": task.error_type}
+    if state in ("claimed", "running"):
+        return {"worker": task.worker, "started": task.started_at}
+    if state == "blocked":
+        return {"enqueued": task.enqueued_at, "waiting": task.waiting, "held by": holders_of(task)}
+    return {"enqueued": task.enqueued_at, "due": task.due_at}
 
 
 @tasks.command()
 @click.argument("task_id", metavar="ID")
+@options.search_all
 @options.as_json
 @click.pass_context
-def show(ctx: click.Context, task_id: str, as_json: bool) -> None:
-    """Show one task's payload, attempts and outcome, without its sensitive keys."""
-    print_detail(api.show(admin_of(ctx), task_id), as_json)
+def show(ctx: click.Context, task_id: str, search_all: bool, as_json: bool) -> None:
+    """Show one task's payload, attempts, outcome and canvas, without its sensitive keys."""
+    admin = admin_of(ctx)
+    try:
+        detail = task_detail.show(admin, task_id, search_all=search_all)
+    except NotFound as error:
+        if error.searched_all:
+            raise
+        # A script takes the exit code to mean that there is no such task.
+        detail = task_detail.show(admin, task_id, search_all=True)
+    print_detail(detail, as_json)
 
 
 @tasks.command()
-@click.argument("task_ids", metavar="ID...", nargs=-1, required=True)
+@click.argument("ids", metavar="[ID...]", nargs=-1)
+@options.filters
+@click.option("--state", type=click.Choice(cancelling.STATES), help="Only this state.")
+@click.option("--all", "everything", is_flag=True, help="Every task that has not begun.")
+@click.option("--yes", is_flag=True, help="Do not ask before cancelling by filter.")
+@options.dry_run
+@options.as_json
 @click.pass_context
-def cancel(ctx: click.Context, task_ids: tuple[str, ...]) -> None:
+def cancel(
+    ctx: click.Context,
+    /,
+    ids: Sequence[str],
+    everything: bool,
+    yes: bool,
+    dry_run: bool,
+    as_json: bool,
+    **filters: Any,
+) -> None:
     """Revoke queued tasks, whether or not a worker is up."""
-    for task in api.cancel(admin_of(ctx), task_ids):
-        note = f" {task.worker} has claimed it: if it has begun, it runs to its end." if task.worker else ""
-        output.print_line(f"Cancelled {task.task}[{task.id}].{note}")
-
-
-def _state(task: api.Task) -> str:
-    return f"{task.state}, cancelled" if task.cancelled else task.state
-
-
-def print_detail(detail: api.TaskDetail, as_json: bool) -> None:
+    bulk.require_one_way("task", ids, everything, filters)
+    admin, verb = admin_of(ctx), "Would cancel" if dry_run else "Cancelled"
+    if ids:
+        found = cancelling.find(admin, ids)
+        if not dry_run:
+            cancelling.cancel_ids(admin, [str(task.id) for task in found])
+        total, lines = len(found), [f"{verb} {task.task}[{task.id}].{_claim_note(task)}" for task in found]
+    else:
+        total, what = _cancel_matching(admin, api.Filter(**filters), ask=not yes, dry_run=dry_run)
+        lines = [f"{verb} {what}."]
     if as_json:
-        output.print_json(detail)
-        return
-    task, call, dead_letter, result, attempts = detail
-    output.print_fields(
-        [
-            ("id", task.id),
-            ("task", task.task),
-            ("version", output.as_text(task.version)),
-            ("state", _state(task)),
-            ("reason", dead_letter.reason if dead_letter else None),
-            ("blocked on", task.blocked_on),
-            ("queue", task.queue),
-            ("worker", task.worker),
-            ("enqueued", task.enqueued_at),
-            ("due", task.due_at),
-            ("started", task.started_at),
-            ("finished", task.finished_at),
-            ("deferrals", task.deferrals or None),
-            *(call.headers.items() if call else ()),
-        ]
-    )
-    if attempts:
-        output.print_line()
-        output.print_table(
-            ("attempt", "worker", "started", "finished", "outcome", "error"),
-            ((a.attempt, a.worker, a.started_at, a.finished_at, a.outcome, a.error_type) for a in attempts),
-            empty="",
-        )
-    if call:
-        _print_value("Payload", call.payload, call.hidden_keys, call.unreadable)
-        if call.args:
-            output.print_block("Positional arguments", text.as_json(call.args, ascii_only=False))
-        if call.followers:
-            output.print_line()
-            rows = ((step.kind, step.task, output.as_text(step.version), step.id) for step in call.followers)
-            output.print_table(("then", "task", "version", "id"), rows, empty="")
-    if failure := dead_letter if dead_letter and dead_letter.error else result:
-        for title, lines in (("Error", failure.error), ("Traceback", failure.traceback)):
-            if lines:
-                output.print_block(title, lines)
-    if result and not result.error:
-        _print_value(f"Result ({result.state})", result.value, result.hidden_keys, result.unreadable)
+        output.print_json({"cancelled": total, "dry_run": dry_run})
+    else:
+        for line in lines:
+            output.print_line(line)
 
 
-def _print_value(title: str, value: object, hidden_keys: list[str], unreadable: str | None) -> None:
-    hidden = f", hiding: {', '.join(hidden_keys)}" if hidden_keys else ""
-    output.print_block(
-        title + hidden, f"Not shown. {unreadable}" if unreadable else text.as_json(value, ascii_only=False)
-    )
+def _claim_note(task: api.Task) -> str:
+    return f" {task.worker} has claimed it: if it has begun, it runs to its end." if task.worker else ""
+
+
+def _cancel_matching(admin: Admin, chosen: api.Filter, *, ask: bool, dry_run: bool) -> tuple[int, str]:
+    selection = selections.select(admin, cancelling.rows_of(chosen))
+    what = bulk.described(selection.total, "task", chosen._asdict())
+    if dry_run or not selection.total:
+        return selection.total, what
+    if ask:
+        bulk.confirm(f"cancel {what}")
+        cancelling.require_no_more(admin, selection)
+    with bulk.running("Cancelling", selection.total, what) as advance:
+        total = cancelling.cancel(admin, selection, advance)
+    return total, counted(total, "task")

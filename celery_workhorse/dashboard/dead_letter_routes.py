@@ -1,54 +1,88 @@
 """The routes that list dead letters and act on them."""
 
-from flask import g, render_template, request, url_for
+from flask import g, render_template, request
 from werkzeug import Response
 
-from celery_workhorse.admin import dead_letters, paging
+from celery_workhorse.admin import dead_letters, selections
 from celery_workhorse.admin import redrive as redriving
-from celery_workhorse.admin.text import counted, parse_since
-from celery_workhorse.dashboard import notices
+from celery_workhorse.admin.errors import BadRequest
+from celery_workhorse.admin.selections import Selection
+from celery_workhorse.admin.text import parse_since
+from celery_workhorse.dashboard import bulk, forms
 from celery_workhorse.dashboard.blueprints import actions, pages
-from celery_workhorse.dashboard.formatting import task_url
-from celery_workhorse.dashboard.forms import query_values
 
-DEAD_FILTERS = ("task", "queue", "version", "reason", "since")
+_FILTERS = ("task", "queue", "version", "reason", "since", "error", "text")
+
+_MOST_GROUPS = 10
+
+_ACTIONS = {
+    "redrive": bulk.Action("redrive", "Redriving", "Redrove", "dead letter", "dead"),
+    "discard": bulk.Action("discard", "Discarding", "Discarded", "dead letter", "dead"),
+}
 
 
-def dead_filter() -> dead_letters.Filter:
-    given = query_values(*DEAD_FILTERS)
-    since = parse_since(given["since"].strip()) if "since" in given else None
-    return dead_letters.Filter(
-        given.get("task"), given.get("queue"), given.get("version"), given.get("reason"), since
-    )
+def _filter() -> dead_letters.Filter:
+    if (ticked := forms.selected_rows()) is not None:
+        return dead_letters.Filter(letter_ids=ticked)
+    given = forms.query_values(*_FILTERS)
+    if "since" in given:
+        # A confirmation passes it on as a time, to the second, so that the set does not move with the clock.
+        given["since"] = parse_since(given["since"]).replace(microsecond=0)
+    return dead_letters.Filter(**given)
 
 
 @pages.get("/dead")
-def dead() -> str:
-    selected = dead_filter()
-    return render_template(
+def dead() -> tuple[str, int]:
+    filters = forms.query_values(*_FILTERS)
+    page = groups = problem = None
+    try:
+        chosen = _filter()
+        if action := _ACTIONS.get(request.args.get("confirm", "")):
+            named = filters | selections.named(chosen._asdict())
+            return bulk.confirmation(action, dead_letters.rows_of(g.admin, chosen), named), 200
+        page = dead_letters.page(g.admin, chosen, forms.position())
+        groups = dead_letters.groups(g.admin, chosen, _MOST_GROUPS, quick=True)
+    except BadRequest as error:
+        if error.field is None:
+            raise
+        problem = error
+    html = render_template(
         "dead.html",
-        page=dead_letters.page(g.admin, selected, request.args.get("after")),
-        selection=dead_letters.choose(g.admin, selected),
-        filters=query_values(*DEAD_FILTERS),
+        page=page,
+        groups=groups,
+        problem=problem,
+        filters=filters,
         reasons=dead_letters.REASONS,
     )
+    return html, 400 if problem else 200
+
+
+def _confirmed() -> Selection:
+    if (task_id := request.args.get("id")) is not None:
+        return dead_letters.choose(g.admin, dead_letters.with_ids([task_id]))
+    return bulk.confirmed(dead_letters.rows_of(g.admin, _filter()))
 
 
 @actions.post("/dead/redrive")
-def redrive() -> Response:
-    """Redrive one dead letter by its id, or those that matched the filter when the page was shown."""
-    task_id = request.args.get("id")
-    if task_id is None:
-        selected = dead_filter()._replace(through=paging.row_id(request.args["through"]))
-        back = url_for("pages.dead", **query_values(*DEAD_FILTERS))
-    else:
-        selected, back = dead_letters.with_ids([task_id]), task_url(task_id)
-    report = redriving.redrive(
-        g.admin, dead_letters.choose(g.admin, selected), detached="detached" in request.form
-    )
-    sentences = (
-        [f"Redrove {counted(report.redriven, 'dead letter')}."] if report.redriven or not report.left else []
-    )
-    if report.left:
-        sentences.append(f"Left {report.left:,}. {report.reasons[0].id}: {report.reasons[0].reason}")
-    return notices.redirect(back, " ".join(sentences))
+def redrive() -> Response | str:
+    chords = request.form.get("chords")
+
+    def work(part: Selection) -> bulk.Done:
+        report = redriving.redrive(
+            g.admin,
+            part,
+            detached=chords == "detach" or "detached" in request.form,
+            resume_chord=chords == "resume",
+            dry_run="dry_run" in request.form,
+        )
+        return bulk.Done(*report)
+
+    return bulk.advance(_ACTIONS["redrive"], _confirmed(), forms.query_values(*_FILTERS), work)
+
+
+@actions.post("/dead/discard")
+def discard() -> Response | str:
+    def work(part: Selection) -> bulk.Done:
+        return bulk.Done(dead_letters.discard(g.admin, part))
+
+    return bulk.advance(_ACTIONS["discard"], _confirmed(), forms.query_values(*_FILTERS), work)

@@ -2,14 +2,26 @@
 
 import re
 from collections.abc import Callable
+from datetime import datetime, timezone
 from typing import Any
 
 import flask
 
 from celery_workhorse.admin import text
+from celery_workhorse.dashboard.blueprints import pages
 
 # A longer payload is cut, because it could freeze the browser.
 _MAX_VALUE_CHARACTERS = 200_000
+_MAX_ERROR_CHARACTERS = 20_000
+
+# A page refreshes after this many seconds, or this many times as long as it took to load if that is more.
+REFRESH_SECONDS = 5
+REFRESH_FACTOR = 40
+
+
+@pages.app_template_global()
+def freshness() -> dict[str, Any]:
+    return {"as_of": datetime.now(timezone.utc), "seconds": REFRESH_SECONDS, "factor": REFRESH_FACTOR}
 
 
 def finalize(value: Any) -> Any:
@@ -27,15 +39,20 @@ def task_url(task_id: str) -> str:
 
 
 def _json(value: Any) -> str:
-    shown = text.as_json(value, ascii_only=False)
-    if len(shown) <= _MAX_VALUE_CHARACTERS:
-        return shown
-    rest = len(shown) - _MAX_VALUE_CHARACTERS
-    return f"{shown[:_MAX_VALUE_CHARACTERS]}\n… and {rest:,} more characters; `tasks show` prints all."
+    return _cut(text.as_json(value, ascii_only=False), _MAX_VALUE_CHARACTERS)
+
+
+def _cut(whole: str, limit: int = _MAX_ERROR_CHARACTERS) -> str:
+    """Keeps both ends, because a traceback's last lines say most."""
+    if len(whole) <= limit:
+        return whole
+    mark = f"… {len(whole) - limit:,} characters are cut here; `tasks show` prints them …"
+    return f"{whole[: limit // 2]}\n{mark}\n{whole[-(limit // 2) :]}"
 
 
 FILTERS: dict[str, Callable[..., str]] = {
     "counted": text.counted,
+    "cut": _cut,
     "duration": text.duration,
     "json": _json,
     "moment": text.moment,

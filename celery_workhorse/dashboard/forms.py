@@ -4,7 +4,27 @@ from typing import Any
 
 from flask import request
 
+from celery_workhorse.admin import paging
+from celery_workhorse.admin.errors import BadRequest
+
 
 def query_values(*names: str) -> dict[str, Any]:
-    """The named query parameters, without the empty ones that a form also sends."""
-    return {name: value for name in names if (value := request.args.get(name))}
+    """The named query parameters, without the spaces round a pasted value, and without the empty ones."""
+    return {name: value for name in names if (value := request.args.get(name, "").strip())}
+
+
+def position() -> paging.Position:
+    return paging.Position(request.args.get("after"), request.args.get("before"), quick=True)
+
+
+def number(name: str, text: str) -> int:
+    if text.isascii() and text.isdigit() and len(text) <= 18:
+        return int(text)
+    raise BadRequest(f"The request's {name} is not a number. Reload the page and try again.")
+
+
+def selected_rows() -> list[int] | None:
+    """The ticked rows. An empty selection is not the same as none, which stands for all that match."""
+    if "selected" not in request.args:
+        return None
+    return [number("row", text) for text in request.args.getlist("row")]

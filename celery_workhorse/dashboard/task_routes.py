@@ -1,21 +1,65 @@
-"""The routes that list tasks and show one."""
+"""The routes that list tasks, show one, and cancel them."""
 
 from flask import g, render_template, request
+from werkzeug import Response
 
+from celery_workhorse.admin import cancel as cancelling
+from celery_workhorse.admin import task_detail, task_states
 from celery_workhorse.admin import tasks as task_api
-from celery_workhorse.dashboard.blueprints import pages
-from celery_workhorse.dashboard.forms import query_values
+from celery_workhorse.admin.errors import BadRequest, NotFound
+from celery_workhorse.dashboard import bulk, forms
+from celery_workhorse.dashboard.blueprints import actions, pages
+
+_FILTERS = ("task", "queue", "version", "state")
+
+_CANCEL = bulk.Action("cancel", "Cancelling", "Cancelled", "task", "tasks")
+
+
+def _filter() -> task_api.Filter:
+    if (ticked := forms.selected_rows()) is not None:
+        return task_api.Filter(message_ids=ticked)
+    return task_api.Filter(**forms.query_values(*_FILTERS))
 
 
 @pages.get("/tasks")
-def tasks() -> str:
-    if task_id := request.args.get("id"):
+def tasks() -> tuple[str, int]:
+    if (task_id := request.args.get("id", "")).strip():
         return task(task_id)
-    filters = query_values(*task_api.Filter._fields)
-    page = task_api.page(g.admin, task_api.Filter(**filters), request.args.get("after"))
-    return render_template("tasks.html", page=page, filters=filters, states=task_api.STATES)
+    filters, page, problem = forms.query_values(*_FILTERS), None, None
+    try:
+        if request.args.get("confirm") == _CANCEL.verb:
+            return bulk.confirmation(_CANCEL, cancelling.rows_of(_filter()), filters), 200
+        page = task_api.page(g.admin, _filter(), forms.position())
+    except BadRequest as error:
+        if error.field is None:
+            raise
+        problem = error
+    html = render_template(
+        "tasks.html",
+        page=page,
+        problem=problem,
+        filters=filters,
+        states=task_states.STATES,
+        has_ended=filters.get("state") in task_states.OUTCOMES,
+        can_cancel=filters.get("state") in (None, *cancelling.STATES),
+    )
+    return html, 400 if problem else 200
 
 
 @pages.get("/tasks/<path:task_id>")
-def task(task_id: str) -> str:
-    return render_template("task.html", detail=task_api.show(g.admin, task_id))
+def task(task_id: str) -> tuple[str, int]:
+    search_all = request.args.get("search") == "all"
+    try:
+        detail = task_detail.show(g.admin, task_id, search_all=search_all)
+    except NotFound as error:
+        return render_template("no_task.html", task_id=task_id, error=error, is_still=search_all), 404
+    return render_template("task.html", detail=detail, is_still=search_all), 200
+
+
+@actions.post("/tasks/cancel")
+def cancel() -> Response | str:
+    selection = bulk.confirmed(cancelling.rows_of(_filter()))
+    if not selection.after:
+        cancelling.require_no_more(g.admin, selection)
+    filters = forms.query_values(*_FILTERS)
+    return bulk.advance(_CANCEL, selection, filters, lambda part: bulk.Done(cancelling.cancel(g.admin, part)))

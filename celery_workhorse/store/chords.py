@@ -28,6 +28,30 @@ _END = (
     "SELECT workhorse.end_chord_v2($1, $2, $3), set_config('idle_in_transaction_session_timeout', $4, true)"
 )
 
+# An open chord that has a kept copy was applied again, so the copy is of an earlier run.
+_NOTE_FAILURE = """
+WITH noted AS (
+    INSERT INTO workhorse.chord_failure
+    SELECT group_id, $2::text, cause FROM workhorse.chord, (
+        SELECT $4::text WHERE $4 IS NOT NULL
+        UNION SELECT task_id FROM workhorse.chord_failure WHERE group_id = $5) causes (cause)
+    WHERE group_id = $1 AND state = 'open'
+    ON CONFLICT DO NOTHING RETURNING 1
+)
+SELECT workhorse.delete_chords_v2(ARRAY[$3::text]) FROM noted LIMIT 1
+"""
+
+# It serves only a picture, so it need not wait for the disk.
+_RECORD_HISTORY = """
+INSERT INTO workhorse.chord_history
+SELECT $1, now() + $2 * interval '1 day', $3, $4 FROM set_config('synchronous_commit', 'off', true)
+ON CONFLICT (group_id) DO UPDATE
+SET expires_at = excluded.expires_at, members = excluded.members, body = excluded.body
+"""
+
+# Begins the id under which a failed chord is kept. See end_chord_v2 in schema.sql.
+KEPT = "failed:"
+
 
 class ChordStart(NamedTuple):
     group_id: str
@@ -93,6 +117,19 @@ def return_part(database: Database, part: Part) -> str | None:
     statement = "SELECT workhorse.return_chord_part_v2($1, $2, $3, $4, $5, $6, $7)"
     verdict: str | None = database.run(statement, *part, prepare=True)[0][0]
     return verdict
+
+
+def note_failure(
+    database: Database, part: Part, *, dead_task_id: str | None = None, inner_chord: str | None = None
+) -> None:
+    """Record which dead letters a member's failure is due to: one task's, or those of a chord inside it."""
+    database.run(_NOTE_FAILURE, part.group_id, part.task_id, KEPT + part.group_id, dead_task_id, inner_chord)
+
+
+def record_history(
+    database: Database, group_id: str, days: float, members: list[str], body: list[str]
+) -> None:
+    database.run(_RECORD_HISTORY, group_id, days, members, body)
 
 
 def read_open(database: Database, group_id: str, *, with_parts: bool) -> OpenChord | None:

@@ -50,15 +50,27 @@ class Attempt(NamedTuple):
     outcome: str
     error_type: str | None
     arguments: bytes | None
+    task_id: str | None
+    parent_id: str | None
+
+
+_ATTEMPTS = f"SELECT {', '.join(Attempt._fields)} FROM workhorse.attempt"
+
+
+def is_empty(runner: Runner) -> bool:
+    return runner.run("SELECT max(id) FROM workhorse.attempt")[0][0] is None
+
+
+def attempts_by_id(runner: Runner, ids: Sequence[int]) -> list[Attempt]:
+    """Newest first."""
+    rows = runner.run(f"{_ATTEMPTS} WHERE id = ANY ($1) ORDER BY id DESC", list(ids))
+    return [Attempt._make(row) for row in rows]
 
 
 def attempts_of(runner: Runner, task_id: str, limit: int) -> list[Attempt]:
     """The latest ones, oldest first."""
     # The expression keeps the planner from walking the primary key.
-    statement = (
-        f"SELECT {', '.join(Attempt._fields)} FROM workhorse.attempt "
-        "WHERE task_id = $1 ORDER BY id + 0 DESC LIMIT $2"
-    )
+    statement = f"{_ATTEMPTS} WHERE task_id = $1 ORDER BY id + 0 DESC LIMIT $2"
     return [Attempt._make(row) for row in reversed(runner.run(statement, task_id, limit))]
 
 

@@ -191,7 +191,6 @@ CREATE TABLE workhorse.chord (
 );
 CREATE INDEX chord_expires_at ON workhorse.chord (expires_at);
 
--- The members' real results, unredacted. Deleted when the chord ends.
 CREATE TABLE workhorse.chord_part (
     group_id text NOT NULL,
     task_id text NOT NULL,
@@ -267,6 +266,12 @@ CREATE TABLE workhorse.attempt (
 );
 -- Task ids are random, so each insert dirties another page. A hash index has a third of a B-tree's pages.
 CREATE INDEX attempt_task_id ON workhorse.attempt USING hash (task_id);
+-- Finds the next step of a canvas. On a digest, because an id can be longer than an index entry may be.
+CREATE INDEX attempt_parent ON workhorse.attempt (hashtextextended(parent_id, 0::bigint))
+    WHERE parent_id IS NOT NULL;
+-- Lists the few failures among many successes. A success adds no entry.
+CREATE INDEX attempt_unsuccessful ON workhorse.attempt (outcome, id)
+    WHERE outcome <> 'succeeded'::text;
 
 -- Attempts that are not in the totals yet. Workers only append here, so they never wait for each other.
 CREATE TABLE workhorse.uncounted_attempt (
@@ -417,6 +422,27 @@ CREATE TABLE workhorse.import_receipt (
     CONSTRAINT import_receipt_pkey PRIMARY KEY (id)
 );
 CREATE INDEX import_receipt_fingerprint ON workhorse.import_receipt (fingerprint);
+
+-- The dead letter of task_id is why the member failed. They differ where the member is a chain or a chord.
+CREATE TABLE workhorse.chord_failure (
+    group_id text NOT NULL,
+    member_id text NOT NULL,
+    task_id text NOT NULL,
+    CONSTRAINT chord_failure_pkey PRIMARY KEY (group_id, member_id, task_id)
+);
+CREATE INDEX chord_failure_task_id ON workhorse.chord_failure (task_id);
+
+-- Which tasks made up a chord that has ended. It holds only ids, and is kept as long as the history.
+CREATE TABLE workhorse.chord_history (
+    group_id text NOT NULL,
+    expires_at timestamptz NOT NULL,
+    members text[] NOT NULL,
+    -- The tasks that the body begins with.
+    body text[] NOT NULL,
+    CONSTRAINT chord_history_pkey PRIMARY KEY (group_id)
+);
+CREATE INDEX chord_history_expires_at ON workhorse.chord_history (expires_at);
+CREATE INDEX chord_history_tasks ON workhorse.chord_history USING gin ((members || body));
 
 
 -- ==== Foreign keys ====
@@ -908,21 +934,53 @@ BEGIN
         wait_histogram = "workhorse".add_histograms(t.wait_histogram, excluded.wait_histogram);
 END $function$;
 
--- Returns false if it had ended already.
+CREATE FUNCTION workhorse.delete_chords_v2(ids text[])
+RETURNS void
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET jit TO 'off'
+AS $function$
+BEGIN
+    DELETE FROM "workhorse".chord WHERE group_id = ANY (ids);
+    DELETE FROM "workhorse".chord_part WHERE group_id = ANY (ids);
+    DELETE FROM "workhorse".chord_failure WHERE group_id = ANY (ids);
+END $function$;
+
+-- Returns false if it had ended already. A chord that has failed through a dead letter is kept as it was,
+-- under the id 'failed:' || chord_id, because its own id must stay free for the signature to be applied again.
+-- The ending that completes the chord has put its own parts there already.
 CREATE FUNCTION workhorse.end_chord_v2(chord_id text, new_state text, seconds double precision)
 RETURNS boolean
 LANGUAGE plpgsql
 SET enable_seqscan TO 'off'
 SET jit TO 'off'
 AS $function$
+DECLARE
+    ended "workhorse".chord;
+    kept_id text := 'failed:' || chord_id;
 BEGIN
-    UPDATE "workhorse".chord
-    SET state = new_state, size = NULL, added = 0, added_ids = NULL, returned = 0, result_bytes = 0,
-        header = NULL, body = NULL, expires_at = now() + seconds * interval '1 s'
-    WHERE group_id = chord_id AND state = 'open';
+    SELECT * INTO ended FROM "workhorse".chord WHERE group_id = chord_id AND state = 'open' FOR NO KEY UPDATE;
     IF NOT FOUND THEN
         RETURN false;
     END IF;
+    IF new_state = 'failed' AND EXISTS (SELECT FROM "workhorse".chord_failure WHERE group_id = chord_id) THEN
+        UPDATE "workhorse".chord_part SET arrival = arrival + ended.returned WHERE group_id = kept_id;
+        UPDATE "workhorse".chord_part p SET group_id = kept_id WHERE group_id = chord_id
+          AND NOT EXISTS (SELECT FROM "workhorse".chord_part WHERE group_id = kept_id AND task_id = p.task_id);
+        UPDATE "workhorse".chord_failure SET group_id = kept_id WHERE group_id = chord_id;
+        DELETE FROM "workhorse".chord WHERE group_id = kept_id;
+        INSERT INTO "workhorse".chord (group_id, state, size, added, returned, result_bytes, expires_at, header, body)
+        SELECT kept_id, 'kept', ended.size, ended.added, count(*), coalesce(sum(octet_length(value)), 0),
+            now() + interval '1 hour', ended.header, ended.body
+        FROM "workhorse".chord_part WHERE group_id = kept_id;
+    ELSE
+        PERFORM "workhorse".delete_chords_v2(ARRAY[kept_id]);
+        DELETE FROM "workhorse".chord_failure WHERE group_id = chord_id;
+    END IF;
+    UPDATE "workhorse".chord
+    SET state = new_state, size = NULL, added = 0, added_ids = NULL, returned = 0, result_bytes = 0,
+        header = NULL, body = NULL, expires_at = now() + seconds * interval '1 s'
+    WHERE group_id = chord_id;
     DELETE FROM "workhorse".chord_part WHERE group_id = chord_id;
     RETURN true;
 END $function$;
@@ -1023,6 +1081,21 @@ BEGIN
     RETURN task_id;
 END $function$;
 REVOKE EXECUTE ON ROUTINE workhorse.enqueue(text,jsonb,text,text,timestamptz,integer,text) FROM PUBLIC;
+
+-- The class that a dead letter's error names. The last two forms are jsonschema's and pydantic's own, which
+-- workers of release 0.1 store. A pattern that captures would take several times as long.
+CREATE FUNCTION workhorse.error_type(error text)
+RETURNS text
+LANGUAGE sql
+IMMUTABLE PARALLEL SAFE
+AS $function$
+    SELECT CASE
+        WHEN left(error, 200) ~ '^RedactedTaskError\(''\w+''\)' THEN split_part(left(error, 200), '''', 2)
+        WHEN left(error, 200) ~ '^\w+\(' THEN split_part(left(error, 200), '(', 1)
+        WHEN left(error, 200) ~ '^<\w+: ' THEN substr(split_part(left(error, 200), ':', 1), 2)
+        WHEN left(error, 200) ~ '^\d+ validation errors? for ' THEN 'ValidationError'
+    END
+$function$;
 
 -- The one way out of the message table. Ends each message that `holder` still has, with all that its
 -- ending writes. Returns a row only for those that it did not end: 'lost' (the claim is gone), 'busy'
@@ -1803,6 +1876,7 @@ AS $function$
 DECLARE
     results integer;
     groups integer;
+    histories integer;
     chords text[];
 BEGIN
     SET LOCAL synchronous_commit = off;
@@ -1817,12 +1891,22 @@ BEGIN
         SELECT group_id FROM "workhorse".result_group WHERE expires_at <= now()
         ORDER BY expires_at LIMIT batch FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS groups = ROW_COUNT;
+    DELETE FROM "workhorse".chord_history WHERE group_id = ANY (ARRAY(
+        SELECT group_id FROM "workhorse".chord_history WHERE expires_at <= now()
+        ORDER BY expires_at LIMIT batch FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS histories = ROW_COUNT;
     chords := ARRAY(
         SELECT group_id FROM "workhorse".chord WHERE expires_at <= now()
         ORDER BY expires_at LIMIT batch FOR UPDATE SKIP LOCKED);
-    DELETE FROM "workhorse".chord_part WHERE group_id = ANY (chords);
-    DELETE FROM "workhorse".chord WHERE group_id = ANY (chords);
-    RETURN greatest(results, groups, cardinality(chords)) = batch;
+    -- A failed chord is kept for another hour as long as one of its dead letters is.
+    UPDATE "workhorse".chord c SET expires_at = now() + interval '1 hour'
+    WHERE group_id = ANY (chords) AND state = 'kept' AND (
+        SELECT true FROM "workhorse".chord_failure f WHERE f.group_id = c.group_id
+          AND (SELECT true FROM "workhorse".dead_letter d WHERE d.task_id = f.task_id LIMIT 1)
+        LIMIT 1);
+    PERFORM "workhorse".delete_chords_v2(ARRAY(
+        SELECT group_id FROM "workhorse".chord WHERE group_id = ANY (chords) AND (expires_at <= now()) IS TRUE));
+    RETURN greatest(results, groups, histories, cardinality(chords)) = batch;
 END $function$;
 
 -- The uncounted attempts by the key of attempt_counter, with a row for each pair of buckets.
@@ -1933,8 +2017,7 @@ SELECT task, v.version, array_position(p.versions, v.version) AS position,
 FROM workhorse.contract_version v JOIN workhorse.contract_policy p USING (task);
 
 CREATE VIEW workhorse.dead_letters_view AS
-SELECT id AS letter_id, task_id, task, contract_version, queue, reason,
-    substring(error FROM '^(?:RedactedTaskError\('')?([A-Za-z_][A-Za-z0-9_]*)(?:\(|''\)$)') AS error_type,
+SELECT id AS letter_id, task_id, task, contract_version, queue, reason, workhorse.error_type(error) AS error_type,
     enqueued_at, died_at
 FROM workhorse.dead_letter;
 
@@ -2028,3 +2111,8 @@ SELECT minute, task, nullif(contract_version, '') AS contract_version, queue, ou
     workhorse.sum_histograms(wait_histogram) AS wait_histogram
 FROM (SELECT * FROM workhorse.attempt_total UNION ALL SELECT * FROM workhorse.uncounted_total) total
 GROUP BY minute, task, total.contract_version, queue, outcome;
+
+
+-- ==== Comments ====
+
+COMMENT ON TABLE workhorse.chord_part IS 'The members'' real results, unredacted. Deleted when the chord ends, unless it can be resumed.';

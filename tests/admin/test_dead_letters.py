@@ -2,7 +2,7 @@ import concurrent.futures
 
 import pytest
 
-from celery_workhorse.admin import dead_letters
+from celery_workhorse.admin import dead_letters, selections
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.redrive import redrive
 from celery_workhorse.store.database import Database
@@ -132,3 +132,73 @@ def test_a_letter_that_is_no_task_has_an_id_of_its_own(site, app, console):
     assert "not a call" in console("dead", "show", letter["id"])
     console("dead", "discard", letter["id"])
     assert site.count("dead_letter") == 0
+
+
+def test_dead_letters_are_grouped_and_redriven_by_error_type_and_text(site, app, console):
+    errors = {
+        "TimeoutError('SMTP is slow')": 3,
+        "TimeoutError('DNS is slow')": 1,
+        "RedactedTaskError('KeyError')": 1,
+        # As workers of release 0.1 store those of jsonschema and pydantic.
+        "<ValidationError: 'too long'>": 1,
+        "1 validation error for Order\nid": 1,
+    }
+    for error, count in errors.items():
+        dead_letter(site, *(app.tasks["echo"].delay() for _ in range(count)), error=error)
+    dead_letter(site, app.tasks["total"].delay([]), error="TimeoutError('SMTP is slow')")
+
+    groups = console.json("dead", "list", "--group")["groups"]
+    assert [(group["task"], group["error_type"], group["dead_letters"]) for group in groups] == [
+        ("echo", "TimeoutError", 4),
+        ("echo", "ValidationError", 2),
+        ("echo", "KeyError", 1),
+        ("total", "TimeoutError", 1),
+    ]
+    assert "1 of 4 groups" in console("dead", "list", "--group", "--limit", 1)
+    assert console.json("dead", "list", "--text", "%")["total"] == 0
+    said = console("dead", "redrive", "--task", "echo", "--error", "TimeoutError", "--text", " smtp ")
+    assert said.splitlines() == [
+        "Redriving 3 dead letters with task 'echo', error 'TimeoutError', text 'smtp'.",
+        "Redrove 3 dead letters.",
+    ]
+    assert site.count("dead_letter") == 5
+
+
+def test_a_search_finds_exactly_the_errors_whose_text_is_shown(site, app, console):
+    stranger, echo = site.app(), app.tasks["echo"]
+    sent = [
+        echo.delay(),
+        echo.apply_async([{"sent": "ann"}], parent_id="parent"),
+        echo.apply_async([{"receipt": "hunter2"}], parent_id="parent"),
+        echo.apply_async([{"receipt": "hunter2"}], parent_id="parent", compression="gzip"),
+        app.tasks["mail.send"].delay("ann", "hunter2"),
+        stranger.send_task("mail.send", ["ann", "hunter2"]),
+        app.tasks["mail.send"].delay("ann", "hunter2"),
+        echo.map([1]).delay(),
+    ]
+    # Only its own label marks its keys now.
+    site.query("UPDATE workhorse.message SET task = 'unsynced' WHERE task_id = %s", sent[6].id)
+    dead_letter(site, *sent, error="ValueError('hunter2')")
+    shown = {result.id for result in sent if "hunter2" in console("dead", "show", result.id)}
+    found = {letter["id"] for letter in console.json("dead", "list", "--text", "hunter")["dead_letters"]}
+    assert [(result.id in shown, result.id in found) for result in sent] == [(True, True)] * 2 + [
+        (False, False)
+    ] * 6
+
+
+def test_an_interrupted_redrive_says_how_far_it_came_and_can_be_repeated(site, app, console, monkeypatch):
+    dead_letter(site, app.tasks["echo"].delay())
+    multiply(site, 1500)
+    record = selections.record
+
+    def interrupt_the_second_batch(admin, connection, action, ids, **detail):
+        if len(ids) < 1000:
+            raise KeyboardInterrupt
+        record(admin, connection, action, ids, **detail)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(selections, "record", interrupt_the_second_batch)
+        assert "Interrupted after 1,000 of 1,500" in console("dead", "redrive", "--all", code=1)
+    assert (site.count("message"), site.count("dead_letter")) == (1000, 500)
+    console("dead", "redrive", "--all")
+    assert site.count("message") == 1500

@@ -8,7 +8,10 @@ from celery import chain
 from kombu.utils.json import register_type
 
 from celery_workhorse import sync_contracts
-from tests.support.operating import Console, dead_letter, url_only
+from celery_workhorse.admin import paging, tasks
+from celery_workhorse.admin.context import Admin
+from celery_workhorse.store.admin import canvases, scans
+from tests.support.operating import Console, copy_messages, dead_letter, pretend_worker, url_only
 from tests.system.operators.releases import MODULE
 
 
@@ -185,3 +188,167 @@ def test_a_cancel_is_all_or_none_and_is_audited(site, app, console):
     assert site.query("SELECT subject, detail FROM workhorse.audit WHERE action = 'cancel'") == [
         (queued.id, {"ids": [queued.id]})
     ]
+
+
+def record(site, *attempts):
+    """History rows, each as its task id, outcome and queue."""
+    for attempt in attempts:
+        site.query(
+            "INSERT INTO workhorse.attempt "
+            "(enqueued_at, finished_at, attempt, task, task_id, outcome, queue) "
+            "VALUES (now(), now(), 1, 'echo', %s, %s, %s)",
+            *attempt,
+        )
+
+
+def test_finished_tasks_are_listed_from_the_history_by_their_last_attempt(site, app, console):
+    queued_again = app.tasks["echo"].delay().id
+    record(
+        site,
+        ("mended", "failed", "celery"),
+        ("lost", "worker_lost", "mail"),
+        ("broken", "failed", "celery"),
+        (queued_again, "failed", "celery"),
+        ("late", "expired", "celery"),
+        ("mended", "succeeded", "celery"),
+    )
+    assert [listed(console, "--state", state) for state in ("succeeded", "failed", "revoked")] == [
+        ["mended"],
+        ["broken", "lost"],
+        ["late"],
+    ]
+    assert listed(console, "--state", "failed", "--queue", " mail ") == ["lost"]
+
+
+@pytest.mark.parametrize("source", ["messages", "history", "results"])
+def test_a_list_pages_both_ways_and_gives_its_total(site, app, console, source):
+    for number in range(7):
+        if source == "messages":
+            app.tasks["echo"].delay()
+        elif source == "history":
+            record(site, (str(number), "succeeded", "celery"))
+        else:
+            app.backend.mark_as_done(str(number), None)
+    words = ["tasks", "list", "--limit", 3, "--state", "ready" if source == "messages" else "succeeded"]
+    pages = [console.json(*words)]
+    while pages[-1]["next"]:
+        pages.append(console.json(*words, "--after", pages[-1]["next"]))
+    assert [(len(page["tasks"]), page["total"]) for page in pages] == [(3, 7), (3, 7), (1, 7)]
+    second = console.json(*words, "--before", pages[2]["previous"])
+    first = console.json(*words, "--before", second["previous"])
+    assert (first["tasks"], second["tasks"], first["previous"]) == (
+        pages[0]["tasks"],
+        pages[1]["tasks"],
+        None,
+    )
+    assert console.json(*words, "--after", second["next"])["tasks"] == pages[2]["tasks"]
+    assert "3 of 7." in console(*words)
+
+
+def test_a_long_search_goes_on_from_page_to_page_and_a_command_searches_to_the_end(
+    site, app, console, monkeypatch
+):
+    monkeypatch.setattr(scans, "WINDOW", 10)
+    monkeypatch.setattr(scans, "SECONDS", 0)
+    rare = []
+    for _ in range(2):
+        app.tasks["echo"].delay()
+        copy_messages(site, 25)
+        rare.append(app.tasks["total"].delay([]).id)
+    pages, position = [], paging.Position(quick=True)
+    while not pages or position.after:
+        pages.append(tasks.page(Admin.of(app), tasks.Filter(task="total"), position))
+        position = position._replace(after=pages[-1].next)
+    assert [[task.id for task in page.tasks] for page in pages] == [[], [], rare[:1], [], [], rare[1:]]
+    assert listed(console, "--task", "total") == rare
+
+
+def test_the_total_of_a_large_table_is_an_estimate_unless_few_rows_match(site, app, console, monkeypatch):
+    monkeypatch.setitem(scans._COUNTED_PAGES, "message", 500)
+    monkeypatch.setattr(scans, "_SAMPLED_PAGES", 500)
+    monkeypatch.setattr(scans, "_FEW", 1000)
+    for task, copies in (("total", 59), ("echo", 10_000)):
+        app.tasks[task].delay([])
+        copy_messages(site, copies)
+    many, few = (console.json("tasks", "list", "--task", task) for task in ("echo", "total"))
+    assert (9_000 <= many["total"] <= 11_000, many["total_is_exact"]) == (True, False)
+    assert (few["total"], few["total_is_exact"]) == (60, True)
+
+
+def test_a_task_is_running_only_while_its_workers_lease_stands(site, app, console):
+    task_id = app.tasks["echo"].delay().id
+    app.backend.store_result(task_id, None, "STARTED")
+    pretend_worker(site, "ann", ["celery"], {})
+    site.query(
+        "UPDATE workhorse.message SET consumer = (SELECT id FROM workhorse.consumer), started_at = now()"
+    )
+
+    def shown():
+        task = console.json("tasks", "show", task_id)["task"]
+        return task["state"], listed(console, "--state", "running"), (task["waiting"] or "")[:24]
+
+    assert shown() == ("running", [task_id], "")
+    site.query("UPDATE workhorse.consumer SET expires_at = now()")
+    assert shown() == ("claimed", [], "Its worker has been lost")
+    site.query("DELETE FROM workhorse.message")
+    assert shown() == ("unknown", [], "It has reported its prog")
+
+
+def test_a_task_says_why_it_waits(site, app, console):
+    now, later, blocked = (app.tasks["echo"].apply_async(countdown=wait).id for wait in (0, 3600, 0))
+    site.query(
+        "UPDATE workhorse.message SET due_at = 'infinity', blocked_on = 'needs task echo' WHERE task_id = %s",
+        blocked,
+    )
+    assert "No live worker consumes its queue." in console("tasks", "show", f" {now}\n")
+    pretend_worker(site, "ann", ["celery"], {})
+    assert "It waits for its turn" in console("tasks", "show", now)
+    assert "It is not due until" in console("tasks", "show", later)
+    console("queues", "pause", "celery")
+    assert "It needs task echo, which the worker that claimed it lacks. Its queue is paused." in console(
+        "tasks", "list", "--state", "blocked"
+    )
+
+
+def test_a_step_that_is_not_sent_yet_is_found_also_in_the_middle_of_a_long_queue(
+    site, app, console, monkeypatch
+):
+    monkeypatch.setattr(canvases, "SEARCHED_ROWS", 2)
+    echo = app.tasks["echo"]
+    for _ in range(3):
+        echo.delay()
+    last = chain(echo.s(1), app.tasks["mail.send"].si("ann", "hunter2")).delay()
+    for _ in range(3):
+        echo.delay()
+    detail = console.json("tasks", "show", last.id)
+    assert (detail["task"]["state"], detail["task"]["version"], detail["call"]["args"]) == (
+        "pending",
+        2,
+        ["ann"],
+    )
+    assert f"It waits for echo[{last.parent.id}]" in detail["task"]["waiting"]
+    assert "hunter2" not in console.transcript
+
+
+def test_a_cancel_by_filter_is_named_and_counted_and_leaves_what_has_begun(site, app, console):
+    begun, other = app.tasks["echo"].delay().id, app.tasks["total"].delay([]).id
+    site.query("UPDATE workhorse.message SET started_at = now() WHERE task_id = %s", begun)
+    app.tasks["echo"].apply_async(countdown=3600)
+    copy_messages(site, 1200)
+    for words in ([], ["--all", "--task", "echo"], [other, "--all"]):
+        assert "in one way" in console("tasks", "cancel", *words, code=2)
+    assert "cancel 1,201 tasks with task 'echo'. Add --yes" in console(
+        "tasks", "cancel", "--task", "echo", code=2
+    )
+    assert console.json("tasks", "cancel", "--all", "--dry-run") == {"cancelled": 1202, "dry_run": True}
+    assert "Would cancel total" in console("tasks", "cancel", other, "--dry-run")
+    assert site.count("revocation") == 0
+
+    assert "Cancelled 1,201 tasks." in console("tasks", "cancel", "--task", "echo", "--yes")
+    assert site.query("SELECT task_id FROM workhorse.tasks_view WHERE NOT cancelled ORDER BY message_id") == [
+        (begun,),
+        (other,),
+    ]
+    audited = site.query("SELECT subject FROM workhorse.audit WHERE action = 'cancel' ORDER BY id")
+    assert audited == [("1,000 tasks",), ("201 tasks",)]
+    assert console.json("tasks", "cancel", "--task", "echo", "--yes")["cancelled"] == 0

@@ -6,9 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+from celery import chain, chord
 
 from tests.support import wait_until
-from tests.support.operating import dead_letter, wait_for_dead_letters
+from tests.support.operating import copy_messages, dead_letter, wait_for_dead_letters
 from tests.system.operators.releases import MODULE, mend
 
 pytestmark = pytest.mark.browser
@@ -43,6 +44,22 @@ class Browser:
 
     def type(self, name, text):
         self.leave(lambda: self.find(f"input[name={name}]")[0].send_keys(text + "\n"))
+
+    def keys(self, *names):
+        """Press keys, by their names in Selenium, wherever the focus is."""
+        from selenium.webdriver import ActionChains, Keys
+
+        ActionChains(self.driver).send_keys(*(getattr(Keys, name, name) for name in names)).perform()
+
+    def tab_to(self, selector):
+        for _ in range(60):
+            if self.has_focus(selector):
+                return
+            self.keys("TAB")
+        pytest.fail(f"The Tab key does not reach {selector}.")
+
+    def has_focus(self, selector):
+        return self.driver.execute_script("return document.activeElement.matches(arguments[0])", selector)
 
     def leave(self, action):
         run = self.driver.execute_script
@@ -120,7 +137,7 @@ def test_a_failed_task_is_found_from_the_overview_redriven_and_seen_to_finish(si
 
     browser.press("Dead letters")
     browser.type("task", "fragile")
-    browser.element("Redrive these…").click()
+    browser.press("Redrive these…")
     browser.review("confirm")
     browser.press("Redrive 2 dead letters")
     assert "No dead letter matches." in browser.text()
@@ -163,3 +180,130 @@ def test_tasks_are_filtered_and_paged_and_markup_in_them_is_text(site, app, brow
     assert browser.text("tbody th").split() == ids[50:]
     browser.press(ids[51])
     assert browser.text("h1") == f"{markup} ready"
+
+
+def test_dead_letters_are_filtered_selected_and_discarded_by_keyboard_alone(site, app, browser):
+    dead_letter(site, *(app.tasks["echo"].delay() for _ in range(3)), error="TimeoutError('slow')")
+    dead_letter(site, app.tasks["echo"].delay(), error="KeyError('id')")
+    browser.open("/dead")
+    browser.tab_to("input[name=since]")
+    browser.leave(lambda: browser.keys("monday", "ENTER"))
+    assert "neither an age" in browser.text("label.wrong")
+    wait_until(lambda: browser.has_focus("input[name=since]"))
+    # Chromium logs the status 400.
+    browser.driver.get_log("browser")
+    browser.review("wrong-filter")
+    browser.leave(lambda: browser.keys("END", *["BACKSPACE"] * 6, "ENTER"))
+    browser.tab_to("#groups a")
+    browser.leave(lambda: browser.keys("ENTER"))
+    assert "3 match" in browser.text("h1")
+
+    browser.tab_to("#all-rows")
+    browser.keys("SPACE")
+    browser.tab_to("input[name=row]")
+    browser.keys("SPACE")
+    browser.review("selected")
+    browser.tab_to("button[value=discard]")
+    browser.leave(lambda: browser.keys("ENTER"))
+    browser.tab_to("button.danger")
+    browser.leave(lambda: browser.keys("ENTER"))
+    assert browser.text(".notice") == "Discarded 2 dead letters."
+    assert site.query("SELECT id FROM workhorse.dead_letter ORDER BY id") == [(3,), (4,)]
+
+
+def test_after_back_the_fields_and_the_confirmation_name_the_set_that_is_shown(site, app, browser):
+    dead_letter(site, app.tasks["echo"].delay(), app.tasks["echo"].delay(), app.tasks["total"].delay([]))
+    browser.open("/dead?task=echo")
+    browser.find("input[name=task]")[0].clear()
+    browser.type("task", "total")
+    browser.driver.back()
+    wait_until(lambda: browser.find("input[name=task]")[0].get_property("value") == "echo")
+    browser.press("Redrive these…")
+    assert browser.text(".facts") == "Task\necho"
+    button = browser.element("Redrive 2 dead letters")
+    browser.leave(lambda: browser.driver.execute_script("arguments[0].click(); arguments[0].click()", button))
+    assert browser.text(".notice") == "Redrove 2 dead letters."
+    assert site.query("SELECT task FROM workhorse.dead_letter") == [("total",)]
+
+
+def test_a_page_refreshes_without_losing_the_users_place(site, app, browser):
+    dead_letter(site, *(app.tasks["echo"].delay() for _ in range(40)))
+    browser.open("/dead")
+    run, as_of = browser.driver.execute_script, browser.text(".freshness time")
+    browser.find("input[name=text]")[0].send_keys("half-ty")
+    link = browser.find("#rows tr[data-key='20'] a")[0]
+    run("arguments[0].focus(); arguments[0].scrollIntoView()", link)
+    place = "return Math.round(arguments[0].getBoundingClientRect().top)"
+    top = run(place, link)
+
+    dead_letter(site, app.tasks["total"].delay([]))
+    site.query("DELETE FROM workhorse.dead_letter WHERE id IN (1, 39)")
+    wait_until(lambda: browser.text("h1 small") == "39", 60)
+    rows = run("return [...document.querySelectorAll('#rows tbody tr')].map(row => +row.dataset.key)")
+    assert rows == [41, 40, *range(38, 1, -1)]
+    assert (browser.driver.switch_to.active_element, run(place, link)) == (link, pytest.approx(top, abs=2))
+    assert browser.find("input[name=text]")[0].get_property("value") == "half-ty"
+    assert browser.text(".freshness time") > as_of
+
+    run("getSelection().selectAllChildren(arguments[0])", link)
+    wait_until(lambda: browser.text(".freshness [role=status]") == "Paused while text is selected.")
+    browser.find("input[name=row]")[0].click()
+    wait_until(lambda: browser.text(".freshness [role=status]") == "Paused while rows are selected.")
+
+
+def test_a_large_cancel_shows_its_progress_and_can_be_stopped(site, sql, app, browser):
+    app.tasks["echo"].delay()
+    copy_messages(site, 6999)
+    browser.open("/tasks?task=echo")
+    browser.press("Cancel these…")
+    with sql.transaction():
+        # Holds up the second request, in its first batch.
+        sql.execute("INSERT INTO workhorse.revocation SELECT task_id FROM workhorse.message WHERE id = 2500")
+        browser.press("Cancel 7,000 tasks")
+        assert "2,000 of 7,000" in browser.text()
+        wait_until(lambda: site.query("SELECT FROM pg_locks WHERE NOT granted"))
+        browser.review("progress")
+        browser.leave(lambda: browser.keys("ENTER"))
+    wait_until(lambda: site.count("revocation") == 4000)
+
+    browser.press("Cancel these…")
+    browser.press("Cancel 3,000 tasks")
+    wait_until(lambda: browser.find(".notice"), 60)
+    assert (browser.text(".notice"), site.count("revocation")) == ("Cancelled 3,000 tasks.", 7000)
+
+
+def test_a_failed_chord_is_drawn_resumed_and_seen_to_finish(site, app, browser):
+    site.worker(MODULE, "--pool=solo")
+    echo, fragile = app.tasks["echo"], app.tasks["fragile"].s()
+    members = [echo.s(), echo.s(), fragile | echo.s(), echo.s()]
+    last = chain(echo.s(1), chord(members, app.tasks["total"].s())).delay()
+    wait_until(lambda: last.ready())
+    browser.open(f"/tasks/{last.id}")
+    assert len(browser.find("#canvas .group .step")) == 5
+    browser.press("fragile")
+    browser.review("canvas")
+    mend(site)
+    browser.press("Resume its chord")
+    wait_until(lambda: len(browser.find(".step.succeeded")) == 7, 60)
+    assert browser.text(".notice") == "Redrove 1 dead letter."
+    assert site.app().AsyncResult(last.id).get(timeout=30) == 4
+
+
+def test_long_names_and_errors_and_persian_text_fit_the_screen(site, app, browser):
+    name, persian = "n" * 300, "نامه\u200cها"
+    for task in (name, persian):
+        first = chain(app.signature(task), app.signature(name)).apply_async(queue=name).parent
+        dead_letter(site, first, error=f"{'E' * 150}('{persian} {'x' * 60_000}')")
+        app.send_task(task, queue=name)
+    for label, path in [
+        ("tasks", "/tasks"),
+        ("dead", "/dead"),
+        ("task", f"/tasks/{first.id}"),
+        ("confirm", f"/dead?confirm=discard&task={name}"),
+    ]:
+        browser.open(path)
+        assert name in browser.text()
+        browser.review(f"long-{label}")
+    browser.open("/dead")
+    browser.type("text", persian)
+    assert "2 match" in browser.text("h1")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+from celery_workhorse.store.admin.scans import Rows
 from celery_workhorse.store.admin.statements import Where, read
 from celery_workhorse.store.connection import Runner
 from celery_workhorse.store.database import Database
@@ -76,26 +77,63 @@ ON CONFLICT (group_id) DO UPDATE SET expires_at = greatest(c.expires_at, exclude
 """
 
 
+# The text of an error that is withheld must not be found by a search either. A message's own label marks
+# keys, and so may the contract of the task whose result it was given.
+_IS_SHOWN = r"""(
+    split_part(left(error, 200), '(', 1) = ANY ({types})
+    OR task <> ALL ({tasks})
+      AND (strpos(envelope, 'sensitive') = 0 OR envelope !~ 'sensitive\\" ?: ?\{{ ?\\')
+      AND NOT EXISTS (
+          SELECT FROM unnest({keys}::text[]) key WHERE envelope ~ '"parent_id": ?"'
+            AND (envelope ~ '"compression": ?"' OR position(convert_to(key, 'UTF8') IN body) > 0)))"""
+
+
+class WithheldErrors(NamedTuple):
+    """An error's text is withheld for these tasks and for calls with these keys, but not for these types."""
+
+    tasks: list[str]
+    result_keys: list[str]
+    value_free_types: list[str]
+
+
 class Filter(NamedTuple):
     task: str | None = None
     queue: str | None = None
     version: str | None = None
     reason: str | None = None
     since: datetime | None = None
+    # The error's type, and a part of its text in any case.
+    error: str | None = None
+    text: str | None = None
     # These two are alternatives to each other: a letter matches if it is in either.
     task_ids: Sequence[str] | None = None
-    letter_ids: Sequence[int] = ()
-    # The last letter that counts, so that those which die later are left alone.
-    through: int | None = None
+    letter_ids: Sequence[int] | None = None
 
-    def where(self) -> Where:
+    def rows(self, withheld: WithheldErrors | None = None) -> Rows:
         where = Where().add("task = ?", self.task).add("queue = ?", self.queue)
         where.add("contract_version = ?", self.version).add("reason = ?", self.reason)
-        where.add("died_at >= ?", self.since).add("id <= ?", self.through)
+        where.add("died_at >= ?", self.since).add("workhorse.error_type(error) = ?", self.error)
+        if self.text is not None:
+            assert withheld is not None
+            tasks, keys, types = map(where.param, withheld)
+            # The case keeps the costly part for the few rows whose text matches.
+            is_shown = _IS_SHOWN.format(tasks=tasks, keys=keys, types=types)
+            matches = f"strpos(lower(error), lower({where.param(self.text)})) > 0"
+            where.conditions.append(f"CASE WHEN {matches} THEN {is_shown} END")
         if self.task_ids is not None:
-            tasks, letters = where.param(list(self.task_ids)), where.param(list(self.letter_ids))
+            tasks, letters = where.param(list(self.task_ids)), where.param(list(self.letter_ids or ()))
             where.conditions.append(f"(task_id = ANY ({tasks}) OR task_id IS NULL AND id = ANY ({letters}))")
-        return where
+        elif self.letter_ids is not None:
+            where.add("id = ANY (?)", list(self.letter_ids))
+        return Rows("dead_letter", where)
+
+
+class Group(NamedTuple):
+    task: str | None
+    error_type: str | None
+    dead_letters: int
+    first_died_at: datetime
+    last_died_at: datetime
 
 
 class DeadLetterSummary(NamedTuple):
@@ -136,20 +174,25 @@ class RedrivenMessage(NamedTuple):
     envelope: bytes
 
 
-def page(database: Database, chosen: Filter, *, before: int | None, limit: int) -> list[DeadLetterSummary]:
-    """Newest first."""
-    where = chosen.where().add("id < ?", before)
-    ids = f"SELECT id FROM workhorse.dead_letter WHERE {where} ORDER BY id DESC LIMIT {where.param(limit)}"
+def summaries(runner: Runner, chosen: Filter) -> list[DeadLetterSummary]:
+    """For a filter by ids. Newest first."""
+    where = chosen.rows().where
+    ids = f"SELECT id FROM workhorse.dead_letter WHERE {where}"
     statement = f"{_LISTED} WHERE letter_id = ANY (ARRAY({ids})) ORDER BY letter_id DESC"
-    return [DeadLetterSummary._make(row) for row in read(database, statement, *where.params)]
+    return [DeadLetterSummary._make(row) for row in runner.run(statement, *where.params)]
 
 
-def count(database: Database, chosen: Filter) -> tuple[int, int]:
-    """Returns how many dead letters match, and the id of the last."""
-    where = chosen.where()
-    statement = f"SELECT count(*), coalesce(max(id), 0) FROM workhorse.dead_letter WHERE {where}"
-    total, last = read(database, statement, *where.params)[0]
-    return total, last
+def groups(database: Database, rows: Rows, newest: int | None) -> list[Group]:
+    """The largest first. With ``newest``, only of the matching letters among that many."""
+    last = database.run("SELECT coalesce(max(id), 0) FROM workhorse.dead_letter")[0][0]
+    where = rows.between(0 if newest is None else last - newest + 1, last)
+    # The inner grouping leaves few errors to find the type of.
+    statement = (
+        "SELECT task, workhorse.error_type(error), sum(n)::bigint, min(first), max(last) FROM ("
+        "SELECT task, left(error, 200) AS error, count(*) AS n, min(died_at) AS first, max(died_at) AS last "
+        f"FROM workhorse.dead_letter t WHERE {where} GROUP BY 1, 2) alike GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2"
+    )
+    return [Group._make(row) for row in read(database, statement, *where.params)]
 
 
 def by_hour(database: Database, hours: int) -> list[tuple[datetime, int]]:
@@ -159,17 +202,6 @@ def by_hour(database: Database, hours: int) -> list[tuple[datetime, int]]:
 def content(runner: Runner, letter_id: int) -> Content | None:
     statement = "SELECT envelope, body, error, traceback FROM workhorse.dead_letter WHERE id = $1"
     return next(map(Content._make, runner.run(statement, letter_id)), None)
-
-
-def find(database: Database, chosen: Filter) -> list[tuple[int, int]]:
-    """Returns the id and the size of each matching dead letter, oldest first.
-
-    One scan for all batches. The statistics know nothing yet of an incident's letters, so a query for
-    only the next batch would read and sort them all, each time.
-    """
-    where = chosen.where()
-    statement = f"SELECT id, octet_length(body) FROM workhorse.dead_letter WHERE {where}"
-    return sorted(read(database, statement, *where.params))
 
 
 def letters(runner: Runner, letter_ids: Sequence[int], *, lock: bool) -> list[DeadLetterRow]:

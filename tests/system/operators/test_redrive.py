@@ -1,8 +1,9 @@
 import pytest
-from celery import chain, chord
+from celery import chain, chord, group
 from celery.exceptions import ChordError, TaskRevokedError
 from kombu import Exchange, Queue
 
+from celery_workhorse.store import housekeeping
 from tests.support import wait_until
 from tests.support.operating import Console, url_only
 from tests.system.operators.releases import MODULE, mend, received
@@ -78,6 +79,116 @@ def test_a_member_of_a_failed_chord_is_redriven_only_detached(site, app, shape, 
     wait_until(lambda: not site.count("message WHERE task IS NOT NULL"))
     assert site.app().AsyncResult(result.id).state == "FAILURE"
     assert site.count("chord_part") == 0
+
+
+def failed(site, canvas, dead_letters):
+    """Runs a canvas that fails, in a database with no other dead letter."""
+    url_only(site)("dead", "discard", "--all", "--yes")
+    result = canvas.delay()
+    with pytest.raises(ChordError):
+        site.app().AsyncResult(result.id).get(timeout=30)
+    wait_until(lambda: not site.count("message WHERE task IS NOT NULL"))
+    ids = [task_id for (task_id,) in site.query("SELECT task_id FROM workhorse.dead_letter ORDER BY id")]
+    assert len(ids) == dead_letters
+    return result, ids
+
+
+def successes(site):
+    return site.query(
+        "SELECT count(*), count(DISTINCT task_id) FROM workhorse.attempt WHERE outcome = 'succeeded'"
+    )[0]
+
+
+CANVASES = {
+    "good member last": (lambda f, e, t: chord([f.s(1), e.s(2).set(countdown=0.3)], e.s()), 1, [1, 2]),
+    "bad member last": (
+        lambda f, e, t: chord([e.s(1), f.s(2).set(countdown=0.3), f.s(3)], e.s()),
+        2,
+        [1, 2, 3],
+    ),
+    "chains": (lambda f, e, t: chord([f.s(1) | e.s(), e.s(2)], t.s()) | e.s(), 1, 3),
+    "nested": (
+        lambda f, e, t: chord([chord([f.s(1), e.s(2).set(countdown=0.3)], t.s()), f.s(4), e.s(5)], e.s()),
+        2,
+        [3, 4, 5],
+    ),
+    "group as body": (lambda f, e, t: chord([f.s(1), e.s(2)], group(t.s(), t.s())) | t.s(), 1, 6),
+}
+
+
+@pytest.mark.parametrize("shape", CANVASES)
+def test_a_resumed_chord_runs_its_failed_members_and_its_body_and_no_good_member_again(site, app, shape):
+    build, dead_letters, expected = CANVASES[shape]
+    result, ids = failed(
+        site, build(*(app.tasks[name] for name in ("fragile", "echo", "total"))), dead_letters
+    )
+    console = url_only(site)
+    assert "--resume-chord" in console("dead", "redrive", ids[0], code=1)
+    assert console.json("dead", "redrive", "--all", "--resume-chord", "--dry-run")["redriven"] == dead_letters
+    mend(site)
+
+    assert console.json("dead", "redrive", ids[0], "--resume-chord")["redriven"] == dead_letters
+
+    assert site.app().AsyncResult(result.id).get(timeout=30) == expected
+    runs, tasks = successes(site)
+    assert runs == tasks
+    assert site.count("dead_letter") == site.count("chord_part") == site.count("chord_failure") == 0
+
+
+def test_a_resumed_chord_that_fails_again_can_be_resumed_again(site, app):
+    result, ids = failed(
+        site, chord([app.tasks["fragile"].s(1), app.tasks["echo"].s(2)], app.tasks["total"].s()), 1
+    )
+    url_only(site)("dead", "redrive", *ids, "--resume-chord")
+    dead(site, ids[0])
+    assert site.app().AsyncResult(result.id).state == "FAILURE"
+    mend(site)
+    url_only(site)("dead", "redrive", *ids, "--resume-chord")
+    assert site.app().AsyncResult(result.id).get(timeout=30) == 3
+
+
+def test_a_failed_chords_parts_are_kept_just_as_long_as_a_members_dead_letter(site, app):
+    members = [app.tasks["fragile"].s(1), app.tasks["fragile"].s(2), app.tasks["echo"].s(3)]
+    _, (first, second) = failed(site, chord(members, app.tasks["total"].s()), 2)
+    console = url_only(site)
+
+    def parts_after_expiry():
+        site.query("UPDATE workhorse.chord SET expires_at = now()")
+        wait_until(
+            lambda: (
+                housekeeping.prune_results(app.backend.database)
+                or not site.count("chord WHERE expires_at <= now()")
+            )
+        )
+        return site.count("chord_part")
+
+    console("dead", "discard", first)
+    assert parts_after_expiry() == 3
+    assert f"the member {first} has failed too" in console(
+        "dead", "redrive", second, "--resume-chord", code=1
+    )
+    # As when its retention is over.
+    site.query("DELETE FROM workhorse.dead_letter")
+    assert parts_after_expiry() == site.count("chord_failure") == 0
+
+
+def test_a_failed_chord_whose_signature_is_applied_again_starts_afresh(site, app):
+    signature = chord([app.tasks["fragile"].s(1), app.tasks["echo"].s(2)], app.tasks["total"].s())
+    signature.freeze()
+    result, ids = failed(site, signature, 1)
+    mend(site)
+    signature.delay()
+    wait_until(lambda: site.app().AsyncResult(result.id).state == "SUCCESS")
+    assert site.count("chord_part") == 0
+    assert "cannot be resumed" in url_only(site)("dead", "redrive", *ids, "--resume-chord", code=1)
+
+
+def test_tasks_that_are_cancelled_in_bulk_end_as_revoked_with_their_chains(site, app):
+    later = app.tasks["stubborn"].si().set(countdown=3600)
+    chains = [chain(later.clone(), app.tasks["echo"].s()).delay() for _ in range(3)]
+    url_only(site)("tasks", "cancel", "--task", "stubborn", "--state", "scheduled", "--yes")
+    wait_until(lambda: site.count("attempt WHERE task = 'stubborn' AND outcome = 'revoked'") == 3)
+    assert {site.app().AsyncResult(last.id).state for last in chains} == {"REVOKED"}
 
 
 def test_a_redriven_task_gets_its_retries_again_and_may_die_again(site, app):

@@ -1,0 +1,69 @@
+"""The set of rows that a bulk action was counted on, and the batches in which it is worked through."""
+
+from collections.abc import Callable, Iterator, Mapping
+from datetime import datetime
+from typing import NamedTuple
+
+from celery_workhorse.admin.context import Admin
+from celery_workhorse.admin.errors import BadRequest
+from celery_workhorse.admin.text import counted, moment
+from celery_workhorse.store import audit
+from celery_workhorse.store.admin import scans, version_references
+from celery_workhorse.store.connection import Connection
+
+Progress = Callable[[int], object]
+
+
+class Selection(NamedTuple):
+    """The rows that matched at one moment. One that comes later, or again, has a higher id."""
+
+    rows: scans.Rows
+    total: int
+    through: int
+    after: int = 0
+
+
+def select(admin: Admin, rows: scans.Rows) -> Selection:
+    return Selection(rows, *scans.count(admin.database, rows))
+
+
+def first_part(admin: Admin, selection: Selection, size: int) -> Selection:
+    """For a caller that cannot stay for the whole action. The rest begins after the part's ``through``."""
+    rows = selection.rows._replace(where=selection.rows.between(0, selection.through))
+    ids, _ = scans.find(
+        admin.database, rows, after=selection.after, descending=False, limit=size + 1, to_the_end=True
+    )
+    if len(ids) > size:
+        return selection._replace(total=size, through=ids[size - 1])
+    return selection._replace(total=len(ids))
+
+
+def batches(admin: Admin, selection: Selection, progress: Progress) -> Iterator[list[int]]:
+    for found in scans.sizes(admin.database, selection.rows, selection.after, selection.through):
+        for batch in version_references.batches(found):
+            yield batch
+            progress(len(batch))
+
+
+def record(admin: Admin, connection: Connection, action: str, ids: list[str], **detail: object) -> None:
+    """Write one batch to the audit, in its own transaction."""
+    if ids:
+        subject = ids[0] if len(ids) == 1 else counted(len(ids), "task")
+        audit.record(connection, admin.actor, action, subject, ids=ids, **detail)
+
+
+def named(filters: Mapping[str, object]) -> dict[str, str]:
+    """The filters that were given, as a confirmation shows them."""
+    return {
+        name: moment(value) if isinstance(value, datetime) else value
+        for name, value in filters.items()
+        if isinstance(value, str | datetime)
+    }
+
+
+def check_filters(filters: Mapping[str, object], **choices: tuple[str, ...]) -> None:
+    for name, value in named(filters).items():
+        if "\0" in value:
+            raise BadRequest(f"The {name} has a NUL character, which cannot be stored as text.", field=name)
+        if value not in choices.get(name, [value]):
+            raise BadRequest(f"{value!r} is not a {name}. They are: {', '.join(choices[name])}.", field=name)

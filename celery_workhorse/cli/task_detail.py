@@ -1,0 +1,93 @@
+"""Printing all that is known of one task, for ``tasks show`` and ``dead show``."""
+
+from celery_workhorse.admin import canvas as canvases
+from celery_workhorse.admin import text
+from celery_workhorse.admin.task_detail import TaskDetail
+from celery_workhorse.admin.tasks import Task
+from celery_workhorse.cli import output
+
+
+def state_of(task: Task) -> str:
+    return f"{task.state}, cancelled" if task.cancelled else task.state
+
+
+def print_detail(detail: TaskDetail, as_json: bool) -> None:
+    if as_json:
+        output.print_json(detail)
+        return
+    task, call, dead_letter, result, attempts, canvas = detail
+    output.print_fields(
+        [
+            ("id", task.id),
+            ("task", task.task),
+            ("version", output.as_text(task.version)),
+            ("state", state_of(task)),
+            ("reason", dead_letter.reason if dead_letter else None),
+            (
+                "chord",
+                "failed; --resume-chord resumes it" if dead_letter and dead_letter.chord_is_kept else None,
+            ),
+            ("waiting", task.waiting),
+            ("held by", holders_of(task)),
+            ("queue", task.queue),
+            ("worker", task.worker),
+            ("enqueued", task.enqueued_at),
+            ("due", task.due_at),
+            ("started", task.started_at),
+            ("finished", task.finished_at),
+            ("deferrals", task.deferrals or None),
+            *(call.headers.items() if call else ()),
+        ]
+    )
+    if attempts:
+        output.print_line()
+        output.print_table(
+            ("attempt", "worker", "started", "finished", "outcome", "error"),
+            ((a.attempt, a.worker, a.started_at, a.finished_at, a.outcome, a.error_type) for a in attempts),
+            empty="",
+        )
+    if canvas:
+        _print_canvas(canvas, task.id)
+    if call:
+        _print_value("Payload", call.payload, call.hidden_keys, call.unreadable)
+        if call.args:
+            output.print_block("Positional arguments", text.as_json(call.args, ascii_only=False))
+        # The canvas has the others.
+        if followers := [step for step in call.followers if step.kind == "errback" or not canvas]:
+            output.print_line()
+            rows = ((step.kind, step.task, output.as_text(step.version), step.id) for step in followers)
+            output.print_table(("then", "task", "version", "id"), rows, empty="")
+    if failure := dead_letter if dead_letter and dead_letter.error else result:
+        for title, lines in (("Error", failure.error), ("Traceback", failure.traceback)):
+            if lines:
+                output.print_block(title, lines)
+    if result and not result.error:
+        _print_value(f"Result ({result.state})", result.value, result.hidden_keys, result.unreadable)
+
+
+def _print_value(title: str, value: object, hidden_keys: list[str], unreadable: str | None) -> None:
+    hidden = f", hiding: {', '.join(hidden_keys)}" if hidden_keys else ""
+    output.print_block(
+        title + hidden, f"Not shown. {unreadable}" if unreadable else text.as_json(value, ascii_only=False)
+    )
+
+
+def holders_of(task: Task) -> list[str]:
+    return [f"{holder.id} on {holder.worker}" if holder.worker else str(holder.id) for holder in task.holders]
+
+
+def _print_canvas(canvas: canvases.Canvas, task_id: str | None) -> None:
+    output.print_line()
+    output.print_line("Canvas")
+    for branches, part in canvases.tree(canvas.arranged()):
+        if isinstance(part, canvases.Part):
+            output.print_line(f"  {branches}{part.kind}")
+        else:
+            own = "  <- this task" if part.id == task_id else ""
+            output.print_line(f"  {branches}{part.task or '?'}[{part.id or 'no id yet'}]  {part.state}{own}")
+    if not canvas.is_whole:
+        output.print_line("  It has more steps than these.")
+    if not canvas.searched_all:
+        output.print_line(
+            "  Only the ends of the queue were searched for steps. Add --search-all for the rest."
+        )

@@ -1,0 +1,121 @@
+"""A bulk action as a confirmation and a row of short requests.
+
+Each request does a part and answers with the form for the next, so the server keeps nothing, and leaving the
+page stops the action between two batches.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from flask import g, render_template, request, url_for
+from werkzeug import Response
+
+from celery_workhorse.admin import selections
+from celery_workhorse.admin.selections import Selection
+from celery_workhorse.admin.text import counted
+from celery_workhorse.dashboard import forms, notices
+from celery_workhorse.dashboard.formatting import task_url
+from celery_workhorse.store.admin.scans import Rows
+
+# A request takes a second or two for this many.
+ROWS_PER_REQUEST = 2_000
+
+# The reasons travel in the form, whose size is limited.
+_MOST_REASONS = 10
+_REASON_CHARACTERS = 400
+
+
+class Action(NamedTuple):
+    # Also the name of its route.
+    verb: str
+    doing: str
+    past: str
+    noun: str
+    # The page of the list that it acts on.
+    section: str
+
+
+class Done(NamedTuple):
+    total: int
+    left: int = 0
+    reasons: Sequence[tuple[str, str]] = ()
+
+
+def confirmation(action: Action, rows: Rows, filters: Mapping[str, str]) -> str:
+    selection, ticked = selections.select(g.admin, rows), forms.selected_rows()
+    address = url_for(
+        f"actions.{action.verb}",
+        through=selection.through,
+        total=selection.total,
+        selected=None if ticked is None else 1,
+        row=ticked,
+        **filters,  # type: ignore[arg-type]
+    )
+    return render_template(
+        "confirm.html",
+        action=action,
+        total=selection.total,
+        filters=filters,
+        ticked=ticked,
+        address=address,
+        back=_list_url(action, filters),
+    )
+
+
+def confirmed(rows: Rows) -> Selection:
+    """The set that the confirmation counted, or what the earlier requests have left of it."""
+    return Selection(
+        rows,
+        forms.number("total", request.args.get("total", "0")),
+        forms.number("through", request.args.get("through", "")),
+        _sent("after"),
+    )
+
+
+def advance(
+    action: Action, selection: Selection, filters: Mapping[str, str], work: Callable[[Selection], Done]
+) -> Response | str:
+    part = selections.first_part(g.admin, selection, ROWS_PER_REQUEST)
+    done = work(part)
+    counts = {
+        "after": part.through,
+        "seen": _sent("seen") + part.total,
+        "done": _sent("done") + done.total,
+        "left": _sent("left") + done.left,
+    }
+    new_reasons = (f"{name}: {reason}"[:_REASON_CHARACTERS] for name, reason in done.reasons)
+    reasons = [*request.form.getlist("reason"), *new_reasons][:_MOST_REASONS]
+    back = request.args.get("task_page")
+    back = task_url(back) if back else _list_url(action, filters)
+    is_over, dry_run = part.through == selection.through, "dry_run" in request.form
+    if is_over and not (counts["left"] or dry_run):
+        return notices.redirect(back, _outcome(action, counts["done"], selection.total))
+    return render_template(
+        "progress.html",
+        action=action,
+        counts=counts,
+        total=max(selection.total, counts["seen"]),
+        reasons=reasons,
+        filters=filters,
+        is_over=is_over,
+        dry_run=dry_run,
+        back=back,
+    )
+
+
+def _outcome(action: Action, done: int, total: int) -> str:
+    """It must be true also for the second of two clicks, whose answer is the only one that is seen."""
+    gone = "redriven or discarded" if action.section == "dead" else "cancelled, started or ended"
+    if not done:
+        subject = f"The {action.noun} has" if total == 1 else f"These {action.noun}s have"
+        return f"{subject} been {gone} already, so nothing more was done."
+    others = f" The other {total - done:,} had been {gone} already." if done < total else ""
+    return f"{action.past} {counted(done, action.noun)}.{others}"
+
+
+def _sent(name: str) -> int:
+    return forms.number(name, request.form.get(name, "0"))
+
+
+def _list_url(action: Action, filters: Mapping[str, str]) -> str:
+    return url_for(f"pages.{action.section}", **filters)  # type: ignore[arg-type]

@@ -1,0 +1,153 @@
+// Keeps a page fresh, and takes a bulk action from one request to the next. The pages also work without it.
+"use strict";
+
+const main = document.querySelector("main");
+const freshness = document.querySelector(".freshness");
+
+// Changes only what differs, so that scroll, focus, open details and what has been typed all stay.
+function update(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.nodeValue !== fresh.nodeValue) old.nodeValue = fresh.nodeValue;
+    return;
+  }
+  if (old.isEqualNode(fresh)) return;
+  for (const { name } of [...old.attributes]) {
+    if (name !== "open" && !fresh.hasAttribute(name)) old.removeAttribute(name);
+  }
+  for (const { name, value } of fresh.attributes) {
+    if (name !== "open" && old.getAttribute(name) !== value) old.setAttribute(name, value);
+  }
+  const keyOf = (node) => `${node.nodeName} ${node.id ?? ""} ${node.dataset?.key ?? ""}`;
+  const unused = [...old.childNodes].filter((node) => !node.matches?.("[data-keep]"));
+  const children = [...fresh.childNodes].filter((node) => !node.matches?.("[data-keep]")).map((node) => {
+    const index = unused.findIndex((candidate) => keyOf(candidate) === keyOf(node));
+    if (index < 0) return node;
+    const [same] = unused.splice(index, 1);
+    update(same, node);
+    return same;
+  });
+  unused.forEach((node) => node.remove());
+  // Moving an element takes its focus, so the others are placed round the one that has it.
+  const anchor = children.findIndex((node) => node.contains(document.activeElement));
+  children.slice(0, Math.max(anchor, 0)).reduceRight((next, node) => {
+    if (node.nextSibling !== next) next.before(node);
+    return node;
+  }, children[anchor]);
+  children.slice(anchor + 1).reduce((previous, node) => {
+    if (!previous) {
+      if (node.parentNode !== old) old.append(node);
+    } else if (previous.nextSibling !== node) previous.after(node);
+    return node;
+  }, children[anchor]);
+}
+
+async function show(response) {
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  if (!page.querySelector("main")) throw new Error(`The answer had the status ${response.status}.`);
+  return () => {
+    // Rows that come or go above the user's place must not move it.
+    const isInView = (element) => {
+      const { top } = element.getBoundingClientRect();
+      return top >= 0 && top < innerHeight;
+    };
+    const places = [...main.querySelectorAll(":focus"), ...main.querySelectorAll("tr[data-key]")]
+      .filter(isInView)
+      .map((element) => [element, element.getBoundingClientRect().top]);
+    update(main, page.querySelector("main"));
+    const [place, top] = places.find(([element]) => element.isConnected) ?? [];
+    if (place && scrollY) scrollBy(0, place.getBoundingClientRect().top - top);
+    update(freshness.querySelector("time"), page.querySelector(".freshness time"));
+    document.title = page.title;
+  };
+}
+
+function keepFresh() {
+  const pause = freshness.querySelector("button");
+  const note = freshness.querySelector("[role=status]");
+  // A page that is costly to make is asked for less often, so that watching does not slow the queue.
+  const restAfter = (milliseconds) =>
+    Math.max(1000 * freshness.dataset.seconds, freshness.dataset.factor * milliseconds);
+  const [loaded] = performance.getEntriesByType("navigation");
+  let due = performance.now() + restAfter(loaded.responseStart - loaded.requestStart);
+  let isPaused = false;
+  let failure = "";
+
+  function obstacle() {
+    if (isPaused) return "Paused.";
+    if (main.querySelector("input[name=row]:checked")) return "Paused while rows are selected.";
+    const selection = getSelection();
+    const isInField = document.activeElement?.matches("input");
+    return !selection.isCollapsed && !isInField ? "Paused while text is selected." : "";
+  }
+
+  async function tick() {
+    if (!obstacle() && !document.hidden && performance.now() >= due) {
+      const started = performance.now();
+      try {
+        // Not location.href, which keeps a user name and a password that fetch refuses.
+        const response = await fetch(location.origin + location.pathname + location.search);
+        if (response.status >= 500) throw new Error(`The answer had the status ${response.status}.`);
+        const apply = await show(response);
+        if (!obstacle()) apply();
+        failure = "";
+      } catch {
+        failure = "Could not refresh. Trying again.";
+      }
+      due = performance.now() + restAfter(failure ? 0 : performance.now() - started);
+    }
+    const said = obstacle() || failure;
+    if (note.textContent !== said) note.textContent = said;
+    setTimeout(tick, 250);
+  }
+
+  pause.hidden = false;
+  pause.addEventListener("click", () => {
+    isPaused = !isPaused;
+    pause.textContent = isPaused ? "Refresh" : "Pause";
+    due = 0;
+  });
+  tick();
+}
+
+async function carryOn() {
+  const stop = main.querySelector("#stop");
+  let isStopped = false;
+  stop.addEventListener("click", () => (isStopped = true));
+  stop.focus();
+  for (let form; !isStopped && (form = main.querySelector("#continue form")); ) {
+    form.hidden = true;
+    try {
+      const body = new URLSearchParams(new FormData(form));
+      const address = new URL(form.getAttribute("action"), location.origin);
+      const response = await fetch(address, { method: "POST", body, redirect: "manual" });
+      if (response.type === "opaqueredirect") return location.replace(stop.href);
+      (await show(response))();
+    } catch {
+      freshness.querySelector("[role=status]").textContent = "The last request failed. Press Continue.";
+      form.hidden = false;
+      return;
+    }
+  }
+}
+
+document.addEventListener("change", ({ target }) => {
+  if (target.id !== "all-rows") return;
+  main.querySelectorAll("input[name=row]").forEach((box) => (box.checked = target.checked));
+});
+
+// The second click of a double click would replace the first one's answer.
+let submittedAt = -Infinity;
+document.addEventListener("submit", (event) => {
+  if (event.target.method !== "post") return;
+  if (event.timeStamp - submittedAt < 2000) event.preventDefault();
+  else submittedAt = event.timeStamp;
+});
+
+// After Back, the fields must again say what the page shows.
+addEventListener("pageshow", (event) => {
+  if (event.persisted) [...document.forms].forEach((form) => form.reset());
+});
+
+document.documentElement.classList.add("scripted");
+if (main.querySelector("#continue form")) carryOn();
+else if (freshness.dataset.seconds) keepFresh();
