@@ -290,7 +290,7 @@ def test_a_failed_chord_is_drawn_resumed_and_seen_to_finish(site, app, browser):
 
 
 def test_long_names_and_errors_and_persian_text_fit_the_screen(site, app, browser):
-    name, persian = "n" * 300, "نامه\u200cها"
+    name, persian = "n" * 300, "نامه\u200cنویس"
     for task in (name, persian):
         first = chain(app.signature(task), app.signature(name)).apply_async(queue=name).parent
         dead_letter(site, first, error=f"{'E' * 150}('{persian} {'x' * 60_000}')")

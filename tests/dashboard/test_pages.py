@@ -172,7 +172,7 @@ def test_a_filter_that_is_not_valid_is_explained_beside_its_field(client):
 @pytest.mark.parametrize(
     "name",
     [
-        "نامه\u200cها",
+        "نامه\u200cنویس",
         "👩\u200d👩\u200d👧",
         "❤\ufe0f\u200d🔥",
         "🏴\U000e0067\U000e0062\U000e0073\U000e0063\U000e0074\U000e007f",
