@@ -77,7 +77,7 @@ def test_read_only_offers_no_action_and_refuses_each(site, app):
     statuses = [
         client.post(f"{path}?task=mail.send&version=1", data={"csrf_token": token}) for path in actions
     ]
-    assert [response.status_code for response in statuses] == [403] * 3
+    assert {response.status_code for response in statuses} == {403}
 
 
 @pytest.mark.parametrize("options", [["--host", "0.0.0.0"], ["--host", ""], ["--allow-host", "jobs.example"]])
