@@ -29,6 +29,7 @@ _JSON_CALLS = {
     "queues list": [""],
     "tasks list": ["", "--state succeeded"],
     "tasks show": ["waiting", "done"],
+    "tasks cancel": ["--all --dry-run"],
     "dead list": [""],
     "dead show": ["failed"],
     "dead redrive": ["--all --dry-run"],

@@ -78,6 +78,7 @@ def by_commands(site, ids):
         *[("tasks list", "--state", state) for state in ("succeeded", "failed")],
         *[("tasks show", task_id) for task_id in ids],
         *[("dead show", task_id) for task_id in letters],
+        ("dead list", "--group"),
         ("dead discard", "--all", "--dry-run"),
         ("dead redrive", "--all", "--detached", "--dry-run"),
     ]
