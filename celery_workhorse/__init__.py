@@ -21,6 +21,7 @@ if TYPE_CHECKING:
         SizeLimitError,
         WorkhorseError,
     )
+    from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique
     from celery_workhorse.contracts.sources import Schema
     from celery_workhorse.contrib.finishing import finish_on
     from celery_workhorse.contrib.transactions import publish_on
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from celery_workhorse.task import ContractTask, sync_contracts
 
 __all__ = [
+    "Concurrency",
     "ConfigurationError",
     "ConnectionLost",
     "Contract",
@@ -36,13 +38,16 @@ __all__ = [
     "ContractTask",
     "ContractUnavailableError",
     "ContractValidationError",
+    "Debounce",
     "DecryptionError",
     "LeaseLostError",
     "MigrationError",
+    "Rate",
     "RedactedTaskError",
     "Schema",
     "SchemaError",
     "SizeLimitError",
+    "Unique",
     "Version",
     "WorkhorseError",
     "finish_on",
@@ -57,6 +62,7 @@ _HOMES = (
     "store.errors",
     "contracts.sources",
     "contracts.definition",
+    "contracts.flow_options",
     "task",
     "contrib.transactions",
     "contrib.finishing",
@@ -68,8 +74,8 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name in __all__:
-            if name == "Contract":
-                # Its hooks must be in place to notice a contract on a task that is no ContractTask.
+            if name in ("Contract", "Concurrency", "Debounce", "Rate", "Unique"):
+                # Its hooks must be in place to notice one of these on a task that is no ContractTask.
                 importlib.import_module(f"{__name__}.task")
             for home in _HOMES:
                 module = importlib.import_module(f"{__name__}.{home}")

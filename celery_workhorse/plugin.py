@@ -33,6 +33,7 @@ def start_housekeeping(sender: Any, **_: Any) -> None:
             functools.partial(housekeeping.prune_broker, database),
             functools.partial(totals.tidy, database),
             functools.partial(audit.prune, database),
+            functools.partial(housekeeping.prune_keys, database),
             functools.partial(history.redact_again, database),
             snapshots.BlockerWarning(database),
         ]

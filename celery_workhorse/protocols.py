@@ -1,5 +1,6 @@
 """What the adapters to Celery may ask of each other. They do not import each other, so they meet here."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeGuard
 
 from celery_workhorse.store.database import Database
@@ -27,6 +28,24 @@ class DeferrableMessage(Protocol):
         ``alike`` says that all messages of its task and version have that need. Returns False if it is to be
         ended instead: it is revoked, or it has waited for the limit and no live worker meets the need.
         """
+
+
+class LimitableMessage(Protocol):
+    """A message that our broker has delivered, for a task with limits."""
+
+    @property
+    def slot_keys(self) -> Sequence[str]:
+        """The keys of which its claim holds a slot."""
+
+    @property
+    def will_run(self) -> bool:
+        """False if it was delivered only to be ended."""
+
+    def block_on_limits(self, keys: str) -> None:
+        """Hand it back, to wait until a claim can take a slot of each of these keys."""
+
+    def expect_start(self, rates: Sequence[float], *, soon: bool) -> None:
+        """``rates`` are the periods of its rates. With ``soon`` it is handed back if it has to wait."""
 
 
 # These go by the class's bases. A structural check would evaluate properties, and so parse the URL.

@@ -4,6 +4,7 @@ import base64
 import binascii
 import copy
 import hashlib
+import hmac
 import os
 import re
 import secrets
@@ -43,6 +44,13 @@ class Owner(NamedTuple):
     task_id: str | None
 
 
+class _Key(NamedTuple):
+    """What is made of one key of the setting. Neither shows the key in its repr."""
+
+    cipher: Any
+    digester: hmac.HMAC
+
+
 def new_key() -> str:
     return base64.urlsafe_b64encode(secrets.token_bytes(_KEY_BYTES)).decode()
 
@@ -60,10 +68,11 @@ def key_ids_of(ciphertexts: Iterable[Any]) -> set[str]:
 class Keyring:
     """The first key encrypts, and all decrypt. It is false if the app has no keys."""
 
-    def __init__(self, ciphers: dict[str, Any], accept: frozenset[str]) -> None:
-        self._ciphers = ciphers
+    def __init__(self, keys: dict[str, _Key], accept: frozenset[str]) -> None:
+        self._ciphers = {key_id: key.cipher for key_id, key in keys.items()}
+        self._digesters = [key.digester for key in keys.values()]
         self._accept = accept
-        self.ids = tuple(ciphers)
+        self.ids = tuple(keys)
 
     def __bool__(self) -> bool:
         return bool(self.ids)
@@ -89,6 +98,13 @@ class Keyring:
         return next(
             (key_id for key_id in listed if key_id not in self._ciphers), None if self.ids else ANY_KEY
         )
+
+    def digests(self, data: bytes) -> list[str]:
+        """An HMAC under each key. While keys are rotated, any two processes have one of them in common."""
+        copies = [digester.copy() for digester in self._digesters]
+        for digester in copies:
+            digester.update(data)
+        return [digester.hexdigest() for digester in copies]
 
     def encrypt(self, value: Any, serializer: str, owner: Owner, place: str) -> str:
         key_id, nonce = self.ids[0], os.urandom(_NONCE_BYTES)
@@ -165,7 +181,7 @@ def read_keyring(conf: Any) -> Keyring:
     raise ConfigurationError(f"The setting {SETTING} {problem}")
 
 
-def _ciphers(setting: Any) -> dict[str, Any] | str:
+def _ciphers(setting: Any) -> dict[str, _Key] | str:
     """The cipher for each key id, or else what is wrong with the setting."""
     if setting is None:
         return {}
@@ -192,4 +208,9 @@ def _ciphers(setting: Any) -> dict[str, Any] | str:
         from cryptography.hazmat.primitives.ciphers.aead import AESGCM
     except ImportError:
         return "needs the cryptography package: pip install 'celery-workhorse[encryption]'"
-    return {key_id: AESGCM(key) for key_id, key in keys.items()}
+    return {
+        key_id: _Key(
+            AESGCM(key), hmac.new(hmac.digest(key, b"celery-workhorse digests", "sha256"), None, "sha256")
+        )
+        for key_id, key in keys.items()
+    }

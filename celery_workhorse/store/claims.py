@@ -5,6 +5,7 @@ import os
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from celery_workhorse.store import limits
 from celery_workhorse.store.connection import Runner, id_array
 
 # Sent without blocking by the consumer's event loop; schema.sql has the arguments and the rows.
@@ -13,7 +14,12 @@ CLAIM = f"SELECT * FROM workhorse.claim_v2({', '.join(f'${n}' for n in range(1, 
 CLAIM_NEEDING = (
     f"{CLAIM} UNION ALL SELECT * FROM workhorse.claim_needing_v2($20, $21, $22, $23, $24, $25, $26, $27)"
 )
-PEEK = "SELECT * FROM workhorse.peek_v3($1, $2)"
+# For the same turn, if it is to sweep slots or to claim messages with limits.
+CLAIM_LIMITED = (
+    f"SELECT *, NULL::text[], NULL::bigint FROM ({CLAIM}) turn "
+    "UNION ALL SELECT * FROM workhorse.claim_limited_v3($1, $2, $20, $21, $22, $23, $24, $7 IS NOT NULL)"
+)
+PEEK = "SELECT * FROM workhorse.peek_v3($1, $2), workhorse.peek_limits_v3(source)"
 LISTEN = "SELECT * FROM workhorse.listen($1)"
 
 # A claim takes no further message once it has this many bytes: a sixth of a second on a gigabit link.
@@ -62,6 +68,9 @@ class Claimed(NamedTuple):
     task_id: str | None
     envelope: str
     body: bytes
+    # These two only from ``workhorse.claim_limited_v3``.
+    slot_keys: Sequence[str] | None = None
+    taken_in: int | None = None
 
 
 class Wanted(NamedTuple):
@@ -80,13 +89,28 @@ class Wanted(NamedTuple):
     start_tasks: list[str] | None = None
     start_count: int = 0
 
+    @property
+    def limited(self) -> tuple[Any, ...]:
+        """The last arguments of ``CLAIM_LIMITED``."""
+        return self.queue, self.limit, self.max_bytes, self.low_first, self.start_tasks
+
 
 def claim(runner: Runner, wanted: Wanted) -> list[Claimed]:
-    return [Claimed._make(row) for row in runner.run(CLAIM, *[None] * 9, *wanted)]
+    return [Claimed(*row) for row in runner.run(CLAIM, *[None] * 9, *wanted)]
+
+
+def claim_limited(runner: Runner, wanted: Wanted, worker: str) -> list[Claimed]:
+    """Also sweeps, until no free slot is left."""
+    while True:
+        turn = (wanted.claimant, worker, *[None] * 7, *Wanted(), *wanted.limited)
+        rows = [Claimed(*row) for row in runner.run(CLAIM_LIMITED, *turn)]
+        claimed = [row for row in rows if row.verdict in CLAIMED]
+        if claimed or all(row.verdict != limits.SWEEP_AGAIN for row in rows):
+            return claimed
 
 
 def claim_unroutable(runner: Runner, holder: str, task_id: str | None) -> list[Claimed]:
-    return [Claimed._make(row) for row in runner.run(_CLAIM_UNROUTABLE, holder, task_id)]
+    return [Claimed(*row) for row in runner.run(_CLAIM_UNROUTABLE, holder, task_id)]
 
 
 def start(

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from celery_workhorse.contracts.errors import WorkhorseError
-from celery_workhorse.store import schema
+from celery_workhorse.store import limits, schema, unique_keys
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.settings import History
 
@@ -54,6 +54,12 @@ def prune_broker(database: Database) -> bool:
     """Delete one batch. Returns True if more rows are due."""
     # Given no days, tidy_broker leaves the dead letters to prune_v2.
     return any(database.run("SELECT workhorse.tidy_broker(NULL, $1), workhorse.prune_v2($1)", BATCH)[0])
+
+
+def prune_keys(database: Database) -> bool:
+    """Delete one batch. Returns True if more rows are due."""
+    limits.prune(database, wake=database.options.notify)
+    return unique_keys.prune(database, BATCH)
 
 
 def prune_results(database: Database) -> bool:

@@ -20,24 +20,27 @@ SELECTION = "workhorse_selection"
 # The message property in which a producer names a task of protocol 1, whose body may be pickled.
 TASK_FIELDS = "workhorse_task_fields"
 
+# The message property in which a producer gives the keys of a task's limits.
+LIMIT_KEYS = "workhorse_limit_keys"
+
 # A statement of this size takes the server some tens of milliseconds.
 _CHUNK_MESSAGES = 1000
 _CHUNK_BYTES = 16 * 1024 * 1024
 
-_PUBLISH = "SELECT workhorse.publish_v2($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
+_PUBLISH = "SELECT workhorse.publish_v3($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, NULL)"
 
 _PUBLISH_TRANSIENT = _PUBLISH + ", set_config('synchronous_commit', 'off', true)"
 
 # Held until the commit is visible, so that ``was_published`` can wait for a publish whose reply was lost.
-_LOCK = "pg_advisory_xact_lock_shared(hashtextextended({}, 1))"
-_PUBLISH_LOCKED = f"{_PUBLISH}, {_LOCK.format('$6')}"
+LOCK_FOR_REPEATS = "pg_advisory_xact_lock_shared(hashtextextended({}, 1))"
+_PUBLISH_LOCKED = f"{_PUBLISH}, {LOCK_FOR_REPEATS.format('$6')}"
 
-# What workhorse.publish_v2 does for the usual task, due now on a named queue, without a function's cost.
+# What workhorse.publish_v3 does for the usual task, due now on a named queue, without a function's cost.
 _INSERT = f"""
 INSERT INTO workhorse.message (queue, priority, task, task_id, contract_version, envelope, body)
 SELECT $1, $2, $3, $4, $5, $6, $7 {{}}
 RETURNING CASE WHEN pg_try_advisory_xact_lock(hashtextextended('workhorse.ready' || queue, 0))
-    THEN pg_notify(workhorse.channel(queue), 'ready coalesced') END, {_LOCK.format("task_id")}
+    THEN pg_notify(workhorse.channel(queue), 'ready coalesced') END, {LOCK_FOR_REPEATS.format("task_id")}
 """
 _INSERT_PLAIN = _INSERT.format("")
 _INSERT_SELECTED = _INSERT.format(
@@ -45,14 +48,14 @@ _INSERT_SELECTED = _INSERT.format(
 )
 
 _PUBLISH_MANY = """
-SELECT workhorse.publish_v2(a, b, c, d, e, f, g, h, i, NULL, $10)
+SELECT workhorse.publish_v3(a, b, c, d, e, f, g, h, i, j, NULL, $11, NULL)
 FROM unnest($1::text[], $2::text[], $3::smallint[], $4::timestamptz[], $5::text[], $6::text[],
-            $7::text[], $8::text[], $9::bytea[]) AS m (a, b, c, d, e, f, g, h, i)
+            $7::text[], $8::text[], $9::bytea[], $10::text[]) AS m (a, b, c, d, e, f, g, h, i, j)
 """
 
 
 class Outgoing(NamedTuple):
-    """The first nine arguments of ``workhorse.publish_v2``."""
+    """The first ten arguments of ``workhorse.publish_v3``."""
 
     exchange: str
     routing_key: str
@@ -63,6 +66,7 @@ class Outgoing(NamedTuple):
     contract_version: str | None
     envelope: str
     body: bytes
+    limit_keys: str | None = None
 
 
 def publish(
@@ -75,21 +79,23 @@ def publish(
 ) -> int:
     """Write one message, and return how many queues got it."""
     copies: int
-    if message.exchange or message.due_at or not durable or wake != "coalesced":
+    if message.exchange or message.due_at or message.limit_keys or not durable or wake != "coalesced":
         may_repeat = message.task and isinstance(runner, Database)
         statement = _PUBLISH_LOCKED if may_repeat else _PUBLISH if durable else _PUBLISH_TRANSIENT
         copies = runner.run(statement, *message, selection, wake, prepare=True)[0][0]
     elif selection is None:
-        copies = len(runner.run(_INSERT_PLAIN, *message[1:3], *message[4:], prepare=True))
+        copies = len(runner.run(_INSERT_PLAIN, *message[1:3], *message[4:9], prepare=True))
     else:
-        copies = len(runner.run(_INSERT_SELECTED, *message[1:3], *message[4:], selection, prepare=True)) or -1
+        copies = (
+            len(runner.run(_INSERT_SELECTED, *message[1:3], *message[4:9], selection, prepare=True)) or -1
+        )
     if copies < 0:
         raise StaleSelection(f"The selected contract version of {message.task} has changed.")
     return copies
 
 
 def lock_for_repeats(transaction: Runner, message: Outgoing) -> None:
-    transaction.run(f"SELECT FROM {_LOCK.format('$1')}", message.task_id)
+    transaction.run(f"SELECT FROM {LOCK_FOR_REPEATS.format('$1')}", message.task_id)
 
 
 def was_published(database: Database, message: Outgoing, first_tried_at: float) -> bool:
@@ -127,6 +133,19 @@ def publish_many(runner: Runner, messages: Sequence[Outgoing], *, wake: str | No
     ]
 
 
+def routed(database: Database, messages: Sequence[Outgoing]) -> list[list[Outgoing]]:
+    """For each message, a copy for every queue that gets it. One that no queue gets stays as it is."""
+    routes = {
+        (exchange, key): database.run("SELECT workhorse.route($1, $2)", exchange, key)[0][0]
+        for exchange, key in {message[:2] for message in messages if message.exchange}
+    }
+    return [
+        [message._replace(exchange="", routing_key=queue) for queue in routes.get(message[:2], ())]
+        or [message]
+        for message in messages
+    ]
+
+
 def publish_in_transaction(
     transaction: CallerTransaction,
     messages: Sequence[Outgoing],
@@ -139,16 +158,8 @@ def publish_in_transaction(
     Under REPEATABLE READ the caller's snapshot can be older than a binding or a policy that this very
     process has just written, so those are read on the package's own connection.
     """
-    routes = {
-        (exchange, key): transaction.database.run("SELECT workhorse.route($1, $2)", exchange, key)[0][0]
-        for exchange, key in {message[:2] for message in messages if message.exchange}
-    }
-    copies = [
-        [message._replace(exchange="", routing_key=queue) for queue in routes.get(message[:2], ())]
-        or [message]
-        for message in messages
-    ]
-    every = [copy for routed in copies for copy in routed]
+    copies = routed(transaction.database, messages)
+    every = [copy for some in copies for copy in some]
     if len(every) == 1:
         try:
             return [publish(transaction, every[0], wake=wake, selection=selection)]
@@ -158,7 +169,7 @@ def publish_in_transaction(
     if selection is not None:
         check_selection(transaction.database, messages[0].task, selection)
     counts = iter(publish_many(transaction, every, wake=wake))
-    return [sum(itertools.islice(counts, len(routed))) for routed in copies]
+    return [sum(itertools.islice(counts, len(some))) for some in copies]
 
 
 class Outbox(Protocol):

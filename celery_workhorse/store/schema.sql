@@ -81,6 +81,9 @@ CREATE TABLE workhorse.message (
     -- True once a task with early ack has started, after which it is never run again.
     acked_early boolean,
     blocked_on text,
+    -- The keys of its limits, sorted, with spaces between them.
+    limit_keys text,
+    unique_keys text[],
     CONSTRAINT message_pkey PRIMARY KEY (id)
 ) WITH (
     autovacuum_vacuum_scale_factor=0,
@@ -444,6 +447,102 @@ CREATE TABLE workhorse.chord_history (
 CREATE INDEX chord_history_expires_at ON workhorse.chord_history (expires_at);
 CREATE INDEX chord_history_tasks ON workhorse.chord_history USING gin ((members || body));
 
+-- The limits in the code of each lease's worker.
+CREATE TABLE workhorse.declared_limit (
+    consumer uuid NOT NULL,
+    id text COLLATE "C" NOT NULL,
+    -- When the worker's process started. A reconnect does not make its limits the newest.
+    since timestamptz NOT NULL,
+    name text NOT NULL,
+    slots bigint NOT NULL,
+    per interval,
+    CONSTRAINT declared_limit_pkey PRIMARY KEY (consumer, id)
+);
+
+-- The limits in force: each as the newest worker that has it declares it.
+CREATE TABLE workhorse.task_limit (
+    id text COLLATE "C" NOT NULL,
+    name text NOT NULL,
+    slots bigint NOT NULL,
+    -- Null for a concurrency limit.
+    per interval,
+    CONSTRAINT task_limit_pkey PRIMARY KEY (id)
+);
+
+-- A concurrency slot is held while its message is claimed. A rate's is held until `per` after the start.
+CREATE TABLE workhorse.limit_slot (
+    message_id bigint NOT NULL,
+    -- The transaction of the claim, which tells it from a later claim of the same message.
+    taken_in bigint NOT NULL,
+    -- Null until that is known. The slot counts until it has been swept.
+    free_at timestamptz,
+    per interval,
+    key text COLLATE "C" NOT NULL
+) WITH (
+    autovacuum_vacuum_scale_factor=0.02,
+    autovacuum_vacuum_threshold=2000,
+    vacuum_truncate=false
+);
+CREATE INDEX limit_slot_message_id ON workhorse.limit_slot (message_id);
+CREATE INDEX limit_slot_free_at ON workhorse.limit_slot (free_at)
+    WHERE free_at IS NOT NULL;
+
+-- How many slots each key has in use, since a rate can have millions. A key with none has no row.
+CREATE TABLE workhorse.limit_use (
+    key text COLLATE "C" NOT NULL,
+    used bigint NOT NULL,
+    CONSTRAINT limit_use_pkey PRIMARY KEY (key)
+) WITH (
+    autovacuum_vacuum_scale_factor=0.02,
+    autovacuum_vacuum_threshold=2000,
+    vacuum_truncate=false
+);
+
+-- A backlog is the blocked messages that have the same keys, queue and priority. Backlogs take turns.
+-- Each enqueue adds a row, and a claim replaces all the rows of a backlog by one, or by none.
+CREATE TABLE workhorse.limit_backlog (
+    first_id bigint NOT NULL,
+    turn_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    -- Set when a freed slot has ended its wait. No claim takes it before this time.
+    woken_at timestamptz,
+    priority smallint NOT NULL,
+    queue text NOT NULL,
+    limit_keys text COLLATE "C" NOT NULL,
+    -- The key that had no free slot.
+    waits_on text COLLATE "C"
+) WITH (
+    autovacuum_vacuum_scale_factor=0.02,
+    autovacuum_vacuum_threshold=2000,
+    vacuum_truncate=false
+);
+CREATE INDEX limit_backlog_keys ON workhorse.limit_backlog (limit_keys);
+CREATE INDEX limit_backlog_due ON workhorse.limit_backlog (queue, priority, turn_at)
+    WHERE waits_on IS NULL;
+CREATE INDEX limit_backlog_waiting ON workhorse.limit_backlog (waits_on, queue, priority, turn_at)
+    WHERE waits_on IS NOT NULL;
+
+-- A row alone holds no key: holds_key_v3 decides, by the task's messages. So no ending can leave one held.
+CREATE TABLE workhorse.unique_key (
+    taken_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    -- The option `seconds`.
+    keep_until timestamptz,
+    -- When housekeeping looks whether the row is still of use.
+    check_at timestamptz NOT NULL,
+    debounced boolean NOT NULL,
+    -- Set only for a task with until="started".
+    started boolean NOT NULL DEFAULT false,
+    succeeded boolean NOT NULL DEFAULT false,
+    -- A digest.
+    key text COLLATE "C" NOT NULL,
+    task_id text NOT NULL,
+    CONSTRAINT unique_key_pkey PRIMARY KEY (key)
+) WITH (
+    autovacuum_vacuum_scale_factor=0.02,
+    autovacuum_vacuum_threshold=2000,
+    vacuum_truncate=false
+);
+CREATE INDEX unique_key_check_at ON workhorse.unique_key (check_at);
+
 
 -- ==== Foreign keys ====
 
@@ -487,12 +586,12 @@ BEGIN
         FROM jsonb_to_recordset(writes -> 'chord_sizes') given (group_id text, seconds float8, size integer);
     END IF;
     IF writes ? 'messages' THEN
-        PERFORM "workhorse".publish_v2(
+        PERFORM "workhorse".publish_v3(
             exchange, routing_key, priority, due_at, task, task_id, contract_version,
-            convert_from("workhorse".slice(data, envelope), 'UTF8'), "workhorse".slice(data, body), NULL, wake)
+            convert_from("workhorse".slice(data, envelope), 'UTF8'), "workhorse".slice(data, body), limit_keys, NULL, wake, NULL)
         FROM jsonb_to_recordset(writes -> 'messages') message (
             exchange text, routing_key text, priority smallint, due_at timestamptz,
-            task text, task_id text, contract_version text, envelope jsonb, body jsonb);
+            task text, task_id text, contract_version text, envelope jsonb, body jsonb, limit_keys text);
     END IF;
     IF writes ? 'blocked' THEN
         INSERT INTO "workhorse".message (queue, due_at, blocked_on, task, task_id, contract_version, envelope, body)
@@ -724,6 +823,171 @@ BEGIN
     END LOOP;
 END $function$;
 
+-- Sweeps, and then claims up to `wanted` messages with limits, each with a slot of every one of its keys.
+-- Its rows are those of claim_v2, with the keys that were taken and the claim's transaction. A row with the
+-- verdict 'sweep' or 'claim' is no claim: it says that there is more of that to do.
+CREATE FUNCTION workhorse.claim_limited_v3(claimant uuid, worker_name text, source text, wanted integer,
+    max_bytes bigint, low_first boolean, start_tasks text[], wake boolean)
+RETURNS TABLE(id bigint, verdict text, priority smallint, redelivered boolean, losses integer,
+    isolated boolean, deferrals integer, deferred_for double precision, age double precision,
+    expired boolean, revoked boolean, blocked_on text, task text, task_id text, envelope text, body bytea,
+    slot_keys text[], taken_in bigint)
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_sort TO 'off'
+SET enable_hashjoin TO 'off'
+SET enable_mergejoin TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+#variable_conflict use_column
+DECLARE
+    woken text[];
+    more boolean;
+    is_paused boolean;
+    ttl interval;
+    level smallint := 32767;
+    levels smallint[] := '{}';
+    visited text[] COLLATE "C";
+    chosen text COLLATE "C";
+    turn timestamptz;
+    keys text[] COLLATE "C";
+    one_key text;
+    backlog record;
+    known record;
+    picked bigint[];
+    sizes integer[];
+    room integer;
+    taken integer;
+    full_key text;
+    locks_left integer := 100;
+BEGIN
+    SELECT * INTO woken, more FROM "workhorse".sweep_slots_v3();
+    IF more THEN
+        RETURN QUERY SELECT 0::bigint, 'sweep', 0::smallint, false, 0, false, 0, 0::float8, 0::float8, false,
+            false, NULL, NULL, NULL, NULL, NULL::bytea, NULL::text[], NULL::bigint;
+    END IF;
+    IF wanted > 0 THEN
+        SELECT paused, message_ttl INTO is_paused, ttl FROM "workhorse".queue WHERE name = source;
+        WHILE is_paused IS NOT TRUE LOOP
+            SELECT priority INTO level FROM "workhorse".limit_backlog
+            WHERE queue = source AND waits_on IS NULL AND priority < level ORDER BY priority DESC LIMIT 1;
+            EXIT WHEN NOT FOUND;
+            levels := CASE WHEN low_first THEN level || levels ELSE levels || level END;
+            EXIT WHEN level = 0;
+        END LOOP;
+    END IF;
+    <<claiming>>
+    FOREACH level IN ARRAY levels LOOP
+        -- Ready messages of a more urgent priority go first.
+        PERFORM FROM "workhorse".message
+        WHERE queue = source AND consumer IS NULL AND due_at IS NULL
+          AND priority > CASE WHEN low_first THEN -1 ELSE level END
+          AND priority < CASE WHEN low_first THEN level ELSE 32767 END
+        ORDER BY priority LIMIT 1;
+        EXIT WHEN FOUND;
+        visited := '{}';
+        turn := '-infinity';
+        LOOP
+            SELECT limit_keys, turn_at INTO chosen, turn FROM "workhorse".limit_backlog
+            WHERE queue = source AND priority = level AND waits_on IS NULL AND turn_at >= turn
+              AND limit_keys <> ALL (visited) AND (woken_at > clock_timestamp()) IS NOT TRUE
+            ORDER BY turn_at LIMIT 1;
+            EXIT WHEN NOT FOUND;
+            visited := visited || chosen;
+            keys := string_to_array(chosen, ' ');
+            EXIT claiming WHEN locks_left <= 0;
+            locks_left := locks_left - cardinality(keys);
+            FOREACH one_key IN ARRAY keys LOOP
+                more := "workhorse".lock_key(one_key);
+                EXIT WHEN NOT more;
+            END LOOP;
+            CONTINUE WHEN NOT more;
+
+            -- Before the messages are read, so that one which is not yet visible keeps its own row.
+            WITH deleted AS (
+                DELETE FROM "workhorse".limit_backlog WHERE limit_keys = chosen AND queue = source AND priority = level
+                RETURNING first_id, turn_at, woken_at
+            ) SELECT min(first_id) AS first_id, min(turn_at) AS turn_at, count(woken_at) > 0 AS was_woken
+            INTO backlog FROM deleted;
+            CONTINUE WHEN backlog.first_id IS NULL;
+            -- A limit that no live worker has does not apply.
+            SELECT array_agg(key) AS keys, array_agg(per) AS pers, array_agg(free) AS free, min(free) AS least_free
+            INTO known FROM (
+                SELECT k.key, l.per, l.slots - coalesce((SELECT used FROM "workhorse".limit_use u WHERE u.key = k.key), 0)
+                FROM unnest(keys) k (key), LATERAL (SELECT * FROM "workhorse".task_limit WHERE id = left(k.key, 12) LIMIT 1) l
+            ) counted (key, per, free);
+            room := greatest(0, least(wanted, known.least_free));
+
+            -- A range, not `priority = level`, so that the primary key cannot give this order.
+            SELECT array_agg(id), array_agg(size) INTO picked, sizes FROM (
+                SELECT id, octet_length(body) AS size FROM "workhorse".message
+                WHERE due_at = 'infinity' AND blocked_on = ('limit ' || chosen) COLLATE "default" AND queue = source
+                  AND priority <= level AND (priority, id) >= (level, backlog.first_id)
+                ORDER BY priority, id LIMIT room FOR UPDATE SKIP LOCKED) locked;
+            taken := 0;
+            WHILE taken < cardinality(picked) AND max_bytes > 0 LOOP
+                taken := taken + 1;
+                max_bytes := max_bytes - sizes[taken];
+            END LOOP;
+            IF taken > 0 THEN
+                picked := picked[:taken];
+                RETURN QUERY
+                WITH slots AS (
+                    INSERT INTO "workhorse".limit_slot (message_id, taken_in, per, key)
+                    SELECT message_id, txid_current(), per, key
+                    FROM unnest(picked) message_id, unnest(known.keys, known.pers) k (key, per)
+                ), counted AS (
+                    INSERT INTO "workhorse".limit_use AS u SELECT unnest(known.keys), taken
+                    ON CONFLICT (key) DO UPDATE SET used = u.used + excluded.used
+                )
+                UPDATE "workhorse".message m SET consumer = claimant, claimed_at = now(), due_at = NULL, blocked_on = NULL,
+                    (started_at, started_by, acked_early) = (
+                        SELECT now(), worker_name, true WHERE task = ANY (start_tasks) AND losses = 0)
+                WHERE id = ANY (picked)
+                RETURNING id, CASE WHEN acked_early THEN 'started' END, priority, redelivered, losses, isolated, deferrals,
+                    coalesce(date_part('epoch', now() - first_deferred_at), 0),
+                    date_part('epoch', now() - enqueued_at), (now() - enqueued_at > ttl) IS TRUE,
+                    (SELECT r.revoked_at >= m.enqueued_at FROM "workhorse".revocation r WHERE r.task_id = m.task_id),
+                    blocked_on, task, task_id, envelope, body, coalesce(known.keys, '{}') COLLATE "default", txid_current();
+                -- If a crash forgot this claim, its slots would be given out again while its task still runs.
+                SET LOCAL synchronous_commit TO DEFAULT;
+                wanted := wanted - taken;
+                backlog.turn_at := clock_timestamp();
+            END IF;
+
+            full_key := CASE WHEN known.least_free <= taken THEN known.keys[array_position(known.free, known.least_free)] END;
+            INSERT INTO "workhorse".limit_backlog (first_id, turn_at, priority, queue, limit_keys, waits_on)
+            SELECT id, backlog.turn_at, level, source, chosen, full_key FROM "workhorse".message
+            WHERE due_at = 'infinity' AND blocked_on = ('limit ' || chosen) COLLATE "default" AND queue = source
+              AND priority <= level AND (priority, id) >= (level, backlog.first_id)
+            ORDER BY priority, id LIMIT 1;
+            IF backlog.was_woken THEN
+                FOR n IN 1 .. coalesce(cardinality(known.keys), 0) LOOP
+                    IF known.free[n] > taken THEN
+                        woken := woken || "workhorse".wake_backlogs_v3(known.keys[n]);
+                    END IF;
+                END LOOP;
+            END IF;
+            EXIT claiming WHEN wanted = 0 OR max_bytes <= 0;
+        END LOOP;
+    END LOOP;
+    IF levels <> '{}' THEN
+        PERFORM FROM "workhorse".limit_backlog WHERE queue = source AND waits_on IS NULL
+        ORDER BY priority DESC, turn_at DESC LIMIT 1;
+        IF FOUND THEN
+            RETURN QUERY SELECT 0::bigint, 'claim', 0::smallint, false, 0, false, 0, 0::float8, 0::float8, false,
+                false, NULL, NULL, NULL, NULL, NULL::bytea, NULL::text[], NULL::bigint;
+        ELSE
+            woken := array_remove(woken, source);
+        END IF;
+    END IF;
+    IF wake AND woken <> '{}' THEN
+        PERFORM pg_notify("workhorse".channel(name), 'limited') FROM unnest(woken) name;
+    END IF;
+END $function$;
+
 -- Claims the messages of one need and priority, from `first_id` on, that have been blocked for at least
 -- `seconds`. Its rows are those of claim_v2.
 CREATE FUNCTION workhorse.claim_needing_v2(claimant uuid, source text, wanted integer, max_bytes bigint,
@@ -934,6 +1198,42 @@ BEGIN
         wait_histogram = "workhorse".add_histograms(t.wait_histogram, excluded.wait_histogram);
 END $function$;
 
+-- Gives a debounced task that still waits the content of a later call. Returns false if it no longer waits.
+CREATE FUNCTION workhorse.debounce_v3(keys text[], waiting_id text, seconds double precision,
+    max_wait double precision, new_priority smallint, not_before timestamptz, new_version text,
+    new_envelope text, new_body bytea, new_limit_keys text, wake boolean)
+RETURNS boolean
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET jit TO 'off'
+AS $function$
+DECLARE
+    held "workhorse".unique_key;
+    target text;
+BEGIN
+    SELECT * INTO held FROM "workhorse".unique_key WHERE key = ANY (keys COLLATE "C") AND task_id = waiting_id;
+    IF NOT FOUND OR NOT "workhorse".holds_key_v3(held) THEN
+        RETURN false;
+    END IF;
+    FOR target IN
+        UPDATE "workhorse".message m
+        SET due_at = greatest(not_before, least(
+                clock_timestamp() + seconds * interval '1 s', held.taken_at + max_wait * interval '1 s')),
+            blocked_on = NULL, priority = new_priority, contract_version = new_version,
+            envelope = new_envelope, body = new_body, limit_keys = new_limit_keys
+        FROM (SELECT id, due_at FROM "workhorse".message WHERE task_id = waiting_id) earlier
+        WHERE m.id = earlier.id AND m.task_id = waiting_id AND (consumer IS NULL AND started_at IS NULL) IS TRUE
+        -- Workers already expect a message that was scheduled for an earlier time.
+        RETURNING CASE WHEN (earlier.due_at <= m.due_at) IS NOT TRUE THEN queue END
+    LOOP
+        IF wake AND target IS NOT NULL THEN
+            PERFORM pg_notify("workhorse".channel(target), 'scheduled');
+        END IF;
+    END LOOP;
+    RETURN FOUND;
+END $function$;
+
 CREATE FUNCTION workhorse.delete_chords_v2(ids text[])
 RETURNS void
 LANGUAGE plpgsql
@@ -985,11 +1285,40 @@ BEGIN
     RETURN true;
 END $function$;
 
--- For producers in any language. Returns the task's id. It runs with its owner's rights, so that a
--- producer needs none on the tables: it can neither go round these checks nor read others' payloads.
+-- However a claim ends, its slots are freed. And a message with limits that would be ready is blocked instead.
+CREATE FUNCTION workhorse.enforce_limits()
+RETURNS trigger
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+BEGIN
+    IF OLD.consumer IS NOT NULL THEN
+        UPDATE "workhorse".limit_slot SET free_at = clock_timestamp() + coalesce(per, '0')
+        WHERE message_id = OLD.id AND free_at IS NULL;
+    END IF;
+    IF TG_OP = 'DELETE' OR NEW.due_at IS NOT NULL THEN
+        RETURN NULL;
+    END IF;
+    IF EXISTS (SELECT FROM "workhorse".revocation WHERE task_id = NEW.task_id AND revoked_at >= NEW.enqueued_at) THEN
+        -- It needs no slot to be ended.
+        UPDATE "workhorse".message SET blocked_on = NULL WHERE id = NEW.id;
+    ELSE
+        UPDATE "workhorse".message SET due_at = 'infinity', blocked_on = 'limit ' || limit_keys WHERE id = NEW.id;
+        INSERT INTO "workhorse".limit_backlog (first_id, priority, queue, limit_keys)
+        VALUES (NEW.id, NEW.priority, NEW.queue, NEW.limit_keys);
+    END IF;
+    RETURN NULL;
+END $function$;
+
+-- For producers in any language. Returns the task's id, or that of the task which holds `unique_key`.
+-- It runs with its owner's rights, so that a producer needs none on the tables: it can neither go round
+-- these checks nor read others' payloads.
 CREATE FUNCTION workhorse.enqueue(task text, payload jsonb, version text DEFAULT NULL::text,
     queue text DEFAULT 'celery'::text, due_at timestamptz DEFAULT NULL::timestamptz,
-    priority integer DEFAULT 0, task_id text DEFAULT NULL::text)
+    priority integer DEFAULT 0, task_id text DEFAULT NULL::text, unique_key text DEFAULT NULL::text)
 RETURNS text
 LANGUAGE plpgsql
 SECURITY DEFINER
@@ -1006,6 +1335,8 @@ DECLARE
     -- What any message may hold, less room for its envelope.
     max_bytes bigint := 63 * 1024 * 1024;
     problem text;
+    keys text[];
+    holder text;
 BEGIN
     problem := CASE
         WHEN coalesce(task, '') = '' THEN 'The task needs a name.'
@@ -1021,6 +1352,7 @@ BEGIN
         WHEN (priority BETWEEN 0 AND 255) IS NOT TRUE THEN 'The priority must be from 0 to 255.'
         WHEN due_at >= '9999-01-01Z' THEN 'due_at must be before the year 9999.'
         WHEN task_id = '' THEN 'The task id must not be empty. Pass null to have one made.'
+        WHEN unique_key = '' THEN 'The unique key must not be empty. Pass null for a task that is not unique.'
     END;
     IF problem IS NOT NULL THEN
         RAISE invalid_parameter_value USING MESSAGE = problem;
@@ -1060,10 +1392,19 @@ BEGIN
     END IF;
 
     task_id := coalesce(task_id, gen_random_uuid()::text);
+    IF unique_key IS NOT NULL THEN
+        -- As task/flow_keys.py has it, so that a key means the same in SQL and in Python.
+        keys := ARRAY[left(encode(sha256(
+            convert_to(task, 'UTF8') || decode('00', 'hex') || convert_to(unique_key, 'UTF8')), 'hex'), 32)];
+        holder := "workhorse".take_keys_v3(keys, task_id, NULL, false);
+        IF holder IS NOT NULL THEN
+            RETURN holder;
+        END IF;
+    END IF;
     IF due_at <= clock_timestamp() THEN
         due_at := NULL;
     END IF;
-    PERFORM "workhorse".publish(
+    PERFORM "workhorse".publish_v3(
         '', queue, priority::smallint, due_at, task, task_id, version,
         jsonb_build_object(
             'content_type', 'application/json', 'content_encoding', 'utf-8',
@@ -1077,10 +1418,10 @@ BEGIN
                 'origin', 'sql@' || session_user, 'argsrepr', '()', 'kwargsrepr', '{...}')
         )::text,
         convert_to('[[], ' || body || ', {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]', 'UTF8'),
-        NULL, 'always', false);
+        NULL, NULL, 'always', keys);
     RETURN task_id;
 END $function$;
-REVOKE EXECUTE ON ROUTINE workhorse.enqueue(text,jsonb,text,text,timestamptz,integer,text) FROM PUBLIC;
+REVOKE EXECUTE ON ROUTINE workhorse.enqueue(text,jsonb,text,text,timestamptz,integer,text,text) FROM PUBLIC;
 
 -- The class that a dead letter's error names. The last two forms are jsonschema's and pydantic's own, which
 -- workers of release 0.1 store. A pattern that captures would take several times as long.
@@ -1115,6 +1456,8 @@ AS $function$
 DECLARE
     held bigint[];
     ending record;
+    succeeded_keys text[] COLLATE "C";
+    succeeded_ids text[];
 BEGIN
     IF NOT durable THEN
         SET LOCAL synchronous_commit = off;
@@ -1179,7 +1522,7 @@ BEGIN
             error text, history boolean, arguments jsonb)
         -- On m, or a plan that was made for an empty table reads all of it for each statement.
         WHERE m.id = e.id AND m.id = ANY (held)
-        RETURNING m.task, m.task_id, m.contract_version, m.queue, m.enqueued_at, m.started_by, e.*,
+        RETURNING m.task, m.task_id, m.contract_version, m.queue, m.enqueued_at, m.started_by, m.unique_keys, e.*,
             statement_timestamp() - e.ago * interval '1 s' AS finished_at,
             coalesce(statement_timestamp() - (e.ago + e.run) * interval '1 s',
                      CASE WHEN e.outcome = 'worker_lost' THEN m.started_at END) AS started_at
@@ -1191,11 +1534,18 @@ BEGIN
             coalesce(started_by, worker_name), parent, root, outcome, error,
             substring(data FROM at + (arguments -> 0)::integer + 1 FOR (arguments -> 1)::integer)
         FROM ended WHERE history AND task IS NOT NULL
+    ), counted AS (
+        INSERT INTO "workhorse".uncounted_attempt
+        SELECT finished_at, run, CASE WHEN started_at IS NOT NULL THEN greatest(0, date_part('epoch', started_at - enqueued_at)) END,
+            task, coalesce(contract_version, ''), queue, outcome, coalesce(started_by, worker_name), error
+        FROM ended WHERE task IS NOT NULL
     )
-    INSERT INTO "workhorse".uncounted_attempt
-    SELECT finished_at, run, CASE WHEN started_at IS NOT NULL THEN greatest(0, date_part('epoch', started_at - enqueued_at)) END,
-        task, coalesce(contract_version, ''), queue, outcome
-    FROM ended WHERE task IS NOT NULL;
+    SELECT array_agg(key), array_agg(task_id) INTO succeeded_keys, succeeded_ids
+    FROM (SELECT unnest(unique_keys) AS key, task_id FROM ended WHERE unique_keys IS NOT NULL AND outcome = 'succeeded') held;
+    IF succeeded_keys IS NOT NULL THEN
+        UPDATE "workhorse".unique_key SET succeeded = true
+        WHERE key = ANY (succeeded_keys) AND task_id = ANY (succeeded_ids) AND keep_until IS NOT NULL;
+    END IF;
 
     -- Last, and by id as waiters lock them, so that these locks are short and cannot cross.
     IF durable THEN
@@ -1235,6 +1585,32 @@ BEGIN
     END LOOP;
 END $function$;
 
+-- Removes the rows of a task's keys as its last message goes. It never waits; housekeeping gets what it skips.
+CREATE FUNCTION workhorse.free_unique_keys()
+RETURNS trigger
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+DECLARE
+    keys text[] COLLATE "C" := OLD.unique_keys;
+    next_id bigint;
+BEGIN
+    IF NOT EXISTS (SELECT FROM "workhorse".unique_key WHERE key = ANY (keys) AND debounced) THEN
+        SELECT id INTO next_id FROM "workhorse".message WHERE task_id = OLD.task_id LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED;
+    END IF;
+    IF next_id IS NOT NULL THEN
+        UPDATE "workhorse".message SET unique_keys = OLD.unique_keys WHERE id = next_id AND unique_keys IS NULL;
+    ELSE
+        DELETE FROM "workhorse".unique_key WHERE key = ANY (ARRAY(
+            SELECT key FROM "workhorse".unique_key
+            WHERE key = ANY (keys) AND task_id = OLD.task_id AND (keep_until > now()) IS NOT TRUE FOR UPDATE SKIP LOCKED));
+    END IF;
+    RETURN NULL;
+END $function$;
+
 -- A histogram with `attempts` in one bucket, counted from 0. A null bucket gives all zeros.
 CREATE FUNCTION workhorse.histogram(bucket integer, attempts bigint)
 RETURNS bigint[]
@@ -1254,6 +1630,31 @@ IMMUTABLE
 AS $function$
     SELECT '{0.001,0.005,0.01,0.025,0.05,0.075,0.1,0.25,0.5,0.75,1,2.5,5,7.5,10,30,60,300,900,3600}'::float8[]
 $function$;
+
+-- Whether a call with this key would be a repeat. A retry has the id of its task, so it holds the key too.
+CREATE FUNCTION workhorse.holds_key_v3(held workhorse.unique_key)
+RETURNS boolean
+LANGUAGE plpgsql
+STABLE
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+DECLARE
+    is_kept boolean := (held.keep_until > statement_timestamp()) IS TRUE;
+BEGIN
+    IF held.succeeded OR held.started AND NOT is_kept THEN
+        RETURN is_kept;
+    END IF;
+    RETURN EXISTS (
+        SELECT FROM "workhorse".message m
+        WHERE task_id = held.task_id
+          AND (NOT held.debounced OR consumer IS NULL AND unique_keys IS NOT NULL AND started_at IS NULL)
+          AND ("workhorse".awaits_ending(blocked_on) AND blocked_on <> 'finish_on') IS NOT TRUE
+          AND (started_at IS NOT NULL OR NOT EXISTS (
+              SELECT FROM "workhorse".revocation r WHERE r.task_id = m.task_id AND r.revoked_at >= m.enqueued_at)));
+END $function$;
 
 CREATE FUNCTION workhorse.host_of(worker text)
 RETURNS text
@@ -1282,6 +1683,44 @@ BEGIN
     END LOOP;
 END $function$;
 
+CREATE FUNCTION workhorse.lock_key(key text)
+RETURNS boolean
+LANGUAGE sql
+AS $function$ SELECT pg_try_advisory_xact_lock(hashtextextended('"workhorse".limit' || key, 0)) $function$;
+
+-- Records that tasks began `agos` seconds ago, which starts the time of their rate slots. A null says that
+-- the task never began, and frees them. Until this is known, a slot is held for longer than it need be.
+-- Returns false if it has skipped a slot that was locked.
+CREATE FUNCTION workhorse.note_starts_v3(ids bigint[], claims bigint[], agos double precision[])
+RETURNS boolean
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_hashjoin TO 'off'
+SET enable_mergejoin TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+DECLARE
+    is_complete boolean;
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    WITH timed AS MATERIALIZED (
+        SELECT slot.ctid AS place, slot.free_at
+        FROM unnest(ids, claims, agos) given (id, claim, ago), LATERAL (
+            SELECT ctid, coalesce(statement_timestamp() - ago * interval '1 s' + per, statement_timestamp()) AS free_at,
+                free_at AS was
+            FROM "workhorse".limit_slot WHERE message_id = given.id AND taken_in = claim AND per IS NOT NULL OFFSET 0) slot
+        WHERE (slot.was <= slot.free_at) IS NOT TRUE
+    ), updated AS (
+        UPDATE "workhorse".limit_slot s SET free_at = timed.free_at
+        FROM timed, LATERAL (SELECT ctid AS place FROM "workhorse".limit_slot WHERE ctid = timed.place FOR UPDATE SKIP LOCKED) locked
+        WHERE s.ctid = locked.place RETURNING 1
+    )
+    SELECT (SELECT count(*) FROM updated) = count(*) INTO is_complete FROM timed;
+    RETURN is_complete;
+END $function$;
+
 -- The poll of release 0.1. Its workers claim only ready messages, so this makes ready those that one of them
 -- can run.
 CREATE FUNCTION workhorse.peek(queues text[])
@@ -1307,6 +1746,28 @@ BEGIN
         again_in := 0.1;
     END LOOP;
     RETURN QUERY SELECT p.source, p.declared, p.ready, least(p.due_in, again_in) FROM "workhorse".peek_v2(queues) p;
+END $function$;
+
+-- For the poll: whether a queue has a backlog that is worth a claim, and whether any slot can be swept.
+CREATE FUNCTION workhorse.peek_limits_v3(source text, OUT can_claim boolean, OUT can_sweep boolean)
+RETURNS record
+LANGUAGE plpgsql
+STABLE
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_sort TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+BEGIN
+    PERFORM FROM "workhorse".limit_backlog WHERE queue = source AND waits_on IS NULL
+    ORDER BY priority DESC, turn_at DESC LIMIT 1;
+    can_claim := FOUND;
+    IF can_claim THEN
+        can_claim := NOT EXISTS (SELECT FROM "workhorse".queue WHERE name = source AND paused);
+    END IF;
+    PERFORM FROM "workhorse".limit_slot WHERE free_at <= now() ORDER BY free_at LIMIT 1;
+    can_sweep := FOUND;
 END $function$;
 
 -- The poll. Makes due messages ready, and tells of each queue whether it is worth a claim.
@@ -1374,6 +1835,53 @@ BEGIN
         FROM first
         WHERE first.source = p.source AND NOT EXISTS (SELECT FROM "workhorse".queue WHERE name = p.source AND paused))
     FROM "workhorse".peek_v2(queues) p;
+END $function$;
+
+-- Removes the backlogs of queues that were purged and have no worker, whose claims would do it.
+CREATE FUNCTION workhorse.prune_backlogs_v3()
+RETURNS void
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_sort TO 'off'
+SET jit TO 'off'
+AS $function$
+DECLARE
+    source text := '';
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    LOOP
+        SELECT queue INTO source FROM "workhorse".limit_backlog WHERE queue > source AND waits_on IS NULL
+        ORDER BY queue LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        DELETE FROM "workhorse".limit_backlog WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM "workhorse".limit_backlog
+            WHERE queue = source AND waits_on IS NULL AND (
+                SELECT true FROM "workhorse".message WHERE queue = source AND due_at = 'infinity'
+                ORDER BY due_at LIMIT 1) IS NULL
+            FOR UPDATE SKIP LOCKED));
+    END LOOP;
+END $function$;
+
+-- Removes one batch of rows that hold no key. Returns true when there is more to do.
+CREATE FUNCTION workhorse.prune_unique_keys_v3(batch integer)
+RETURNS boolean
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET jit TO 'off'
+AS $function$
+DECLARE
+    keys text[] COLLATE "C";
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    keys := ARRAY(
+        SELECT key FROM "workhorse".unique_key WHERE check_at <= now() ORDER BY check_at LIMIT batch FOR UPDATE SKIP LOCKED);
+    DELETE FROM "workhorse".unique_key held WHERE key = ANY (keys) AND NOT "workhorse".holds_key_v3(held);
+    -- The longer a task has waited, the less often it is looked at.
+    UPDATE "workhorse".unique_key SET check_at = now() + greatest(interval '10 minutes', now() - taken_at)
+    WHERE key = ANY (keys);
+    RETURN cardinality(keys) = batch;
 END $function$;
 
 -- Removes one batch each of old dead letters, history and totals. Returns true when there is more to do.
@@ -1506,6 +2014,24 @@ BEGIN
     RETURN cardinality(queues);
 END $function$;
 
+-- Publishes a task unless another one holds one of its keys. Then it returns the id of that `holder`.
+-- With `delay` the task is debounced, and is due after so many seconds.
+CREATE FUNCTION workhorse.publish_unique_v3(exchange text, routing_key text, priority smallint,
+    due_at timestamptz, task text, task_id text, contract_version text, envelope text, body bytea,
+    limit_keys text, selection bigint, wake text, keys text[], seconds double precision,
+    delay double precision, OUT copies integer, OUT holder text)
+RETURNS record
+LANGUAGE plpgsql
+AS $function$
+BEGIN
+    holder := "workhorse".take_keys_v3(keys, task_id, seconds, delay IS NOT NULL);
+    IF holder IS NULL THEN
+        copies := "workhorse".publish_v3(
+            exchange, routing_key, priority, greatest(due_at, clock_timestamp() + delay * interval '1 s'),
+            task, task_id, contract_version, envelope, body, limit_keys, selection, wake, keys);
+    END IF;
+END $function$;
+
 -- Returns the number of queues that got the message, or -1 when the producer's contract selection is stale.
 -- A task that no queue takes is kept as a blocked row, until its ending has been written.
 CREATE FUNCTION workhorse.publish_v2(exchange text, routing_key text, priority smallint,
@@ -1529,6 +2055,61 @@ BEGIN
     RETURN "workhorse".publish(
         exchange, routing_key, priority, due_at, task, task_id, contract_version, envelope, body,
         selection, wake, false);
+END $function$;
+
+-- publish_v2, for a message that may have limits or hold unique keys.
+CREATE FUNCTION workhorse.publish_v3(exchange text, routing_key text, priority smallint,
+    due_at timestamptz, task text, task_id text, contract_version text, envelope text, body bytea,
+    limit_keys text, selection bigint, wake text, unique_keys text[])
+RETURNS integer
+LANGUAGE plpgsql
+AS $function$
+DECLARE
+    queues text[] := ARRAY[routing_key];
+    target text;
+    hint text := 'ready';
+    reason text;
+    message_id bigint;
+BEGIN
+    IF exchange <> '' AND (limit_keys IS NOT NULL OR unique_keys IS NOT NULL) THEN
+        queues := "workhorse".route(exchange, routing_key);
+    END IF;
+    IF limit_keys IS NULL AND unique_keys IS NULL OR queues = '{}' THEN
+        RETURN "workhorse".publish_v2(
+            exchange, routing_key, priority, due_at, task, task_id, contract_version, envelope, body, selection, wake);
+    END IF;
+    IF selection IS NOT NULL THEN
+        IF selection <> coalesce((SELECT p.revision FROM "workhorse".contract_policy p WHERE p.task = publish_v3.task), 0) THEN
+            RETURN -1;
+        END IF;
+    END IF;
+    IF due_at > clock_timestamp() THEN
+        hint := 'scheduled';
+    ELSIF limit_keys IS NULL THEN
+        due_at := NULL;
+    ELSE
+        due_at := 'infinity';
+        reason := 'limit ' || limit_keys;
+        hint := 'limited';
+    END IF;
+    FOREACH target IN ARRAY queues LOOP
+        INSERT INTO "workhorse".message
+            (queue, priority, due_at, blocked_on, task, task_id, contract_version, envelope, body, limit_keys, unique_keys)
+        VALUES (target, priority, due_at, reason, task, task_id, contract_version, envelope, body, limit_keys, unique_keys)
+        RETURNING id INTO message_id;
+        IF reason IS NOT NULL THEN
+            INSERT INTO "workhorse".limit_backlog (first_id, priority, queue, limit_keys)
+            VALUES (message_id, priority, target, limit_keys);
+        END IF;
+        IF wake = 'coalesced' THEN
+            IF pg_try_advisory_xact_lock(hashtextextended('"workhorse".' || hint || target, 0)) THEN
+                PERFORM pg_notify("workhorse".channel(target), hint || ' coalesced');
+            END IF;
+        ELSIF wake = 'always' THEN
+            PERFORM pg_notify("workhorse".channel(target), hint);
+        END IF;
+    END LOOP;
+    RETURN cardinality(queues);
 END $function$;
 
 -- Whoever takes back a dead worker's claims, a task that it had started must not become ready again.
@@ -1746,6 +2327,25 @@ AS $function$
     SELECT substring(data FROM (place -> 0)::integer + 1 FOR (place -> 1)::integer)
 $function$;
 
+-- For a task with until="started", just before it runs.
+CREATE FUNCTION workhorse.start_unique_v3(message_id bigint)
+RETURNS void
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET jit TO 'off'
+AS $function$
+DECLARE
+    own record;
+    keys text[] COLLATE "C";
+BEGIN
+    SELECT task_id, unique_keys INTO own FROM "workhorse".message WHERE id = message_id;
+    keys := ARRAY(
+        SELECT key FROM "workhorse".unique_key
+        WHERE key = ANY (own.unique_keys COLLATE "C") AND task_id = own.task_id ORDER BY key FOR UPDATE);
+    UPDATE "workhorse".unique_key SET started = true WHERE key = ANY (keys);
+END $function$;
+
 -- Marks claims as started, and returns those that `holder` still has. With `early` they are never
 -- delivered again, so the commit waits for the disk and the tasks wait for the commit.
 CREATE FUNCTION workhorse.start_v2(holder uuid, worker_name text, ids bigint[], early boolean,
@@ -1802,6 +2402,123 @@ BEGIN
                      THEN encode(new_meta, 'base64') END)::text);
         END LOOP;
     END IF;
+END $function$;
+
+-- Removes slots that have become free. Returns the queues that it woke, and whether free slots are left.
+CREATE FUNCTION workhorse.sweep_slots_v3(OUT woken text[], OUT more boolean)
+RETURNS record
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_hashjoin TO 'off'
+SET enable_mergejoin TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+DECLARE
+    moment timestamptz := clock_timestamp();
+    freed text[] COLLATE "C";
+    waited_on text;
+BEGIN
+    -- At most 100, because each key takes an entry in the server's table of locks.
+    WITH due AS MATERIALIZED (
+        SELECT ctid AS place, key FROM "workhorse".limit_slot WHERE free_at <= moment ORDER BY free_at LIMIT 100
+    ), deleted AS (
+        DELETE FROM "workhorse".limit_slot WHERE ctid = ANY (ARRAY(SELECT place FROM due WHERE "workhorse".lock_key(key)))
+        RETURNING key
+    )
+    SELECT array_agg(key), count(*) = 100 OR count(*) < (SELECT count(*) FROM due) INTO freed, more FROM deleted;
+    IF freed IS NULL THEN
+        RETURN;
+    END IF;
+    FOR waited_on IN
+        WITH updated AS (
+            UPDATE "workhorse".limit_use SET used = used - cardinality(array_positions(freed, key))
+            WHERE key = ANY (freed) AND used > cardinality(array_positions(freed, key))
+        ), deleted AS (
+            DELETE FROM "workhorse".limit_use WHERE key = ANY (freed) AND used <= cardinality(array_positions(freed, key))
+        )
+        SELECT DISTINCT key FROM unnest(freed) key
+        WHERE (SELECT true FROM "workhorse".limit_backlog WHERE waits_on = key LIMIT 1)
+    LOOP
+        woken := woken || "workhorse".wake_backlogs_v3(waited_on);
+    END LOOP;
+END $function$;
+
+-- Puts the limits of the live leases in force, and wakes the backlogs that wait on one that has changed.
+CREATE FUNCTION workhorse.sync_limits_v3(wake boolean)
+RETURNS void
+LANGUAGE plpgsql
+SET jit TO 'off'
+AS $function$
+DECLARE
+    change record;
+    woken text;
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    PERFORM pg_advisory_xact_lock(hashtextextended('"workhorse".sync_limits', 0));
+    DELETE FROM "workhorse".declared_limit d WHERE NOT EXISTS (SELECT FROM "workhorse".consumer WHERE id = d.consumer);
+    FOR change IN
+        SELECT id, newest.name, newest.slots, newest.per
+        FROM (SELECT DISTINCT ON (id) * FROM "workhorse".declared_limit ORDER BY id, since DESC) newest
+            FULL JOIN "workhorse".task_limit stored USING (id)
+        WHERE (newest.slots, newest.per) IS DISTINCT FROM (stored.slots, stored.per)
+    LOOP
+        DELETE FROM "workhorse".task_limit WHERE id = change.id;
+        INSERT INTO "workhorse".task_limit SELECT change.id, change.name, change.slots, change.per
+        WHERE change.slots IS NOT NULL;
+        IF change.per IS NOT NULL THEN
+            UPDATE "workhorse".limit_slot SET free_at = free_at - per + change.per, per = change.per
+            WHERE ctid = ANY (ARRAY(
+                SELECT ctid FROM "workhorse".limit_slot WHERE key ^@ change.id AND per <> change.per
+                FOR UPDATE SKIP LOCKED));
+        END IF;
+        FOR woken IN
+            WITH updated AS (
+                UPDATE "workhorse".limit_backlog SET waits_on = NULL WHERE ctid = ANY (ARRAY(
+                    SELECT ctid FROM "workhorse".limit_backlog WHERE waits_on ^@ change.id FOR UPDATE SKIP LOCKED))
+                RETURNING queue
+            ) SELECT DISTINCT queue FROM updated WHERE wake
+        LOOP
+            PERFORM pg_notify("workhorse".channel(woken), 'limited');
+        END LOOP;
+    END LOOP;
+END $function$;
+
+-- Takes the keys for a task, and returns null; or returns the id of the task that holds one of them.
+-- It waits for an open transaction that has taken one.
+CREATE FUNCTION workhorse.take_keys_v3(keys text[], taker text, seconds double precision,
+    is_debounced boolean)
+RETURNS text
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET jit TO 'off'
+AS $function$
+DECLARE
+    wanted text COLLATE "C";
+    held "workhorse".unique_key;
+    kept_until timestamptz := clock_timestamp() + seconds * interval '1 s';
+    check_time timestamptz := coalesce(kept_until, clock_timestamp() + interval '10 minutes');
+BEGIN
+    FOREACH wanted IN ARRAY keys LOOP
+        LOOP
+            INSERT INTO "workhorse".unique_key (key, task_id, keep_until, check_at, debounced)
+            VALUES (wanted, taker, kept_until, check_time, is_debounced) ON CONFLICT DO NOTHING;
+            EXIT WHEN FOUND;
+            -- A task with until="started" waits for this lock, and so sees what this transaction has written.
+            SELECT * INTO held FROM "workhorse".unique_key WHERE key = wanted FOR KEY SHARE;
+            CONTINUE WHEN NOT FOUND;
+            IF "workhorse".holds_key_v3(held) THEN
+                RETURN held.task_id;
+            END IF;
+            UPDATE "workhorse".unique_key
+            SET task_id = taker, taken_at = clock_timestamp(), keep_until = kept_until, check_at = check_time,
+                debounced = is_debounced, started = false, succeeded = false
+            WHERE key = wanted AND taken_at = held.taken_at AND succeeded = held.succeeded;
+            EXIT WHEN FOUND;
+        END LOOP;
+    END LOOP;
+    RETURN NULL;
 END $function$;
 
 -- One small batch of housekeeping. Returns true when there is more to do.
@@ -1924,6 +2641,47 @@ AS $function$
         width_bucket(wait_seconds, "workhorse".histogram_bounds()), max(finished_at)
     FROM "workhorse".uncounted_attempt GROUP BY worker, 2, 3, 4, 5, 9, 10
 $function$;
+
+-- Wakes the first backlog of each queue and priority that waits on a key, and returns their queues.
+-- The claim that takes such a backlog wakes the next, for as long as the key has slots.
+CREATE FUNCTION workhorse.wake_backlogs_v3(free_key text)
+RETURNS text[]
+LANGUAGE plpgsql
+SET enable_seqscan TO 'off'
+SET enable_bitmapscan TO 'off'
+SET enable_sort TO 'off'
+SET jit TO 'off'
+SET plan_cache_mode TO 'force_generic_plan'
+AS $function$
+DECLARE
+    backlog record;
+    oldest record;
+    places tid[];
+    queues text[];
+BEGIN
+    SELECT '' AS queue, (-1)::smallint AS priority INTO backlog;
+    LOOP
+        SELECT queue, priority, turn_at, ctid AS place INTO backlog FROM "workhorse".limit_backlog
+        WHERE waits_on = free_key AND (queue, priority) > (backlog.queue, backlog.priority)
+        ORDER BY queue, priority, turn_at LIMIT 1;
+        EXIT WHEN NOT FOUND;
+        IF places IS NULL THEN
+            oldest := backlog;
+        ELSIF backlog.turn_at < oldest.turn_at THEN
+            oldest := backlog;
+        END IF;
+        places := places || backlog.place;
+        queues := queues || backlog.queue;
+    END LOOP;
+    IF places IS NOT NULL THEN
+        -- The queue whose turn it is gets a head start. Otherwise the worker that freed the slot always wins it.
+        UPDATE "workhorse".limit_backlog
+        SET waits_on = NULL,
+            woken_at = CASE WHEN queue = oldest.queue THEN now() ELSE clock_timestamp() + interval '25 ms' END
+        WHERE ctid = ANY (places);
+    END IF;
+    RETURN queues;
+END $function$;
 
 -- Whether a publish that began `seconds` ago, and whose reply was lost, has taken effect.
 CREATE FUNCTION workhorse.was_published_v2(sent_id text, sent_envelope text, seconds double precision)
@@ -2091,7 +2849,8 @@ SELECT m.id AS message_id, m.task_id, m.task, m.contract_version, m.queue,
     m.deferrals,
     EXISTS (SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id AND r.revoked_at >= m.enqueued_at) AS cancelled,
     m.started_at,
-    CASE WHEN m.due_at = 'infinity' THEN m.blocked_on END AS blocked_on
+    -- Without a limit's keys: the digest of a short value gives the value away.
+    CASE WHEN m.due_at = 'infinity' THEN CASE WHEN m.blocked_on ^@ 'limit ' THEN 'limit' ELSE m.blocked_on END END AS blocked_on
 FROM workhorse.message m
 WHERE m.task IS NOT NULL;
 
@@ -2111,6 +2870,16 @@ SELECT minute, task, nullif(contract_version, '') AS contract_version, queue, ou
     workhorse.sum_histograms(wait_histogram) AS wait_histogram
 FROM (SELECT * FROM workhorse.attempt_total UNION ALL SELECT * FROM workhorse.uncounted_total) total
 GROUP BY minute, task, total.contract_version, queue, outcome;
+
+
+-- ==== Triggers ====
+
+CREATE TRIGGER message_limits_delete AFTER DELETE ON workhorse.message FOR EACH ROW WHEN (old.limit_keys IS NOT NULL AND old.consumer IS NOT NULL) EXECUTE FUNCTION workhorse.enforce_limits();
+
+-- Triggers, so that no route can miss them: finish, a lost lease, a purge, a worker of an earlier release.
+CREATE TRIGGER message_limits_update AFTER UPDATE OF consumer, due_at ON workhorse.message FOR EACH ROW WHEN (new.limit_keys IS NOT NULL AND new.consumer IS NULL AND (old.consumer IS NOT NULL OR new.due_at IS NULL)) EXECUTE FUNCTION workhorse.enforce_limits();
+
+CREATE TRIGGER message_unique_delete AFTER DELETE ON workhorse.message FOR EACH ROW WHEN (old.unique_keys IS NOT NULL) EXECUTE FUNCTION workhorse.free_unique_keys();
 
 
 -- ==== Comments ====

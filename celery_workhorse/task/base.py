@@ -12,15 +12,17 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Function
 from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.errors import ContractDefinitionError
+from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique
 from celery_workhorse.contracts.headers import ENCRYPTED, ORIGINAL, VERSION
 from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.contracts.task_models import TaskModels
 from celery_workhorse.encryption.keyring import read_keyring
-from celery_workhorse.task import decryption, eager_checks, execution, instances, sending
+from celery_workhorse.task import decryption, eager_checks, execution, flow_control, instances, sending
 from celery_workhorse.task.previous_names import names_of, renamed_fields
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
 from celery_workhorse.task.strategies import require_default_strategy
 from celery_workhorse.task.task_errors import RedactedAndExpected, replace_error
+from celery_workhorse.upstream import conditions
 from celery_workhorse.upstream.opt_in import opt_in
 from celery_workhorse.upstream.sending import renew_sender
 
@@ -30,10 +32,13 @@ class ContractTask(Task):
 
     contract: ClassVar[Contract | None] = None
     previous_names: ClassVar[Sequence[str]] = ()
+    unique: ClassVar[Unique | Debounce | None] = None
+    limits: ClassVar[Sequence[Concurrency | Rate]] = ()
     typing: ClassVar[bool | None]
     throws: ClassVar[Any]
 
     _declared_contract: ClassVar[TaskContract | None] = None
+    _flow_control: ClassVar[flow_control.FlowControl | None] = None
     _checks_function: ClassVar[bool | None] = None
 
     @classmethod
@@ -44,6 +49,12 @@ class ContractTask(Task):
             cls._declared_contract = None
         elif (name := cls._registered_name(app)) and vars(cls).get("_declared_contract") is None:
             cls._declare(name, cls.contract)
+        if cls.unique is None and cls.limits in ((), [], None):
+            cls._flow_control = None
+        elif name := cls._registered_name(app):
+            run, declared = cls._function(), cls._declared_contract
+            function = declared.function if declared else Function(run)
+            cls._flow_control = flow_control.declare(cls, app, name, run, function)
         # A malformed key stops any process as it loads its tasks.
         read_keyring(app.conf)
         opt_in(app)
@@ -59,9 +70,15 @@ class ContractTask(Task):
             names = [name for name, task in app.tasks.items() if type(task) is cls] or [cls.name]
         if len(names) > 1:
             raise ContractDefinitionError(
-                f"{cls.__name__} has a contract and is registered as {names}. Give each its own class."
+                f"{cls.__name__} has a contract, unique or limits, and is registered as {names}. "
+                "Give each its own class."
             )
         return str(names[0]) if names[0] else None
+
+    @classmethod
+    def _function(cls) -> Any:
+        run = inspect.getattr_static(cls, "run")
+        return run.__get__(cls, cls) if hasattr(run, "__get__") else run
 
     @classmethod
     def _declare(cls, name: str, contract: Contract) -> None:
@@ -70,8 +87,7 @@ class ContractTask(Task):
         require_default_strategy(cls, name)
         if cls._checks_function is None:
             cls._checks_function = bool(cls.typing)
-        run = inspect.getattr_static(cls, "run")
-        run = run.__get__(cls, cls) if hasattr(run, "__get__") else run
+        run = cls._function()
         models = TaskModels(contract, instances.parsers_of(run))
         declared = TaskContract(name, contract, Function(run), typing=cls._checks_function, models=models)
         declared.check_sensitive_keys()
@@ -211,8 +227,10 @@ class ContractTask(Task):
 
 def refuse_contract_without_base(cls: Any) -> None:
     """Celery takes any option as an attribute, so a forgotten base class would go unnoticed."""
-    if isinstance(getattr(cls, "contract", None), Contract) and not issubclass(cls, ContractTask):
+    if not issubclass(cls, ContractTask):
+        has_contract = isinstance(getattr(cls, "contract", None), Contract)
+        option = "a contract" if has_contract else f"the option {conditions.flow_option_of(cls)}"
         raise ContractDefinitionError(
-            f"{cls.name or cls.__name__} has a contract but is no ContractTask. "
+            f"{cls.name or cls.__name__} has {option} but is no ContractTask. "
             "Pass base=ContractTask, or give the app task_cls=ContractTask."
         )

@@ -15,6 +15,7 @@ from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied, Visitor
 from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.store.database import Database
+from celery_workhorse.task.flow_sending import UNIQUE_KEY, key_in_canvas
 from celery_workhorse.task.registry import EMBEDDED_SECONDS, REFUSALS, ContractRegistry
 from celery_workhorse.task.requests import sensitive_of
 
@@ -22,6 +23,8 @@ from celery_workhorse.task.requests import sensitive_of
 def version_stamper(registry: ContractRegistry, database: Database | None) -> Visitor:
     def stamp_version(signature: Signature, supplied: Supplied) -> Signature:
         args, kwargs = signature.get("args") or (), signature.get("kwargs") or {}
+        if (signature.get("options") or {}).get(UNIQUE_KEY) is not None:
+            raise key_in_canvas(signature["task"])
         if signature["task"] in MAPS:
             stamped = stamp_map_version(registry, database, signature["task"], kwargs)
             return signature if stamped is kwargs else {**signature, "kwargs": stamped}

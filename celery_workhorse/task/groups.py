@@ -15,7 +15,7 @@ from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.store import publishing
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.task import eager_checks, embedded_signatures, sending
+from celery_workhorse.task import eager_checks, embedded_signatures, flow_sending, sending
 from celery_workhorse.task.registry import EMBEDDED_SECONDS, ContractRegistry
 from celery_workhorse.upstream import canvas
 
@@ -170,7 +170,10 @@ def run_chord(
         stamped = signatures.inherit_sensitive_keys(stamped, keys)
     if stamped is not body:
         body = maybe_signature(stamped, app=app)
-    return members.send(lambda: original(self, header, body, partial_args, app, *more, **options), check_rest)
+    with flow_sending.sending_chord():
+        return members.send(
+            lambda: original(self, header, body, partial_args, app, *more, **options), check_rest
+        )
 
 
 def _require_real_results(backend: Any, members: Any) -> None:

@@ -16,7 +16,9 @@ from celery_workhorse.message import TaskMessage
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConfigurationError, StaleSelection
 from celery_workhorse.store.publishing import SELECTION, TASK_FIELDS
-from celery_workhorse.task import embedded_signatures, size_limits
+from celery_workhorse.task import embedded_signatures, flow_sending, size_limits
+from celery_workhorse.task.flow_control import FLOW_CONTROL
+from celery_workhorse.task.flow_sending import UNIQUE_KEY
 from celery_workhorse.task.registry import ContractRegistry, database_of
 from celery_workhorse.task.requests import call_of
 from celery_workhorse.upstream.sending import marked_serializer, represent
@@ -51,6 +53,10 @@ def without_own_fields(fields: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:
     registry = ContractRegistry.of(app)
+    if (UNIQUE_KEY in options or getattr(registry.tasks.get(name), FLOW_CONTROL, None)) and not isinstance(
+        publish, flow_sending.Publisher
+    ):
+        return flow_sending.send(send, app, publish, producer, name, message, **options)
     unsent = TaskMessage.unsent(message.headers, message.body)
     if unsent.is_protocol_1:
         Keyring.of(app)  # Raises if the app has keys, which this protocol cannot use.

@@ -17,6 +17,7 @@ from celery_workhorse.protocols import is_deferrable
 from celery_workhorse.store import needs, settings
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.task import previous_names
+from celery_workhorse.task.flow_receiving import within_limits
 from celery_workhorse.task.redacted_output import fields_of_message
 from celery_workhorse.task.registry import ContractRegistry, database_of
 from celery_workhorse.task.strategies import own_strategy
@@ -32,7 +33,8 @@ _KEPT_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
 
 def start_strategy(original: Any, task: Any, app: Any, consumer: Any, **kwargs: Any) -> Any:
     """Wraps ``Task.start_strategy``: the worker has connected, and an error here still stops it."""
-    handle = _taking_encrypted(task, consumer, original(task, app, consumer, **kwargs))
+    handle = within_limits(task, consumer, original(task, app, consumer, **kwargs))
+    handle = _taking_encrypted(task, consumer, handle)
     handle = _with_version_check(task, app, consumer, handle)
     previous_names.add_strategies(consumer, task, handle)
     return handle

@@ -147,7 +147,7 @@ class Channel(base.StdChannel):
 
     def basic_qos(self, prefetch_size: int = 0, prefetch_count: int = 0, apply_global: bool = False) -> None:
         self.prefetch_count = prefetch_count
-        self._wake()
+        self.wake()
 
     @property
     def room(self) -> int:
@@ -182,10 +182,15 @@ class Channel(base.StdChannel):
         self.database.run(claims.PEEK, [queue], None)
         low_first = self.database.options.priority_order == "low_first"
         wanted = Wanted(lease.id if lease else None, queue, 1, low_first=low_first)
-        while rows := claims.claim(self.database, wanted):
+        while rows := claims.claim(self.database, wanted) or self._claim_limited(wanted):
             if message := self.connection.admit(self, queue, rows[0], no_ack, ""):
                 return message
         return None
+
+    def _claim_limited(self, wanted: Wanted) -> list[claims.Claimed]:
+        profile = self.connection.profile
+        is_worker = wanted.claimant and profile.tasks is not None
+        return claims.claim_limited(self.database, wanted, profile.hostname) if is_worker else []
 
     def basic_ack(self, delivery_tag: int, multiple: bool = False) -> None:
         tags = list(self.unacked) if multiple and delivery_tag in self.unacked else [delivery_tag]
@@ -213,13 +218,13 @@ class Channel(base.StdChannel):
         if lease := self.connection.lease:
             for began, some in ids.items():
                 lease.release(some, lost=lost, unstarted=not began)
-        self._wake()
+        self.wake()
 
     def settled(self, message_id: int) -> None:
         self.unacked.pop(message_id, None)
-        self._wake()
+        self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if self.connection.waker:
             self.connection.waker.wake_from_elsewhere()
 

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
-from celery_workhorse.store import claims, endings
+from celery_workhorse.store import claims, endings, limits
 from celery_workhorse.store.claims import CLAIM_BYTES, Claimed, Wanted
 from celery_workhorse.store.connection import Row, wait_for_sockets
 from celery_workhorse.store.database import Database
@@ -39,6 +39,9 @@ _FLOOR_SECONDS = 0.1
 
 _ISOLATION_SECONDS = 0.1
 
+# After a claim or a sweep has found a limit's key locked by another worker.
+_LOCKED_SECONDS = 0.005
+
 
 class LoopOwner(Protocol):
     """What the loop needs of its session."""
@@ -66,7 +69,8 @@ class ClaimLoop:
         self._isolation = PoisonMessageIsolation(self._options.max_deliveries, self._options.lease_seconds)
         self._queues_by_channel: dict[str, str] = {}
         self._follow_ups: deque[float] = deque()
-        self._peek_at = 0.0
+        self._peek_at = self._turn_at = 0.0
+        self._must_sweep = False
         self._linger_until: float | None = None
         self._on_reply: Callable[[list[Row]], None] | None = None
         self._reply_by = 0.0
@@ -85,8 +89,14 @@ class ClaimLoop:
         if self._isolation.is_active:
             # Nothing announces the end of a task from an earlier lease.
             return min(self._peek_at, time.monotonic() + _ISOLATION_SECONDS)
-        lease = self._session.lease
-        return min(self._peek_at, self._linger_until or math.inf, lease.starts.wake_at if lease else math.inf)
+        wake_at = min(self._peek_at, self._linger_until or math.inf)
+        if lease := self._session.lease:
+            wake_at = min(wake_at, lease.starts.wake_at)
+            if lease.slots.in_use:
+                # A time that had come at the last turn is waiting for a free process.
+                later = (source.limited_at for source in self.sources if source.limited_at > self._turn_at)
+                wake_at = min(wake_at, lease.slots.wake_at, *later)
+        return wake_at
 
     def add(self, source: Subscription) -> None:
         self.sources.append(source)
@@ -176,7 +186,9 @@ class ClaimLoop:
         for channel, hint in self._connection.notifications():
             if hint.startswith("ready"):
                 self._mark_ready(self._queues_by_channel.get(channel))
-            if hint != "ready":
+            elif hint.startswith("limited"):
+                self._mark_limited(self._queues_by_channel.get(channel))
+            if hint not in ("ready", "limited"):
                 self._peek_at = min(self._peek_at, time.monotonic() + _FOLLOW_UP_SECONDS[0])
                 if hint.endswith("coalesced"):
                     self._follow_ups = deque(_FOLLOW_UP_SECONDS[1:])
@@ -186,15 +198,26 @@ class ClaimLoop:
             if source.queue == queue:
                 source.ready = True
 
+    def _mark_limited(self, queue: str | None) -> None:
+        if (lease := self._session.lease) and self._session.profile.count_processes:
+            lease.slots.in_use = True
+            for source in self.sources:
+                if source.queue == queue and not source.no_ack:
+                    source.limited_at = 0.0
+
     def _on_peek(self, rows: list[Row]) -> None:
         pause = self._options.poll_seconds
         if self._follow_ups:
             pause = min(pause, self._follow_ups.popleft())
-        for queue, declared, ready, due_in, awaits_ending, needing in rows:
+        for queue, declared, ready, due_in, awaits_ending, needing, has_limited, must_sweep in rows:
             if not declared:
                 self._session.redeclare(queue)
             if ready:
                 self._mark_ready(queue)
+            if has_limited:
+                self._mark_limited(queue)
+            if must_sweep and self._session.lease:
+                self._session.lease.slots.sweep_soon()
             if awaits_ending and self._session.profile.on_blocked:
                 for source in self.sources:
                     source.awaits_ending |= source.queue == queue and not source.no_ack
@@ -209,8 +232,10 @@ class ClaimLoop:
         lease = self._session.lease
         if lease:
             lease.starts.withdraw_overdue(now)
+            if lease.slots.in_use:
+                self._see_to_slots(lease, now)
         source, limit = self._next_source(now)
-        if source is None and not (lease and (lease.unsent or lease.starts.is_due)):
+        if source is None and not (lease and (lease.unsent or lease.starts.is_due or self._must_sweep)):
             self._linger_until = None
             return
         urgent = source is not None and (source.no_ack or source.awaits_ending)
@@ -220,20 +245,38 @@ class ClaimLoop:
                 return
         self._linger_until = None
         wanted, needing = (Wanted(), None) if source is None else self._wanted(source, limit, now)
+        is_limited = source is not None and source.last_claimed_limited and not wanted.blocked
+        to_claim: tuple[object, ...]
+        if needing is not None:
+            statement, to_claim = claims.CLAIM_NEEDING, (*Wanted(), *wanted[:4], *needing)
+        elif is_limited or self._must_sweep:
+            ready, limited = (Wanted(), wanted) if is_limited else (wanted, Wanted())
+            statement, to_claim, self._must_sweep = claims.CLAIM_LIMITED, (*ready, *limited.limited), False
+        else:
+            statement, to_claim = claims.CLAIM, wanted
         ended = lease.take_unsent() if lease else []
         self._starts_in_flight = lease.starts.take() if lease else Sent({}, [])
         self._send(
-            claims.CLAIM if needing is None else claims.CLAIM_NEEDING,
+            statement,
             [
                 lease and lease.id,
                 lease and lease.hostname,
                 *(endings.statement_arguments(ended, self._connection.encoding) if ended else [None] * 4),
                 "coalesced" if self._options.notify else None,
                 *self._starts_in_flight.arguments,
-                *(wanted if needing is None else (*Wanted(), *wanted[:4], *needing)),
+                *to_claim,
             ],
             lambda rows: self._on_turn(ended, source, wanted, rows),
         )
+
+    def _see_to_slots(self, lease: Lease, now: float) -> None:
+        self._turn_at = now
+        lease.slots.hand_back_overdue(now)
+        if lease.slots.take_due(now):
+            self._must_sweep = True
+            # The statement that sweeps can then claim what has been waiting for those slots.
+            for queue in lease.slots.queues:
+                self._mark_limited(queue)
 
     def _wanted(self, source: Subscription, limit: int, now: float) -> tuple[Wanted, Needing | None]:
         lease = self._session.lease
@@ -244,6 +287,14 @@ class ClaimLoop:
         # To the back, so that every queue gets its turn.
         self.sources.remove(source)
         self.sources.append(source)
+        source.last_claimed_limited = source.limited_at <= now and not (
+            source.last_claimed_limited and (source.ready or source.blocked.to_claim)
+        )
+        if source.last_claimed_limited:
+            assert lease is not None
+            source.limited_at = math.inf
+            names, _ = lease.starts.with_claim(limit, limit)
+            return Wanted(claimant, source.queue, limit, low_first=self._low_first, start_tasks=names), None
         source.last_claimed_blocked = bool(source.blocked.to_claim) and not (
             source.ready and source.last_claimed_blocked
         )
@@ -269,8 +320,15 @@ class ClaimLoop:
         if lease := self._session.lease:
             lease.confirm(ended, verdicts)
             lease.starts.confirm(starts, verdicts)
+        claimed = [Claimed(*row) for row in rows if row[1] in claims.CLAIMED]
+        if lease and verdicts:
+            again, retry_at = {row[1] for row in rows}, time.monotonic() + _LOCKED_SECONDS
+            if limits.SWEEP_AGAIN in again:
+                lease.slots.sweep_at = min(lease.slots.sweep_at, retry_at)
+            if limits.CLAIM_AGAIN in again and source is not None:
+                source.limited_at = min(source.limited_at, 0.0 if claimed else retry_at)
         if source is not None:
-            self._on_claim(source, wanted, [Claimed._make(row) for row in rows if row[1] in claims.CLAIMED])
+            self._on_claim(source, wanted, claimed)
 
     def _has_reserve(self, held: int, source: Subscription | None) -> bool:
         concurrency = self._session.profile.concurrency
@@ -279,7 +337,11 @@ class ClaimLoop:
         return held > concurrency and (source is None or 2 * held > source.channel.prefetch_count)
 
     def _next_source(self, now: float) -> tuple[Subscription | None, int]:
-        ready = [source for source in self.sources if source.ready or source.blocked.to_claim]
+        ready = [
+            source
+            for source in self.sources
+            if source.ready or source.blocked.to_claim or source.limited_at <= now
+        ]
         for source in ready:
             # Remote control first, so that a task does not overtake the revoke that was sent before it.
             if source.no_ack and source.queue.endswith(".pidbox"):
@@ -288,15 +350,31 @@ class ClaimLoop:
             # They take no place in the pool, so a busy worker writes their endings too.
             if source.awaits_ending:
                 return source, _BLOCKED_LIMIT
+        most = self._most_to_claim(ready, now)
         for source in ready:
             if source.no_ack:
                 return source, source.limit
             channel = source.channel
-            if channel.room > 0 and not self._isolation.stops_claims(now):
+            if channel.room > 0 and most > 0 and not self._isolation.stops_claims(now):
                 rivals = sum(other.channel is channel for other in ready)
                 share = -(-(channel.prefetch_count or CLAIM_LIMIT) // rivals)
-                return source, min(channel.room, share, source.limit)
+                return source, min(channel.room, share, source.limit, most)
         return None, 0
+
+    def _most_to_claim(self, ready: list[Subscription], now: float) -> int:
+        """A task with limits is not prefetched, since it would hold its slots while other workers are idle.
+
+        While one waits, nothing else is either, or else no process would ever be free for it.
+        """
+        lease, profile = self._session.lease, self._session.profile
+        if not (lease and lease.slots.in_use and profile.count_processes) or lease.starts.is_in_short_run(
+            now
+        ):
+            return CLAIM_LIMIT
+        if all(source.limited_at > now for source in ready):
+            return CLAIM_LIMIT
+        # Each count can be too high: one by what Celery holds back itself, and one by what has just ended.
+        return profile.count_processes() - min(len(lease.held), profile.count_unfinished())
 
     def _on_claim(self, source: Subscription, wanted: Wanted, rows: list[Claimed]) -> None:
         sign = 1 if self._low_first else -1
@@ -304,6 +382,8 @@ class ClaimLoop:
         is_full = len(claimed) == wanted.limit or sum(len(row.body) for row in claimed) >= wanted.max_bytes
         if wanted.blocked:
             source.awaits_ending = bool(claimed)
+        elif source.last_claimed_limited:
+            pass
         elif source.last_claimed_blocked:
             source.blocked.advance(claimed[-1].id if is_full else None)
         elif is_full:

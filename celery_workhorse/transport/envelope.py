@@ -11,9 +11,13 @@ from kombu.utils import json as kombu_json
 
 from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError
 from celery_workhorse.message import TaskMessage, may_be_protocol_1
-from celery_workhorse.store.publishing import SELECTION, TASK_FIELDS, Outgoing
+from celery_workhorse.store.publishing import LIMIT_KEYS, SELECTION, TASK_FIELDS, Outgoing
+from celery_workhorse.store.unique_keys import UNIQUE
 
 _HIGHEST_PRIORITY = 255
+
+# What a producer tells this transport. They are no part of the message.
+_OWN_PROPERTIES = frozenset({LIMIT_KEYS, SELECTION, TASK_FIELDS, UNIQUE})
 
 # Kombu's own encoder, so that a header holds what it could on Redis: dates, UUIDs, decimals, bytes.
 _encode = kombu_json.JSONEncoder(separators=(",", ":")).encode
@@ -22,10 +26,10 @@ _encode = kombu_json.JSONEncoder(separators=(",", ":")).encode
 def pack(message: Mapping[str, Any], exchange: str, routing_key: str) -> Outgoing:
     properties = message["properties"]
     named = properties.get(TASK_FIELDS)
-    if named or SELECTION in properties:
-        properties = dict(properties)
-        properties.pop(SELECTION, None)
-        properties.pop(TASK_FIELDS, None)
+    limit_keys = None
+    if not properties.keys().isdisjoint(_OWN_PROPERTIES):
+        limit_keys = properties.get(LIMIT_KEYS)
+        properties = {name: value for name, value in properties.items() if name not in _OWN_PROPERTIES}
     fields = {
         "content_type": message["content_type"],
         "content_encoding": message["content_encoding"],
@@ -56,6 +60,7 @@ def pack(message: Mapping[str, Any], exchange: str, routing_key: str) -> Outgoin
         _text(call.get("contract_version")),
         envelope,
         body,
+        limit_keys,
     )
 
 

@@ -8,11 +8,12 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from celery_workhorse.store import claims, endings
+from celery_workhorse.store import claims, endings, limits
 from celery_workhorse.store.connection import Connection, Runner
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.endings import EncodedEnding
 from celery_workhorse.store.errors import ConnectionLost, StatementError
+from celery_workhorse.transport.slots import Slots
 from celery_workhorse.transport.starts import Starts
 
 logger = logging.getLogger(__name__)
@@ -48,6 +49,7 @@ class Lease:
         # Those of ``finishing`` that the loop has not yet sent.
         self.unsent: deque[EncodedEnding] = deque()
         self.starts = Starts()
+        self.slots = Slots()
         # When each late-ack task began that is not yet shown as started.
         self.running_since: dict[int, float] = {}
         # Ended by its holder, or taken back by the others: the background threads let go of it.
@@ -122,6 +124,7 @@ class Lease:
             self.release([due[0].message_id], lost=True, unstarted=False, later=True)
             refused = []
         self.confirm(due, {message_id: verdict for message_id, verdict, _ in refused})
+        self._sweep(runner)
 
     def write(self, statement: Write, *, later: bool = False) -> None:
         """Run an idempotent statement now or, in an outage, leave it to the thread that renews the lease."""
@@ -183,6 +186,7 @@ class Lease:
             )
             for message_id in began:
                 self.running_since.pop(message_id, None)
+        self.slots.report(runner, wake=self._options.notify)
         settled = self.winding_down and not self.held and not self.finishing
         self._catch_up(runner)
         if settled:
@@ -203,12 +207,18 @@ class Lease:
     def _release_unstarted(self, runner: Runner) -> None:
         claims.release_others(runner, self.id, self._kept, wake=self._options.notify)
 
+    def _sweep(self, runner: Runner) -> None:
+        """After slots were freed by another statement than the loop's, which sweeps by itself."""
+        if self.slots.in_use:
+            limits.sweep(runner, wake=self._options.notify)
+
     def _unregister(self, runner: Runner) -> None:
         if self.winding_down:
             # Once more: the loop's last claim may have committed since, with marks that would count as lost.
             self._release_unstarted(runner)
         claims.unregister(runner, self.id, wake=self._options.notify)
         self.over = True
+        self._sweep(runner)
 
     def _renew(self, runner: Runner, *, reap: bool) -> None:
         seconds, started = self._options.lease_seconds, time.monotonic()

@@ -4,19 +4,19 @@ import contextlib
 import logging
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 import kombu.message
 
-from celery_workhorse.protocols import DeferrableMessage
-from celery_workhorse.store import needs
+from celery_workhorse.protocols import DeferrableMessage, LimitableMessage
+from celery_workhorse.store import limits, needs
 from celery_workhorse.store.claims import Claimed
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.endings import Cause, EncodedEnding, Ending
 from celery_workhorse.store.errors import ConnectionLost, StatementError
 from celery_workhorse.transport import envelope
-from celery_workhorse.transport.lease import Lease
+from celery_workhorse.transport.lease import Lease, Write
 
 
 class MessageHolder(Protocol):
@@ -28,8 +28,10 @@ class MessageHolder(Protocol):
 
     def settled(self, message_id: int) -> None: ...
 
+    def wake(self) -> None: ...
 
-class Message(kombu.message.Message, DeferrableMessage):
+
+class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
     """Any thread may settle one, also after the connection that delivered it is gone."""
 
     def __init__(
@@ -69,6 +71,8 @@ class Message(kombu.message.Message, DeferrableMessage):
         self.runs_here = False
         # Set once its task may have begun anywhere. With early ack it is then never delivered again.
         self.began = False
+        # The periods of its task's rates.
+        self.rates: Sequence[float] = ()
 
     @property
     def is_stale(self) -> bool:
@@ -110,6 +114,8 @@ class Message(kombu.message.Message, DeferrableMessage):
                 self.lease.forget(self.row.id)
             else:
                 self.lease.finish(ending)
+            if self.row.taken_in:
+                self._free_slots()
             self.holder.settled(self.row.id)
 
     def finish_plainly(self, outcome: str, cause: Cause | None = None) -> None:
@@ -121,6 +127,7 @@ class Message(kombu.message.Message, DeferrableMessage):
         if self.lease and not self.acknowledged:
             self._state = "REQUEUED"
             self.holder.hand_back([self], lost=lost)
+            self._free_slots(may_have_begun=lost)
 
     def defer(self, need: str, limit_seconds: float, *, alike: bool = False) -> bool:
         lease, row = self.lease, self.row
@@ -132,8 +139,49 @@ class Message(kombu.message.Message, DeferrableMessage):
                 if not needs.is_met(lease.database, need, self.queue):
                     return False
         wake = lease.database.options.notify
-        self._state = "REQUEUED"
-        lease.forget(row.id)
-        lease.write(lambda runner: needs.block(runner, lease.id, row.id, need, alike=alike, wake=wake))
-        self.holder.settled(row.id)
+        self._block(lambda runner: needs.block(runner, lease.id, row.id, need, alike=alike, wake=wake))
         return True
+
+    def _block(self, statement: Write) -> None:
+        assert self.lease is not None
+        self._state = "REQUEUED"
+        self.lease.forget(self.row.id)
+        self.lease.write(statement)
+        self._free_slots()
+        self.holder.settled(self.row.id)
+
+    @property
+    def slot_keys(self) -> Sequence[str]:
+        return self.row.slot_keys or ()
+
+    @property
+    def will_run(self) -> bool:
+        return not (self.row.blocked_on or self.row.expired or self.is_revoked)
+
+    def block_on_limits(self, keys: str) -> None:
+        lease, message_id = self.lease, self.row.id
+        assert lease is not None
+        wake = lease.database.options.notify
+        self._block(lambda runner: limits.block(runner, lease.id, message_id, keys, wake=wake))
+        # Without notifications, too, this worker is to look for it at once.
+        lease.slots.queues.add(self.queue)
+        lease.slots.sweep_soon()
+
+    def expect_start(self, rates: Sequence[float], *, soon: bool) -> None:
+        if self.lease and self.row.taken_in:
+            self.rates = rates
+            if soon:
+                self.lease.slots.note_ahead(self.row.id, self.hand_back)
+
+    def note_start(self) -> None:
+        """For a task with a rate, as its process takes it up."""
+        assert self.lease is not None
+        assert self.row.taken_in is not None
+        self.lease.slots.note_start(self.row.id, self.row.taken_in, self.rates)
+        self.holder.wake()
+
+    def _free_slots(self, *, may_have_begun: bool = False) -> None:
+        if self.lease and self.row.taken_in:
+            if not (self.began or may_have_begun):
+                self.lease.slots.note_no_start(self.row.id, self.row.taken_in)
+            self.lease.slots.sweep_soon()

@@ -9,11 +9,12 @@ from typing import Any, TypeVar
 from celery import current_task
 from kombu.exceptions import OperationalError
 
-from celery_workhorse.store import caller_transaction, endings, publishing
+from celery_workhorse.store import caller_transaction, endings, publishing, unique_keys
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
 from celery_workhorse.store.outages import retry_through_outage
 from celery_workhorse.store.publishing import SELECTION, Outgoing
+from celery_workhorse.store.unique_keys import UNIQUE, UniqueCall
 from celery_workhorse.transport import envelope, revoking
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,9 @@ def publish(database: Database, message: Mapping[str, Any], exchange: str, routi
         publishing.publish(database, outgoing, wake=_wake(database, "always"), durable=durable)
         return
     selection = message["properties"].get(SELECTION)
+    if UNIQUE in message["properties"]:
+        _publish_unique(database, outgoing, selection, message["properties"][UNIQUE])
+        return
     if (claim := endings.running_claim.get()) is not None and claim.task_id == outgoing.task_id:
         claim.continued = True
     batch = publishing.current_batch.get()
@@ -86,6 +90,28 @@ def _publish_task(database: Database, task: Outgoing, selection: int | None) -> 
         copies = retry_until_reachable(database, lambda: _write_once(database, task, write), always=True)
     if copies == 0:
         _report_unroutable(database, task, committed=not callers)
+
+
+def _publish_unique(database: Database, task: Outgoing, selection: int | None, call: UniqueCall) -> None:
+    """Never in a batch, because the caller is told at once whether it is a repeat."""
+    callers = caller_transaction.current_transaction(database)
+    if call.replaces:
+        # Repeating it does no harm, and the first try has checked the selection a moment ago.
+        replace = functools.partial(
+            unique_keys.replace, callers or database, task, call, wake=database.options.notify
+        )
+        return replace() if callers else retry_until_reachable(database, replace, always=True)
+    if callers:
+        wake = _wake(database, "always")
+        copies = unique_keys.publish_in_transaction(callers, task, call, wake=wake, selection=selection)
+    else:
+        write = functools.partial(
+            unique_keys.publish, database, task, call, wake=_wake(database, "coalesced"), selection=selection
+        )
+        copies = retry_until_reachable(database, lambda: _write_once(database, task, write), always=True)
+    if copies == 0:
+        _report_unroutable(database, task, committed=not callers)
+    return None
 
 
 def _check_selection(database: Database, task: Outgoing, selection: int) -> None:
@@ -196,7 +222,10 @@ class ProducerBatch:
         outgoing = envelope.pack(message, exchange or "", routing_key or "")
         revoking.record(self._outbox.database, outgoing.exchange, message)
         selection = message["properties"].get(SELECTION)
-        if not self._outbox.add(outgoing, selection):
+        if UNIQUE in message["properties"]:
+            self.flush()
+            _publish_unique(self._outbox.database, outgoing, selection, message["properties"][UNIQUE])
+        elif not self._outbox.add(outgoing, selection):
             _publish_task(self._outbox.database, outgoing, selection)
         elif len(self._outbox.messages) >= self._max_size:
             self.flush()

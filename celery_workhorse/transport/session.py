@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from celery_workhorse.store import needs, routing
+from celery_workhorse.store import limits, needs, routing
 from celery_workhorse.store.claims import STARTED, Claimed
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.errors import ConnectionLost
@@ -74,6 +74,9 @@ class Session:
                 self.database, profile.hostname, profile.tasks, self._queues(), profile.needs_met
             )
             heartbeat.keep(self.lease)
+            if profile.limits:
+                age, wake = time.monotonic() - profile.started_at, self.database.options.notify
+                limits.declare(self.database, self.lease.id, profile.limits, age, wake=wake)
         return self.lease
 
     def subscribe(self, source: Subscription) -> None:
@@ -114,6 +117,8 @@ class Session:
         if message.lease:
             message.lease.held.add(row.id)
             channel.unacked[row.id] = message
+            if row.taken_in:
+                message.lease.slots.queues.add(queue)
             if row.verdict == STARTED:
                 message.lease.starts.note_marked(row.id)
         if row.priority and self.database.options.priority_order is None:

@@ -48,6 +48,7 @@ class Starts:
         # The tasks with early ack that have run here most recently.
         self._names: dict[str, None] = {}
         self._short_in_a_row = 0
+        self._last_ended_at = 0.0
 
     @property
     def is_due(self) -> bool:
@@ -56,6 +57,10 @@ class Starts:
     @property
     def wake_at(self) -> float:
         return min(self._ahead.copy().values(), default=float("inf"))
+
+    def is_in_short_run(self, now: float) -> bool:
+        """Whether a whole prefetch is likely to start within moments."""
+        return self._short_in_a_row >= _RUN_LENGTH and now - self._last_ended_at < _AHEAD_SECONDS
 
     def with_claim(self, limit: int, free_processes: int) -> tuple[list[str] | None, int]:
         """The names of the tasks that a claim may mark, and among how many of its first messages."""
@@ -78,6 +83,7 @@ class Starts:
     def note_run(self, name: str | None, seconds: float) -> None:
         """``name`` is None for a task that a claim must not mark."""
         self._short_in_a_row = self._short_in_a_row + 1 if seconds < _SHORT_SECONDS else 0
+        self._last_ended_at = time.monotonic()
         if name is not None and name not in self._names:
             self._names = dict.fromkeys([name, *self._names][:_MOST_NAMES])
 

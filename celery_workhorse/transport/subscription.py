@@ -1,6 +1,7 @@
 """A queue that a channel consumes."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Protocol
 
@@ -36,6 +37,9 @@ class Subscription:
     blocked: BlockedMessages = dataclasses.field(default_factory=BlockedMessages)
     # Blocked and ready messages take turns, so that neither backlog holds up the other.
     last_claimed_blocked: bool = False
+    # From when a claim of messages with limits is likely to find something. They take turns too.
+    limited_at: float = math.inf
+    last_claimed_limited: bool = False
     # The (priority, id) of the last claim, in a run of full ones.
     floor: tuple[int, int] | None = None
     floor_until: float = 0.0

@@ -3,10 +3,11 @@
 import dataclasses
 import math
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from celery_workhorse.store.endings import Cause
+from celery_workhorse.store.limits import Limit
 from celery_workhorse.transport.message import Message
 
 
@@ -33,6 +34,11 @@ class WorkerProfile:
     # A task that runs on the loop's own thread would keep the others of its claim from idle workers.
     one_at_a_time: bool = False
     count_unfinished: Callable[[], int] = lambda: 0
+    # The limits in its code, and when its process started, by ``time.monotonic``.
+    limits: Sequence[Limit] = ()
+    started_at: float = 0.0
+    # How many tasks it can run at once, if need be by growing its pool. With None it claims none with limits.
+    count_processes: Callable[[], int] | None = None
     on_poison_message: Callable[[Message], None] = _dead_letter_poison
     on_revoked: Callable[[Message], None] = _ignore
     # Ends a message that was blocked for that. A consumer that cannot leaves those to the others.

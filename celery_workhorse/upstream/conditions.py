@@ -13,6 +13,7 @@ from celery._state import get_current_task
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.definition import Contract
+from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique
 from celery_workhorse.contracts.headers import ENCRYPTED, LABEL, VERSION
 from celery_workhorse.contracts.redaction import WRAPPER_TASKS
 from celery_workhorse.message import TaskMessage
@@ -22,6 +23,7 @@ from celery_workhorse.store.endings import current_ending
 from celery_workhorse.store.url import is_workhorse_url
 from celery_workhorse.upstream import canvas, observers
 from celery_workhorse.upstream.opt_in import DRIVER, has_opted_in, is_known_to_have_opted_in, opts_in_now
+from celery_workhorse.upstream.results import repeated_call
 
 
 def app(app: Any, /, *_: Any, **__: Any) -> bool:
@@ -43,7 +45,22 @@ def consumer(_step: Any, consumer: Any) -> bool:
 
 
 def class_with_contract(cls: Any) -> bool:
-    return isinstance(getattr(cls, "contract", None), Contract)
+    return isinstance(getattr(cls, "contract", None), Contract) or flow_option_of(cls) is not None
+
+
+def flow_option_of(cls: Any) -> str | None:
+    """The name of the option in which a task class has one of our objects."""
+    for name in ("unique", "limits"):
+        given = getattr(cls, name, None)
+        for one in given if isinstance(given, list | tuple) else [given]:
+            if isinstance(one, Unique | Debounce | Concurrency | Rate):
+                return name
+    return None
+
+
+def result_of_repeated_call(result: Any) -> bool:
+    repeated = repeated_call.get()
+    return repeated is not None and repeated[0] == result.id
 
 
 def task_registry(tasks: Mapping[str, Any], _name: Any) -> bool:

@@ -52,17 +52,17 @@ def _settings_opt_in(app: Any) -> bool:
         conf.broker_transport,
         app.backend_cls or conf.result_backend,
     )
-    if any(map(_names_this_package, chosen)):
+    if any(map(names_this_package, chosen)):
         return True
     namespace = f"{app.namespace or ''}_".lower()
     names = (str(key).lower().removeprefix(namespace) for key in conf)
     return any(name.startswith("workhorse_") and conf.get(name) is not None for name in names)
 
 
-def _names_this_package(setting: object) -> bool:
+def names_this_package(setting: object) -> bool:
     """Celery takes a broker or a backend as a URL, a list of URLs, an alias, an import path or a class."""
     if isinstance(setting, list | tuple):
-        return any(map(_names_this_package, setting))
+        return any(map(names_this_package, setting))
     if isinstance(setting, type):
         return any(base.__module__.startswith(_PACKAGE) for base in setting.__mro__)
     return isinstance(setting, str) and (

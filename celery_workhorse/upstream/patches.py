@@ -21,7 +21,7 @@ CONTRACTS = [
         how=patching.after_subclassing,
         use=".task.base:refuse_contract_without_base",
         when=conditions.class_with_contract,
-        reason="Celery takes any task option, so a contract on another base class would be ignored.",
+        reason="Celery takes any task option, so ours would be ignored on another base class.",
         test="task/test_execution.py::test_a_contract_on_another_base_class_or_of_another_type_is_refused",
     ),
     Patch(
@@ -40,6 +40,23 @@ CONTRACTS = [
         when=conditions.canvas_to_run,
         reason="Enqueues all the members of a group or none.",
         test="task/test_enqueue.py::test_a_plain_group_is_written_in_one_transaction",
+    ),
+    Patch(
+        targets=["celery.result:AsyncResult.__init__"],
+        how=patching.after_init,
+        use=".upstream.results:point_at_first_call",
+        when=conditions.result_of_repeated_call,
+        reason="A repeat of a unique task returns the first call's result. Wrapping send_task would miss a "
+        "program's first call, inside which this package is loaded.",
+        test="system/flow/test_unique.py::test_a_repeat_gets_the_first_calls_result_by_every_route",
+    ),
+    Patch(
+        targets=["celery.result:AsyncResult.duplicate"],
+        how=patching.assign,
+        use=".upstream.results:NOT_A_REPEAT",
+        when="Celery has no such attribute.",
+        reason="Any result can be asked whether its call was a repeat, also in eager mode.",
+        test="system/flow/test_unique.py::test_a_repeat_gets_the_first_calls_result_by_every_route",
     ),
     Patch(
         targets=["celery.canvas:group.apply"],

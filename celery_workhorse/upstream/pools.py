@@ -48,6 +48,13 @@ def withdraw(pool: Any, request: Any) -> None:
     state.task_ready(request)
 
 
+def forget(request: Any) -> None:
+    """``state.task_ready`` goes by the task's id, which a later delivery of the same message has too."""
+    state.reserved_requests.discard(request)
+    if state.requests.get(request.id) is request:
+        del state.requests[request.id]
+
+
 def was_revoked_or_cancelled(request: Any) -> bool:
     """Whether it was revoked or cancelled, so that the error which ended it is no failure."""
     return bool(request._already_revoked or request._already_cancelled)

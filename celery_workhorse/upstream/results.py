@@ -1,7 +1,21 @@
 """Reads and sets the cached outcome of an ``AsyncResult``, for which Celery has no public method."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
+
+NOT_A_REPEAT = False
+
+# The id of a call that has turned out to be a repeat, and that of the first call. It is set for the moment
+# between the publish and Celery's making a result of the id.
+repeated_call: ContextVar[tuple[str, str] | None] = ContextVar("repeated_call", default=None)
+
+
+def point_at_first_call(result: Any) -> None:
+    repeated = repeated_call.get()
+    assert repeated is not None
+    repeated_call.set(None)
+    result.id, result.duplicate = repeated[1], True
 
 
 def known_meta(result: Any) -> Any:

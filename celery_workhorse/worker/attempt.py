@@ -14,11 +14,12 @@ from celery.exceptions import Ignore, Retry
 
 from celery_workhorse.encryption.finish_records import result_in
 from celery_workhorse.encryption.keyring import Keyring
-from celery_workhorse.store import claims, endings, finish_records, outages
+from celery_workhorse.store import claims, endings, finish_records, outages, unique_keys
 from celery_workhorse.store.caller_transaction import CallerTransaction
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.endings import Collector, RunningClaim, Writes
 from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, StatementError
+from celery_workhorse.task.flow_control import FLOW_CONTROL
 from celery_workhorse.upstream import tracing
 from celery_workhorse.worker import reports
 from celery_workhorse.worker.ending import Claim, OpenEnding, current_ending
@@ -47,14 +48,25 @@ class _Prepared:
     holder: str
     database: Database
     has_hooks: bool
+    frees_key: bool
 
 
-def run_task(claim: tuple[Any, ...], flags: int, name: str, task_id: str, request: Any, *message: Any) -> Any:
+def run_task(
+    claim: tuple[Any, ...],
+    flags: int,
+    name: str,
+    task_id: str,
+    request: Any,
+    *message: Any,
+    on_start: Callable[[], None] | None = None,
+) -> Any:
     """What the pool runs in place of Celery's tracer. Returns that one's answer, and a ``Report``."""
     trace, task = tracing.tracer_and_task(name, fast=bool(flags & FAST_TRACER))
     attempt = Attempt(Claim._make(claim), flags, task, request)
-    if flags & NEEDS_START and not attempt.start():
+    if (flags & NEEDS_START and not attempt.start()) or (attempt.frees_key and not attempt.free_key()):
         return None, attempt.report()
+    if on_start:
+        on_start()
     tokens = (
         current_ending.set(attempt),
         endings.running_claim.set(attempt.running),
@@ -80,7 +92,10 @@ def _prepared(task: Any, claim: Claim) -> _Prepared:
                 tracing.surround_function(task, _around_function, claim.worker)
                 task._workhorse_is_surrounded = True
         database = task.app.connection_for_read().transport.database
-        prepared = task._workhorse_prepared = _Prepared(claim.holder, database, tracing.has_hooks(task))
+        flow = getattr(task, FLOW_CONTROL, None)
+        prepared = task._workhorse_prepared = _Prepared(
+            claim.holder, database, tracing.has_hooks(task), bool(flow and flow.frees_key_at_start)
+        )
     return prepared
 
 
@@ -107,7 +122,7 @@ class Attempt(OpenEnding):
         self.collector: Collector | None = None
         # The transaction in which the task has called finish_on, and its id.
         self.transaction: tuple[CallerTransaction, str] | None = None
-        self._has_hooks = prepared.has_hooks
+        self._has_hooks, self.frees_key = prepared.has_hooks, prepared.frees_key
         self._sent_by_function: Writes | None = None
         self._chain: list[Any] | None = None
         self._began_at = time.monotonic()
@@ -123,6 +138,15 @@ class Attempt(OpenEnding):
                     self.database, claim.holder, claim.worker, [claim.message_id], early=True
                 )
             )
+        except ConnectionLost as error:
+            self.abandon(error)
+        self._began_at = time.monotonic()
+        return not self.is_over
+
+    def free_key(self) -> bool:
+        """For ``until="started"``. It waits for every open transaction whose call was taken for a repeat."""
+        try:
+            self.wait_for(lambda: unique_keys.start(self.database, self.claim.message_id))
         except ConnectionLost as error:
             self.abandon(error)
         self._began_at = time.monotonic()

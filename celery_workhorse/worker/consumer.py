@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import logging
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,7 +20,7 @@ from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.store import needs, outages, routing, settings
-from celery_workhorse.task import previous_names
+from celery_workhorse.task import flow_control, previous_names
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.session import Session
 from celery_workhorse.transport.transport import DRIVER
@@ -58,6 +59,7 @@ def _shut_down_softly(worker: Any, wait: Callable[[], None]) -> None:
 class Consumer(consumer.Consumer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._sessions: list[Session] = []
+        self._started_at = time.monotonic()
         super().__init__(*args, **kwargs)
         # They are read here, so that a bad one stops the worker before it has claimed anything.
         self._defer_seconds = settings.defer_seconds(self.app.conf)
@@ -72,6 +74,10 @@ class Consumer(consumer.Consumer):
     def _concurrency(self) -> int:
         # Celery 5.5's gevent pool counts only its busy greenlets, so a reconnect would shrink the prefetch.
         return int(self.pool.limit if self.pool.is_green else self.pool.num_processes)
+
+    def _count_processes(self) -> int:
+        autoscaler = getattr(self.controller, "autoscaler", None)
+        return int(autoscaler.max_concurrency) if autoscaler else self._concurrency
 
     @property
     def max_prefetch_count(self) -> int:
@@ -91,6 +97,9 @@ class Consumer(consumer.Consumer):
             concurrency=self._concurrency,
             one_at_a_time=self.runs_on_loop,
             count_unfinished=lambda: len(state.reserved_requests),
+            limits=flow_control.limits_of(self.app),
+            started_at=self._started_at,
+            count_processes=self._count_processes,
             on_poison_message=lambda message: dead_letters.fail_poison_message(
                 self, message, message.row.losses
             ),

@@ -62,9 +62,15 @@ class TrackedRequest(Request):
         return self._claim
 
     def _execute(self, pool: Any, **_: Any) -> Any:
+        message = self.message
+        if message.row.taken_in and message.lease:
+            if message.acknowledged:
+                # It has waited too long for a process, and was handed back with its slots.
+                pools.forget(self)
+                raise TaskRevokedError(self.id)
+            message.lease.slots.keep(message.row.id)
         if self.revoked():
             raise TaskRevokedError(self.id)
-        message = self.message
         if message.row.blocked_on:
             return self._submit(pool, attempt.HAS_RECORD)
         if self.task.acks_late:
@@ -137,7 +143,9 @@ class TrackedRequest(Request):
         try:
             if self.id in state.revoked and self.revoked():
                 return None, attempt.WRITTEN
-            return attempt.run_task(*arguments)
+            return attempt.run_task(
+                *arguments, on_start=self.message.note_start if self.message.rates else None
+            )
         except Exception:
             return ExceptionInfo()
 
@@ -151,6 +159,8 @@ class TrackedRequest(Request):
         message.began, message.runs_here = True, not self.consumer.forks
         if self.task.acks_late and message.lease and not message.acknowledged:
             message.lease.running_since[message.row.id] = time.monotonic()
+        if message.rates and self.consumer.forks:
+            message.note_start()
         super().on_accepted(pid, time_accepted)
 
     def revoked(self) -> bool:

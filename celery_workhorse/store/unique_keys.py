@@ -1,0 +1,94 @@
+"""The statements for unique and debounced tasks."""
+
+import dataclasses
+
+from celery_workhorse.store import publishing
+from celery_workhorse.store.caller_transaction import CallerTransaction
+from celery_workhorse.store.connection import Runner
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import StaleSelection
+from celery_workhorse.store.publishing import LOCK_FOR_REPEATS, Outgoing
+
+# The message property in which a producer passes a ``UniqueCall``.
+UNIQUE = "workhorse_unique"
+
+_PUBLISH = """
+SELECT copies, holder{} FROM workhorse.publish_unique_v3(
+    $1::text, $2::text, $3::smallint, $4::timestamptz, $5::text, $6::text, $7::text, $8::text, $9::bytea,
+    $10::text, $11::bigint, $12::text, string_to_array($13::text, ' '), $14::float8, $15::float8)
+"""
+_PUBLISH_IN_TRANSACTION = _PUBLISH.format("")
+_PUBLISH_LOCKED = _PUBLISH.format(", " + LOCK_FOR_REPEATS.format("$6"))
+
+_DEBOUNCE = """
+SELECT workhorse.debounce_v3(
+    string_to_array($1::text, ' '), $2::text, $3::float8, $4::float8, $5::smallint, $6::timestamptz,
+    $7::text, $8::text, $9::bytea, $10::text, $11::boolean)
+"""
+
+
+@dataclasses.dataclass(slots=True)
+class UniqueCall:
+    """What a call asks of the broker, and the broker's answer."""
+
+    # Sorted, with spaces between them. There are several if the app has several encryption keys.
+    keys: str
+    keep_seconds: float | None = None
+    # Both are set only for a debounced task.
+    delay: float | None = None
+    max_wait: float | None = None
+    # Whether the message is to take the place of the waiting one that has its id.
+    replaces: bool = False
+    # The answer: the id of the task that holds the key, if that is not a new one.
+    holder: str | None = None
+
+
+def publish(
+    runner: Runner, message: Outgoing, call: UniqueCall, *, wake: str | None, selection: int | None = None
+) -> int | None:
+    """How many queues got the message, or None if it was a repeat."""
+    statement = _PUBLISH_LOCKED if isinstance(runner, Database) else _PUBLISH_IN_TRANSACTION
+    delay = call.delay and min(call.delay, call.max_wait or call.delay)
+    row = runner.run(statement, *message, selection, wake, call.keys, call.keep_seconds, delay, prepare=True)[
+        0
+    ]
+    copies: int | None = row[0]
+    call.holder = row[1]
+    if copies == -1:
+        raise StaleSelection(f"The selected contract version of {message.task} has changed.")
+    return copies
+
+
+def publish_in_transaction(
+    transaction: CallerTransaction,
+    message: Outgoing,
+    call: UniqueCall,
+    *,
+    wake: str | None,
+    selection: int | None,
+) -> int | None:
+    """It reads the policy and the route outside the caller's snapshot, which may be older than they are."""
+    if selection is not None:
+        publishing.check_selection(transaction.database, message.task, selection)
+    first, *others = publishing.routed(transaction.database, [message])[0]
+    copies = publish(transaction, first, call, wake=wake)
+    return copies + sum(publishing.publish_many(transaction, others, wake=wake)) if copies else copies
+
+
+def replace(runner: Runner, message: Outgoing, call: UniqueCall, *, wake: bool) -> None:
+    content = (message.contract_version, message.envelope, message.body, message.limit_keys)
+    times = (call.delay, call.max_wait, message.priority, message.due_at)
+    is_replaced = runner.run(_DEBOUNCE, call.keys, message.task_id, *times, *content, wake, prepare=True)[0][
+        0
+    ]
+    call.holder = message.task_id if is_replaced else None
+
+
+def start(runner: Runner, message_id: int) -> None:
+    """Free the keys of a task with ``until="started"``."""
+    runner.run("SELECT FROM workhorse.start_unique_v3($1)", message_id, prepare=True)
+
+
+def prune(runner: Runner, batch: int) -> bool:
+    """Returns True if more rows are due."""
+    return bool(runner.run("SELECT workhorse.prune_unique_keys_v3($1)", batch)[0][0])

@@ -1,0 +1,136 @@
+"""Tasks with ``unique`` and ``limits``. Each writes down when it began and ended."""
+
+import collections
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+from celery_workhorse import Concurrency, Contract, ContractTask, Debounce, Rate, Unique, Version
+from tests.support import wait_until
+
+MODULE = __name__
+
+Run = collections.namedtuple("Run", "task id key label pid began ended")
+
+
+def runs(site, task=None, key=None):
+    """In the order of their starts. ``ended`` is None for one that has not returned or raised."""
+    path = site.folder / "flow.runs"
+    found = {}
+    for line in path.read_text().split("\n")[:-1] if path.exists() else []:
+        run = Run(*json.loads(line))
+        found[run.pid, run.began] = run
+    chosen = [run for run in found.values() if task in (None, run.task) and key in (None, run.key)]
+    return sorted(chosen, key=lambda run: run.began)
+
+
+def most_at_once(some, killed_at=None):
+    """``killed_at`` gives the end of a run that never wrote its own."""
+    changes = sorted(
+        change for run in some for change in [(run.began, 1), (run.ended or killed_at(run), -1)]
+    )
+    running = most = 0
+    for _, change in changes:
+        running += change
+        most = max(most, running)
+    return most
+
+
+def most_in_window(some, seconds):
+    times = [run.began for run in some]
+    return max(sum(first <= other < first + seconds for other in times) for first in times)
+
+
+def open_gate(site, name):
+    (site.folder / f"{name}.open").touch()
+
+
+def held_keys(site):
+    return site.count("unique_key k WHERE workhorse.holds_key_v3(k)")
+
+
+def wait_until_no_slot_is_held(site):
+    tables = ("message WHERE task IS NOT NULL", "limit_slot", "limit_use", "limit_backlog")
+    wait_until(lambda: not any(map(site.count, tables)), what="every slot and backlog to be gone")
+
+
+def register(app):
+    folder, conf = Path(app.conf.test_folder), app.conf
+
+    def work(task, key, label, how):
+        """``how`` is a number of seconds, "gate:NAME", "fail", "retry" or "die"."""
+        run = Run(task.name, task.request.id, key, label, os.getpid(), time.time(), None)
+        write(run)
+        try:
+            if how == "die":
+                os.kill(os.getpid(), signal.SIGKILL)
+            elif how == "fail":
+                raise ValueError("on purpose")
+            elif how == "retry":
+                if not task.request.retries:
+                    raise task.retry(countdown=conf.get("test_countdown", 0.05))
+            elif isinstance(how, str):
+                wait_until((folder / f"{how.removeprefix('gate:')}.open").exists, 120)
+            else:
+                time.sleep(how)
+        finally:
+            write(run._replace(ended=time.time()))
+        return label
+
+    def write(run):
+        with (folder / "flow.runs").open("a") as file:
+            file.write(json.dumps(run) + "\n")
+
+    def define(name, **options):
+        @app.task(name=name, base=ContractTask, bind=True, **options)
+        def task(self, key=None, label=None, how=0):
+            return work(self, key, label, how)
+
+    define("plain")
+    define("unique", unique=Unique(by=["key"]))
+    define("unique_all", unique=Unique())
+    define("until_started", unique=Unique(by=["key"], until="started"))
+    define("kept", unique=Unique(by=["key"], seconds=3600))
+    define("debounced", unique=Debounce(conf.get("test_debounce", 3600), by=["key"]))
+    define("impatient", unique=Debounce(1, by=["key"], max_wait=1.5))
+    define("one", limits=[Concurrency(1, by=["key"])])
+    define("three", limits=[Concurrency(3, by=["key"])])
+    define("shared_a", limits=[Concurrency(1, name="shared")])
+    define("shared_b", limits=[Concurrency(1, name="shared")])
+    define("rated", limits=[Rate(10, per=1, by=["key"])])
+    define("hourly", limits=[Rate(2, per=3600, by=["key"])])
+    define("both", limits=[Concurrency(1, by=["key"]), Concurrency(2, name="all tenants")])
+    define("changing", limits=conf.get("test_limits", ()))
+
+    @app.task(name="gather")
+    def gather(values):
+        return values
+
+    @app.task(name="unique_body", base=ContractTask, unique=Unique(by=[]))
+    def unique_body(value=None):
+        return value
+
+    def properties(*names):
+        return {"type": "object", "properties": {name: {} for name in names}}
+
+    def rename(payload):
+        payload["account"] = payload.pop("user")
+        return payload
+
+    contract = Contract(
+        Version(1, payload=properties("user", "token"), sensitive_payload_keys=["token"]),
+        Version(2, payload=properties("account", "token"), migrate=rename),
+    )
+
+    @app.task(
+        name="secret",
+        base=ContractTask,
+        bind=True,
+        contract=contract,
+        unique=conf.get("test_secret_unique", Unique(by=["account", "token"])),
+        limits=[Concurrency(1, by=["token"])],
+    )
+    def secret(self, account, token="none"):
+        return work(self, account, token, 0)

@@ -1,0 +1,296 @@
+"""Unique and debounced tasks, with real producers and workers."""
+
+import collections
+import itertools
+import json
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psycopg
+import pytest
+from celery import chord, group
+
+from celery_workhorse import ConfigurationError, Debounce, publish_on
+from celery_workhorse.encryption.keyring import new_key
+from celery_workhorse.store import housekeeping
+from celery_workhorse.store.database import Database
+from tests.support import libpq_url, wait_until
+from tests.system.faults.helpers import wait_until_empty
+from tests.system.flow.tasks import MODULE, held_keys, open_gate, runs
+
+_keys = (f"key{number}" for number in itertools.count())
+
+
+@pytest.fixture(scope="module")
+def app(shared_site):
+    shared_site.worker(MODULE, test_countdown=3600)
+    return shared_site.app(MODULE)
+
+
+@pytest.fixture
+def key():
+    return next(_keys)
+
+
+def connect(site):
+    return psycopg.connect(libpq_url(site.url))
+
+
+def waiting_for_locks(site):
+    return len(site.query("SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"))
+
+
+def test_a_repeat_gets_the_first_calls_result_by_every_route(shared_site, app, key):
+    unique = app.tasks["unique"]
+    first = unique.delay(key, "first", f"gate:{key}")
+    wait_until(lambda: runs(shared_site, key=key))
+    repeats = [
+        unique.delay(label="by keyword", key=key),
+        unique.s(key).apply_async(countdown=5, task_id="chosen"),
+        app.send_task("unique", [key]),
+    ]
+    assert [(one.id, one.duplicate) for one in [first, *repeats]] == [(first.id, False)] + [(first.id, True)] * 3
+    open_gate(shared_site, key)
+    assert [one.get(timeout=60) for one in repeats] == ["first"] * 3
+
+    later = unique.delay(key, "later")
+    assert (later.duplicate, later.get(timeout=60)) == (False, "later")
+    assert [run.label for run in runs(shared_site, key=key)] == ["first", "later"]
+    assert shared_site.count("unique_key WHERE task_id IN (%s, %s)", first.id, later.id) == 0
+
+
+def test_an_explicit_key_is_the_same_in_sql_and_in_a_programs_very_first_call(site):
+    first = site.app(MODULE).tasks["plain"].apply_async(unique_key=7)
+    by_sql = site.query("SELECT workhorse.enqueue('plain', '{}', unique_key => '7')")
+    script = (
+        f"from celery import Celery; app = Celery(broker={site.url!r})\n"
+        "result = app.send_task('plain', unique_key='7'); print(result.id, result.duplicate)"
+    )
+    assert (by_sql, site.python(None, script).stdout.split()) == ([(first.id,)], [first.id, "True"])
+    assert not site.app().send_task("another task", unique_key=7).duplicate
+    assert site.query("SELECT count(*) FROM workhorse.message WHERE envelope !~ 'unique'") == [(2,)]
+
+
+def test_a_retry_keeps_the_key_and_a_revoke_frees_it(shared_site, app, key):
+    unique = app.tasks["unique"]
+    first = unique.delay(key, None, "retry")
+    wait_until(lambda: first.state == "RETRY")
+    assert unique.delay(key).id == first.id
+    first.revoke()
+    assert unique.delay(key, "new").get(timeout=60) == "new"
+    wait_until(lambda: not shared_site.count("unique_key WHERE task_id = %s", first.id))
+
+
+@pytest.mark.parametrize("task", ["unique", "kept"])
+@pytest.mark.parametrize("how", ["fail", "die"])
+def test_a_dead_letter_frees_the_key(shared_site, app, key, task, how):
+    first = app.tasks[task].delay(key, None, how)
+    wait_until(lambda: shared_site.count("dead_letter WHERE task_id = %s", first.id))
+    assert app.tasks[task].delay(key, "new").get(timeout=60) == "new"
+
+
+def test_seconds_holds_the_key_after_a_success_and_its_row_is_then_pruned(shared_site, app, key):
+    kept = app.tasks["kept"]
+    first = kept.delay(key, "first")
+    first.get(timeout=60)
+    repeat = kept.delay(key, "second")
+    assert (repeat.id, repeat.duplicate, repeat.get(timeout=60)) == (first.id, True, "first")
+
+    waiting = app.tasks["unique"].apply_async([key], countdown=3600)
+    shared_site.query("UPDATE workhorse.unique_key SET keep_until = keep_until - interval '1 hour', check_at = now()")
+    housekeeping.prune_keys(Database.at(shared_site.url))
+    assert shared_site.query("SELECT task_id FROM workhorse.unique_key") == [(waiting.id,)]
+    assert kept.delay(key, "third").get(timeout=60) == "third"
+
+
+def test_until_started_gives_a_change_during_the_run_a_run_of_its_own(shared_site, app, key):
+    task = app.tasks["until_started"]
+    first = task.delay(key, "first", f"gate:{key}")
+    wait_until(lambda: runs(shared_site, key=key))
+    second = task.apply_async((key, "second"), countdown=3600)
+    assert (second.duplicate, task.delay(key).id) == (False, second.id)
+    open_gate(shared_site, key)
+    first.get(timeout=60)
+    assert task.delay(key).id == second.id
+
+
+def test_until_started_waits_for_the_transaction_of_a_repeat(shared_site, app, key):
+    task = app.tasks["until_started"]
+    first = task.apply_async((key, "first"), queue="held back")
+    with connect(shared_site) as connection, publish_on(connection):
+        assert task.delay(key).duplicate
+        shared_site.query("UPDATE workhorse.message SET queue = 'celery' WHERE task_id = %s", first.id)
+        wait_until(lambda: waiting_for_locks(shared_site))
+        assert runs(shared_site, key=key) == []
+    assert first.get(timeout=60) == "first"
+
+
+def test_an_open_transaction_with_a_repeat_does_not_hold_up_the_ending(shared_site, app, key):
+    first = app.tasks["unique"].delay(key, "first", f"gate:{key}")
+    with connect(shared_site) as connection:
+        with publish_on(connection):
+            assert app.tasks["unique"].delay(key).duplicate
+        open_gate(shared_site, key)
+        assert first.get(timeout=60) == "first"
+        assert app.tasks["unique"].delay(key, "second").get(timeout=60) == "second"
+
+
+@pytest.mark.parametrize("backend", ["ours", pytest.param("redis", marks=pytest.mark.faults)])
+def test_inside_a_canvas_no_call_is_left_out(request, app, key, backend):
+    if backend == "redis":
+        site = request.getfixturevalue("site")
+        site.settings["result_backend"] = request.getfixturevalue("redis_url")
+        site.worker(MODULE)
+        app = site.app(MODULE)
+    unique, body = app.tasks["unique"], app.tasks["unique_body"]
+    unique.apply_async([key], countdown=3600)
+    body.apply_async(countdown=3600)
+    canvases = [
+        unique.si(key, 1) | unique.si(key, 2) | unique.si(key, 3),
+        group(unique.s(key, 4), unique.s(key, 5)),
+        chord([unique.s(key, 6), unique.s(key, 6)], body.s()),
+        chord([], body.s()),
+    ]
+    assert [canvas.delay().get(timeout=60) for canvas in canvases] == [3, [4, 5], [6, 6], []]
+
+
+def test_an_explicit_key_in_a_canvas_is_refused_and_nothing_is_sent(site):
+    plain = site.app(MODULE).tasks["plain"]
+    keyed = plain.si().set(unique_key="key")
+    for canvas in [
+        keyed.clone() | plain.si(),
+        plain.si() | keyed.clone(),
+        group(plain.si(), keyed.clone()),
+        chord([plain.si()], keyed.clone()),
+        plain.si().set(link=keyed.clone()),
+    ]:
+        with pytest.raises(ConfigurationError, match="plain has a unique_key, and is a part of a chain"):
+            canvas.delay()
+    assert site.count("message") == 0
+
+
+def test_a_rollback_frees_the_key_and_a_commit_keeps_it(site):
+    unique = site.app(MODULE).tasks["unique"]
+    unique.delay("installs the schema")
+    for end in ("rollback", "commit"):
+        with connect(site) as connection, ThreadPoolExecutor() as threads:
+            with publish_on(connection):
+                first = unique.delay(end)
+                assert unique.delay(end).id == first.id
+            second = threads.submit(unique.delay, end)
+            wait_until(lambda: waiting_for_locks(site))
+            getattr(connection, end)()
+            assert (second.result().id == first.id) == (end == "commit")
+    assert site.count("message") == held_keys(site) == 3
+
+
+def test_transactions_that_take_keys_in_opposite_order_lose_nothing(site):
+    unique = site.app(MODULE).tasks["unique"]
+    unique.delay("installs the schema")
+
+    def take(connection, key):
+        try:
+            with publish_on(connection):
+                result = unique.delay(key)
+        except psycopg.errors.DeadlockDetected:
+            connection.rollback()
+            return None
+        connection.commit()
+        return result.duplicate
+
+    with connect(site) as one, connect(site) as other, ThreadPoolExecutor() as threads:
+        for connection, key in [(one, "a"), (other, "b")]:
+            with publish_on(connection):
+                unique.delay(key)
+        outcomes = [threads.submit(take, one, "b"), threads.submit(take, other, "a")]
+        # One gets the driver's error and rolls back, and so the other enqueues both.
+        assert {outcome.result() for outcome in outcomes} == {None, False}
+    assert site.count("message") == held_keys(site) == 3
+
+
+_RACE = """
+import json, random, sys, time
+from tests.support.app import app
+from tests.support import wait_until
+from pathlib import Path
+folder = Path(app.conf.test_folder)
+keys = random.Random({seed}).sample(range({keys}), {keys}) if {seed} % 2 else range({keys})
+(folder / "{seed}.waits").touch()
+wait_until(lambda: len(list(folder.glob("*.waits"))) == {producers}, 100)
+results = {{key: app.tasks["unique"].delay(key) for key in keys}}
+print(json.dumps([[key, result.id, result.duplicate] for key, result in results.items()]))
+"""
+
+
+@pytest.mark.parametrize(("producers", "keys"), [(3, 100), pytest.param(16, 1000, marks=pytest.mark.faults)])
+def test_producers_that_race_enqueue_each_key_once(site, producers, keys):
+    def race(seed):
+        return json.loads(site.python(MODULE, _RACE.format(seed=seed, keys=keys, producers=producers)).stdout)
+
+    with ThreadPoolExecutor(producers) as threads:
+        calls = [call for some in threads.map(race, range(producers)) for call in some]
+    new = collections.Counter(key for key, _, duplicate in calls if not duplicate)
+    assert (len(calls), new) == (producers * keys, dict.fromkeys(range(keys), 1))
+    stored = [task_id for (task_id,) in site.query("SELECT task_id FROM workhorse.message")]
+    assert sorted(stored) == sorted(task_id for _, task_id in {(key, task_id) for key, task_id, _ in calls})
+
+
+def test_a_purge_frees_the_keys(site):
+    app = site.app(MODULE)
+    app.tasks["unique"].delay(1)
+    app.tasks["debounced"].delay(1)
+    assert held_keys(site) == app.control.purge() == 2
+    assert site.count("unique_key") == 0
+
+
+def test_a_debounced_task_runs_once_with_the_last_arguments(shared_site, app, key):
+    debounced = app.tasks["debounced"]
+    due = "SELECT due_at FROM workhorse.tasks_view WHERE task_id = %s"
+    first = debounced.delay(key, 0)
+    first_due = shared_site.query(due, first.id)
+    repeats = [debounced.delay(key, number, f"gate:{key}") for number in range(1, 5)]
+    assert {(one.id, one.duplicate) for one in repeats} == {(first.id, True)}
+    assert shared_site.query(due, first.id) > first_due
+
+    shared_site.query("UPDATE workhorse.message SET due_at = now() WHERE task_id = %s", first.id)
+    wait_until(lambda: runs(shared_site, key=key))
+    during = debounced.delay(key, "during")
+    open_gate(shared_site, key)
+    assert (first.get(timeout=60), during.duplicate) == (4, False)
+    assert debounced.delay(key).id == during.id
+    assert [(run.id, run.label) for run in runs(shared_site, key=key)] == [(first.id, 4)]
+
+
+def test_max_wait_runs_a_task_whose_calls_never_stop(shared_site, app, key):
+    began, numbers = time.time(), itertools.count()
+    wait_until(lambda: app.tasks["impatient"].delay(key, next(numbers)) and runs(shared_site, key=key))
+    (run, *_) = runs(shared_site, key=key)
+    assert run.label > 0
+    assert run.began > began + 1
+
+
+def test_keys_survive_a_renamed_argument_and_a_rotation_and_are_keyed(site):
+    old, new = new_key(), new_key()
+    tasks = [
+        site.app(MODULE, workhorse_encryption_keys=keys).tasks["secret"]
+        for keys in ([old], [old, new], [new, old], [new], None)
+    ]
+    first = tasks[0].apply_async(kwargs={"user": 1, "token": "canary"}, contract_version=1)
+    assert [task.delay(1, "canary").id for task in tasks[:3]] == [first.id] * 3
+    second = tasks[1].delay(2, "canary")
+    assert tasks[3].delay(2, token="canary").id == second.id
+    assert "canary" not in str(site.query("SELECT m::text, body FROM workhorse.message m"))
+    # So the digests depend on the encryption key.
+    assert not tasks[4].delay(1, "canary").duplicate
+
+
+@pytest.mark.faults
+def test_a_debounced_call_with_a_secret_and_a_limit_decrypts_under_the_first_id(site):
+    site.settings.update(workhorse_encryption_keys=[new_key()], test_secret_unique=Debounce(0.5, by=["account"]))
+    secret = site.app(MODULE).tasks["secret"]
+    first = secret.delay(1, "first")
+    assert secret.delay(1, "last").id == first.id
+    site.worker(MODULE)
+    assert first.get(timeout=60) == "last"
+    wait_until_empty(site)
+    assert site.count("unique_key") == 0
