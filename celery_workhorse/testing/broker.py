@@ -91,19 +91,34 @@ class Broker:
             )
         return found
 
+    def startable(self) -> list[Enqueued]:
+        """The waiting tasks that could all run at this moment, given enough workers. It runs none of them.
+
+        That leaves out those which are due later, and those which a limit holds back.
+        """
+        self._require_no_transaction("startable")
+        with embedding.inline_worker(self.app, Consumer) as (channel, _):
+            # A worker's lease is what puts its limits in force.
+            channel.connection.hold_lease()
+            return [enqueued.read(self.app, row) for row in stored.startable(self._database)]
+
+    def _require_no_transaction(self, method: str) -> None:
+        __tracebackhide__ = True
+        if caller_transaction.caller_connection():
+            raise ConfigurationError(
+                f"No worker sees a task before its transaction commits, so call {method}() after the block. "
+                "In Django, use TransactionTestCase, or pytest-django's transactional_db."
+            )
+
     def drain(
         self, *, scheduled: bool = True, allow_failures: bool = False, limit: int = 1000
     ) -> list[Enqueued]:
         """Run what waits, and what that enqueues, in this thread. Returns what was delivered, in order.
 
-        With ``scheduled``, tasks and retries that are due later run too, in their turn and without the wait.
+        With ``scheduled``, tasks that are due later or wait for a rate run too, in their turn and at once.
         """
         __tracebackhide__ = True
-        if caller_transaction.caller_connection():
-            raise ConfigurationError(
-                "No worker sees a task before its transaction commits, so call drain() after the block. "
-                "In Django, use TransactionTestCase, or pytest-django's transactional_db."
-            )
+        self._require_no_transaction("drain")
         self.app.loader.import_default_modules()
         size_limits.limit_results(self)
         before = stored.last_dead_letter(self._database)

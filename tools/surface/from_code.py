@@ -32,6 +32,7 @@ MODULES = {
 _NOT_SETTINGS = {
     "workhorse_attempt",
     "workhorse_csrf",
+    "workhorse_limit_keys",
     "workhorse_mapping",
     "workhorse_measured",
     "workhorse_notice",
@@ -40,6 +41,7 @@ _NOT_SETTINGS = {
     "workhorse_selection",
     "workhorse_task_fields",
     "workhorse_test",
+    "workhorse_unique",
 }
 
 _SPECIAL_METHODS = {"__call__", "__enter__", "__exit__", "__aenter__", "__aexit__"}

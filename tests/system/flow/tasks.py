@@ -28,9 +28,7 @@ def runs(site, task=None, key=None):
 
 def most_at_once(some, killed_at=None):
     """``killed_at`` gives the end of a run that never wrote its own."""
-    changes = sorted(
-        change for run in some for change in [(run.began, 1), (run.ended or killed_at(run), -1)]
-    )
+    changes = sorted(change for run in some for change in [(run.began, 1), (run.ended or killed_at(run), -1)])
     running = most = 0
     for _, change in changes:
         running += change

@@ -37,7 +37,11 @@ def connect(site):
 
 
 def waiting_for_locks(site):
-    return len(site.query("SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"))
+    return len(
+        site.query(
+            "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
+        )
+    )
 
 
 def test_a_repeat_gets_the_first_calls_result_by_every_route(shared_site, app, key):
@@ -49,7 +53,9 @@ def test_a_repeat_gets_the_first_calls_result_by_every_route(shared_site, app, k
         unique.s(key).apply_async(countdown=5, task_id="chosen"),
         app.send_task("unique", [key]),
     ]
-    assert [(one.id, one.duplicate) for one in [first, *repeats]] == [(first.id, False)] + [(first.id, True)] * 3
+    assert [(one.id, one.duplicate) for one in [first, *repeats]] == [(first.id, False)] + [
+        (first.id, True)
+    ] * 3
     open_gate(shared_site, key)
     assert [one.get(timeout=60) for one in repeats] == ["first"] * 3
 
@@ -97,7 +103,9 @@ def test_seconds_holds_the_key_after_a_success_and_its_row_is_then_pruned(shared
     assert (repeat.id, repeat.duplicate, repeat.get(timeout=60)) == (first.id, True, "first")
 
     waiting = app.tasks["unique"].apply_async([key], countdown=3600)
-    shared_site.query("UPDATE workhorse.unique_key SET keep_until = keep_until - interval '1 hour', check_at = now()")
+    shared_site.query(
+        "UPDATE workhorse.unique_key SET keep_until = keep_until - interval '1 hour', check_at = now()"
+    )
     housekeeping.prune_keys(Database.at(shared_site.url))
     assert shared_site.query("SELECT task_id FROM workhorse.unique_key") == [(waiting.id,)]
     assert kept.delay(key, "third").get(timeout=60) == "third"
@@ -286,7 +294,9 @@ def test_keys_survive_a_renamed_argument_and_a_rotation_and_are_keyed(site):
 
 @pytest.mark.faults
 def test_a_debounced_call_with_a_secret_and_a_limit_decrypts_under_the_first_id(site):
-    site.settings.update(workhorse_encryption_keys=[new_key()], test_secret_unique=Debounce(0.5, by=["account"]))
+    site.settings.update(
+        workhorse_encryption_keys=[new_key()], test_secret_unique=Debounce(0.5, by=["account"])
+    )
     secret = site.app(MODULE).tasks["secret"]
     first = secret.delay(1, "first")
     assert secret.delay(1, "last").id == first.id
