@@ -10,7 +10,7 @@ from celery import signature
 from celery.beat import BeatLazyFunc
 from celery.schedules import crontab, schedule, solar
 
-from celery_workhorse import ConfigurationError
+from celery_workhorse import ConfigurationError, ContractTask, Unique
 from celery_workhorse.beat import Scheduler, import_last_runs
 from tests.system.beat import tasks
 from tests.system.beat.clock import sent, utc
@@ -185,6 +185,22 @@ def test_an_entry_sends_the_version_that_its_options_name(site, start, step):
     }
     assert step(start(entries, releases.MODULE, test_release=2), minutes=1) == ["3", "4"]
     assert [headers["contract_version"] for headers in sent(site)] == [2, 1]
+
+
+def test_a_unique_task_skips_ticks_while_it_waits_and_a_failed_tick_holds_no_key(site, step):
+    app = site.app(beat_schedule={"a": {"task": "sync", "schedule": 60, "args": ["shop"]}})
+
+    @app.task(name="sync", base=ContractTask, unique=Unique())
+    def sync(name): ...
+
+    beat = Scheduler(app)
+    step(beat)
+    site.query("ALTER TABLE workhorse.beat_entry ADD CONSTRAINT refuse_ticks CHECK (task IS NULL)")
+    assert step(beat, minutes=1) == []
+    site.query("ALTER TABLE workhorse.beat_entry DROP CONSTRAINT refuse_ticks")
+    assert step(beat, seconds=1) == ["shop"]
+    assert step(beat, seconds=59) == []
+    assert site.query("SELECT last_tick FROM workhorse.beat_entry") == [(utc("2031-01-06 12:02"),)]
 
 
 def test_no_secret_and_no_digest_of_one_is_stored_or_logged(site, step, caplog):
