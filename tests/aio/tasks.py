@@ -2,7 +2,7 @@
 
 import asyncio
 
-from celery_workhorse import Contract, ContractTask, Version, aio
+from celery_workhorse import Contract, ContractTask, Debounce, Unique, Version, aio
 from tests.contrib import transaction_tasks
 
 MODULE = __name__
@@ -22,6 +22,14 @@ def register(app):
     @app.task(name="measure", base=ContractTask, contract=contract)
     def measure(token):
         return len(token)
+
+    @app.task(name="once", base=ContractTask, unique=Unique(seconds=600))
+    def once(key):
+        return key
+
+    @app.task(name="settle", base=ContractTask, unique=Debounce(600, by=["page"], max_wait=900.5))
+    def settle(page, text):
+        return text
 
     @app.task(name="lineage", bind=True)
     def lineage(self):

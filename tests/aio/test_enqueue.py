@@ -113,7 +113,7 @@ async def test_eager_mode_runs_the_task(shared_site):
 
 
 async def test_another_broker_gets_the_task_but_not_from_a_transaction(shared_site, redis_url):
-    echo = shared_site.app(MODULE, broker_url=redis_url).tasks["echo"]
+    echo = shared_site.app(transaction_tasks.MODULE, broker_url=redis_url).tasks["echo"]
     await aio.enqueue(echo.s())
     async with connect("psycopg", shared_site.url) as connection, publish_on(connection):
         with pytest.raises(ConfigurationError, match="The broker is redis"):
