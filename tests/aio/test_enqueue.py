@@ -12,6 +12,7 @@ from celery import chord, group, signals, signature
 from celery_workhorse import ConfigurationError, ContractValidationError, aio, publish_on
 from tests.aio.helpers import cancel, connect, locked, stalled, until
 from tests.aio.tasks import MODULE
+from tests.contrib import transaction_tasks
 from tests.support import libpq_url
 
 pytestmark = pytest.mark.usefixtures("worker")
