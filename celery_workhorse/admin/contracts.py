@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import weakref
 
 from celery_workhorse.admin import version_usage
 from celery_workhorse.admin.context import Admin
@@ -18,16 +19,32 @@ _COMPARED = ("parameters", "payload", "result", "sensitive", "max_payload_bytes"
 # Unchanged lines shown on each side of a change, so that it can be found in a large bundle.
 _CONTEXT_LINES = 40
 
+_imported: weakref.WeakSet[object] = weakref.WeakSet()
+
 
 def declared_by(app: object) -> dict[str, TaskContract]:
     """Imports the app's tasks, and asks no database."""
-    registry = ContractRegistry.of(app)
-    registry.app.loader.import_default_modules()
-    if all(name.startswith("celery.") for name in registry.tasks):
+    if not has_tasks(app):
         raise BadRequest(
             "This needs the app's tasks, and there are none. Put `-A APP` before the word `workhorse`."
         )
+    registry = ContractRegistry.of(app)
     return {contract.task: contract.under(None, registry.limits) for contract in registry.all_declared()}
+
+
+def declared_under(admin: Admin, policy: Policy) -> TaskContract | None:
+    """None if this process lacks the task's code."""
+    contract = declared_by(admin.app).get(policy.task) if has_tasks(admin.app) else None
+    return contract and contract.under(policy, contract.limits)
+
+
+def has_tasks(app: object) -> bool:
+    registry = ContractRegistry.of(app)
+    # Once, because under Django each call runs all the project's checks, and a dashboard asks at each page.
+    if registry.app not in _imported:
+        registry.app.loader.import_default_modules()
+        _imported.add(registry.app)
+    return not all(name.startswith("celery.") for name in registry.tasks)
 
 
 def stored_version(policy: Policy, given: str) -> VersionName:
@@ -45,14 +62,16 @@ def sync(admin: Admin) -> list[Policy]:
     return ContractRegistry.of(admin.app).sync(admin.actor)
 
 
-def pin(admin: Admin, task: str, version: str) -> Policy:
+def pin(admin: Admin, task: str, version: str, revision: int | None = None) -> Policy:
+    """With ``revision``, it is refused if the policy has changed since then."""
+    name = stored_version(version_usage.policy_of(admin, task), version)
+    return contracts.pin(admin.database, task, name, admin.actor, revision)
+
+
+def unpin(admin: Admin, task: str, revision: int | None = None) -> Policy:
     return contracts.pin(
-        admin.database, task, stored_version(version_usage.policy_of(admin, task), version), admin.actor
+        admin.database, version_usage.policy_of(admin, task).task, None, admin.actor, revision
     )
-
-
-def unpin(admin: Admin, task: str) -> Policy:
-    return contracts.pin(admin.database, version_usage.policy_of(admin, task).task, None, admin.actor)
 
 
 def forget(admin: Admin, task: str, version: str, *, force: bool = False) -> None:
@@ -62,7 +81,7 @@ def forget(admin: Admin, task: str, version: str, *, force: bool = False) -> Non
     # The store refuses a pinned one, in words of its own.
     if name != policy.pinned:
         start = f"Version {name} of {task} is not safe to retire:"
-        usage = version_usage.Evidence(admin)
+        usage = version_usage.Evidence(admin, exact=True)
         if reasons := usage.stored_reasons(policy, name):
             raise Refused(f"{start} {reasons[0]}. Let those run, or cancel and discard them, first.")
         if not force and (reasons := usage.live_reasons(policy, name)):

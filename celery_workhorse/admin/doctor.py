@@ -3,21 +3,25 @@
 import collections
 import contextlib
 from collections.abc import Iterator
-from typing import NamedTuple
 
-from celery_workhorse.admin import keys
+from celery_workhorse.admin import keys, stall_check, write_checks
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import version_of
+from celery_workhorse.admin.findings import Finding
 from celery_workhorse.admin.text import command, counted, duration
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.encryption.keyring import SETTING, Keyring
-from celery_workhorse.store import needs
-from celery_workhorse.store.admin import health, queues, statements, version_references
-
-# Each task leaves dead rows behind, which claims must step over until vacuum may remove them.
-# Below both of these, that is not yet felt.
-_BLOCKED_TRANSACTIONS = 10_000
-_BLOCKED_SECONDS = 300
+from celery_workhorse.store import needs, snapshots
+from celery_workhorse.store.admin import (
+    health,
+    movement,
+    queues,
+    statements,
+    version_references,
+    write_probes,
+)
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.errors import ConnectionLost
 
 _NOTIFICATION_SECONDS = 5
 
@@ -27,47 +31,49 @@ _SEARCHED_ROWS = 20_000
 # When it is full, every publish fails.
 _NOTIFICATION_BACKLOG = 0.25
 
-_BLOCKERS = {
-    "session": ("The transaction of process {}", "End it: SELECT pg_terminate_backend({});"),
-    "standby": (
-        "A query on the standby served by process {}",
-        "End it there, or turn hot_standby_feedback off.",
-    ),
-    "prepared": (
-        "The prepared transaction {!r}",
-        "In that database, end it with COMMIT PREPARED or ROLLBACK PREPARED.",
-    ),
-    "slot": (
-        "The replication slot {!r}",
-        "Bring its standby back, or drop it with pg_drop_replication_slot.",
-    ),
-}
 
-
-class Finding(NamedTuple):
-    check: str
-    trouble: str
-    cure: str
-
-
-def examine(admin: Admin) -> list[Finding]:
-    """A schema that is behind is reported alone: the other checks need the current one."""
-    for database in dict.fromkeys((admin.database, admin.results)):
-        with contextlib.closing(database.connect(check_schema=False)) as connection:
-            if problem := statements.schema_problem(connection):
-                return [Finding("schema", *problem)]
+def examine(admin: Admin, *, try_writes: bool = True) -> list[Finding]:
+    """Without ``try_writes`` it cannot tell whether a task can be enqueued."""
+    databases = dict.fromkeys((admin.database, admin.results))
+    for database in databases:
+        if obstacles := _obstacles(database):
+            return obstacles
+    writes = [one for database in databases if try_writes for one in write_checks.writes(database)]
+    found = queues.queues(admin.database)
     return [
-        *_queues(admin),
+        *writes,
+        *_queues(admin, found),
+        *stall_check.stalled(admin.database, found),
         *_unknown_code(admin),
         *_plain_secrets(admin),
-        *_notifications(admin),
+        # A standby cannot listen.
+        *(_notifications(admin) if try_writes and write_checks.READ_ONLY not in writes else ()),
         *_vacuum(admin),
     ]
 
 
-def _queues(admin: Admin) -> Iterator[Finding]:
-    for queue in queues.queues(admin.database):
-        total = queue.ready + queue.scheduled + queue.blocked
+def _obstacles(database: Database) -> list[Finding]:
+    """What is reported alone, because it would make the other checks fail or wait."""
+    try:
+        connection = database.connect(check_schema=False)
+    except ConnectionLost as error:
+        # libpq's words for a server that target_session_attrs rules out.
+        if "session is read-only" in str(error):
+            return [write_checks.READ_ONLY]
+        raise
+    with contextlib.closing(connection):
+        if locks := write_checks.locks(connection):
+            return locks
+        if problem := statements.schema_problem(connection):
+            return [Finding("schema", *problem)]
+        missing = write_probes.missing_rights(connection)
+        return [write_checks.rights(missing)] if missing.keys() & {"SELECT", "EXECUTE"} else []
+
+
+def _queues(admin: Admin, found: list[queues.Queue]) -> Iterator[Finding]:
+    abandoned = movement.abandoned(admin.database)
+    for queue in found:
+        total = queue.ready + queue.scheduled + queue.blocked + abandoned.get(queue.queue, 0)
         waiting = counted(total, "message")
         if total and not queue.consumers:
             yield Finding(
@@ -167,15 +173,8 @@ def _notifications(admin: Admin) -> Iterator[Finding]:
 
 
 def _vacuum(admin: Admin) -> Iterator[Finding]:
-    for blocker in health.vacuum_blockers(admin.database, _BLOCKED_TRANSACTIONS, _BLOCKED_SECONDS):
-        subject, cure = (text.format(blocker.name) for text in _BLOCKERS[blocker.kind])
-        since = "" if blocker.seconds is None else f" and {duration(blocker.seconds)}"
-        yield Finding(
-            "vacuum_blocked",
-            f"{subject} ({blocker.description}) has blocked vacuum for "
-            f"{counted(blocker.transactions, 'transaction')}{since}. Claims slow down until it ends.",
-            cure,
-        )
+    for blocker in snapshots.blockers(admin.database):
+        yield Finding("vacuum_blocked", blocker.trouble, blocker.cure)
     if not health.autovacuum_runs(admin.database):
         yield Finding(
             "autovacuum_off",

@@ -54,12 +54,14 @@ def downgrade(admin: Admin, task: str, version: str, *, dry_run: bool, meter: Me
     return Report(downgraded, *run.left(), sum(row.dead for row in run.newer()))
 
 
-def rollback(admin: Admin, task: str, version: str, *, dry_run: bool, meter: Meter) -> Rollback:
+def rollback(
+    admin: Admin, task: str, version: str, *, dry_run: bool, meter: Meter, revision: int | None = None
+) -> Rollback:
     """Each batch is one transaction, so an interrupted run can be repeated."""
     run = _Run(admin, task, version, dry_run, meter)
     pins = not (dry_run or run.is_pinned)
     if pins:
-        contracts.pin(admin, task, version)
+        contracts.pin(admin, task, version, revision)
     noticed_at = time.monotonic() + EMBEDDED_SECONDS
     downgraded = run.over("message")
     if pins and run.has_met_signatures:

@@ -61,6 +61,14 @@ class Listing(NamedTuple):
     unreadable: Stored
     workers_without_keys: list[str]
 
+    def remarks(self) -> Iterator[str]:
+        if any(self.plain):
+            yield f"Sensitive values are not encrypted in {self.plain.in_words()}."
+        if any(self.unreadable):
+            yield f"Could not search {self.unreadable.in_words()} for values that are not encrypted."
+        if self.keys and self.workers_without_keys:
+            yield f"Workers with no key: {', '.join(self.workers_without_keys)}."
+
 
 class Rotation(NamedTuple):
     key_id: str

@@ -1,11 +1,9 @@
 """Whether a pin would make producers fail, because their calls cannot be written in that version."""
 
-import contextlib
 import itertools
 
 from celery_workhorse.admin import contracts, version_usage
 from celery_workhorse.admin.context import Admin
-from celery_workhorse.admin.errors import BadRequest
 from celery_workhorse.contracts import compatibility
 from celery_workhorse.contracts.definition import unchanged
 from celery_workhorse.contracts.errors import VersionName
@@ -16,15 +14,9 @@ from celery_workhorse.contracts.stored_contract import StoredContract
 def warning(admin: Admin, task: str, version: str) -> str | None:
     policy = version_usage.policy_of(admin, task)
     target = contracts.stored_version(policy, version)
-    declared = None
-    with contextlib.suppress(BadRequest):
-        declared = contracts.declared_by(admin.app).get(task)
-    if declared is not None:
-        declared = declared.under(policy, declared.limits)
-        if target not in declared.specs and declared.is_retired(target):
-            return (
-                f"This code has retired version {target} of {task}, so with the pin it cannot send that task."
-            )
+    declared = contracts.declared_under(admin, policy)
+    if declared is not None and target not in declared.specs and declared.is_retired(target):
+        return f"This code has retired version {target} of {task}, so with the pin it cannot send that task."
     contract = declared or StoredContract(policy, Limits())
     if target not in contract.specs or not contract.enforce:
         return None

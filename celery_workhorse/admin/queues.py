@@ -1,13 +1,12 @@
 """The state of the whole broker, and pausing a queue."""
 
-from datetime import datetime
 from typing import NamedTuple
 
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.errors import NotFound
 from celery_workhorse.admin.text import command
 from celery_workhorse.store import audit
-from celery_workhorse.store.admin import audit_log, dead_letters, statements
+from celery_workhorse.store.admin import audit_log, statements
 from celery_workhorse.store.admin import queues as stored
 
 _RECENT_ACTIONS = 5
@@ -21,8 +20,11 @@ class Status(NamedTuple):
 
 
 def status(admin: Admin) -> Status:
-    actions = audit_log.latest(admin.database, _RECENT_ACTIONS)
-    return Status(listing(admin), workers(admin), actions, blocked(admin))
+    return Status(listing(admin), workers(admin), recent_actions(admin), blocked(admin))
+
+
+def recent_actions(admin: Admin) -> list[audit_log.Action]:
+    return audit_log.latest(admin.database, _RECENT_ACTIONS)
 
 
 def listing(admin: Admin) -> list[stored.Queue]:
@@ -41,11 +43,6 @@ def workers(admin: Admin) -> list[stored.Worker]:
         )
         for worker in stored.workers(admin.database)
     ]
-
-
-def failures_by_hour(admin: Admin, hours: int) -> list[tuple[datetime, int]]:
-    """Of the dead letters that are still kept."""
-    return dead_letters.by_hour(admin.database, hours)
 
 
 def set_paused(admin: Admin, queue: str, paused: bool) -> bool:

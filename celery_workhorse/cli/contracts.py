@@ -7,14 +7,16 @@ import click
 
 from celery_workhorse.admin import contracts as api
 from celery_workhorse.admin import downgrade as downgrading
-from celery_workhorse.admin import gate, lockfile, pin_warnings, version_usage
+from celery_workhorse.admin import gate, lockfile, pin_warnings, version_detail, version_usage
 from celery_workhorse.admin.context import Admin
-from celery_workhorse.admin.text import counted
+from celery_workhorse.admin.text import counted, duration, printable
 from celery_workhorse.admin.verdict import Verdict
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of, app_of
 from celery_workhorse.cli.scaffold import scaffold
 from celery_workhorse.store.url import is_workhorse_url
+
+_ESTIMATED = "The backlog is large, so these counts are estimates from a sample. Add --exact to read it all."
 
 
 @click.group()
@@ -27,6 +29,7 @@ contracts.add_command(scaffold)
 _to_version = click.option(
     "--to", "version", required=True, metavar="VERSION", help="The version that old code knows."
 )
+_exact = click.option("--exact", is_flag=True, help="Read all of a large backlog, and not a sample of it.")
 _yes = click.option("--yes", is_flag=True, help="Do not ask before a pin that could make producers fail.")
 
 
@@ -40,11 +43,12 @@ def _warn_of_pin(admin: Admin, task: str, version: str, *, ask: bool) -> str | N
 
 @contracts.command("list")
 @click.argument("task", required=False)
+@_exact
 @options.as_json
 @click.pass_context
-def list_(ctx: click.Context, task: str | None, as_json: bool) -> None:
+def list_(ctx: click.Context, task: str | None, exact: bool, as_json: bool) -> None:
     """List each stored version, the tasks that use it, and whether it is safe to retire."""
-    found = version_usage.listing(admin_of(ctx), task)
+    found = version_usage.listing(admin_of(ctx), task, exact=exact)
     if as_json:
         output.print_json({"contracts": found})
         return
@@ -63,6 +67,46 @@ def list_(ctx: click.Context, task: str | None, as_json: bool) -> None:
         ),
         empty="No contract is stored. Start a worker, or run `celery -A APP workhorse contracts sync`.",
     )
+    if found and not found[0].exact:
+        output.print_line(_ESTIMATED, stderr=True)
+
+
+@contracts.command()
+@click.argument("task")
+@click.argument("version")
+@_exact
+@options.as_json
+@click.pass_context
+def show(ctx: click.Context, task: str, version: str, exact: bool, as_json: bool) -> None:
+    """Show what VERSION changed, its steps, what is stuck on it, and what keeps it from being retired."""
+    detail = version_detail.show(admin_of(ctx), task, version, exact=exact)
+    if as_json:
+        output.print_json(detail)
+        return
+    output.print_fields(
+        [
+            *[("task", task), ("version", str(detail.version))],
+            ("policy", [role for role in ("deployed", "pinned") if getattr(detail, role)]),
+            *((kind, getattr(detail.usage, kind)) for kind in ("queued", "scheduled", "embedded", "dead")),
+            ("workers", detail.usage.workers or "none"),
+            ("safe to retire", "no" if detail.needed_because else "yes"),
+        ]
+    )
+    blocked = [
+        f"{counted(one.messages, 'message')} in {one.queue}, for up to {duration(one.wait_seconds)}"
+        + ("; stuck: no live worker of that queue has it" if one.stuck else "")
+        for one in detail.blocked
+    ]
+    for title, lines in (
+        (f"Changes since version {detail.previous}", detail.changes),
+        ("Migration and downgrade", detail.steps_in_words()),
+        ("Blocked on it", blocked),
+        ("Still needed because", detail.needed_because),
+    ):
+        if lines:
+            output.print_block(title, "\n".join(map(printable, lines)))
+    if not detail.exact:
+        output.print_line(_ESTIMATED, stderr=True)
 
 
 @contracts.command()

@@ -44,14 +44,8 @@ def list_(ctx: click.Context, as_json: bool) -> None:
         ),
         empty="Nothing is encrypted, and neither this app nor a live worker has a key.",
     )
-    if any(found.plain):
-        output.print_line(f"Sensitive values are not encrypted in {found.plain.in_words()}.")
-    if any(found.unreadable):
-        output.print_line(
-            f"Could not search {found.unreadable.in_words()} for values that are not encrypted."
-        )
-    if found.keys and found.workers_without_keys:
-        output.print_line(f"Workers with no key: {', '.join(found.workers_without_keys)}.")
+    for remark in found.remarks():
+        output.print_line(remark)
 
 
 @keys.command()

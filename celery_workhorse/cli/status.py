@@ -1,9 +1,9 @@
-"""``celery workhorse status`` and ``doctor``."""
+"""``celery workhorse status``, ``audit`` and ``doctor``."""
 
 import click
 
+from celery_workhorse.admin import audit_log, paging, queues
 from celery_workhorse.admin import doctor as checks
-from celery_workhorse.admin import queues
 from celery_workhorse.admin.text import duration
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of
@@ -42,6 +42,24 @@ def status(ctx: click.Context, as_json: bool) -> None:
     if found.recent_actions:
         output.print_line()
         output.print_table(("at", "actor", "action", "subject"), found.recent_actions, empty="")
+
+
+@click.command()
+@options.pagination
+@options.as_json
+@click.pass_context
+def audit(ctx: click.Context, limit: int, after: str | None, before: str | None, as_json: bool) -> None:
+    """List what operators have done in the last year, newest first."""
+    page = audit_log.page(admin_of(ctx), paging.Position(after, before, limit))
+    if as_json:
+        output.print_json(page)
+        return
+    output.print_table(
+        ("at", "actor", "action", "subject"),
+        ((one.at, one.actor, one.action, one.subject) for one in page.actions),
+        empty="No action has been taken.",
+    )
+    output.print_place(len(page.actions), paging.Place(*page[1:]))
 
 
 @click.command()

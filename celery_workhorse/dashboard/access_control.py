@@ -1,4 +1,4 @@
-"""Checks each request's host name, password and CSRF token. Keeps no state between requests."""
+"""Checks each request's host name, password and CSRF token."""
 
 import hmac
 import re
@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import flask
 
 from celery_workhorse.admin.text import printable
+from celery_workhorse.dashboard.guess_limit import GuessLimit
 from celery_workhorse.store.errors import ConfigurationError
 
 _LOOPBACK = {"localhost", "127.0.0.1", "::1"}
@@ -30,7 +31,7 @@ _HEADERS = {
 
 class AccessControl:
     def __init__(self, password: str | None, allowed_hosts: Iterable[str], *, read_only: bool) -> None:
-        if password is not None and not (isinstance(password, str) and password):
+        if password is not None and not (isinstance(password, str) and password.strip()):
             raise ConfigurationError(
                 "The dashboard's password must be text that is not empty, or None for no password."
             )
@@ -38,6 +39,7 @@ class AccessControl:
         self._hosts = _LOOPBACK | {_hostname(name) or name.lower() for name in names}
         self._password = password
         self._read_only = read_only
+        self._guess_limit = GuessLimit()
 
     def authorize(self) -> str:
         """Abort the request unless it is allowed. Returns the user's name for the audit log."""
@@ -45,9 +47,10 @@ class AccessControl:
         # Against DNS rebinding: another site can point its name at this address, but Host then has that name.
         if _hostname(request.headers.get("Host", "")) not in self._hosts:
             _refuse(400, "The dashboard does not answer to this host name. Allow it with --allow-host.")
-        user = self._authenticate()
         token = request.cookies.get(_TOKEN_COOKIE, "")
-        flask.g.csrf_token = token if _TOKEN.fullmatch(token) else secrets.token_hex(16)
+        token = token if _TOKEN.fullmatch(token) else ""
+        user = self._authenticate(token)
+        flask.g.csrf_token = token or secrets.token_hex(16)
         if request.method not in ("GET", "HEAD"):
             if self._read_only:
                 _refuse(403, "The dashboard is read-only.")
@@ -59,14 +62,21 @@ class AccessControl:
             f"{(request.remote_user or user or 'anonymous')[:100]}@{request.remote_addr} (dashboard)"
         )
 
-    def _authenticate(self) -> str | None:
+    def _authenticate(self, browser: str) -> str | None:
         if self._password is None:
             return None
         given = flask.request.authorization
-        if given is None or not _equal(given.password or "", self._password):
+        if given is None or not self._is_right(given.password or "", self._password, browser):
             challenge = {"WWW-Authenticate": 'Basic realm="Workhorse", charset="UTF-8"'}
             _refuse(401, "Sign in with your name and the dashboard's password.", challenge)
         return given.username
+
+    def _is_right(self, given: str, password: str, browser: str) -> bool:
+        is_right, address = _equal(given, password), flask.request.remote_addr or ""
+        if seconds := self._guess_limit.record(address, browser, given, is_right=is_right):
+            reason = f"Too many wrong passwords came from this address. Try again in {seconds} seconds."
+            _refuse(429, reason, {"Retry-After": str(seconds)})
+        return is_right
 
     def add_security_headers(self, response: flask.Response) -> flask.Response:
         request = flask.request

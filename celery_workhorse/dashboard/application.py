@@ -1,5 +1,7 @@
 """Builds the Flask application."""
 
+import contextlib
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -7,6 +9,7 @@ import flask
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
+from celery_workhorse.admin import stats
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.errors import BadRequest, NotFound, explained
 from celery_workhorse.contracts.errors import WorkhorseError
@@ -15,8 +18,11 @@ from celery_workhorse.dashboard import (  # noqa: F401 (the routes register them
     contract_routes,
     dead_letter_routes,
     formatting,
+    health_routes,
     notices,
     overview_routes,
+    queue_counts,
+    stats_routes,
     task_routes,
 )
 from celery_workhorse.dashboard.access_control import AccessControl
@@ -33,23 +39,37 @@ def create_app(
     ``password`` has no default. Pass None only if nobody else can reach the dashboard, or if a proxy signs
     users in. ``allowed_hosts`` are the host names that browsers use for it, besides the loopback names.
     """
-    admin = Admin.at(source) if isinstance(source, str) else Admin.of(source)
+    admin = functools.cache(lambda: Admin.at(source) if isinstance(source, str) else Admin.of(source))
+    # A wrong setting is refused now. If it takes a database that is down to tell, each request tries again.
+    with contextlib.suppress(ConnectionLost):
+        admin()
     application = flask.Flask(__package__)
     # The largest form holds a token and the ids of one page of a list.
     application.config["MAX_CONTENT_LENGTH"] = 64 * 1024
+    application.config["READ_ONLY"] = read_only
     application.jinja_options = {
         "finalize": formatting.finalize,
         "undefined": StrictUndefined,
         "trim_blocks": True,
         "lstrip_blocks": True,
     }
-    application.jinja_env.filters.update(formatting.FILTERS)
+    application.jinja_env.filters.update(
+        formatting.FILTERS, rate=stats.rate_in_words, seconds=stats.seconds_in_words
+    )
     application.jinja_env.globals.update(read_only=read_only, task_url=formatting.task_url)
     access_control = AccessControl(password, allowed_hosts, read_only=read_only)
 
     @application.before_request
     def authorize() -> None:
-        flask.g.admin = admin.acting_as(access_control.authorize())
+        actor = access_control.authorize()
+        if flask.request.endpoint != "static":
+            flask.g.admin = admin().acting_as(actor)
+
+    @application.after_request
+    def count_again_after_an_action(response: flask.Response) -> flask.Response:
+        if flask.request.method == "POST" and response.status_code < 400:
+            queue_counts.shared().forget()
+        return response
 
     application.after_request(access_control.add_security_headers)
     application.after_request(notices.expire)

@@ -1,14 +1,17 @@
-"""``/metrics``. Read from the database at each scrape, so every process gives the same figures."""
+"""``/metrics``. Read from the database, so every process gives the same figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import flask
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from celery_workhorse.admin import queues
 from celery_workhorse.admin.context import Admin
+from celery_workhorse.dashboard import celery_metrics, queue_counts
+from celery_workhorse.store import snapshots
+from celery_workhorse.store.admin import counters
 
 # What generate_latest writes. The library's own constant names a later format in later releases.
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -30,25 +33,47 @@ class _BrokerCollector(Collector):
     def __init__(self, admin: Admin) -> None:
         self._admin = admin
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        found = queues.listing(self._admin)
-        messages = GaugeMetricFamily("workhorse_messages", "Live messages.", labels=["queue", "state"])
-        for queue in found:
-            for state in ("ready", "scheduled", "blocked", "claimed"):
-                messages.add_metric([queue.queue, state], getattr(queue, state))
-        yield messages
-        for field, (name, meaning) in _BY_QUEUE.items():
-            gauge = GaugeMetricFamily(name, meaning, labels=["queue"])
-            for queue in found:
-                gauge.add_metric([queue.queue], getattr(queue, field))
-            yield gauge
-        stuck = [one for one in queues.blocked(self._admin) if one.stuck]
-        for field, (name, meaning) in _STUCK.items():
-            gauge = GaugeMetricFamily(name, meaning, labels=["queue", "blocked_on"])
-            for one in stuck:
+    def collect(self) -> Iterator[Metric]:
+        database = self._admin.database
+        counts, workers = queue_counts.shared().read(self._admin), queues.workers(self._admin)
+        yield from _of_queues(counts)
+        yield GaugeMetricFamily("workhorse_workers", "Live workers.", len(workers))
+        yield from _of_snapshots(snapshots.holders(database))
+        yield from celery_metrics.of_tasks(counters.counters(database))
+        yield from celery_metrics.of_hosts(counters.hosts(database))
+        yield from celery_metrics.of_queues(counts.queues, workers)
+
+
+def _of_queues(counts: queue_counts.Counts) -> Iterator[Metric]:
+    messages = GaugeMetricFamily("workhorse_messages", "Live messages.", labels=["queue", "state"])
+    for queue in counts.queues:
+        for state in ("ready", "scheduled", "blocked", "claimed"):
+            messages.add_metric([queue.queue, state], getattr(queue, state))
+    yield messages
+    for field, (name, meaning) in _BY_QUEUE.items():
+        gauge = GaugeMetricFamily(name, meaning, labels=["queue"])
+        for queue in counts.queues:
+            gauge.add_metric([queue.queue], getattr(queue, field))
+        yield gauge
+    for field, (name, meaning) in _STUCK.items():
+        gauge = GaugeMetricFamily(name, meaning, labels=["queue", "blocked_on"])
+        for one in counts.blocked:
+            if one.stuck:
                 gauge.add_metric([one.queue, one.blocked_on], getattr(one, field))
-            yield gauge
-        yield GaugeMetricFamily("workhorse_workers", "Live workers.", len(queues.workers(self._admin)))
+        yield gauge
+
+
+def _of_snapshots(holders: Sequence[snapshots.Holder]) -> Iterator[Metric]:
+    yield GaugeMetricFamily(
+        "workhorse_oldest_snapshot_transactions",
+        "Transactions since the oldest snapshot that holds vacuum back.",
+        max((one.transactions for one in holders), default=0),
+    )
+    yield GaugeMetricFamily(
+        "workhorse_oldest_snapshot_seconds",
+        "The age of the oldest transaction that holds vacuum back.",
+        max([0, *(one.seconds or 0 for one in holders)]),
+    )
 
 
 def scrape(admin: Admin) -> flask.Response:

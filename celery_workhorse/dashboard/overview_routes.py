@@ -1,19 +1,30 @@
-"""The routes that show queues, workers and metrics."""
+"""The routes that show queues, workers, the audit and metrics, and that pause and resume a queue."""
 
-import flask
-from flask import g, render_template
+from flask import g, render_template, request, url_for
+from werkzeug import Response
 
-from celery_workhorse.admin import queues
+from celery_workhorse.admin import audit_log, queues, stats, text
+from celery_workhorse.dashboard import forms, notices, queue_counts
 from celery_workhorse.dashboard import metrics as prometheus
-from celery_workhorse.dashboard.blueprints import pages
+from celery_workhorse.dashboard.blueprints import actions, pages
+from celery_workhorse.store import snapshots
 
 _CHART_HOURS = 24
+
+# A bulk action records a thousand ids in each entry.
+_DETAIL_CHARACTERS = 2000
 
 
 @pages.get("/")
 def overview() -> str:
-    failures = queues.failures_by_hour(g.admin, _CHART_HOURS)
-    return render_template("overview.html", status=queues.status(g.admin), failures=failures)
+    return render_template(
+        "overview.html",
+        counts=queue_counts.shared().read(g.admin),
+        workers=queues.workers(g.admin),
+        failures=stats.failures_by_hour(g.admin, _CHART_HOURS),
+        recent_actions=queues.recent_actions(g.admin),
+        blockers=snapshots.blockers(g.admin.database),
+    )
 
 
 @pages.get("/workers")
@@ -21,6 +32,35 @@ def workers() -> str:
     return render_template("workers.html", workers=queues.workers(g.admin))
 
 
+@pages.get("/audit")
+def audit() -> str:
+    return render_template("audit.html", page=audit_log.page(g.admin, forms.position()))
+
+
+@pages.app_template_filter()
+def brief_json(value: object) -> str:
+    whole = text.as_json(value, indent=None, ascii_only=False)
+    rest = len(whole) - _DETAIL_CHARACTERS
+    return (
+        whole if rest <= 0 else f"{whole[:-rest]}\n… and {rest:,} more characters; `audit --json` prints all."
+    )
+
+
 @pages.get("/metrics")
-def metrics() -> flask.Response:
+def metrics() -> Response:
     return prometheus.scrape(g.admin)
+
+
+@actions.post("/queues/pause")
+def pause() -> Response:
+    queue = request.args["queue"]
+    queues.set_paused(g.admin, queue, True)
+    notice = f"{queue} is paused. It still takes messages, and those already claimed still run."
+    return notices.redirect(url_for("pages.overview"), notice)
+
+
+@actions.post("/queues/resume")
+def resume() -> Response:
+    queue = request.args["queue"]
+    queues.set_paused(g.admin, queue, False)
+    return notices.redirect(url_for("pages.overview"), f"{queue} is open again.")

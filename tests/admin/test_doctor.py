@@ -45,7 +45,7 @@ def test_tasks_and_versions_count_as_known_only_by_live_workers_of_their_queue(s
     pretend_worker(site, "old", ["celery"], {"mail.send": [1]})
     pretend_worker(site, "elsewhere", ["other"], {"mail.send": [1, 2], "echo": None})
     pretend_worker(site, "dead", ["celery"], {"mail.send": [1, 2], "echo": None}, seconds=-1)
-    app.tasks["mail.send"].delay("ann")
+    app.tasks["mail.send"].apply_async(["ann"], countdown=3600)
     app.tasks["echo"].apply_async(countdown=3600)
     found = findings(console)
     assert "version 2 of mail.send" in found["unknown_version"]["trouble"]
@@ -91,7 +91,7 @@ def standby_of(primary, *options):
 
 def only_blocker(site):
     """As a role that is no superuser, from which PostgreSQL hides much of other sessions."""
-    url = new_role(site, "SELECT ON ALL TABLES IN SCHEMA workhorse")
+    url = new_role(site, "SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA workhorse")
     (found,) = Console(site.app(broker_url=url, result_backend=None)).json("doctor", code=1)["findings"]
     assert found["check"] == "vacuum_blocked"
     return found
@@ -138,8 +138,9 @@ def test_a_standby_serves_the_reads_if_the_url_allows_one(primary, primary_site)
     with standby_of(primary) as standby:
         url = f"{standby.url()}&target_session_attrs=any"
         console = Console(primary_site.app(broker_url=url, result_backend=None))
-        for words in (["status"], ["dead", "list"], ["contracts", "list"]):
+        for words in (["status"], ["stats"], ["dead", "list"], ["contracts", "list"]):
             console(*words)
+        assert "read_only" in findings(console)
         assert console.json("tasks", "show", task_id)["task"]["state"] == "ready"
         assert "read-only" in console("queues", "pause", "celery", code=3)
 
@@ -151,7 +152,7 @@ def test_a_message_table_without_autovacuum_is_named(sql, console):
 
 @pytest.mark.faults
 def test_behind_a_pooler_notifications_are_named_and_all_else_works(site, postgres, app):
-    app.tasks["mail.send"].delay("ann")
+    app.tasks["mail.send"].apply_async(["ann"], countdown=3600)
     pretend_worker(site, "ann", ["celery"], {"mail.send": [2]})
     with pgbouncer(postgres, connection_parameters(site.url)["dbname"], pool_size=1) as url:
         console = Console(site.app(broker_url=url, result_backend=None))

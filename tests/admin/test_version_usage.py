@@ -4,6 +4,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 from celery import chain
 
+from celery_workhorse.store.admin import version_references
 from tests.support.operating import Console, copy_messages, dead_letter, pretend_worker
 from tests.system.contracts import renamed_app
 from tests.system.operators.releases import MODULE
@@ -126,3 +127,39 @@ def test_a_signature_is_found_behind_any_number_of_other_canvases(site, app, old
     copy_messages(site, 5200)
     chain(old.tasks["echo"].s(), old.tasks["mail.send"].si("ann")).delay()
     assert (uses(console)[0]["embedded"], uses(console, "mail.log")[0]["safe_to_retire"]) == (1, True)
+
+
+def test_a_large_backlog_is_estimated_and_nothing_is_called_safe_until_all_of_it_is_read(
+    site, app, old, console, monkeypatch
+):
+    monkeypatch.setattr(version_references, "_SMALL_ROWS", 1000)
+    monkeypatch.setattr(version_references, "_SAMPLED_PAGES", 300)
+    app.tasks["mail.send"].delay("ann")
+    copy_messages(site, 4000)
+    chain(app.tasks["echo"].s(), app.tasks["mail.send"].si("ann")).delay()
+    copy_messages(site, 2000)
+    log, send = console.json("contracts", "list")["contracts"]
+    assert (send["exact"], log["versions"][0]["safe_to_retire"]) == (False, False)
+    assert "--exact" in log["versions"][0]["needed_because"]
+    counts = [send["versions"][1][kind] for kind in ("queued", "embedded")]
+    assert counts == pytest.approx([4001, 2001], rel=0.25)
+    assert "estimates" in console("contracts", "show", "mail.send", 2)
+
+    log, send = console.json("contracts", "list", "--exact")["contracts"]
+    assert (send["exact"], log["versions"][0]["safe_to_retire"]) == (True, True)
+    assert [send["versions"][1][kind] for kind in ("queued", "embedded")] == [4001, 2001]
+    # One message that a sample would miss.
+    monkeypatch.setattr(version_references, "_SAMPLED_PAGES", 1)
+    chain(old.tasks["echo"].s(), old.tasks["mail.log"].s("tag")).delay()
+    assert "chain step" in console("contracts", "forget", "mail.log", 1, code=1)
+
+
+def test_a_version_is_shown_with_its_changes_its_steps_and_all_that_needs_it(site, app, old, console):
+    old.tasks["mail.send"].delay("ann")
+    first = console.json("contracts", "show", "mail.send", 1)
+    assert (first["previous"], first["changes"], first["migration"]) == (None, [], None)
+    assert [reason[:14] for reason in first["needed_because"]] == ["tasks carry it", "it was enqueue"]
+    second = Console(app).json("contracts", "show", "mail.send", 2)
+    assert (second["migration"], second["downgrade"]) == ("function", "function")
+    assert "The payload's size limit goes from 2,000 bytes to the default." in second["changes"]
+    assert "The argument 'to' is gone." in console("contracts", "show", "mail.send", 2)

@@ -1,14 +1,21 @@
 import base64
+import contextlib
+import http.client
 import re
+import time
 import urllib.error
 import urllib.request
+from types import SimpleNamespace
 
 import pytest
+from celery import Celery
 
-from celery_workhorse.dashboard import create_app
+from celery_workhorse.dashboard import create_app, guess_limit
+from celery_workhorse.dashboard.guess_limit import GUESSES
 from celery_workhorse.store.errors import ConfigurationError
+from tests.dashboard.serving import serve
 from tests.support import wait_until
-from tests.support.operating import url_only
+from tests.support.operating import Console, url_only
 
 PIN = "/contracts/pin?task=mail.send&version=1"
 
@@ -77,14 +84,83 @@ def test_read_only_offers_no_action_and_refuses_each(site, app):
     statuses = [
         client.post(f"{path}?task=mail.send&version=1", data={"csrf_token": token}) for path in actions
     ]
+    assert {"/queues/pause", "/contracts/rollback"} < set(actions)
     assert {response.status_code for response in statuses} == {403}
+    app.tasks["echo"].delay()
+    for address in ("/", "/contracts", "/contracts/version?task=mail.send&version=1"):
+        pages = [
+            create_app(app, password=None, read_only=one).test_client().get(address) for one in (False, True)
+        ]
+        assert [(page.status_code, 'method="post"' in page.text) for page in pages] == [
+            (200, True),
+            (200, False),
+        ]
 
 
-@pytest.mark.parametrize("options", [["--host", "0.0.0.0"], ["--host", ""], ["--allow-host", "jobs.example"]])
-def test_the_command_refuses_to_be_reachable_without_a_password(site, monkeypatch, options):
-    # With no schema installed, it could not go on to listen even if this refusal were lost.
-    monkeypatch.setenv("WORKHORSE_DASHBOARD_PASSWORD", "")
-    assert "needs a password" in url_only(site)("dashboard", *options, code=2)
+def test_wrong_passwords_are_limited_for_each_address_but_not_for_a_browser_that_has_signed_in(
+    site, app, monkeypatch
+):
+    ann = client_of(site, password="sesame")
+    assert [ann.get("/workers", auth=("ann", "sesame")).status_code for _ in range(2)] == [200, 200]
+
+    def status(password, address="127.0.0.1"):
+        stranger = ann.application.test_client()
+        return stranger.get(
+            "/metrics", auth=("eve", password), environ_base={"REMOTE_ADDR": address}
+        ).status_code
+
+    assert {status("outdated") for _ in range(2 * GUESSES)} == {401}
+    assert [status(f"guess{n}") for n in range(GUESSES)] == [401] * (GUESSES - 1) + [429]
+    assert (status("sesame"), status("sesame", "127.0.0.2")) == (429, 200)
+    assert ann.get("/workers", auth=("ann", "sesame")).status_code == 200
+    assert [status(f"guess{n}", f"2001:db8::{n}") for n in range(GUESSES + 1)][-1] == 429
+    assert status("sesame", "2001:db8:1::1") == 200
+
+    later = time.monotonic() + guess_limit.WINDOW_SECONDS
+    monkeypatch.setattr(guess_limit, "time", SimpleNamespace(monotonic=lambda: later))
+    assert status("sesame") == 200
+
+
+@pytest.mark.parametrize(
+    ("password", "options", "reason"),
+    [
+        (None, ["--host", "0.0.0.0"], "needs a password"),
+        (None, ["--host", ""], "needs a password"),
+        (None, ["--allow-host", "jobs.example"], "needs a password"),
+        (None, ["--trusted-proxy", "127.0.0.1"], "needs a password"),
+        ("", [], "is set, but empty"),
+        (" \n", [], "is set, but empty"),
+    ],
+)
+def test_the_command_refuses_to_be_reachable_without_a_password(monkeypatch, password, options, reason):
+    monkeypatch.delenv("WORKHORSE_DASHBOARD_PASSWORD", raising=False)
+    if password is not None:
+        monkeypatch.setenv("WORKHORSE_DASHBOARD_PASSWORD", password)
+    # With another broker, it could not go on to listen even if this refusal were lost.
+    with Celery(broker="memory://", set_as_current=False) as app:
+        assert reason in Console(app)("dashboard", *options, code=2)
+
+
+def test_the_command_starts_while_the_database_is_down_and_says_so_until_it_is_up(site, app, postgres):
+    folder = site.folder / "later"
+    url = site.url.replace(str(postgres.folder), str(folder))
+    # Two URLs, so that only the server can tell whether they are one database.
+    server = serve(site, broker_url=url, result_backend=f"{url}&application_name=results")
+    assert "Warning: Cannot connect to PostgreSQL" in server.log
+
+    def get(address):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", server.port)) as connection:
+            connection.request("GET", address)
+            response = connection.getresponse()
+            return response.status, "Cannot connect to PostgreSQL" in response.read().decode()
+
+    assert [get(one) for one in ("/", "/metrics", "/static/dashboard.css")] == [
+        (503, True),
+        (503, True),
+        (200, False),
+    ]
+    folder.symlink_to(postgres.folder)
+    assert get("/") == (200, False)
 
 
 def test_the_command_serves_on_loopback_until_it_is_stopped(site, app):

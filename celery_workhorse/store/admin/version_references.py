@@ -1,7 +1,7 @@
 """The messages and dead letters that carry a task's versions: counted, read in batches, and replaced."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Literal, NamedTuple
 
@@ -22,6 +22,20 @@ _BATCH_BYTES = 32 * 1024 * 1024
 # It does so only this often, because producers could keep ahead of it for ever.
 _ROUNDS = 4
 
+# A table of up to so many rows is read in full, and of a larger one so many pages. Either takes
+# a few hundredths of a second.
+_SMALL_ROWS = 10_000
+_SAMPLED_PAGES = 1200
+
+_SAMPLED_PERCENT = f"""
+SELECT least(100, 100.0 * {_SAMPLED_PAGES} * current_setting('block_size')::integer
+    / pg_relation_size('workhorse.{{table}}'))::float8
+FROM (SELECT id FROM workhorse.{{table}} ORDER BY id OFFSET {_SMALL_ROWS} LIMIT 1) beyond
+"""
+
+# The bodies of a sample that are decoded.
+_SAMPLED_BODIES = 300
+
 # A cancelled task will not run, so it needs no code.
 _TO_RUN = """task IS NOT NULL AND NOT EXISTS (
     SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id AND r.revoked_at >= m.enqueued_at)"""
@@ -31,12 +45,12 @@ _IS_SCHEDULED = "due_at > now() AND due_at < 'infinity'"
 _LIVE_TALLY = f"""
 SELECT task, contract_version, queue, count(*) FILTER (WHERE ({_IS_SCHEDULED}) IS NOT TRUE),
     count(*) FILTER (WHERE {_IS_SCHEDULED}), 0::bigint
-FROM workhorse.message m WHERE {_TO_RUN} GROUP BY 1, 2, 3
+FROM {{message}} m WHERE {_TO_RUN} GROUP BY 1, 2, 3
 """
 
 _DEAD_TALLY = """
 SELECT task, contract_version, NULL, 0, 0, count(*)
-FROM workhorse.dead_letter WHERE task IS NOT NULL GROUP BY 1, 2
+FROM {dead_letter} d WHERE task IS NOT NULL GROUP BY 1, 2
 """
 
 _IN_VERSIONS = "(task, coalesce(contract_version, '')) IN (SELECT * FROM unnest($3::text[], $4::text[]))"
@@ -95,20 +109,13 @@ _END_WAIT = """, (due_at, blocked_on, deferrals, first_deferred_at) = (
         OR workhorse.awaits_ending(blocked_on) IS TRUE) judged (waits))
 """
 
-# The totals have the minute in which a task ended. That is no earlier than it was enqueued.
 _LAST_ENQUEUED = """
-SELECT task, contract_version, max(at) FROM (
-    SELECT task, contract_version, enqueued_at FROM workhorse.message
+SELECT task, contract_version, max(enqueued_at) FROM (
+    SELECT task, contract_version, enqueued_at FROM {message} m
     UNION ALL
-    SELECT task, contract_version, enqueued_at FROM workhorse.dead_letter
-    UNION ALL
-    SELECT task, nullif(contract_version, ''), minute FROM workhorse.attempt_total
-    UNION ALL
-    SELECT task, nullif(contract_version, ''),
-        finished_at - coalesce(run_seconds + wait_seconds, 0) * interval '1 s'
-    FROM workhorse.uncounted_attempt
-) sent (task, contract_version, at)
-WHERE at > now() - $1::float8 * interval '1 s' AND task IS NOT NULL GROUP BY 1, 2
+    SELECT task, contract_version, enqueued_at FROM {dead_letter} d
+) sent
+WHERE enqueued_at > now() - $1::float8 * interval '1 s' AND task IS NOT NULL GROUP BY 1, 2
 """
 
 _WORKERS_WITHOUT_HISTORY = """
@@ -140,22 +147,64 @@ class StoredMessage(NamedTuple):
     error: str | None = None
 
 
-def _scan(database: Database, statement: str, *params: object) -> list[Row]:
+# For a quick look: the percentage of each table's pages that is read, or None for all rows of a small table.
+# A table that is not in it is read in full, whatever its size.
+Samples = Mapping[Table, float | None]
+
+
+def choose_samples(database: Database) -> Samples:
+    found = {table: read(database, _SAMPLED_PERCENT.format(table=table)) for table in TABLES}
+    return {table: rows[0][0] if rows else None for table, rows in found.items()}
+
+
+def _source(table: Table, samples: Samples) -> str:
+    if percent := samples.get(table):
+        # The same pages each time, so that an estimate changes only when the table does.
+        return f"(SELECT * FROM workhorse.{table} TABLESAMPLE SYSTEM ({percent!r}) REPEATABLE (0))"
+    # By the index, because a table that has drained keeps its empty pages.
+    return f"(SELECT * FROM workhorse.{table} WHERE id > 0)" if table in samples else f"workhorse.{table}"
+
+
+def _scan(database: Database, statement: str, samples: Samples, *params: object) -> list[Row]:
     with transaction(database) as connection:
         # Revocations are mostly few, and the planner would then read them all again for each message.
         connection.run("SET LOCAL enable_nestloop = off")
-        return connection.run(statement, *params)
+        if samples:
+            connection.run("SET LOCAL enable_seqscan = off")
+        return connection.run(statement.format_map({one: _source(one, samples) for one in TABLES}), *params)
 
 
-def tally(database: Database, *, dead: bool) -> list[Tally]:
+def tally(database: Database, *, dead: bool, samples: Samples | None = None) -> list[Tally]:
+    samples = samples or {}
     # One snapshot for both tables, so that a task which dies or is redriven meanwhile is in one of them.
     statement = f"{_LIVE_TALLY} UNION ALL {_DEAD_TALLY}" if dead else _LIVE_TALLY
-    return [Tally._make(row) for row in _scan(database, statement)]
+    live, letters = (100 / (samples.get(table) or 100) for table in TABLES)
+    return [
+        Tally(task, version, queue, round(queued * live), round(scheduled * live), round(died * letters))
+        for task, version, queue, queued, scheduled, died in _scan(database, statement, samples)
+    ]
 
 
-def last_enqueued(database: Database, seconds: float) -> dict[tuple[str, str | None], datetime]:
-    """For each task and version that was enqueued within so many seconds."""
-    return {(task, version): at for task, version, at in read(database, _LAST_ENQUEUED, seconds)}
+def last_enqueued(
+    database: Database, seconds: float, samples: Samples
+) -> dict[tuple[str, str | None], datetime]:
+    """For each task and version that is stored, and was enqueued within so many seconds."""
+    return {(task, version): at for task, version, at in _scan(database, _LAST_ENQUEUED, samples, seconds)}
+
+
+def embedding(database: Database, table: Table, samples: Samples) -> Iterator[tuple[StoredMessage, float]]:
+    """The rows that may hold a signature or a downgraded call's original, and how many each stands for."""
+    percent = samples.get(table)
+    if percent is None:
+        yield from ((row, 1) for batch in scan(database, table, ()) for row in batch)
+        return
+    found = read(
+        database,
+        f"SELECT id, octet_length(body), count(*) OVER () FROM {_source(table, samples)} m "
+        f"WHERE {_FILTERS[table]} AND {_MAY_EMBED} ORDER BY hashint8(id) LIMIT {_SAMPLED_BODIES}",
+    )
+    rows = fetch(database, table, next(batches([(row_id, size) for row_id, size, _ in found]), []))
+    yield from ((row, found[0][2] / len(rows) * 100 / percent) for row in rows)
 
 
 def workers_without_history(database: Database) -> list[dict[str, list[int | str] | None]]:

@@ -1,0 +1,59 @@
+"""``doctor``'s check for a queue that has live consumers and still does not move."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from celery_workhorse.admin.findings import Finding
+from celery_workhorse.admin.text import counted, duration
+from celery_workhorse.store.admin import movement
+from celery_workhorse.store.admin.queues import Queue
+from celery_workhorse.store.database import Database
+
+# An idle worker takes a message at its next poll at the latest.
+_WATCH_SECONDS = 5
+_WATCH_POLLS = 3
+
+# Busy workers get as long as the default lease gives a lost one.
+_BUSY_SECONDS = 30
+
+
+def stalled(database: Database, queues: Sequence[Queue]) -> Iterator[Finding]:
+    consumed = {queue.queue for queue in queues if queue.consumers and not queue.paused}
+    heads = [head for head in movement.heads(database) if head.queue in consumed]
+    moves, held = movement.last_moves(database), movement.held(database)
+    # For how long each queue has had something waiting and has not moved.
+    still: dict[str, float] = {}
+    for queue, _, _, waited in heads:
+        seconds = min(waited, moves[queue].seconds_ago) if queue in moves else waited
+        if queue not in held or seconds >= _BUSY_SECONDS:
+            still[queue] = max(seconds, still.get(queue, 0))
+    watch = max(_WATCH_SECONDS, _WATCH_POLLS * database.options.poll_seconds)
+    deadline = time.monotonic() + watch
+    while still and time.monotonic() < deadline:
+        time.sleep(0.25)
+        moved = {head.queue for head in movement.changed(database, heads)}
+        for queue, move in movement.last_moves(database).items():
+            if queue not in moves or move.at > moves[queue].at:
+                moved.add(queue)
+        still = {queue: seconds for queue, seconds in still.items() if queue not in moved}
+    for queue, seconds in sorted(still.items()):
+        yield _finding(queue, seconds + watch, held.get(queue))
+
+
+def _finding(queue: str, seconds: float, held: movement.Held | None) -> Finding:
+    start = f"The queue {queue!r} has messages waiting, and has not moved for {duration(seconds)}."
+    if held and held.longest_seconds is not None:
+        return Finding(
+            "stalled",
+            f"{start} Its workers are running {counted(held.running, 'task')}; the longest, "
+            f"{held.longest_task}, has run for {duration(held.longest_seconds)}.",
+            "If those tasks hang, restart their workers, and give the tasks a time limit. "
+            "If they are only slow, add workers.",
+        )
+    doing = f"hold {counted(held.claimed, 'message')} and start none" if held else "take nothing"
+    return Finding(
+        "stalled",
+        f"{start} Its workers are live, but {doing}.",
+        "Read their logs, and restart them. A task's rate_limit can cause this too, and so can a transaction "
+        "that has locked the messages' rows.",
+    )

@@ -1,0 +1,72 @@
+# Prometheus alert rules for the dashboard's /metrics. docs/monitoring.md says how to use them.
+groups:
+  - name: workhorse
+    rules:
+      - alert: WorkhorseMetricsMissing
+        expr: absent(workhorse_workers)
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The dashboard or its database does not answer, so no other Workhorse alert can fire.
+
+      - alert: WorkhorseNoWorker
+        expr: workhorse_workers == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: No worker is live.
+
+      - alert: WorkhorseQueueNotConsumed
+        expr: workhorse_queue_consumers == 0 and ignoring (state) workhorse_messages{state="ready"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The queue {{ $labels.queue }} has messages, and nothing consumes it.
+
+      # On the wait and not the depth, because a deep queue that drains is healthy.
+      - alert: WorkhorseQueueSlow
+        expr: workhorse_queue_wait_seconds > 300 unless workhorse_queue_paused == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The next message of {{ $labels.queue }} has waited {{ $value | humanizeDuration }}.
+
+      - alert: WorkhorseQueueLeftPaused
+        expr: workhorse_queue_paused == 1 and workhorse_queue_wait_seconds > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The queue {{ $labels.queue }} has been paused for an hour with messages waiting.
+
+      - alert: WorkhorseMessagesStuck
+        expr: workhorse_stuck_messages > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A message in {{ $labels.queue }} {{ $labels.blocked_on }}, which no live worker has.
+
+      - alert: WorkhorseTaskFailing
+        expr: |
+          sum without (hostname, queue_name, exception) (increase(celery_task_failed_total[10m]))
+            / (
+              sum without (hostname, queue_name, exception) (increase(celery_task_failed_total[10m]))
+              + sum without (hostname, queue_name) (increase(celery_task_succeeded_total[10m]))
+            ) > 0.05
+          and sum without (hostname, queue_name, exception) (increase(celery_task_failed_total[10m])) >= 5
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $value | humanizePercentage }} of the calls of {{ $labels.name }} are failing.'
+
+      - alert: WorkhorseNewDeadLetters
+        expr: workhorse_dead_letters > min_over_time(workhorse_dead_letters[15m])
+        labels: {severity: warning}
+        annotations:
+          summary: The queue {{ $labels.queue }} has new dead letters.
+
+      - alert: WorkhorseVacuumBlocked
+        expr: workhorse_oldest_snapshot_transactions > 100000 or workhorse_oldest_snapshot_seconds > 900
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: An old snapshot blocks vacuum. `celery workhorse doctor` names what holds it.

@@ -1,0 +1,108 @@
+# For `promtool test rules`. Each test has a series that must fire and one that must not.
+rule_files: [../../monitoring/alerts.yml]
+tests:
+  - interval: 1m
+    input_series:
+      - {series: workhorse_workers, values: 1x10 0x10 stale}
+    alert_rule_test:
+      - {alertname: WorkhorseNoWorker, eval_time: 13m}
+      - {alertname: WorkhorseMetricsMissing, eval_time: 18m}
+      - alertname: WorkhorseNoWorker
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations: {summary: No worker is live.}
+      - alertname: WorkhorseMetricsMissing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical}
+            exp_annotations:
+              summary: The dashboard or its database does not answer, so no other Workhorse alert can fire.
+
+  - interval: 1m
+    input_series:
+      - {series: 'workhorse_queue_consumers{queue="typo"}', values: 0x10}
+      - {series: 'workhorse_messages{queue="typo", state="ready"}', values: 3x10}
+      - {series: 'workhorse_queue_consumers{queue="empty"}', values: 0x10}
+      - {series: 'workhorse_messages{queue="empty", state="ready"}', values: 0x10}
+      - {series: 'workhorse_queue_consumers{queue="mail"}', values: 2x10}
+      - {series: 'workhorse_messages{queue="mail", state="ready"}', values: 9000x10}
+    alert_rule_test:
+      - alertname: WorkhorseQueueNotConsumed
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, queue: typo}
+            exp_annotations: {summary: 'The queue typo has messages, and nothing consumes it.'}
+
+  - interval: 1m
+    input_series:
+      - {series: 'workhorse_queue_wait_seconds{queue="slow"}', values: 600x70}
+      - {series: 'workhorse_queue_paused{queue="slow"}', values: 0x70}
+      - {series: 'workhorse_queue_wait_seconds{queue="paused"}', values: 600x70}
+      - {series: 'workhorse_queue_paused{queue="paused"}', values: 1x70}
+      - {series: 'workhorse_queue_wait_seconds{queue="retired"}', values: 0x70}
+      - {series: 'workhorse_queue_paused{queue="retired"}', values: 1x70}
+    alert_rule_test:
+      - alertname: WorkhorseQueueSlow
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, queue: slow}
+            exp_annotations: {summary: The next message of slow has waited 10m 0s.}
+      - {alertname: WorkhorseQueueLeftPaused, eval_time: 50m}
+      - alertname: WorkhorseQueueLeftPaused
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {severity: warning, queue: paused}
+            exp_annotations: {summary: The queue paused has been paused for an hour with messages waiting.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'workhorse_stuck_messages{queue="mail", blocked_on="needs version 2 of send"}', values: 4x10}
+      - {series: 'workhorse_stuck_messages{queue="mail", blocked_on="needs task deployed"}', values: 4 4 stale}
+    alert_rule_test:
+      - alertname: WorkhorseMessagesStuck
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, queue: mail, blocked_on: needs version 2 of send}
+            exp_annotations: {summary: 'A message in mail needs version 2 of send, which no live worker has.'}
+
+  - interval: 1m
+    input_series:
+      - {series: 'celery_task_failed_total{name="bad", hostname="a", exception="OSError"}', values: 0+5x20}
+      - {series: 'celery_task_failed_total{name="bad", hostname="b", exception="KeyError"}', values: 0+5x20}
+      - {series: 'celery_task_succeeded_total{name="bad", hostname="a"}', values: 0+30x20}
+      - {series: 'celery_task_failed_total{name="busy", hostname="a", exception="OSError"}', values: 0+5x20}
+      - {series: 'celery_task_succeeded_total{name="busy", hostname="a"}', values: 0+1000x20}
+      - {series: 'celery_task_failed_total{name="rare", hostname="a", exception="OSError"}', values: 0x12 1x8}
+      - {series: 'celery_task_succeeded_total{name="rare", hostname="a"}', values: 0x20}
+    alert_rule_test:
+      - alertname: WorkhorseTaskFailing
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, name: bad}
+            exp_annotations: {summary: 25% of the calls of bad are failing.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'workhorse_dead_letters{queue="mail"}', values: 7x20 8x30}
+      - {series: 'workhorse_dead_letters{queue="redriven"}', values: 7x20 2x30}
+    alert_rule_test:
+      - alertname: WorkhorseNewDeadLetters
+        eval_time: 25m
+        exp_alerts:
+          - exp_labels: {severity: warning, queue: mail}
+            exp_annotations: {summary: The queue mail has new dead letters.}
+      - {alertname: WorkhorseNewDeadLetters, eval_time: 45m}
+
+  - interval: 1m
+    input_series:
+      - {series: 'workhorse_oldest_snapshot_transactions{job="busy"}', values: 200000x10}
+      - {series: 'workhorse_oldest_snapshot_seconds{job="busy"}', values: 1000x10}
+      - {series: 'workhorse_oldest_snapshot_transactions{job="well"}', values: 50x10}
+      - {series: 'workhorse_oldest_snapshot_seconds{job="well"}', values: 1x10}
+    alert_rule_test:
+      - alertname: WorkhorseVacuumBlocked
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: busy}
+            exp_annotations: {summary: An old snapshot blocks vacuum. `celery workhorse doctor` names what holds it.}
