@@ -23,7 +23,7 @@ MODULES = {
     f"{PACKAGE}.beat": None,
     f"{PACKAGE}.contrib.django": None,
     f"{PACKAGE}.contrib.django.apps": ["WorkhorseConfig"],
-    f"{PACKAGE}.contrib.sentry": ["before_send"],
+    f"{PACKAGE}.contrib.sentry": None,
     f"{PACKAGE}.dashboard": None,
     f"{PACKAGE}.testing": None,
 }

@@ -102,11 +102,24 @@ def json_fields(app):
     for words, command in from_code.all_commands(from_code.entry_point("celery.commands")):
         if any("--json" in parameter.opts for parameter in command.params):
             name = " ".join(words)
+            if name == "queues import":
+                yield from (f"json workhorse {name}: {path}" for path in _paths(_import_report()))
+                continue
             if name not in _JSON_CALLS:
                 raise LookupError(f"`{name}` takes --json. Add a call of it to _JSON_CALLS in {__file__}.")
             for arguments in _JSON_CALLS[name]:
                 printed = json.loads(run(app, f"{name} {arguments} --json"))
                 yield from (f"json workhorse {name}: {path}" for path in _paths(printed))
+
+
+def _import_report():
+    """The command itself needs an old broker, which not every machine has."""
+    from celery_workhorse.admin.importing.report import Tally
+    from celery_workhorse.admin.text import as_json
+
+    tally = Tally()
+    tally.leave("queue", "reason")
+    return json.loads(as_json(tally.report("source")))
 
 
 def _paths(value, path=""):

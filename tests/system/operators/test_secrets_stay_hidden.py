@@ -16,6 +16,9 @@ CANARY = "c4n4ry"
 # They read no task. The dashboard's pages are visited without its server.
 BLIND = {"contracts scaffold", "dashboard", "devdb", "keys new", "migrate"}
 
+# It needs an old broker. tests/system/moving/test_import.py searches what it prints.
+BLIND.add("queues import")
+
 
 def commands(group=workhorse, path=()):
     context = click.Context(group)
