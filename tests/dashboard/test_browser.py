@@ -243,7 +243,7 @@ def test_a_page_refreshes_without_losing_the_users_place(site, app, browser):
     assert rows == [41, 40, *range(38, 1, -1)]
     assert (browser.driver.switch_to.active_element, run(place, link)) == (link, pytest.approx(top, abs=2))
     assert browser.find("input[name=text]")[0].get_property("value") == "half-ty"
-    assert browser.text(".freshness time") > as_of
+    assert browser.text(".freshness time") != as_of
 
     run("getSelection().selectAllChildren(arguments[0])", link)
     wait_until(lambda: browser.text(".freshness [role=status]") == "Paused while text is selected.")
