@@ -32,7 +32,7 @@ REASONS = (
 )
 
 # A quick look groups only the newest letters.
-QUICKLY_GROUPED = 50_000
+QUICKLY_GROUPED = 20_000
 
 
 class DeadLetter(NamedTuple):

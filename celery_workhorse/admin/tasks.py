@@ -10,7 +10,7 @@ from celery_workhorse.admin.dead_letters import version_of
 from celery_workhorse.admin.errors import BadRequest
 from celery_workhorse.admin.waiting import Holder, waits
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.store import history
+from celery_workhorse.store import flow_status, history
 from celery_workhorse.store.admin import tasks as stored
 from celery_workhorse.store.admin.tasks import Filter
 
@@ -37,6 +37,8 @@ class Task(NamedTuple):
     # Why it is not running, in words, and the tasks that hold the slots that it waits for.
     waiting: str | None = None
     holders: Sequence[Holder] = ()
+    # "unique" or "debounced" while it holds a key, so that another such call is a repeat of it.
+    holds_key: str | None = None
 
 
 class Page(NamedTuple):
@@ -86,6 +88,7 @@ def _page_of_results(admin: Admin, chosen: Filter, state: str, position: paging.
 
 
 def live(admin: Admin, rows: Sequence[stored.LiveTask]) -> list[Task]:
+    keys = flow_status.unique_keys_held(admin.database, [row.message_id for row in rows])
     return [
         Task(
             row.task_id,
@@ -104,6 +107,7 @@ def live(admin: Admin, rows: Sequence[stored.LiveTask]) -> list[Task]:
             message_id=row.message_id,
             waiting=wait.reason,
             holders=wait.holders,
+            holds_key=keys.get(row.message_id),
         )
         for row, wait in zip(rows, waits(admin, rows), strict=True)
     ]

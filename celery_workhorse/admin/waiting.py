@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.text import moment
-from celery_workhorse.store import needs
+from celery_workhorse.store import flow_status, needs
 from celery_workhorse.store.admin import tasks as stored
+
+# What tasks_view shows in the place of the limits' keys.
+_LIMIT = "limit"
 
 _AWAITING_ENDING = {
     "worker_lost": "Its worker was lost while it ran. The next worker of its queue makes it a dead letter.",
@@ -19,8 +22,8 @@ _AWAITING_ENDING = {
 class Holder(NamedTuple):
     """A task that holds a slot of a limit."""
 
-    id: str | None
-    worker: str | None
+    id: str
+    worker: str
 
 
 class Wait(NamedTuple):
@@ -30,10 +33,19 @@ class Wait(NamedTuple):
 
 def waits(admin: Admin, rows: Sequence[stored.LiveTask]) -> list[Wait]:
     queues = stored.queue_states(admin.database, list({row.queue for row in rows})) if rows else {}
-    return [Wait(_reason(row, queues[row.queue])) for row in rows]
+    limited = [row.message_id for row in rows if row.blocked_on == _LIMIT]
+    limits = flow_status.limits_of(admin.database, limited) if limited else {}
+    found = []
+    for row in rows:
+        own = limits.get(row.message_id, [])
+        holders = (Holder(one.task_id, one.worker) for limit in own if limit.is_full for one in limit.holders)
+        found.append(Wait(_reason(row, queues[row.queue], own), list(dict.fromkeys(holders))))
+    return found
 
 
-def _reason(row: stored.LiveTask, queue: stored.QueueState) -> str | None:
+def _reason(
+    row: stored.LiveTask, queue: stored.QueueState, limits: Sequence[flow_status.LimitStatus]
+) -> str | None:
     if row.state == "running":
         return None
     if row.is_lost:
@@ -47,6 +59,10 @@ def _reason(row: stored.LiveTask, queue: stored.QueueState) -> str | None:
         sentences.append("It is cancelled, and the next worker that claims it ends it as revoked.")
     elif row.blocked_on and row.blocked_on.startswith(needs.PREFIX):
         sentences.append(f"It {row.blocked_on}, which the worker that claimed it lacks.")
+    elif row.blocked_on == _LIMIT:
+        sentences.append(f"It waits for {flow_status.reason(limits)}.")
+        if free_at := max((limit.free_at for limit in limits if limit.free_at), default=None):
+            sentences.append(f"The next start is allowed at {moment(free_at)}.")
     elif row.blocked_on:
         sentences.append(f"It is blocked on {row.blocked_on}.")
     elif row.state == "scheduled" and row.due_at:

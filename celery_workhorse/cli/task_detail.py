@@ -29,6 +29,7 @@ def print_detail(detail: TaskDetail, as_json: bool) -> None:
             ),
             ("waiting", task.waiting),
             ("held by", holders_of(task)),
+            ("holds key", task.holds_key and f"{task.holds_key}; another such call is a repeat of this one"),
             ("queue", task.queue),
             ("worker", task.worker),
             ("enqueued", task.enqueued_at),
@@ -73,7 +74,7 @@ def _print_value(title: str, value: object, hidden_keys: list[str], unreadable: 
 
 
 def holders_of(task: Task) -> list[str]:
-    return [f"{holder.id} on {holder.worker}" if holder.worker else str(holder.id) for holder in task.holders]
+    return [f"{holder.id} on {holder.worker}" for holder in task.holders]
 
 
 def _print_canvas(canvas: canvases.Canvas, task_id: str | None) -> None:

@@ -154,6 +154,10 @@ def test_dead_letters_are_grouped_and_redriven_by_error_type_and_text(site, app,
         ("echo", "KeyError", 1),
         ("total", "TimeoutError", 1),
     ]
+    by_type = [
+        console.json("dead", "list", "--error", name)["total"] for name in ("ValidationError", "KeyError")
+    ]
+    assert by_type == [2, 1]
     assert "1 of 4 groups" in console("dead", "list", "--group", "--limit", 1)
     assert console.json("dead", "list", "--text", "%")["total"] == 0
     said = console("dead", "redrive", "--task", "echo", "--error", "TimeoutError", "--text", " smtp ")

@@ -83,9 +83,19 @@ _IS_SHOWN = r"""(
     split_part(left(error, 200), '(', 1) = ANY ({types})
     OR task <> ALL ({tasks})
       AND (strpos(envelope, 'sensitive') = 0 OR envelope !~ 'sensitive\\" ?: ?\{{ ?\\')
-      AND NOT EXISTS (
+      AND ({keys}::text[] = '{{}}' OR strpos(envelope, '"parent_id":null') > 0 OR NOT EXISTS (
           SELECT FROM unnest({keys}::text[]) key WHERE envelope ~ '"parent_id": ?"'
-            AND (envelope ~ '"compression": ?"' OR position(convert_to(key, 'UTF8') IN body) > 0)))"""
+            AND (envelope ~ '"compression": ?"' OR position(convert_to(key, 'UTF8') IN body) > 0))))"""
+
+# workhorse.error_type is slow on many rows, so these two spare most rows its patterns.
+# Only pydantic's error does not spell out its type.
+_HAS_TYPE = """CASE
+    WHEN starts_with(error, ? || '(') AND ? <> 'RedactedTaskError' THEN true
+    WHEN strpos(left(error, 200), ?) > 0 OR ? = 'ValidationError' THEN workhorse.error_type(error) = ?
+    END"""
+_NAMES_TYPE = """CASE
+    WHEN starts_with(error, 'RedactedTaskError(') OR strpos(left(error, 200), '(') = 0 THEN left(error, 200)
+    ELSE split_part(left(error, 200), '(', 1) || '(' END"""
 
 
 class WithheldErrors(NamedTuple):
@@ -112,7 +122,11 @@ class Filter(NamedTuple):
     def rows(self, withheld: WithheldErrors | None = None) -> Rows:
         where = Where().add("task = ?", self.task).add("queue = ?", self.queue)
         where.add("contract_version = ?", self.version).add("reason = ?", self.reason)
-        where.add("died_at >= ?", self.since).add("workhorse.error_type(error) = ?", self.error)
+        where.add("died_at >= ?", self.since)
+        # What is no name must not be compared with the start of a text that is withheld.
+        where.add(
+            _HAS_TYPE if str(self.error).isidentifier() else "workhorse.error_type(error) = ?", self.error
+        )
         if self.text is not None:
             assert withheld is not None
             tasks, keys, types = map(where.param, withheld)
@@ -186,10 +200,9 @@ def groups(database: Database, rows: Rows, newest: int | None) -> list[Group]:
     """The largest first. With ``newest``, only of the matching letters among that many."""
     last = database.run("SELECT coalesce(max(id), 0) FROM workhorse.dead_letter")[0][0]
     where = rows.between(0 if newest is None else last - newest + 1, last)
-    # The inner grouping leaves few errors to find the type of.
     statement = (
         "SELECT task, workhorse.error_type(error), sum(n)::bigint, min(first), max(last) FROM ("
-        "SELECT task, left(error, 200) AS error, count(*) AS n, min(died_at) AS first, max(died_at) AS last "
+        f"SELECT task, {_NAMES_TYPE} AS error, count(*) AS n, min(died_at) AS first, max(died_at) AS last "
         f"FROM workhorse.dead_letter t WHERE {where} GROUP BY 1, 2) alike GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2"
     )
     return [Group._make(row) for row in read(database, statement, *where.params)]

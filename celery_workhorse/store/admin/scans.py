@@ -15,7 +15,7 @@ WINDOW = 50_000
 SECONDS = 0.1
 
 # A table of up to this many pages is counted whole. Conditions on the history look up other rows.
-_COUNTED_PAGES = {"message": 30_000, "dead_letter": 30_000, "attempt": 2_000}
+_COUNTED_PAGES = {"message": 10_000, "dead_letter": 10_000, "attempt": 2_000}
 _SAMPLED_PAGES = 1_500
 
 # A sample says little about so few rows, so they are counted.
