@@ -26,7 +26,7 @@ class Canvas(NamedTuple):
     steps: list[Step]
     # False if it has more steps than are shown.
     is_whole: bool
-    # False if only the ends of a long queue were searched for its steps.
+    # False if only a part of the queue was searched for its steps.
     searched_all: bool
 
     def unfinished_before(self, task_id: str) -> list[Step]:

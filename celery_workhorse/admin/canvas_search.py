@@ -42,8 +42,9 @@ class Search(NamedTuple):
 
 
 class _Graph:
-    def __init__(self) -> None:
-        self.after: dict[Key, set[Key]] = {}
+    def __init__(self, task_id: str) -> None:
+        self._task_id = task_id
+        self.after: dict[Key, set[Key]] = {task_id: set()}
         self.names: dict[Key, str] = {}
         self.states: dict[Key, str] = {}
         self.signatures: dict[str, Signature] = {}
@@ -90,7 +91,11 @@ class _Graph:
     def _add_signature(self, signature: Any, before: list[Key]) -> list[Key]:
         if isinstance(signature, list | tuple):
             self.is_whole &= len(signature) <= MOST_SIDE_BY_SIDE
-            members = signature[:MOST_SIDE_BY_SIDE]
+            members = [
+                member
+                for position, member in enumerate(signature)
+                if position < MOST_SIDE_BY_SIDE or self._task_id in map(_id_of, signatures.tasks_in(member))
+            ]
             return [key for member in members for key in self._add_signature(member, before)] or before
         if not signatures.is_signature(signature):
             return before
@@ -112,11 +117,11 @@ class _Graph:
         options = signature.get("options") or {}
         return self.add_followers(options, last, options.get("chord") and options.get("group_id"))
 
-    def canvas(self, task_id: str, searched_all: bool) -> Canvas:
+    def canvas(self, searched_all: bool) -> Canvas:
         for group_id, body in self.bodies.items():
             for key in body:
                 self.add(key, self.members[group_id])
-        keys = self._connected_to(task_id)
+        keys = self._connected()
         positions = {key: position for position, key in enumerate(keys)}
         steps = [
             Step(
@@ -129,10 +134,10 @@ class _Graph:
         ]
         return Canvas(steps, self.is_whole, searched_all)
 
-    def _connected_to(self, task_id: str) -> list[Key]:
+    def _connected(self) -> list[Key]:
         """A search also finds messages that merely mention the id. In an order that a refresh keeps."""
         links = [{key, *before} for key, before in self.after.items()] + list(self.members.values())
-        found: set[Key] = {task_id}
+        found: set[Key] = {self._task_id}
         while touching := [link for link in links if link & found and not link <= found]:
             found.update(*touching)
         return sorted(found & self.after.keys(), key=lambda key: (self.names.get(key, ""), str(key)))
@@ -148,16 +153,16 @@ class _Reader:
         self._root_id: object = None
         self._ended_groups: set[str] = set()
         self._searched: set[object] = set()
-        self.graph = _Graph()
-        self.graph.add(task_id)
+        self.graph = _Graph(task_id)
+        self._read_whole = [task_id]
 
     def follow(self) -> None:
         """Read each step that is known, and then those that it names."""
         while ids := [key for key in self.graph.after if isinstance(key, str) and key not in self._read]:
-            if (rounds := self._rounds + 1) > _MOST_ROUNDS:
+            if self._rounds == _MOST_ROUNDS:
                 self.graph.is_whole = False
                 return
-            self._rounds = rounds
+            self._rounds += 1
             self._read.update(ids)
             self._read_messages(ids)
             self._read_history(ids)
@@ -177,6 +182,7 @@ class _Reader:
                     self._broker, table, ids, 2 * MOST_SIDE_BY_SIDE, everywhere=everywhere
                 )
                 new = [task_id for task_id in dict.fromkeys(found) if task_id not in self.graph.after]
+                self._read_whole += new[:1]
                 self.graph.is_whole &= len(new) <= MOST_SIDE_BY_SIDE
                 for task_id in new[:MOST_SIDE_BY_SIDE]:
                     self.graph.add(task_id)
@@ -187,7 +193,7 @@ class _Reader:
         for live in stored_tasks.live(self._broker, ids):
             graph.states[str(live.task_id)] = "cancelled" if live.cancelled else live.state
         for table in _TABLES:
-            for row in stored.contents(self._broker, table, ids, self._task_id):
+            for row in stored.contents(self._broker, table, ids, self._read_whole):
                 graph.names[row.task_id] = row.task
                 graph.states.setdefault(row.task_id, "dead" if table == "dead_letter" else "ready")
                 with contextlib.suppress(UndecodableError, *decoding.MALFORMED):
@@ -214,7 +220,7 @@ class _Reader:
             graph.add(child, [parent])
 
     def _read_results(self, ids: list[str]) -> None:
-        graph = self.graph
+        graph, parents = self.graph, {}
         for result in stored.results(self._backend, ids):
             graph.states.setdefault(result.task_id, task_states.of_result(result.state))
             if result.task:
@@ -223,9 +229,11 @@ class _Reader:
                 meta = decoding.result_of(result.content_type, result.meta)
                 graph.add_parent(result.task_id, meta.get("parent_id"))
                 for (child_id, _), members in (meta.get("children") or ())[:MOST_SIDE_BY_SIDE]:
-                    # Only a child that is live is new here, and the others may have left no trace.
-                    if members is None and is_id(child_id) and stored_tasks.live(self._broker, [child_id]):
-                        graph.add(child_id, [result.task_id])
+                    if members is None and is_id(child_id):
+                        parents[child_id] = result.task_id
+        # The history has named the children that have ended, if they have left a trace at all.
+        for live in stored_tasks.live(self._broker, list(parents)) if parents else ():
+            graph.add(str(live.task_id), [parents[str(live.task_id)]])
 
     def _read_chords(self, ids: list[str]) -> None:
         graph = self.graph
@@ -249,10 +257,8 @@ def around(admin: Admin, task_id: str, *, search_all: bool) -> Search:
         while searches < _MOST_SEARCHES and reader.search(everywhere=search_all):
             searches += 1
             reader.follow()
-        is_partial = (
-            searches and not search_all and any(stored.is_too_long_to_search(broker, t) for t in _TABLES)
-        )
-    return Search(reader.graph.canvas(task_id, not is_partial), reader.graph.signatures)
+        searched_all = search_all or not searches or all(stored.is_searched_whole(broker, t) for t in _TABLES)
+    return Search(reader.graph.canvas(searched_all), reader.graph.signatures)
 
 
 def _id_of(signature: Signature) -> str | None:

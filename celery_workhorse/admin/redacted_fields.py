@@ -224,6 +224,8 @@ def _outcome(result: Result, contract_headers: ContractHeaders | None) -> Outcom
         if result.state == states.SUCCESS
         else contract_headers.sensitive.redact_progress
     )
+    # A step may return the result that it was given.
+    (value,), _ = Sensitive(inherited=contract_headers.sensitive.inherited).redact_call(None, [value], {})
     return blank._replace(value=decoding.showable(redact(value)))
 
 

@@ -89,6 +89,4 @@ def _print_canvas(canvas: canvases.Canvas, task_id: str | None) -> None:
     if not canvas.is_whole:
         output.print_line("  It has more steps than these.")
     if not canvas.searched_all:
-        output.print_line(
-            "  Only the ends of the queue were searched for steps. Add --search-all for the rest."
-        )
+        output.print_line("  Only a part of the queue was searched for steps. Add --search-all for the rest.")

@@ -118,4 +118,4 @@ def _sent(name: str) -> int:
 
 
 def _list_url(action: Action, filters: Mapping[str, str]) -> str:
-    return url_for(f"pages.{action.section}", **filters)  # type: ignore[arg-type]
+    return url_for(f"pages.{action.section}", **filters, **forms.query_values("after", "before"))  # type: ignore[arg-type]

@@ -86,6 +86,11 @@ function keepFresh() {
       try {
         // Not location.href, which keeps a user name and a password that fetch refuses.
         const response = await fetch(location.origin + location.pathname + location.search);
+        if (response.status === 401) {
+          // Trying on would count as guessing the password.
+          note.textContent = "Reload the page to sign in again.";
+          return;
+        }
         if (response.status >= 500) throw new Error(`The answer had the status ${response.status}.`);
         const apply = await show(response);
         if (!obstacle()) apply();

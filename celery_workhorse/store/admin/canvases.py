@@ -12,9 +12,12 @@ SEARCHED_ROWS = 5_000
 # A larger body or result is not read just to draw a picture.
 _MAX_BYTES = 256 * 1024
 
+# A quick search passes over a larger body.
+_SEARCHED_BYTES = 32 * 1024
+
 _CONTENT = f"""
 SELECT task_id, task, envelope,
-    CASE WHEN octet_length(body) <= {_MAX_BYTES} OR task_id = $2 THEN body ELSE '' END
+    CASE WHEN octet_length(body) <= {_MAX_BYTES} OR task_id = ANY ($2) THEN body ELSE '' END
 FROM workhorse.{{table}} WHERE task_id = ANY ($1) AND task IS NOT NULL ORDER BY id + 0
 """
 
@@ -100,8 +103,10 @@ class EndedChord(NamedTuple):
     size: int
 
 
-def contents(runner: Runner, table: str, task_ids: Sequence[str], whole_id: str) -> list[Content]:
-    return [Content._make(row) for row in runner.run(_CONTENT.format(table=table), list(task_ids), whole_id)]
+def contents(runner: Runner, table: str, task_ids: Sequence[str], whole: Sequence[str]) -> list[Content]:
+    """The bodies of the tasks in ``whole`` are read however large they are."""
+    rows = runner.run(_CONTENT.format(table=table), list(task_ids), list(whole))
+    return [Content._make(row) for row in rows]
 
 
 def last_attempts(runner: Runner, task_ids: Sequence[str]) -> list[LastAttempt]:
@@ -136,11 +141,15 @@ def mentioning(runner: Runner, table: str, ids: Sequence[str], limit: int, *, ev
         statement = _MENTIONS.format(rows=f"workhorse.{table}", max_bytes=2**30)
         found = runner.run(statement, list(ids), limit)
     else:
-        statement = _MENTIONS.format(rows=_BOTH_ENDS.format(table=table), max_bytes=_MAX_BYTES // 8)
+        statement = _MENTIONS.format(rows=_BOTH_ENDS.format(table=table), max_bytes=_SEARCHED_BYTES)
         found = runner.run(statement, list(ids), 2 * limit, SEARCHED_ROWS)
     return [task_id for (task_id,) in found]
 
 
-def is_too_long_to_search(runner: Runner, table: str) -> bool:
-    statement = f"SELECT FROM workhorse.{table} ORDER BY id DESC OFFSET $1 LIMIT 1"
-    return bool(runner.run(statement, 2 * SEARCHED_ROWS))
+def is_searched_whole(runner: Runner, table: str) -> bool:
+    """Whether a quick search sees all of the table."""
+    statement = (
+        "SELECT count(*) <= $1 AND coalesce(max(size), 0) <= $2 FROM ("
+        f"SELECT octet_length(body) AS size FROM workhorse.{table} ORDER BY id DESC LIMIT $1 + 1) newest"
+    )
+    return bool(runner.run(statement, 2 * SEARCHED_ROWS, _SEARCHED_BYTES)[0][0])

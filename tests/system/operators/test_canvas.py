@@ -93,11 +93,23 @@ def test_a_wide_chord_is_cut_and_says_so_and_a_lone_task_has_no_canvas(site, app
     assert console.json("tasks", "show", lone.id)["canvas"] is None
 
 
+def test_any_member_of_a_large_chord_that_is_not_sent_yet_is_found(site, app):
+    members = [app.tasks["echo"].si("x" * 1000) for _ in range(300)]
+    last_member = members[-1].freeze().id
+    first = app.tasks["fragile"].s(1).set(countdown=3600)
+    chain(first, chord(members, app.tasks["total"].s())).delay()
+    client = create_app(site.url, password=None).test_client()
+    assert "Search the whole queue" in client.get(f"/tasks/{last_member}").text
+    assert "It waits for fragile[" in client.get(f"/tasks?id={last_member}&search=all").text
+    assert url_only(site).json("tasks", "show", last_member)["task"]["state"] == "pending"
+    site.query("DELETE FROM workhorse.message WHERE octet_length(body) > 300000")
+
+
 def test_a_result_key_that_is_marked_later_is_hidden_in_the_steps_that_were_given_it(site, app):
     def send():
         return app.tasks["mail.send"].s("ann", "hunter2")
 
-    echo = app.tasks["echo"].s().set(ignore_result=True)
+    echo = app.tasks["echo"].s()
     later = echo.clone().set(countdown=3600)
     heirs = [
         canvas.delay().id

@@ -1,7 +1,10 @@
 import json
 import subprocess
 import sys
+import threading
 
+import jsonschema
+import pydantic
 import pytest
 from celery import chain
 
@@ -69,3 +72,35 @@ def test_tasks_that_a_bad_release_failed_are_found_redriven_and_finish(site):
         "pause",
     ]
     assert console("doctor") == "No trouble found.\n"
+
+
+def register(app):
+    @app.task(name="check", ignore_result=True)
+    def check(library):
+        if library == "pydantic":
+            pydantic.TypeAdapter(int).validate_python("one")
+        jsonschema.validate("one", {"type": "integer"})
+
+    @app.task(name="hang")
+    def hang():
+        threading.Event().wait()
+
+
+def test_errors_are_grouped_by_type_and_a_killed_workers_task_stops_being_shown_as_running(site):
+    site.settings["broker_transport_options"] = {"lease_seconds": 3}
+    worker, app, console = site.worker(__name__, "--pool=solo"), site.app(__name__), url_only(site)
+    for library in ("pydantic", "jsonschema"):
+        app.tasks["check"].delay(library)
+    app.send_task("check", serializer="pickle")
+    wait_for_dead_letters(site, 3)
+    groups = console.json("dead", "list", "--group")["groups"]
+    assert [(group["error_type"], group["dead_letters"]) for group in groups] == [
+        ("ValidationError", 2),
+        ("ContentDisallowed", 1),
+    ]
+
+    hanging = app.tasks["hang"].delay().id
+    wait_until(lambda: console.json("tasks", "list", "--state", "running")["total"] == 1)
+    worker.kill()
+    wait_until(lambda: console.json("tasks", "list", "--state", "running")["total"] == 0)
+    assert "Its worker has been lost" in console("tasks", "show", hanging)
