@@ -1,6 +1,8 @@
 """What a producer process measures. Each function returns numbers."""
 
 import contextlib
+import functools
+import itertools
 import os
 import statistics
 import time
@@ -59,6 +61,32 @@ def delay_rates_with_and_without(keys, turns, count):
             app.conf.workhorse_encryption_keys = setting
             column.append(delay_rate(count, "checked"))
     return rates
+
+
+def delay_rates_with_new_keys(names, turns, count):
+    """For each task, its rate in each turn. No two calls have the same ``order_id``."""
+    numbers, rates = itertools.count(time.time_ns()), [[] for _ in names]
+
+    def publish(task):
+        for _ in range(count):
+            task.delay(**{**ARGUMENTS, "order_id": next(numbers)})
+
+    for _ in range(turns):
+        for column, name in zip(rates, names, strict=True):
+            column.append(count / _seconds(functools.partial(publish, app.tasks[name])))
+    return rates
+
+
+def send_many(name, count, keys, arguments=None, by="order_id", first_key=0):
+    """Returns the time, by ``time.monotonic``, just before the last of them were committed."""
+    for start in range(0, count, 5000):
+        numbers = range(start, min(count, start + 5000))
+        members = [
+            app.tasks[name].s(**{**(arguments or ARGUMENTS), by: first_key + n % keys}) for n in numbers
+        ]
+        began = time.monotonic()
+        group(members).delay()
+    return began
 
 
 def delay_us(kind, times):

@@ -8,6 +8,8 @@ MODULE = __name__
 
 STAMP = struct.Struct("d")
 
+RATE = 100
+
 # Eight fields, and about 300 bytes as JSON.
 ARGUMENTS = {
     "order_id": 123456,
@@ -65,6 +67,19 @@ def register(app):
         app.task(work, name="checked", ignore_result=True, **_contract_options(release))
         version = {"sensitive_payload_keys": ["value"], "max_payload_bytes": 32 * 2**20}
         app.task(length, name="secret_length", **_one_version(**version))
+
+    if app.conf.get("bench_flow"):
+        from celery_workhorse import Concurrency, ContractTask, Rate, Unique
+
+        def hold(seconds, **_):
+            os.write(stamps, STAMP.pack(time.monotonic()))
+            time.sleep(seconds)
+
+        shared = {"base": ContractTask, "ignore_result": True}
+        app.task(work, name="unique", unique=Unique(by=["order_id"]), **shared)
+        app.task(work, name="limited", limits=[Concurrency(1000, by=["order_id"])], **shared)
+        app.task(work, name="rated", limits=[Rate(RATE)], **shared)
+        app.task(hold, name="one_at_a_time", limits=[Concurrency(1, by=["tenant"])], **shared)
 
     @app.task(name="stored")
     def stored(**arguments):

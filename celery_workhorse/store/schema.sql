@@ -1210,25 +1210,26 @@ SET jit TO 'off'
 AS $function$
 DECLARE
     held "workhorse".unique_key;
-    target text;
+    waiting record;
+    new_due_at timestamptz;
 BEGIN
     SELECT * INTO held FROM "workhorse".unique_key WHERE key = ANY (keys COLLATE "C") AND task_id = waiting_id;
     IF NOT FOUND OR NOT "workhorse".holds_key_v3(held) THEN
         RETURN false;
     END IF;
-    FOR target IN
-        UPDATE "workhorse".message m
-        SET due_at = greatest(not_before, least(
-                clock_timestamp() + seconds * interval '1 s', held.taken_at + max_wait * interval '1 s')),
-            blocked_on = NULL, priority = new_priority, contract_version = new_version,
-            envelope = new_envelope, body = new_body, limit_keys = new_limit_keys
-        FROM (SELECT id, due_at FROM "workhorse".message WHERE task_id = waiting_id) earlier
-        WHERE m.id = earlier.id AND m.task_id = waiting_id AND (consumer IS NULL AND started_at IS NULL) IS TRUE
-        -- Workers already expect a message that was scheduled for an earlier time.
-        RETURNING CASE WHEN (earlier.due_at <= m.due_at) IS NOT TRUE THEN queue END
+    new_due_at := greatest(not_before, least(
+        clock_timestamp() + seconds * interval '1 s', held.taken_at + max_wait * interval '1 s'));
+    FOR waiting IN
+        SELECT id, queue, due_at FROM "workhorse".message
+        WHERE task_id = waiting_id AND (consumer IS NULL AND started_at IS NULL) IS TRUE FOR NO KEY UPDATE
     LOOP
-        IF wake AND target IS NOT NULL THEN
-            PERFORM pg_notify("workhorse".channel(target), 'scheduled');
+        UPDATE "workhorse".message
+        SET due_at = new_due_at, blocked_on = NULL, priority = new_priority, contract_version = new_version,
+            envelope = new_envelope, body = new_body, limit_keys = new_limit_keys
+        WHERE id = waiting.id;
+        -- Workers already expect a message that was scheduled for an earlier time.
+        IF wake AND (waiting.due_at <= new_due_at) IS NOT TRUE THEN
+            PERFORM pg_notify("workhorse".channel(waiting.queue), 'scheduled');
         END IF;
     END LOOP;
     RETURN FOUND;

@@ -12,7 +12,7 @@ from celery_workhorse.store.errors import ConnectionLost
 _CHORDS_PER_ROUND = 2
 _MEMBERS = 10
 # The shares of a round's tasks. A credit opens a connection, so there are few.
-_KINDS = {"late": 50, "early": 45, "credit": 5}
+_KINDS = {"late": 35, "early": 35, "credit": 5, "limited": 10, "early and limited": 5, "unique": 10}
 _SHARE_IN_CHAINS = 0.15
 
 
@@ -26,7 +26,7 @@ class Producer:
         self.signed = {}
         self.accepted = set()
         self.chains = []
-        self.refusals = 0
+        self.refusals = self.duplicates = 0
 
     def send_round(self, count):
         """Half of the tasks at once, so that every prefetch is full when the fault lands; half one by one."""
@@ -43,6 +43,9 @@ class Producer:
     def _task(self, name=None):
         name = name or self._random.choices(list(_KINDS), list(_KINDS.values()))[0]
         value, task_id = self._random.randrange(1000), str(uuid.uuid4())
+        if name == "unique":
+            # Few keys, so that many calls are repeats.
+            value %= 20
         self.signed[task_id] = name, value
         self._call.append(task_id)
         seconds = 0.1 if self._random.random() < 0.01 else 0
@@ -58,12 +61,15 @@ class Producer:
         while True:
             self._call = []
             try:
-                sign().delay()
+                result = sign().delay()
             except (OperationalError, ConnectionLost):
                 if time.monotonic() > give_up_at:
                     raise
                 self.refusals += 1
                 time.sleep(0.2)
             else:
+                if getattr(result, "duplicate", False) and result.id not in self._call:
+                    self.duplicates += 1
+                    return []
                 self.accepted.update(self._call)
                 return self._call

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psycopg
 
-from celery_workhorse import finish_on
+from celery_workhorse import Concurrency, ContractTask, Rate, Unique, finish_on
 from tests.support import libpq_url
 
 MODULE = __name__
@@ -34,6 +34,10 @@ def register(app):
     late = {"bind": True, "acks_late": True, "reject_on_worker_lost": True}
     app.task(work, name="late", **late)
     app.task(work, name="early", bind=True)
+    limits = [Concurrency(1, by=["value"]), Concurrency(3, name="all"), Rate(200)]
+    app.task(work, name="limited", base=ContractTask, limits=limits, **late)
+    app.task(work, name="early and limited", base=ContractTask, limits=limits[1:2], bind=True)
+    app.task(work, name="unique", base=ContractTask, unique=Unique(by=["value"]), **late)
 
     @app.task(
         name="credit",

@@ -18,6 +18,7 @@ from tests.support import wait_until
 from tests.system.chaos.fault_injection import FAULTS, FaultInjector
 from tests.system.chaos.producer import Producer
 from tests.system.chaos.tasks import LINE_BYTES, MODULE, trace_file
+from tests.system.flow.tasks import held_keys, wait_until_no_slot_is_held
 
 pytestmark = [pytest.mark.chaos, pytest.mark.timeout(3600)]
 
@@ -73,18 +74,22 @@ def run(site, server, capsys, faults):
             f"\nSeed {SEED}, {time.monotonic() - started:.0f} s, "
             f"{inflicted.total()} faults {dict(inflicted)}\n"
             f"Accepted: {len(producer.accepted)} tasks, with {len(producer.chains)} chains. "
-            f"Refused calls: {producer.refusals}. Runs: {runs.total()}, of which repeats: {repeats}. "
+            f"Refused calls: {producer.refusals}. Repeats of unique tasks: {producer.duplicates}. "
+            f"Runs: {runs.total()}, of which repeats: {repeats}. "
             f"Dead letters: {dict(collections.Counter(lost.values()))}. "
             f"Credits: {site.query('SELECT count(*), sum(cents) FROM ledger')[0]}."
         )
     assert len(producer.accepted) == len(faults) * TASKS_PER_ROUND
     check_endings(site, producer, runs, lost)
+    assert producer.duplicates > 0
+    assert held_keys(site) == 0
+    wait_until_no_slot_is_held(site)
     return repeats, len(lost)
 
 
 def check_endings(site, producer, runs, lost):
     def named(name, ids):
-        return [task_id for task_id in ids if producer.signed[task_id][0] == name]
+        return [task_id for task_id in ids if producer.signed[task_id][0].startswith(name)]
 
     enqueued = collections.Counter(site.query("SELECT task_id, attempt FROM enqueued"))
     ended = collections.Counter(site.query("SELECT task_id, attempt FROM workhorse.attempts_view"))
