@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from celery_workhorse.store import outages, schema
 from celery_workhorse.store.connection import Connection, Queue, Row, new_queue
-from celery_workhorse.store.errors import ConnectionLost, StatementError
+from celery_workhorse.store.errors import ConnectionLost, LockTimeout, StatementError
 from celery_workhorse.store.options import Options
 from celery_workhorse.store.url import connection_parameters
 
@@ -136,7 +136,7 @@ class Database:
             except StatementError as error:
                 tries -= 1
                 if not (error.is_conflict and tries):
-                    raise _as_outage(error) from None
+                    raise as_outage(error) from None
             finally:
                 self._release(connection)
 
@@ -148,7 +148,7 @@ class Database:
             with connection.transaction():
                 yield connection
         except StatementError as error:
-            raise _as_outage(error) from None
+            raise as_outage(error) from None
         finally:
             self._release(connection)
 
@@ -165,10 +165,9 @@ class Database:
             database.close()
 
 
-def _as_outage(error: StatementError) -> Exception:
-    return (
-        ConnectionLost(f"PostgreSQL is too busy for a statement: {error}.") if error.is_transient else error
-    )
+def as_outage(error: StatementError) -> Exception:
+    kind = LockTimeout if error.sqlstate == "55P03" else ConnectionLost
+    return kind(f"PostgreSQL is too busy for a statement: {error}.") if error.is_transient else error
 
 
 atexit.register(Database.close_all)

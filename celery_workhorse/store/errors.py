@@ -15,6 +15,10 @@ class ConnectionRefused(ConnectionLost):
     """The server has no such database or role, or refuses the login. Waiting would not help."""
 
 
+class LockTimeout(ConnectionLost):
+    """A statement has waited too long for another transaction. Nothing was written."""
+
+
 class LeaseLostError(WorkhorseError):
     """This worker no longer has the task's claim, so another one runs the task or has run it."""
 

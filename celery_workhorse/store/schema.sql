@@ -1201,7 +1201,7 @@ END $function$;
 -- Gives a debounced task that still waits the content of a later call. Returns false if it no longer waits.
 CREATE FUNCTION workhorse.debounce_v3(keys text[], waiting_id text, seconds double precision,
     max_wait double precision, new_priority smallint, not_before timestamptz, new_version text,
-    new_envelope text, new_body bytea, new_limit_keys text, wake boolean)
+    new_envelope text, new_body bytea, new_limit_keys text, wake boolean, brief boolean)
 RETURNS boolean
 LANGUAGE plpgsql
 SET enable_seqscan TO 'off'
@@ -1213,6 +1213,9 @@ DECLARE
     waiting record;
     new_due_at timestamptz;
 BEGIN
+    IF brief THEN
+        SET LOCAL lock_timeout = '200ms';
+    END IF;
     SELECT * INTO held FROM "workhorse".unique_key WHERE key = ANY (keys COLLATE "C") AND task_id = waiting_id;
     IF NOT FOUND OR NOT "workhorse".holds_key_v3(held) THEN
         RETURN false;
@@ -2020,11 +2023,14 @@ END $function$;
 CREATE FUNCTION workhorse.publish_unique_v3(exchange text, routing_key text, priority smallint,
     due_at timestamptz, task text, task_id text, contract_version text, envelope text, body bytea,
     limit_keys text, selection bigint, wake text, keys text[], seconds double precision,
-    delay double precision, OUT copies integer, OUT holder text)
+    delay double precision, brief boolean, OUT copies integer, OUT holder text)
 RETURNS record
 LANGUAGE plpgsql
 AS $function$
 BEGIN
+    IF brief THEN
+        SET LOCAL lock_timeout = '200ms';
+    END IF;
     holder := "workhorse".take_keys_v3(keys, task_id, seconds, delay IS NOT NULL);
     IF holder IS NULL THEN
         copies := "workhorse".publish_v3(
@@ -2328,8 +2334,8 @@ AS $function$
     SELECT substring(data FROM (place -> 0)::integer + 1 FOR (place -> 1)::integer)
 $function$;
 
--- For a task with until="started", just before it runs.
-CREATE FUNCTION workhorse.start_unique_v3(message_id bigint)
+-- For a task with until="started", just before it runs. With `brief` it fails rather than wait long for a lock.
+CREATE FUNCTION workhorse.start_unique_v3(message_id bigint, brief boolean)
 RETURNS void
 LANGUAGE plpgsql
 SET enable_seqscan TO 'off'
@@ -2340,6 +2346,9 @@ DECLARE
     own record;
     keys text[] COLLATE "C";
 BEGIN
+    IF brief THEN
+        SET LOCAL lock_timeout = '200ms';
+    END IF;
     SELECT task_id, unique_keys INTO own FROM "workhorse".message WHERE id = message_id;
     keys := ARRAY(
         SELECT key FROM "workhorse".unique_key

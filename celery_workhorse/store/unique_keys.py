@@ -1,12 +1,14 @@
 """The statements for unique and debounced tasks."""
 
+import contextlib
 import dataclasses
+from typing import Any
 
 from celery_workhorse.store import publishing
 from celery_workhorse.store.caller_transaction import CallerTransaction
-from celery_workhorse.store.connection import Runner
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.errors import StaleSelection
+from celery_workhorse.store.connection import Row, Runner
+from celery_workhorse.store.database import Database, as_outage
+from celery_workhorse.store.errors import ConnectionLost, LockTimeout, StaleSelection, StatementError
 from celery_workhorse.store.publishing import LOCK_FOR_REPEATS, Outgoing
 
 # The message property in which a producer passes a ``UniqueCall``.
@@ -15,7 +17,8 @@ UNIQUE = "workhorse_unique"
 _PUBLISH = """
 SELECT copies, holder{} FROM workhorse.publish_unique_v3(
     $1::text, $2::text, $3::smallint, $4::timestamptz, $5::text, $6::text, $7::text, $8::text, $9::bytea,
-    $10::text, $11::bigint, $12::text, string_to_array($13::text, ' '), $14::float8, $15::float8)
+    $10::text, $11::bigint, $12::text, string_to_array($13::text, ' '),
+    $14::float8, $15::float8, $16::boolean)
 """
 _PUBLISH_IN_TRANSACTION = _PUBLISH.format("")
 _PUBLISH_LOCKED = _PUBLISH.format(", " + LOCK_FOR_REPEATS.format("$6"))
@@ -23,7 +26,7 @@ _PUBLISH_LOCKED = _PUBLISH.format(", " + LOCK_FOR_REPEATS.format("$6"))
 _DEBOUNCE = """
 SELECT workhorse.debounce_v3(
     string_to_array($1::text, ' '), $2::text, $3::float8, $4::float8, $5::smallint, $6::timestamptz,
-    $7::text, $8::text, $9::bytea, $10::text, $11::boolean)
+    $7::text, $8::text, $9::bytea, $10::text, $11::boolean, $12::boolean)
 """
 
 
@@ -49,9 +52,7 @@ def publish(
     """How many queues got the message, or None if it was a repeat."""
     statement = _PUBLISH_LOCKED if isinstance(runner, Database) else _PUBLISH_IN_TRANSACTION
     delay = call.delay and min(call.delay, call.max_wait or call.delay)
-    row = runner.run(statement, *message, selection, wake, call.keys, call.keep_seconds, delay, prepare=True)[
-        0
-    ]
+    row = _run(runner, statement, *message, selection, wake, call.keys, call.keep_seconds, delay)
     copies: int | None = row[0]
     call.holder = row[1]
     if copies == -1:
@@ -78,15 +79,31 @@ def publish_in_transaction(
 def replace(runner: Runner, message: Outgoing, call: UniqueCall, *, wake: bool) -> None:
     content = (message.contract_version, message.envelope, message.body, message.limit_keys)
     times = (call.delay, call.max_wait, message.priority, message.due_at)
-    is_replaced = runner.run(_DEBOUNCE, call.keys, message.task_id, *times, *content, wake, prepare=True)[0][
-        0
-    ]
+    (is_replaced,) = _run(runner, _DEBOUNCE, call.keys, message.task_id, *times, *content, wake)
     call.holder = message.task_id if is_replaced else None
 
 
 def start(runner: Runner, message_id: int) -> None:
     """Free the keys of a task with ``until="started"``."""
-    runner.run("SELECT FROM workhorse.start_unique_v3($1)", message_id, prepare=True)
+    _run(runner, "SELECT true FROM workhorse.start_unique_v3($1, $2)", message_id)
+
+
+def _run(runner: Runner, statement: str, *params: Any) -> Row:
+    """The statement's last parameter says whether it gives up soon if an open transaction has the key."""
+    if not isinstance(runner, Database):
+        return runner.run(statement, *params, False)[0]
+    with contextlib.suppress(LockTimeout):
+        return runner.run(statement, *params, True, prepare=True)[0]
+    # Outside the pool, which that very transaction may need before it can commit.
+    with contextlib.closing(runner.connect()) as connection:
+        try:
+            return connection.run(statement, *params, False)[0]
+        except StatementError as error:
+            raise as_outage(error) from None
+        except ConnectionLost as error:
+            raise ConnectionLost(
+                f"Waited for an open transaction that has the same unique key. {error}"
+            ) from None
 
 
 def prune(runner: Runner, batch: int) -> bool:

@@ -67,13 +67,16 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- For a task with until="started", just before it runs.
-CREATE FUNCTION workhorse.start_unique_v3(message_id bigint) RETURNS void
+-- For a task with until="started", just before it runs. With `brief` it fails rather than wait long for a lock.
+CREATE FUNCTION workhorse.start_unique_v3(message_id bigint, brief boolean) RETURNS void
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     own record;
     keys text[] COLLATE "C";
 BEGIN
+    IF brief THEN
+        SET LOCAL lock_timeout = '200ms';
+    END IF;
     SELECT task_id, unique_keys INTO own FROM workhorse.message WHERE id = message_id;
     keys := ARRAY(
         SELECT key FROM workhorse.unique_key
@@ -84,13 +87,17 @@ END $$;
 -- Gives a debounced task that still waits the content of a later call. Returns false if it no longer waits.
 CREATE FUNCTION workhorse.debounce_v3(
     keys text[], waiting_id text, seconds float8, max_wait float8, new_priority smallint, not_before timestamptz,
-    new_version text, new_envelope text, new_body bytea, new_limit_keys text, wake boolean) RETURNS boolean
+    new_version text, new_envelope text, new_body bytea, new_limit_keys text, wake boolean,
+    brief boolean) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     held workhorse.unique_key;
     waiting record;
     new_due_at timestamptz;
 BEGIN
+    IF brief THEN
+        SET LOCAL lock_timeout = '200ms';
+    END IF;
     SELECT * INTO held FROM workhorse.unique_key WHERE key = ANY (keys COLLATE "C") AND task_id = waiting_id;
     IF NOT FOUND OR NOT workhorse.holds_key_v3(held) THEN
         RETURN false;

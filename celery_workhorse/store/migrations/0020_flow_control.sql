@@ -60,10 +60,13 @@ END $$;
 CREATE FUNCTION workhorse.publish_unique_v3(
     exchange text, routing_key text, priority smallint, due_at timestamptz,
     task text, task_id text, contract_version text, envelope text, body bytea,
-    limit_keys text, selection bigint, wake text, keys text[], seconds float8, delay float8,
+    limit_keys text, selection bigint, wake text, keys text[], seconds float8, delay float8, brief boolean,
     OUT copies integer, OUT holder text)
 LANGUAGE plpgsql AS $$
 BEGIN
+    IF brief THEN
+        SET LOCAL lock_timeout = '200ms';
+    END IF;
     holder := workhorse.take_keys_v3(keys, task_id, seconds, delay IS NOT NULL);
     IF holder IS NULL THEN
         copies := workhorse.publish_v3(

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psycopg
 import pytest
 from celery import chord, group
+from kombu.exceptions import OperationalError
 
 from celery_workhorse import ConfigurationError, Debounce, publish_on
 from celery_workhorse.encryption.keyring import new_key
@@ -190,6 +191,34 @@ def test_a_rollback_frees_the_key_and_a_commit_keeps_it(site):
             getattr(connection, end)()
             assert (second.result().id == first.id) == (end == "commit")
     assert site.count("message") == held_keys(site) == 3
+
+
+def test_calls_that_wait_for_an_open_transaction_hold_up_neither_it_nor_other_calls(site):
+    app = site.app(MODULE)
+    secret = app.tasks["secret"]
+    secret.delay("installs the schema")
+    with ThreadPoolExecutor(12) as threads, connect(site) as connection:
+        with publish_on(connection):
+            first = secret.delay("wanted")
+        repeats = [threads.submit(secret.delay, "wanted") for _ in range(8)]
+        wait_until(lambda: waiting_for_locks(site) == len(repeats))
+        assert not secret.delay("outside").duplicate
+        with publish_on(connection):
+            assert not secret.delay("inside").duplicate
+        connection.commit()
+        assert {repeat.result().id for repeat in repeats} == {first.id}
+
+
+@pytest.mark.faults
+def test_a_call_that_waits_for_its_own_threads_transaction_says_so(site):
+    unique = site.app(MODULE, broker_transport_options={"deadline_seconds": 1}).tasks["unique"]
+    unique.delay("installs the schema")
+    with connect(site) as connection:
+        with publish_on(connection):
+            unique.delay("key")
+        with pytest.raises(OperationalError, match="an open transaction that has the same unique key"):
+            unique.apply_async(["key"], retry=False)
+    assert site.count("message") == 2
 
 
 def test_transactions_that_take_keys_in_opposite_order_lose_nothing(site):
