@@ -8,6 +8,7 @@ import click
 from celery_workhorse.contracts.errors import WorkhorseError
 
 _COMMANDS = {
+    "audit": "status:audit",
     "contracts": "contracts:contracts",
     "dashboard": "dashboard:dashboard",
     "dead": "dead:dead",
@@ -16,6 +17,7 @@ _COMMANDS = {
     "keys": "keys:keys",
     "migrate": "migrate:migrate",
     "queues": "queues:queues",
+    "stats": "stats:stats",
     "status": "status:status",
     "tasks": "tasks:tasks",
 }

@@ -26,6 +26,8 @@ _FUNCTIONS = ["enqueue"]
 _JSON_CALLS = {
     "status": [""],
     "doctor": [""],
+    "stats": [""],
+    "audit": [""],
     "queues list": [""],
     "tasks list": ["", "--state succeeded"],
     "tasks show": ["waiting", "done"],
@@ -37,13 +39,14 @@ _JSON_CALLS = {
     "keys list": [""],
     "keys rotate": ["--dry-run"],
     "contracts list": [""],
+    "contracts show": ["job 2"],
     "contracts check": [""],
     "contracts rollback": ["job --to 1 --dry-run"],
     "contracts downgrade": ["job --to 1 --dry-run"],
 }
 
 # The keys below these are the user's own names.
-_USERS_OWN = {".workers[].tasks", ".call.payload", ".call.headers", ".result.value"}
+_USERS_OWN = {".workers[].tasks", ".call.payload", ".call.headers", ".result.value", ".actions[].detail"}
 
 
 @contextlib.contextmanager

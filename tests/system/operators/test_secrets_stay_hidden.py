@@ -77,7 +77,7 @@ def by_commands(site, ids):
     ((waiting,),) = site.query("SELECT task_id FROM workhorse.message WHERE task = 'mail.log'")
     reads = [
         *[("status",), ("queues list",), ("tasks list",), ("dead list",), ("contracts list",)],
-        ("keys list",),
+        *[("keys list",), ("stats",), ("audit",), ("contracts show", "mail.send", 2)],
         *[("tasks list", "--state", state) for state in ("succeeded", "failed")],
         *[("tasks show", task_id) for task_id in ids],
         *[("dead show", task_id) for task_id in letters],
@@ -122,13 +122,15 @@ def by_commands(site, ids):
 
 def by_pages(site, ids):
     application = create_app(site.url, password=None)
-    client = application.test_client()
+    client, with_code = application.test_client(), create_app(site.app(MODULE), password=None).test_client()
     paths = ["/", "/tasks", "/tasks?state=failed", "/dead", "/workers", "/contracts", "/metrics"]
     paths += ["/contracts?task=mail.send", *(f"/tasks/{task_id}" for task_id in ids)]
+    paths += ["/stats", "/audit", "/contracts/version?task=mail.send&version=2"]
+    paths += ["/doctor?run=1", "/keys?run=1", "/contracts/check?run=1"]
     routes = application.url_map.bind("localhost")
     readable = {rule.endpoint for rule in application.url_map.iter_rules() if "GET" in rule.methods}
     assert {routes.match(path.partition("?")[0])[0] for path in paths} == readable - {"static"}
-    responses = [client.get(path) for path in paths]
+    responses = [(with_code if "check" in path else client).get(path, buffered=True) for path in paths]
     assert {response.status_code for response in responses} == {200}
     return "".join(response.text for response in responses)
 
