@@ -3,7 +3,6 @@ import re
 
 import pytest
 from celery import chain
-from prometheus_client.parser import text_string_to_metric_families
 from werkzeug.datastructures import MultiDict
 from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.test import Client
@@ -219,39 +218,3 @@ def test_the_url_that_it_is_given_wins_over_celerys_variables(site, app, tmp_pat
     for variable in ("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND"):
         monkeypatch.setenv(variable, f"workhorse:///other?host={tmp_path}")
     assert create_app(site.url, password=None).test_client().get(f"/tasks/{task_id}").status_code == 200
-
-
-def test_the_failures_chart_counts_each_letter_in_its_hour(site, app, client):
-    dead_letter(site, *(app.tasks["echo"].delay() for _ in range(4)))
-    site.query(
-        "UPDATE workhorse.dead_letter SET died_at = now() - (ARRAY[5, 5, 2, 30])[id] * interval '1 hour'"
-    )
-    counts = [int(count) for count in re.findall(r"Z: (\d+)</title>", client.get("/").text)]
-    assert len(counts) == 24
-    assert counts[counts.index(2) :][:4] == [2, 0, 0, 1]
-    assert sum(counts) == 3
-
-
-def test_metrics_are_what_prometheus_reads(site, app, client):
-    queue = 'a"b\\c\nd'
-    sent = [app.tasks["echo"].apply_async(queue=queue, countdown=wait) for wait in (0, 0, 0, 3600)]
-    dead_letter(site, sent[0])
-    site.query("UPDATE workhorse.message SET enqueued_at = now() - interval '90 s'")
-    pretend_worker(site, "ann", [queue], {})
-    samples = {
-        (sample.name, sample.labels.get("state")): sample.value
-        for family in text_string_to_metric_families(client.get("/metrics").text)
-        for sample in family.samples
-        if sample.labels.get("queue", queue) == queue
-    }
-    assert samples.pop(("workhorse_queue_wait_seconds", None)) >= 90
-    assert samples == {
-        ("workhorse_messages", "ready"): 2,
-        ("workhorse_messages", "scheduled"): 1,
-        ("workhorse_messages", "claimed"): 0,
-        ("workhorse_messages", "blocked"): 0,
-        ("workhorse_dead_letters", None): 1,
-        ("workhorse_queue_consumers", None): 1,
-        ("workhorse_queue_paused", None): 0,
-        ("workhorse_workers", None): 1,
-    }

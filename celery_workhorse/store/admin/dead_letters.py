@@ -14,13 +14,6 @@ SELECT letter_id, task_id, task, contract_version, queue, reason, error_type, en
 FROM workhorse.dead_letters_view
 """
 
-_BY_HOUR = """
-SELECT hour, (SELECT count(*) FROM workhorse.dead_letter WHERE died_at >= hour AND died_at < hour + '1 hour')
-FROM generate_series(0, $1 - 1) n,
-    LATERAL (SELECT date_trunc('hour', now(), 'UTC') - n * interval '1 hour' AS hour) h
-ORDER BY hour
-"""
-
 # In order, so that two operators who lock the same letters cannot deadlock.
 _LETTERS = """
 SELECT id, task_id, queue, reason, envelope, body FROM workhorse.dead_letter WHERE id = ANY ($1) ORDER BY id
@@ -206,10 +199,6 @@ def groups(database: Database, rows: Rows, newest: int | None) -> list[Group]:
         f"FROM workhorse.dead_letter t WHERE {where} GROUP BY 1, 2) alike GROUP BY 1, 2 ORDER BY 3 DESC, 1, 2"
     )
     return [Group._make(row) for row in read(database, statement, *where.params)]
-
-
-def by_hour(database: Database, hours: int) -> list[tuple[datetime, int]]:
-    return [(hour, total) for hour, total in read(database, _BY_HOUR, hours)]
 
 
 def content(runner: Runner, letter_id: int) -> Content | None:
