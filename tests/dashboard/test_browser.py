@@ -161,6 +161,8 @@ def test_versions_are_compared_and_a_pin_changes_what_producers_write(site, app,
     assert not browser.find("del, ins")
 
     browser.press("Pin 1")
+    assert "Unless version 2 of mail.send has a downgrade function" in browser.text()
+    browser.press("Pin it all the same")
     browser.review("contract")
     app.tasks["mail.send"].delay("bob")
     browser.press("Unpin")
