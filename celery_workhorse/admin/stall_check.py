@@ -36,8 +36,10 @@ def stalled(database: Database, queues: Sequence[Queue]) -> Iterator[Finding]:
             if queue not in moves or move.at > moves[queue].at:
                 moved.add(queue)
         still = {queue: seconds for queue, seconds in still.items() if queue not in moved}
-    for queue, seconds in sorted(still.items()):
-        yield _finding(queue, seconds + watch, held.get(queue))
+    # A worker may have found meanwhile that a limit holds them back, which changes no message.
+    waiting = {head.queue for head in movement.heads(database)} if still else set()
+    for queue in sorted(still.keys() & waiting):
+        yield _finding(queue, still[queue] + watch, held.get(queue))
 
 
 def _finding(queue: str, seconds: float, held: movement.Held | None) -> Finding:

@@ -11,6 +11,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
+from celery_workhorse import ContractTask, Rate
 from celery_workhorse.admin import stall_check
 from celery_workhorse.embedded import Server
 from celery_workhorse.store.url import connection_parameters
@@ -27,6 +28,10 @@ def register(app):
     @app.task(name="sleep")
     def sleep(seconds):
         time.sleep(seconds)
+
+    @app.task(name="hourly", base=ContractTask, limits=[Rate(1, per=3600)])
+    def hourly():
+        pass
 
 
 def findings(console):
@@ -83,6 +88,8 @@ def test_a_lock_is_named_with_its_holder(site, console, table, mode):
         holder.execute(f"LOCK workhorse.{table} IN {mode} MODE")
         expected = f"Process {holder.info.backend_pid} (role postgres, application backup) has locked {table}"
         assert expected in findings(console)["locked"]
+        if table == "message":
+            assert "lock timeout" in console("status", code=3)
 
 
 def test_a_request_for_a_lock_that_all_others_queue_behind_is_named(site, console):
@@ -176,3 +183,16 @@ def test_messages_whose_rows_are_locked_are_named(site):
         site.worker(__name__, "--pool=solo")
         assert findings(url_only(site)).keys() == {"stalled"}
     assert url_only(site)("doctor") == WELL
+
+
+@pytest.mark.faults
+def test_tasks_that_a_limit_holds_back_are_no_trouble_but_those_that_it_lets_through_must_move(site):
+    site.settings["broker_transport_options"] = {"lease_seconds": 120}
+    worker, console = site.worker(__name__, "--pool=solo"), url_only(site)
+    hourly = site.app(__name__).tasks["hourly"]
+    worker.signal_all(signal.SIGSTOP)
+    first, _ = hourly.delay(), hourly.delay()
+    assert findings(console).keys() == {"stalled"}
+    worker.signal_all(signal.SIGCONT)
+    first.get(timeout=60)
+    assert (console("doctor"), site.count("message WHERE task = 'hourly'")) == (WELL, 1)

@@ -23,6 +23,12 @@ FROM (
         GROUP BY blocked_on, queue, priority OFFSET 0
     ) need WHERE EXISTS (SELECT FROM workhorse.workers_meeting_v2(blocked_on, queue))
     UNION ALL
+    -- Those that a limit would let through.
+    SELECT min(first_id) FROM workhorse.limit_backlog b
+    WHERE (woken_at > now()) IS NOT TRUE AND EXISTS (SELECT FROM workhorse.message WHERE id = b.first_id)
+      AND (waits_on IS NULL OR waits_on IN (SELECT key FROM workhorse.limit_slot WHERE free_at <= now()))
+    GROUP BY queue
+    UNION ALL
     SELECT min(id) FROM workhorse.message
     WHERE consumer IS NOT NULL AND started_at IS NULL AND task IS NOT NULL
       AND consumer IN (SELECT consumer FROM workhorse.consumer_needs)

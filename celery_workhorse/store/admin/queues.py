@@ -3,8 +3,8 @@
 from datetime import datetime
 from typing import NamedTuple
 
-from celery_workhorse.store.admin.statements import read
-from celery_workhorse.store.connection import Runner
+from celery_workhorse.store.admin.statements import transaction
+from celery_workhorse.store.connection import Row, Runner
 from celery_workhorse.store.database import Database
 
 # A queue can hold messages and have no row: a task may be sent to one that nobody has declared.
@@ -69,19 +69,26 @@ class Worker(NamedTuple):
     tasks: dict[str, list[int | str] | None]
 
 
+def _read(database: Database, statement: str) -> list[Row]:
+    with transaction(database) as connection:
+        # Behind a locked table, the scrapes that waited would soon take all of a dashboard's threads.
+        connection.run("SET LOCAL lock_timeout = '3s'")
+        return connection.run(statement)
+
+
 def queues(database: Database) -> list[Queue]:
     statement = f"SELECT {', '.join(Queue._fields)} FROM workhorse.queues_view ORDER BY queue"
-    return [Queue._make(row) for row in read(database, statement)]
+    return [Queue._make(row) for row in _read(database, statement)]
 
 
 def blocked(database: Database) -> list[Blocked]:
     """The longest wait first."""
-    return [Blocked._make(row) for row in read(database, _BLOCKED)]
+    return [Blocked._make(row) for row in _read(database, _BLOCKED)]
 
 
 def workers(database: Database) -> list[Worker]:
     statement = f"SELECT {', '.join(Worker._fields)} FROM workhorse.workers_view ORDER BY hostname, pid"
-    return [Worker._make(row) for row in read(database, statement)]
+    return [Worker._make(row) for row in _read(database, statement)]
 
 
 def exists(runner: Runner, queue: str) -> bool:
