@@ -80,7 +80,8 @@ def writes(database: Database) -> Iterator[Finding]:
             yield rights(missing)
         elif finding := _enqueue(connection):
             yield finding
-            return
+    # A write that fails may have ended that connection.
+    with contextlib.closing(database.connect(_WRITE_SECONDS)) as connection:
         yield from _disk(connection)
 
 

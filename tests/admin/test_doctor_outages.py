@@ -142,7 +142,6 @@ def test_a_full_disk_is_named(tmp_path, small_disk):
         with contextlib.suppress(OSError), filler.open("wb", buffering=0) as file:
             while True:
                 file.write(bytes(4096))
-        # The pages of the earlier trial still have room for this one.
         assert "No space left" in findings(console)["disk_full"]
         app = site.app(task_publish_retry=False)
         with pytest.raises(Exception, match="No space left"):

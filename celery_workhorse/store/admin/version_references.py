@@ -27,10 +27,10 @@ _ROUNDS = 4
 _SMALL_ROWS = 10_000
 _SAMPLED_PAGES = 1200
 
-_SAMPLED_PERCENT = f"""
-SELECT least(100, 100.0 * {_SAMPLED_PAGES} * current_setting('block_size')::integer
-    / pg_relation_size('workhorse.{{table}}'))::float8
-FROM (SELECT id FROM workhorse.{{table}} ORDER BY id OFFSET {_SMALL_ROWS} LIMIT 1) beyond
+_SAMPLED_PERCENT = """
+SELECT least(100, 100.0 * $2::integer * current_setting('block_size')::integer
+    / pg_relation_size('workhorse.{table}'))::float8
+FROM (SELECT id FROM workhorse.{table} ORDER BY id OFFSET $1 LIMIT 1) beyond
 """
 
 # The bodies of a sample that are decoded.
@@ -153,7 +153,10 @@ Samples = Mapping[Table, float | None]
 
 
 def choose_samples(database: Database) -> Samples:
-    found = {table: read(database, _SAMPLED_PERCENT.format(table=table)) for table in TABLES}
+    found = {
+        table: read(database, _SAMPLED_PERCENT.format(table=table), _SMALL_ROWS, _SAMPLED_PAGES)
+        for table in TABLES
+    }
     return {table: rows[0][0] if rows else None for table, rows in found.items()}
 
 
