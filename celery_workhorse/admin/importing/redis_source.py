@@ -18,8 +18,8 @@ from celery_workhorse.admin.verdict import Meter
 _PAGE = 100
 
 _HELD = (
-    "An old worker may hold it and run it. Stop the old workers, and run this again. If none is left that "
-    "reads this queue, add --workers-stopped."
+    "An old worker may hold it and run it. Stop the old workers, and run this again. Flower and other users "
+    "of remote control look like workers: if no worker of this queue is left, add --workers-stopped."
 )
 _NO_QUEUE = "Its exchange and routing key lead to no queue, or to several. An old worker can restore it."
 _STRAY = (

@@ -66,3 +66,9 @@ def register(app):
         note(label)
         while not Path(app.conf.test_folder, "release").exists():
             time.sleep(0.05)
+
+    @app.task(name="poll", bind=True, max_retries=None)
+    def poll(self):
+        if not Path(app.conf.test_folder, "release").exists():
+            raise self.retry(countdown=1)
+        return 1
