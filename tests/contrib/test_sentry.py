@@ -93,7 +93,7 @@ def test_no_kind_of_envelope_has_a_secret_once_redaction_is_enabled(site, observ
     assert ["the app's own hook" in event for event in events] == [True] * 3
 
 
-@pytest.mark.parametrize("observer", ["sentry", "all, redacted"])
+@pytest.mark.parametrize("observer", ["sentry", pytest.param("all, redacted", marks=pytest.mark.faults)])
 def test_a_failed_migration_is_reported_once_and_redacted(site, observer):
     site.worker(MODULE, "--concurrency=1", test_observer=observer)
     tasks = site.app(MODULE).tasks
@@ -105,6 +105,7 @@ def test_a_failed_migration_is_reported_once_and_redacted(site, observer):
     assert not has_a_secret(str(seen))
 
 
+@pytest.mark.faults
 def test_a_task_without_a_contract_that_cannot_be_decrypted_is_reported(site):
     site.settings["workhorse_encryption_keys"] = [new_key()]
     site.worker(MODULE, "--concurrency=1", test_observer="all, redacted")

@@ -43,7 +43,7 @@ def connect(
         options = {"read_timeout": _REPLY_SECONDS, "write_timeout": _REPLY_SECONDS, **options}
     # Kombu's client adds the prefix only to the commands that Kombu uses.
     prefix = str(options.pop("global_keyprefix", ""))
-    connection = _connection(url, options)
+    connection = _connection(url, options, app.conf.broker_use_ssl)
     address = _address(scheme, connection)
     try:
         # Without this, Kombu keeps trying until its timeout, also with a wrong password.
@@ -63,10 +63,12 @@ def connect(
             connection.release()
 
 
-def _connection(url: str, options: Mapping[str, Any]) -> Any:
+def _connection(url: str, options: Mapping[str, Any], ssl: Any) -> Any:
     try:
         if not _UNESCAPED.search(url):
-            connection = kombu.Connection(url, connect_timeout=_CONNECT_SECONDS, transport_options=options)
+            connection = kombu.Connection(
+                url, ssl=ssl, connect_timeout=_CONNECT_SECONDS, transport_options=options
+            )
             if connection.transport.driver_type != "redis" or re.fullmatch(r"/?\d*", _path(connection)):
                 return connection
     except (ImportError, AttributeError):

@@ -62,10 +62,18 @@ class TaskRows:
         except (EncodeError, ArithmeticError, AttributeError, TypeError, ValueError, RecursionError) as error:
             return f"Its headers, properties or embedded signatures are malformed ({type(error).__name__})."
 
+    def _call(self, content: dict[str, Any]) -> TaskMessage:
+        """A body that could run code is decoded only if a worker of this app would do so too."""
+        call = TaskMessage.encoded(content, content["body"])
+        try:
+            _ = call.body
+        except NeedsAppError:
+            if plain_type(content["content_type"]) in self._accept:
+                return TaskMessage.encoded(content, content["body"], self._accept)
+        return call
+
     def _row(self, content: dict[str, Any], queue: str) -> _Row:
-        # A body that could run code is decoded only if a worker of this app would do so too.
-        accept = self._accept if plain_type(content["content_type"]) in self._accept else None
-        call = TaskMessage.encoded(content, content["body"], accept)
+        call = self._call(content)
         try:
             chords = set(_chords_of(call.parts[2], call.group_id))
         except NeedsAppError:

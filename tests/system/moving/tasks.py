@@ -7,6 +7,8 @@ import signal
 import time
 from pathlib import Path
 
+from celery_workhorse import Contract, ContractTask, Version
+
 MODULE = __name__
 
 
@@ -54,6 +56,10 @@ def register(app):
     def total(numbers, label="total"):
         note(label)
         return sum(numbers)
+
+    @app.task(name="secret", base=ContractTask, contract=Contract(Version(1, sensitive_payload_keys=["pin"])))
+    def secret(pin):
+        return pin[::-1]
 
     @app.task(name="again", bind=True)
     def again(self, label, countdown=0):

@@ -7,6 +7,7 @@ import pytest
 from celery import chain, chord, group
 from kombu import Exchange, Queue
 
+from celery_workhorse.encryption.keyring import new_key
 from tests.support import free_port, wait_until
 from tests.support.operating import Console
 from tests.system.moving.tasks import MODULE, runs
@@ -24,6 +25,7 @@ def test_tasks_keep_their_ids_priorities_etas_and_canvases(move):
     site.settings.update(
         accept_content=["json", "pickle", "msgpack"],
         task_queue_max_priority=9,
+        workhorse_encryption_keys=[new_key()],
         broker_transport_options={"priority_order": "low_first" if is_redis else "high_first"},
     )
     old = move.old_app(result_backend="cache+memory://")
@@ -40,16 +42,17 @@ def test_tasks_keep_their_ids_priorities_etas_and_canvases(move):
         move.old_app(task_protocol=1).tasks["add"].delay("é", "\0").id: "é\0",
         move.old_app(task_protocol=1, task_serializer="pickle").tasks["add"].delay(3, 3).id: 6,
         chain(add.s(1, 1), add.s(5)).delay().id: 7,
+        old.tasks["secret"].delay("1234").id: "4321",
         old.tasks["again"].delay("retried").id: "retried",
     }
     (add.s(1, 1) | group(add.s(1), add.s(2) | add.s(3)) | total.s().set(task_id="body")).delay()
     expected["body"] = 10
 
     preview = move.run("celery", "mail", "--dry-run")
-    assert (preview["moved"], move.ids(), site.count("audit")) == (17, [], 0)
+    assert (preview["moved"], move.ids(), site.count("audit")) == (18, [], 0)
     done = move.run("celery", "mail")
     assert done["queues"] == [
-        {"queue": "celery", "moved": 16, "left": 0},
+        {"queue": "celery", "moved": 17, "left": 0},
         {"queue": "mail", "moved": 1, "left": 0},
     ]
     assert done["warnings"] == []
@@ -58,7 +61,7 @@ def test_tasks_keep_their_ids_priorities_etas_and_canvases(move):
     ]
     audited = site.query("SELECT subject, detail FROM workhorse.audit WHERE action = 'import'")
     assert {subject for subject, _ in audited} == {done["source"]}
-    assert sum(count for _, detail in audited for count in detail["queues"].values()) == 17
+    assert sum(count for _, detail in audited for count in detail["queues"].values()) == 18
     assert (move.run("celery", "mail")["moved"], site.count("import_receipt")) == (0, 0)
 
     site.worker(MODULE, "--pool=solo")
@@ -93,7 +96,7 @@ def test_what_cannot_be_read_stays_at_the_source_and_is_reported_without_its_con
     printed = console("queues", "import", move.url, "celery", code=1)
     assert "Moved 3 tasks" in printed
     assert "Left 5 messages there" in printed
-    assert "1 in celery (cut): This app cannot decode it as application/json" in printed
+    assert "1 in celery (cut): It cannot be decoded as application/json" in printed
     assert "1 in celery (nul): PostgreSQL cannot hold" in printed
     assert CANARY not in printed
     assert move.ids() == good
@@ -124,6 +127,7 @@ def test_only_the_named_queues_move_and_a_wrong_name_moves_nothing(move):
     assert move.ids() == [letter.id, plain.id]
 
 
+@pytest.mark.faults
 def test_a_chord_moves_only_to_the_backend_that_counts_it(move, redis_url):
     site = move.site
 
