@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from celery_workhorse.admin import task_states
+from celery_workhorse.store.admin.tasks import LIVE_STATES
 
 
 class Step(NamedTuple):
@@ -28,6 +29,12 @@ class Canvas(NamedTuple):
     is_whole: bool
     # False if only a part of the queue was searched for its steps.
     searched_all: bool
+
+    @property
+    def carrier(self) -> str | None:
+        """A step that has a message or a dead letter, which holds those that are not sent yet."""
+        with_message = (*LIVE_STATES, "cancelled", "dead")
+        return next((step.id for step in self.steps if step.state in with_message), None)
 
     def unfinished_before(self, task_id: str) -> list[Step]:
         """The steps before this one that have been sent and have not succeeded."""

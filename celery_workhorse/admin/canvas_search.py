@@ -156,6 +156,11 @@ class _Reader:
         self.graph = _Graph(task_id)
         self._read_whole = [task_id]
 
+    def add_carrier(self, task_id: str) -> None:
+        """A task whose message may hold the steps that are looked for, and so is read however large it is."""
+        self.graph.add(task_id)
+        self._read_whole.append(task_id)
+
     def follow(self) -> None:
         """Read each step that is known, and then those that it names."""
         while ids := [key for key in self.graph.after if isinstance(key, str) and key not in self._read]:
@@ -182,7 +187,8 @@ class _Reader:
                     self._broker, table, ids, 2 * MOST_SIDE_BY_SIDE, everywhere=everywhere
                 )
                 new = [task_id for task_id in dict.fromkeys(found) if task_id not in self.graph.after]
-                self._read_whole += new[:1]
+                if new:
+                    self.add_carrier(new[0])
                 self.graph.is_whole &= len(new) <= MOST_SIDE_BY_SIDE
                 for task_id in new[:MOST_SIDE_BY_SIDE]:
                     self.graph.add(task_id)
@@ -249,9 +255,12 @@ class _Reader:
             graph.is_whole &= chord.size <= MOST_SIDE_BY_SIDE
 
 
-def around(admin: Admin, task_id: str, *, search_all: bool) -> Search:
+def around(admin: Admin, task_id: str, *, search_all: bool, near: str | None) -> Search:
+    """``near`` is a task that is known to be of the same canvas."""
     with statements.transaction(admin.database) as broker:
         reader = _Reader(broker, broker if admin.results is admin.database else admin.results, task_id)
+        if is_id(near):
+            reader.add_carrier(near)
         reader.follow()
         searches = 0
         while searches < _MOST_SEARCHES and reader.search(everywhere=search_all):

@@ -54,10 +54,10 @@ class TaskDetail(NamedTuple):
     canvas: Canvas | None
 
 
-def show(admin: Admin, task_id: str, *, search_all: bool = False) -> TaskDetail:
-    """Without ``search_all``, only the two ends of a long queue are searched for the steps of its canvas."""
+def show(admin: Admin, task_id: str, *, search_all: bool = False, near: str | None = None) -> TaskDetail:
+    """Without ``search_all``, its canvas is looked for only in ``near`` and at a long queue's ends."""
     found = _recorded(admin, task_id) or _recorded(admin, task_id := task_id.strip())
-    search = canvas_search.around(admin, task_id, search_all=search_all)
+    search = canvas_search.around(admin, task_id, search_all=search_all, near=near)
     if found is None and task_id in search.signatures:
         found = _pending(admin, task_id, search.signatures[task_id], search.canvas)
     if found is None:

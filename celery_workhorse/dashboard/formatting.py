@@ -31,11 +31,11 @@ def finalize(value: Any) -> Any:
     return text.printable(value, lines=True) if type(value) is str else value
 
 
-def task_url(task_id: str) -> str:
+def task_url(task_id: str, near: str | None = None) -> str:
     """Browsers and proxies rewrite the slashes and dots of a path, so an unusual id goes in the query."""
     if re.fullmatch(r"\w[\w.:@-]*", task_id, re.ASCII):
-        return flask.url_for("pages.task", task_id=task_id)
-    return flask.url_for("pages.tasks", id=task_id)
+        return flask.url_for("pages.task", task_id=task_id, near=near)
+    return flask.url_for("pages.tasks", id=task_id, near=near)
 
 
 def _json(value: Any) -> str:

@@ -50,7 +50,7 @@ def tasks() -> tuple[str, int]:
 def task(task_id: str) -> tuple[str, int]:
     search_all = request.args.get("search") == "all"
     try:
-        detail = task_detail.show(g.admin, task_id, search_all=search_all)
+        detail = task_detail.show(g.admin, task_id, search_all=search_all, near=request.args.get("near"))
     except NotFound as error:
         return render_template("no_task.html", task_id=task_id, error=error, is_still=search_all), 404
     return render_template("task.html", detail=detail, is_still=search_all), 200

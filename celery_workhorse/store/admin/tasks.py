@@ -23,8 +23,7 @@ _STATES = {
 LIVE_STATES = tuple(_STATES)
 
 _CANCELLABLE = """
-started_at IS NULL AND workhorse.awaits_ending(blocked_on) IS NOT TRUE
-AND NOT EXISTS (
+started_at IS NULL AND NOT EXISTS (
     SELECT FROM workhorse.revocation r WHERE r.task_id = t.task_id AND r.revoked_at >= t.enqueued_at)
 """
 

@@ -97,10 +97,13 @@ def test_any_member_of_a_large_chord_that_is_not_sent_yet_is_found(site, app):
     members = [app.tasks["echo"].si("x" * 1000) for _ in range(300)]
     last_member = members[-1].freeze().id
     first = app.tasks["fragile"].s(1).set(countdown=3600)
+    first_id = first.freeze().id
     chain(first, chord(members, app.tasks["total"].s())).delay()
     client = create_app(site.url, password=None).test_client()
     assert "Search the whole queue" in client.get(f"/tasks/{last_member}").text
     assert "It waits for fragile[" in client.get(f"/tasks?id={last_member}&search=all").text
+    link = re.search(r'href="([^"]*near=[^"]*)"', client.get(f"/tasks/{first_id}").text)[1]
+    assert "It waits for fragile[" in client.get(link).text
     assert url_only(site).json("tasks", "show", last_member)["task"]["state"] == "pending"
     site.query("DELETE FROM workhorse.message WHERE octet_length(body) > 300000")
 
