@@ -106,7 +106,9 @@ def operating(postgres, folder, options):
         print(f"{_QUEUED:,} queued tasks, {_HISTORY:,} history rows and {_DEAD:,} dead letters.\n")
         _print_times("Page", pages)
         _print_times("Command, without Python's start", commands)
-        watched = ["/", "/tasks", "/dead", max(pages, key=pages.get), "/stats"][: options.rounds]
+        # A confirmation is not refreshed.
+        slowest = max((path for path in pages if "confirm=" not in path), key=pages.get)
+        watched = ["/", "/tasks", "/dead", slowest, "/stats"][: options.rounds]
         with rig.working():
             rig.starts(1000)
             ratios = {path: _cost_of_watching(rig, address + path) for path in watched}

@@ -1428,7 +1428,8 @@ END $function$;
 REVOKE EXECUTE ON ROUTINE workhorse.enqueue(text,jsonb,text,text,timestamptz,integer,text,text) FROM PUBLIC;
 
 -- The class that a dead letter's error names. The last two forms are jsonschema's and pydantic's own, which
--- workers of release 0.1 store. A pattern that captures would take several times as long.
+-- workers of release 0.1 store. dead_letters_view knows only the first two: redefining it would make the queue
+-- stand still for as long as anyone reads it.
 CREATE FUNCTION workhorse.error_type(error text)
 RETURNS text
 LANGUAGE sql
@@ -2785,7 +2786,8 @@ SELECT task, v.version, array_position(p.versions, v.version) AS position,
 FROM workhorse.contract_version v JOIN workhorse.contract_policy p USING (task);
 
 CREATE VIEW workhorse.dead_letters_view AS
-SELECT id AS letter_id, task_id, task, contract_version, queue, reason, workhorse.error_type(error) AS error_type,
+SELECT id AS letter_id, task_id, task, contract_version, queue, reason,
+    substring(error FROM '^(?:RedactedTaskError\('')?([A-Za-z_][A-Za-z0-9_]*)(?:\(|''\)$)') AS error_type,
     enqueued_at, died_at
 FROM workhorse.dead_letter;
 

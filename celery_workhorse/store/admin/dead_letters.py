@@ -10,8 +10,8 @@ from celery_workhorse.store.connection import Runner
 from celery_workhorse.store.database import Database
 
 _LISTED = """
-SELECT letter_id, task_id, task, contract_version, queue, reason, error_type, enqueued_at, died_at
-FROM workhorse.dead_letters_view
+SELECT id, task_id, task, contract_version, queue, reason, workhorse.error_type(error), enqueued_at, died_at
+FROM workhorse.dead_letter
 """
 
 # In order, so that two operators who lock the same letters cannot deadlock.
@@ -184,8 +184,8 @@ class RedrivenMessage(NamedTuple):
 def summaries(runner: Runner, chosen: Filter) -> list[DeadLetterSummary]:
     """For a filter by ids. Newest first."""
     where = chosen.rows().where
-    ids = f"SELECT id FROM workhorse.dead_letter WHERE {where}"
-    statement = f"{_LISTED} WHERE letter_id = ANY (ARRAY({ids})) ORDER BY letter_id DESC"
+    # The expression keeps the planner from walking the primary key.
+    statement = f"{_LISTED} WHERE {where} ORDER BY id + 0 DESC"
     return [DeadLetterSummary._make(row) for row in runner.run(statement, *where.params)]
 
 

@@ -121,7 +121,8 @@ BEGIN
 END $$;
 
 -- The class that a dead letter's error names. The last two forms are jsonschema's and pydantic's own, which
--- workers of release 0.1 store. A pattern that captures would take several times as long.
+-- workers of release 0.1 store. dead_letters_view knows only the first two: redefining it would make the queue
+-- stand still for as long as anyone reads it.
 CREATE FUNCTION workhorse.error_type(error text) RETURNS text
 LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
     SELECT CASE
@@ -131,8 +132,3 @@ LANGUAGE sql IMMUTABLE PARALLEL SAFE AS $$
         WHEN left(error, 200) ~ '^\d+ validation errors? for ' THEN 'ValidationError'
     END
 $$;
-
-CREATE OR REPLACE VIEW workhorse.dead_letters_view AS
-SELECT id AS letter_id, task_id, task, contract_version, queue, reason, workhorse.error_type(error) AS error_type,
-    enqueued_at, died_at
-FROM workhorse.dead_letter;
