@@ -135,7 +135,7 @@ def _span(admin: Admin, selected: Filter) -> tuple[totals.Span, float]:
 
 def _span_at(now: float, selected: Filter) -> totals.Span:
     """Whole minutes, up to the one that is running."""
-    oldest, newest = int(now) - KEPT_DAYS * 86400, int(now) + 1
+    oldest, newest = int(now) - KEPT_DAYS * 86400, int(now) // 60 * 60 + 60
     since = max(int(selected.since.timestamp()), oldest)
     until = newest if selected.until is None else min(int(selected.until.timestamp()), newest)
     if until <= oldest:

@@ -69,7 +69,8 @@ class Holder(NamedTuple):
         since = "" if self.seconds is None else f" and {self.seconds:,.0f} seconds"
         return (
             f"{_WORDS[self.kind][0].format(self.name)} ({self.description}) has blocked vacuum for "
-            f"{self.transactions:,} transactions{since}. The queue's tables grow and slow down until it ends."
+            f"{self.transactions:,} transaction{'s' * (self.transactions != 1)}{since}. "
+            "The queue's tables grow and slow down until it ends."
         )
 
     @property

@@ -76,6 +76,7 @@ def test_each_right_that_the_role_lacks_is_named(site, app):
     assert "EXECUTE on channel" in findings(console)["rights"]
 
 
+@pytest.mark.faults
 def test_a_role_that_has_hardly_a_connection_left_is_named(site, app):
     url = new_role(site, DATA_RIGHTS)
     site.query(f"ALTER ROLE {connection_parameters(url)['user']} CONNECTION LIMIT 2")
@@ -92,6 +93,7 @@ def test_a_lock_is_named_with_its_holder(site, console, table, mode):
             assert "lock timeout" in console("status", code=3)
 
 
+@pytest.mark.faults
 def test_a_request_for_a_lock_that_all_others_queue_behind_is_named(site, console):
     waiter = threading.Thread(target=site.query, args=["BEGIN; LOCK workhorse.message; COMMIT"])
     with psycopg.connect(libpq_url(site.url)) as reader:

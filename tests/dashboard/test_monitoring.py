@@ -111,6 +111,7 @@ def test_the_gauges_of_a_queue_have_its_name_as_it_was_written(site, app, client
     assert value(samples, "workhorse_workers") == 1
 
 
+@pytest.mark.faults
 def test_an_old_snapshot_has_a_gauge_and_is_named_on_the_overview_and_in_a_workers_log(site, client):
     with psycopg.connect(libpq_url(site.url), application_name="report") as blocker:
         blocker.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ

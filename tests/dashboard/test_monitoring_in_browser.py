@@ -80,7 +80,9 @@ def test_two_versions_are_compared_in_charts_and_in_numbers(browser):
 def test_a_queue_is_paused_and_the_doctor_and_the_audit_say_so(site, app, browser):
     app.tasks["echo"].delay()
     app.tasks["echo"].apply_async(queue=MARKUP)
-    pretend_worker(site, MARKUP, ["celery"], {"echo": None, MARKUP: [1]})
+    # The doctor watches this one for some seconds, so its page comes in parts.
+    app.tasks["echo"].apply_async(queue="still")
+    pretend_worker(site, MARKUP, ["celery", "still"], {"echo": None, MARKUP: [1]})
     url_only(site)("queues", "pause", MARKUP)
     browser.open("/")
     enter(browser, "Pause celery")
@@ -93,6 +95,7 @@ def test_a_queue_is_paused_and_the_doctor_and_the_audit_say_so(site, app, browse
     enter(browser, "Run the checks")
     assert "The queue 'celery' is paused" in browser.text(".finding")
     assert (MARKUP in browser.text(), browser.find("main img")) == (True, [])
+    assert {line.is_displayed() for line in browser.find(".steps p")} == {False}
     browser.review("doctor")
     enter(browser, "Workers")
     browser.review("workers-long")
