@@ -1,7 +1,9 @@
 """``celery workhorse queues``."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import click
@@ -9,6 +11,7 @@ import click
 from celery_workhorse.admin import queues as api
 from celery_workhorse.admin.importing.moving import import_queues
 from celery_workhorse.admin.importing.report import Report
+from celery_workhorse.admin.importing.source import BATCH_MESSAGES
 from celery_workhorse.admin.text import counted, duration
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of
@@ -86,12 +89,27 @@ def import_(ctx: click.Context, /, url: str, names: tuple[str, ...], as_json: bo
 
     It can be stopped at any point and run again.
     """
-    done = import_queues(admin_of(ctx), url, names, meter=output.progress, **choices)
+    done = import_queues(admin_of(ctx), url, names, meter=_progress, **choices)
     if as_json:
         output.print_json(done)
     else:
         _print_import(done, choices["dry_run"])
     ctx.exit(output.PROBLEM if done.reasons else 0)
+
+
+@contextlib.contextmanager
+def _progress(label: str, total: int) -> Iterator[Callable[[int], object]]:
+    """An import often runs as a deploy's job, whose log gets a line for each tenth in place of a bar."""
+    done = 0
+
+    def print_tenths(count: int) -> None:
+        nonlocal done
+        before, done = done, done + count
+        if 10 * before // total < 10 * done // total:
+            output.print_line(f"{label}: {done:,} of {total:,}", stderr=True)
+
+    with output.progress(label, total) as bar:
+        yield bar if sys.stderr.isatty() or total <= BATCH_MESSAGES else print_tenths
 
 
 def _print_import(done: Report, dry_run: bool) -> None:

@@ -46,16 +46,14 @@ def connect(
     connection = _connection(url, options, app.conf.broker_use_ssl)
     address = _address(scheme, connection)
     try:
-        # Without this, Kombu keeps trying until its timeout, also with a wrong password.
-        connection.ensure_connection(max_retries=len(connection.alt), interval_start=0, interval_step=0)
+        _open(connection)
         if is_redis:
             yield address, RedisSource(app, connection.default_channel, prefix, queues, workers_stopped)
         else:
             yield address, RabbitMQSource(app, connection, queues)
     except (kombu.exceptions.KombuError, *connection.connection_errors, *connection.channel_errors) as error:
-        cause = f"{type(error).__name__}: {error}".rstrip(".")
         raise ConnectionLost(
-            f"The old broker at {address} failed ({cause.replace(connection.password or url, '**')}). "
+            f"The old broker at {address} failed ({_cause(connection, error)}). "
             "Nothing is lost. Run the command again when that is mended."
         ) from None
     finally:
@@ -81,6 +79,21 @@ def _connection(url: str, options: Mapping[str, Any], ssl: Any) -> Any:
         "The old broker's URL is not valid: check its port, its options and Redis's database number. "
         "Percent-encode any of @ : / ? # ; % in a user name or password."
     )
+
+
+def _open(connection: Any) -> None:
+    try:
+        # Left to itself, Kombu keeps trying until its timeout, also with a wrong password.
+        connection.ensure_connection(max_retries=len(connection.alt), interval_start=0, interval_step=0)
+    except (TypeError, ValueError) as error:
+        raise BadRequest(
+            f"The old broker's transport options do not work ({_cause(connection, error)})."
+        ) from None
+
+
+def _cause(connection: Any, error: Exception) -> str:
+    text = f"{type(error).__name__}: {error}".rstrip(".")
+    return text.replace(connection.password, "**") if connection.password else text
 
 
 def _address(scheme: str, connection: Any) -> str:

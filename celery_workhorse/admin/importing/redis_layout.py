@@ -30,6 +30,8 @@ class Layout:
     """``channel`` is Kombu's, and has the transport options other than ``global_keyprefix``."""
 
     def __init__(self, channel: Any, client: Any, prefix: str) -> None:
+        if not (channel.sep and isinstance(channel.sep, str)):
+            raise BadRequest("The transport option sep must be a string that is not empty.")
         self._channel = channel
         self._client = client
         self._prefix = prefix

@@ -161,7 +161,7 @@ class RedisSource:
         for queue, list_keys in lists.items():
             key = self._layout.batch_key(queue)
             # A queue with no list can still have the batch of an interrupted import.
-            for list_key in list_keys or [self._layout.list_key(queue)]:
+            for list_key in sorted(list_keys) or [self._layout.list_key(queue)]:
                 remaining = lengths.get(list_key, 0)
                 while True:
                     new_id = uuid.uuid4().bytes

@@ -35,12 +35,13 @@ def test_tasks_keep_their_ids_priorities_etas_and_canvases(move):
             mark.apply_async([f"p{priority}{copy}"], priority=priority)
     next_month = datetime.now(timezone.utc) + timedelta(days=30)
     later = mark.apply_async(["later"], eta=next_month, queue="mail")
+    protocol_1 = {"task_protocol": 1, "workhorse_encryption_keys": None}
     expected = {
         add.apply_async([1, 2], compression="gzip").id: 3,
         add.apply_async([1, 3], serializer="pickle").id: 4,
         add.apply_async([b"\xff", b"\x00"], serializer="msgpack").id: b"\xff\x00",
-        move.old_app(task_protocol=1).tasks["add"].delay("é", "\0").id: "é\0",
-        move.old_app(task_protocol=1, task_serializer="pickle").tasks["add"].delay(3, 3).id: 6,
+        move.old_app(**protocol_1).tasks["add"].delay("é", "\0").id: "é\0",
+        move.old_app(**protocol_1, task_serializer="pickle").tasks["add"].delay(3, 3).id: 6,
         chain(add.s(1, 1), add.s(5)).delay().id: 7,
         old.tasks["secret"].delay("1234").id: "4321",
         old.tasks["again"].delay("retried").id: "retried",
@@ -190,6 +191,7 @@ def test_killed_at_any_step_it_loses_and_doubles_nothing_though_workers_run_what
         ("amqp://127.0.0.1:{port}/hunter2@127.0.0.1:{port}//", 2, "Percent-encode"),
         ("redis://:hunter2#@127.0.0.1:{port}/0", 2, "Percent-encode"),
         ("redis://:hunter2@127.0.0.1:{port}/first", 2, "database number"),
+        ("sentinel://:hunter2@127.0.0.1:{port}/0", 2, "master_name"),
         ("memory://:hunter2@", 2, "Give the old broker's URL"),
         ("hunter2", 2, "Give the old broker's URL"),
     ],

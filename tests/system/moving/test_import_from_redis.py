@@ -131,6 +131,14 @@ def test_a_batch_that_was_committed_and_not_removed_is_not_enqueued_again(from_r
     assert (done["moved"], done["moved_earlier"], from_redis.ids()) == (1, 1, [second.id])
 
 
+def test_a_large_import_tells_its_progress_in_a_log(from_redis, client):
+    from_redis.old_app().tasks["mark"].delay("x")
+    client.lpush("celery", *[client.lindex("celery", 0)] * 1199)
+    printed = Console(from_redis.site.app())("queues", "import", from_redis.url)
+    assert printed.startswith("Importing: 1,000 of 1,200\nImporting: 1,200 of 1,200\n")
+    assert len(from_redis.ids()) == 1200
+
+
 def test_a_redis_that_is_out_of_memory_can_still_be_emptied(from_redis, client):
     sent = from_redis.old_app().tasks["mark"].delay("x")
     client.lpush("celery", "junk")
