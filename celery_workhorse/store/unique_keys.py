@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import time
+from datetime import datetime
 from typing import Any
 
 from celery_workhorse.store import publishing
@@ -18,7 +20,7 @@ _PUBLISH = """
 SELECT copies, holder{} FROM workhorse.publish_unique_v3(
     $1::text, $2::text, $3::smallint, $4::timestamptz, $5::text, $6::text, $7::text, $8::text, $9::bytea,
     $10::text, $11::bigint, $12::text, string_to_array($13::text, ' '),
-    $14::float8, $15::float8, $16::boolean)
+    $14::float8, $15::timestamptz, $16::float8, $17::boolean)
 """
 _PUBLISH_IN_TRANSACTION = _PUBLISH.format("")
 _PUBLISH_LOCKED = _PUBLISH.format(", " + LOCK_FOR_REPEATS.format("$6"))
@@ -29,6 +31,11 @@ SELECT workhorse.debounce_v3(
     $7::text, $8::text, $9::bytea, $10::text, $11::boolean, $12::boolean)
 """
 
+_START = "SELECT workhorse.start_unique_v3($1, $2, $3)"
+_OPEN_REPEATS = "SELECT workhorse.open_repeats_v3($1, $2)"
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.25
+
 
 @dataclasses.dataclass(slots=True)
 class UniqueCall:
@@ -37,6 +44,7 @@ class UniqueCall:
     # Sorted, with spaces between them. There are several if the app has several encryption keys.
     keys: str
     keep_seconds: float | None = None
+    expires_at: datetime | None = None
     # Both are set only for a debounced task.
     delay: float | None = None
     max_wait: float | None = None
@@ -52,7 +60,8 @@ def publish(
     """How many queues got the message, or None if it was a repeat."""
     statement = _PUBLISH_LOCKED if isinstance(runner, Database) else _PUBLISH_IN_TRANSACTION
     delay = call.delay and min(call.delay, call.max_wait or call.delay)
-    row = _run(runner, statement, *message, selection, wake, call.keys, call.keep_seconds, delay)
+    times = (call.keep_seconds, call.expires_at, delay)
+    row = _run(runner, statement, *message, selection, wake, call.keys, *times)
     copies: int | None = row[0]
     call.holder = row[1]
     if copies == -1:
@@ -84,8 +93,18 @@ def replace(runner: Runner, message: Outgoing, call: UniqueCall, *, wake: bool) 
 
 
 def start(runner: Runner, message_id: int) -> None:
-    """Free the keys of a task with ``until="started"``."""
-    _run(runner, "SELECT true FROM workhorse.start_unique_v3($1, $2)", message_id)
+    """Free the keys of a task with ``until="started"``, and wait for the transactions of its repeats.
+
+    If new repeats keep coming, the second round frees the keys first, so that those get a task of their own.
+    Were that done at once, one long transaction would have each of these tasks wait in a process.
+    """
+    for anyway in (False, True):
+        if _run(runner, _START, message_id, anyway)[0]:
+            return
+        still_open, pause = None, _FIRST_PAUSE_SECONDS
+        while still_open := runner.run(_OPEN_REPEATS, message_id, still_open)[0][0]:
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
 def _run(runner: Runner, statement: str, *params: Any) -> Row:

@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from typing import Any
 
 from celery import current_task
+from kombu.utils.functional import maybe_list
 
 from celery_workhorse.contracts.binding import BindingError, Payload
 from celery_workhorse.contracts.errors import WorkhorseError
@@ -81,6 +82,9 @@ def send(
         if publisher.holder is not None:
             break
     if holder is not None:
+        if holder != own_id:
+            # Celery's Redis backend has subscribed to a result that will never come.
+            app.backend.remove_pending_result(app.AsyncResult(own_id))
         repeated_call.set((own_id, holder))
     return sent
 
@@ -106,7 +110,7 @@ class Publisher:
             options[LIMIT_KEYS] = keys
         if not self._names:
             return self._publish(producer, name, message, **options)
-        call = options[UNIQUE] = self._unique_call(payload)
+        call = options[UNIQUE] = self._unique_call(unsent, payload)
         if event := message.sent_event:
             message = message._replace(sent_event=_EventUnlessRepeated(event, call))
         sent = self._publish(producer, name, message, **options)
@@ -131,7 +135,7 @@ class Publisher:
             # Refusing a next step here would fail its parent. The worker that gets it sees to its limits.
             return None
 
-    def _unique_call(self, payload: Payload | None) -> UniqueCall:
+    def _unique_call(self, message: TaskMessage, payload: Payload | None) -> UniqueCall:
         flow = self._flow
         option = flow.unique if flow else None
         if self._key:
@@ -142,7 +146,7 @@ class Publisher:
             keys = flow_keys.unique_keys(self._app, flow, self._names, payload)
         if isinstance(option, Debounce):
             return UniqueCall(keys, delay=option.seconds, max_wait=option.max_wait, replaces=self.replaces)
-        return UniqueCall(keys, option.seconds if option else None)
+        return UniqueCall(keys, option.seconds if option else None, message.time("expires"))
 
 
 class _EventUnlessRepeated(dict[str, Any]):
@@ -181,7 +185,11 @@ def _continues(database: Database | None, message: TaskMessage) -> bool:
 
 def _is_in_canvas(message: TaskMessage) -> bool:
     embedded = message.parts[2]
-    return bool(message.group_id or embedded.get("chord") or embedded.get("chain") or _sending_chord.get())
+    if message.group_id or embedded.get("chord") or embedded.get("chain") or _sending_chord.get():
+        return True
+    # With protocol 1 or use_link, a chain's next step is a callback. Unlike others, it has its id already.
+    callbacks = maybe_list(embedded.get("callbacks")) or ()
+    return any((callback.get("options") or {}).get("task_id") for callback in callbacks)
 
 
 def _with_id(message: Any, task_id: str) -> Any:

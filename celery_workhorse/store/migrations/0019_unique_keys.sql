@@ -5,6 +5,8 @@ CREATE TABLE workhorse.unique_key (
     taken_at timestamptz NOT NULL DEFAULT clock_timestamp(),
     -- The option `seconds`.
     keep_until timestamptz,
+    -- The call's `expires`. A task that has not started by then never will.
+    expires_at timestamptz,
     -- When housekeeping looks whether the row is still of use.
     check_at timestamptz NOT NULL,
     debounced boolean NOT NULL,
@@ -32,13 +34,16 @@ BEGIN
         WHERE task_id = held.task_id
           AND (NOT held.debounced OR consumer IS NULL AND unique_keys IS NOT NULL AND started_at IS NULL)
           AND (workhorse.awaits_ending(blocked_on) AND blocked_on <> 'finish_on') IS NOT TRUE
-          AND (started_at IS NOT NULL OR NOT EXISTS (
-              SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id AND r.revoked_at >= m.enqueued_at)));
+          AND (started_at IS NOT NULL OR (held.expires_at <= statement_timestamp()) IS NOT TRUE AND NOT EXISTS (
+              -- A revoke also reaches a retry that was sent after it.
+              SELECT FROM workhorse.revocation r
+              WHERE r.task_id = m.task_id AND r.revoked_at >= least(m.enqueued_at, held.taken_at))));
 END $$;
 
 -- Takes the keys for a task, and returns null; or returns the id of the task that holds one of them.
 -- It waits for an open transaction that has taken one.
-CREATE FUNCTION workhorse.take_keys_v3(keys text[], taker text, seconds float8, is_debounced boolean) RETURNS text
+CREATE FUNCTION workhorse.take_keys_v3(
+    keys text[], taker text, seconds float8, expires timestamptz, is_debounced boolean) RETURNS text
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
     wanted text COLLATE "C";
@@ -48,8 +53,8 @@ DECLARE
 BEGIN
     FOREACH wanted IN ARRAY keys LOOP
         LOOP
-            INSERT INTO workhorse.unique_key (key, task_id, keep_until, check_at, debounced)
-            VALUES (wanted, taker, kept_until, check_time, is_debounced) ON CONFLICT DO NOTHING;
+            INSERT INTO workhorse.unique_key (key, task_id, keep_until, expires_at, check_at, debounced)
+            VALUES (wanted, taker, kept_until, expires, check_time, is_debounced) ON CONFLICT DO NOTHING;
             EXIT WHEN FOUND;
             -- A task with until="started" waits for this lock, and so sees what this transaction has written.
             SELECT * INTO held FROM workhorse.unique_key WHERE key = wanted FOR KEY SHARE;
@@ -59,7 +64,7 @@ BEGIN
             END IF;
             UPDATE workhorse.unique_key
             SET task_id = taker, taken_at = clock_timestamp(), keep_until = kept_until, check_at = check_time,
-                debounced = is_debounced, started = false, succeeded = false
+                expires_at = expires, debounced = is_debounced, started = false, succeeded = false
             WHERE key = wanted AND taken_at = held.taken_at AND succeeded = held.succeeded;
             EXIT WHEN FOUND;
         END LOOP;
@@ -67,21 +72,48 @@ BEGIN
     RETURN NULL;
 END $$;
 
--- For a task with until="started", just before it runs. With `brief` it fails rather than wait long for a lock.
-CREATE FUNCTION workhorse.start_unique_v3(message_id bigint, brief boolean) RETURNS void
+-- For a task with until="started", just before it runs. Returns false if an open transaction has taken it for
+-- a repeat, and then frees the keys only with `anyway`. With `brief` it fails rather than wait long for a lock.
+CREATE FUNCTION workhorse.start_unique_v3(message_id bigint, anyway boolean, brief boolean) RETURNS boolean
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     own record;
     keys text[] COLLATE "C";
+    is_alone boolean;
 BEGIN
     IF brief THEN
         SET LOCAL lock_timeout = '200ms';
     END IF;
     SELECT task_id, unique_keys INTO own FROM workhorse.message WHERE id = message_id;
     keys := ARRAY(
-        SELECT key FROM workhorse.unique_key
-        WHERE key = ANY (own.unique_keys COLLATE "C") AND task_id = own.task_id ORDER BY key FOR UPDATE);
-    UPDATE workhorse.unique_key SET started = true WHERE key = ANY (keys);
+        SELECT key FROM workhorse.unique_key WHERE key = ANY (own.unique_keys COLLATE "C") AND task_id = own.task_id);
+    -- It must not wait here: shared locks that overlap keep overtaking whoever waits for a row.
+    SELECT count(*) = cardinality(keys) INTO is_alone
+    FROM (SELECT FROM workhorse.unique_key WHERE key = ANY (keys) FOR UPDATE SKIP LOCKED) locked;
+    IF is_alone OR anyway THEN
+        UPDATE workhorse.unique_key SET started = true WHERE key = ANY (keys) AND task_id = own.task_id;
+    END IF;
+    RETURN is_alone;
+END $$;
+
+-- The open transactions that may have a lock on a message's keys: all of them, or those `among` an earlier answer.
+CREATE FUNCTION workhorse.open_repeats_v3(message_id bigint, among text[]) RETURNS text[]
+LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+DECLARE
+    keys text[] COLLATE "C" := (SELECT unique_keys FROM workhorse.message WHERE id = message_id);
+BEGIN
+    SET LOCAL synchronous_commit = off;
+    IF (SELECT count(*) FROM workhorse.unique_key WHERE key = ANY (keys)) = (
+        SELECT count(*) FROM (SELECT FROM workhorse.unique_key WHERE key = ANY (keys) FOR UPDATE SKIP LOCKED) locked
+    ) THEN
+        RETURN '{}';
+    END IF;
+    -- PostgreSQL does not list the locks on rows, so these are all that have used any key.
+    RETURN ARRAY(
+        SELECT virtualtransaction FROM pg_locks
+        WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database())
+          AND relation = 'workhorse.unique_key'::regclass AND mode = 'RowExclusiveLock'
+          AND pid IS DISTINCT FROM pg_backend_pid() AND (among IS NULL OR virtualtransaction = ANY (among)));
 END $$;
 
 -- Gives a debounced task that still waits the content of a later call. Returns false if it no longer waits.

@@ -60,14 +60,14 @@ END $$;
 CREATE FUNCTION workhorse.publish_unique_v3(
     exchange text, routing_key text, priority smallint, due_at timestamptz,
     task text, task_id text, contract_version text, envelope text, body bytea,
-    limit_keys text, selection bigint, wake text, keys text[], seconds float8, delay float8, brief boolean,
-    OUT copies integer, OUT holder text)
+    limit_keys text, selection bigint, wake text, keys text[], seconds float8, expires timestamptz, delay float8,
+    brief boolean, OUT copies integer, OUT holder text)
 LANGUAGE plpgsql AS $$
 BEGIN
     IF brief THEN
         SET LOCAL lock_timeout = '200ms';
     END IF;
-    holder := workhorse.take_keys_v3(keys, task_id, seconds, delay IS NOT NULL);
+    holder := workhorse.take_keys_v3(keys, task_id, seconds, expires, delay IS NOT NULL);
     IF holder IS NULL THEN
         copies := workhorse.publish_v3(
             exchange, routing_key, priority, greatest(due_at, clock_timestamp() + delay * interval '1 s'),
@@ -211,8 +211,9 @@ BEGIN
     SELECT array_agg(key), array_agg(task_id) INTO succeeded_keys, succeeded_ids
     FROM (SELECT unnest(unique_keys) AS key, task_id FROM ended WHERE unique_keys IS NOT NULL AND outcome = 'succeeded') held;
     IF succeeded_keys IS NOT NULL THEN
+        -- Not a key whose time is over: an open transaction may have taken that, and this would wait for it.
         UPDATE workhorse.unique_key SET succeeded = true
-        WHERE key = ANY (succeeded_keys) AND task_id = ANY (succeeded_ids) AND keep_until IS NOT NULL;
+        WHERE key = ANY (succeeded_keys) AND task_id = ANY (succeeded_ids) AND keep_until > clock_timestamp();
     END IF;
 
     -- Last, and by id as waiters lock them, so that these locks are short and cannot cross.
@@ -311,7 +312,7 @@ BEGIN
         -- As task/flow_keys.py has it, so that a key means the same in SQL and in Python.
         keys := ARRAY[left(encode(sha256(
             convert_to(task, 'UTF8') || decode('00', 'hex') || convert_to(unique_key, 'UTF8')), 'hex'), 32)];
-        holder := workhorse.take_keys_v3(keys, task_id, NULL, false);
+        holder := workhorse.take_keys_v3(keys, task_id, NULL, NULL, false);
         IF holder IS NOT NULL THEN
             RETURN holder;
         END IF;

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
 import pytest
-from celery import chord, group
+from celery import chain, chord, group
 from kombu.exceptions import OperationalError
 
 from celery_workhorse import ConfigurationError, Debounce, publish_on
@@ -18,6 +18,8 @@ from celery_workhorse.store.database import Database
 from tests.support import libpq_url, wait_until
 from tests.system.faults.helpers import wait_until_empty
 from tests.system.flow.tasks import MODULE, held_keys, open_gate, runs
+
+HELD = "unique_key k WHERE workhorse.holds_key_v3(k)"
 
 _keys = (f"key{number}" for number in itertools.count())
 
@@ -42,6 +44,12 @@ def waiting_for_locks(site):
         site.query(
             "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
         )
+    )
+
+
+def waits_for_repeats(site):
+    return site.query(
+        "SELECT FROM pg_stat_activity WHERE datname = current_database() AND query ~ 'open_repeats_v[0-9]'"
     )
 
 
@@ -129,9 +137,71 @@ def test_until_started_waits_for_the_transaction_of_a_repeat(shared_site, app, k
     with connect(shared_site) as connection, publish_on(connection):
         assert task.delay(key).duplicate
         shared_site.query("UPDATE workhorse.message SET queue = 'celery' WHERE task_id = %s", first.id)
-        wait_until(lambda: waiting_for_locks(shared_site))
-        assert runs(shared_site, key=key) == []
+        wait_until(lambda: waits_for_repeats(shared_site))
+        assert (runs(shared_site, key=key), task.delay(key).id) == ([], first.id)
     assert first.get(timeout=60) == "first"
+
+
+def test_until_started_is_not_kept_waiting_by_transactions_that_overlap(shared_site, app, key):
+    task = app.tasks["until_started"]
+    first = task.apply_async((key, "first"), queue="held back")
+    with connect(shared_site) as one, connect(shared_site) as other:
+        with publish_on(one):
+            task.delay(key)
+        shared_site.query("UPDATE workhorse.message SET queue = 'celery' WHERE task_id = %s", first.id)
+        turns = itertools.cycle([(other, one), (one, other)])
+
+        def has_run():
+            newer, older = next(turns)
+            # Each is a repeat, until the key is freed. A call that then takes it would hold up the next.
+            with publish_on(newer):
+                is_repeat = task.delay(key).duplicate
+            older.commit()
+            if not is_repeat:
+                newer.commit()
+                with publish_on(newer):
+                    task.apply_async([key], countdown=3600)
+            return runs(shared_site, key=key)
+
+        wait_until(has_run, 10)
+    assert first.get(timeout=60) == "first"
+
+
+def test_a_task_that_will_never_run_does_not_swallow_a_new_call(shared_site, app, key):
+    unique = app.tasks["unique"]
+    expired = unique.apply_async([key], queue="held back", expires=0.001)
+    wait_until(lambda: not shared_site.count(f"{HELD} AND task_id = %s", expired.id))
+    running = unique.apply_async((key, None, f"gate:{key}"), expires=3600)
+    wait_until(lambda: runs(shared_site, key=key))
+    shared_site.query("UPDATE workhorse.unique_key SET expires_at = now() WHERE task_id = %s", running.id)
+    running.revoke()
+    assert unique.delay(key).id == running.id
+
+    # As the retry of a task that was revoked while it ran.
+    shared_site.query("UPDATE workhorse.unique_key SET expires_at = NULL WHERE task_id = %s", running.id)
+    unique.apply_async([key], task_id=running.id, retries=1, countdown=3600)
+    open_gate(shared_site, key)
+    wait_until(lambda: shared_site.count("message WHERE task_id = %s", running.id) == 1)
+    assert unique.delay(key, "new").get(timeout=60) == "new"
+
+
+def test_an_open_transaction_that_has_taken_over_a_key_does_not_hold_up_the_ending(shared_site, app, key):
+    first = app.tasks["kept"].delay(key, "first", f"gate:{key}")
+    wait_until(lambda: runs(shared_site, key=key))
+    shared_site.query(
+        "UPDATE workhorse.unique_key SET started = true, keep_until = now() WHERE task_id = %s", first.id
+    )
+    with connect(shared_site) as connection:
+        with publish_on(connection):
+            assert not app.tasks["kept"].delay(key).duplicate
+        open_gate(shared_site, key)
+        assert first.get(timeout=60) == "first"
+
+
+def test_a_repeat_leaves_no_subscription_in_a_redis_backend(site, redis_url):
+    app = site.app(MODULE, result_backend=redis_url)
+    results = [app.tasks["unique"].delay("key") for _ in range(5)]
+    assert app.backend.result_consumer.subscribed_to == {app.backend.get_key_for_task(results[0].id)}
 
 
 def test_an_open_transaction_with_a_repeat_does_not_hold_up_the_ending(shared_site, app, key):
@@ -159,8 +229,9 @@ def test_inside_a_canvas_no_call_is_left_out(request, app, key, backend):
         group(unique.s(key, 4), unique.s(key, 5)),
         chord([unique.s(key, 6), unique.s(key, 6)], body.s()),
         chord([], body.s()),
+        chain(unique.si(key, 7), unique.si(key, 8), use_link=True),
     ]
-    assert [canvas.delay().get(timeout=60) for canvas in canvases] == [3, [4, 5], [6, 6], []]
+    assert [canvas.delay().get(timeout=60) for canvas in canvases] == [3, [4, 5], [6, 6], [], 8]
 
 
 def test_an_explicit_key_in_a_canvas_is_refused_and_nothing_is_sent(site):
@@ -169,6 +240,7 @@ def test_an_explicit_key_in_a_canvas_is_refused_and_nothing_is_sent(site):
     for canvas in [
         keyed.clone() | plain.si(),
         plain.si() | keyed.clone(),
+        chain(keyed.clone(), plain.si(), use_link=True),
         group(plain.si(), keyed.clone()),
         chord([plain.si()], keyed.clone()),
         plain.si().set(link=keyed.clone()),
