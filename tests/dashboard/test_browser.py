@@ -103,7 +103,10 @@ def browser(request, site, app, driver):
     address = wait_until(lambda: re.search(r"http://\S+/", server.log), 60)[0]
     screen = {"width": request.param, "height": 900, "deviceScaleFactor": 1, "mobile": False}
     driver.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
-    return Browser(driver, address, request.param)
+    yield Browser(driver, address, request.param)
+    # Or the page would go on refreshing, from a server that has stopped, into the next test's log.
+    driver.get("about:blank")
+    driver.get_log("browser")
 
 
 def test_a_failed_task_is_found_from_the_overview_redriven_and_seen_to_finish(site, app, browser):
@@ -233,7 +236,7 @@ def test_a_page_refreshes_without_losing_the_users_place(site, app, browser):
     browser.open("/dead")
     run, as_of = browser.driver.execute_script, browser.text(".freshness time")
     browser.find("input[name=text]")[0].send_keys("half-ty")
-    link = browser.find("#rows tr[data-key='20'] a")[0]
+    link = browser.find("#rows tr[data-key='30'] a")[0]
     run("arguments[0].focus(); arguments[0].scrollIntoView()", link)
     place = "return Math.round(arguments[0].getBoundingClientRect().top)"
     top = run(place, link)

@@ -47,8 +47,8 @@ async function show(response) {
   return () => {
     // Rows that come or go above the user's place must not move it.
     const isInView = (element) => {
-      const { top } = element.getBoundingClientRect();
-      return top >= 0 && top < innerHeight;
+      const { top, bottom } = element.getBoundingClientRect();
+      return bottom > 0 && top < innerHeight;
     };
     const places = [...main.querySelectorAll(":focus"), ...main.querySelectorAll("tr[data-key]")]
       .filter(isInView)
