@@ -47,10 +47,11 @@ _INSERT_SELECTED = _INSERT.format(
     "WHERE $8 = coalesce((SELECT revision FROM workhorse.contract_policy WHERE task = $3), 0)"
 )
 
+# The envelopes go as bytes: escaping their quotes for an array of text takes longer than all the rest.
 _PUBLISH_MANY = """
-SELECT workhorse.publish_v3(a, b, c, d, e, f, g, h, i, j, NULL, $11, NULL)
+SELECT workhorse.publish_v3(a, b, c, d, e, f, g, convert_from(h, 'UTF8'), i, j, NULL, $11, NULL)
 FROM unnest($1::text[], $2::text[], $3::smallint[], $4::timestamptz[], $5::text[], $6::text[],
-            $7::text[], $8::text[], $9::bytea[], $10::text[]) AS m (a, b, c, d, e, f, g, h, i, j)
+            $7::text[], $8::bytea[], $9::bytea[], $10::text[]) AS m (a, b, c, d, e, f, g, h, i, j)
 """
 
 
@@ -126,11 +127,12 @@ def chunked(messages: Sequence[Outgoing]) -> list[list[Outgoing]]:
 
 def publish_many(runner: Runner, messages: Sequence[Outgoing], *, wake: str | None) -> list[int]:
     """Write messages in order, one statement a chunk, and return how many queues got each."""
-    return [
-        copies
-        for chunk in chunked(messages)
-        for (copies,) in runner.run(_PUBLISH_MANY, *map(list, zip(*chunk, strict=True)), wake)
-    ]
+    counts = []
+    for chunk in chunked(messages):
+        columns = dict(zip(Outgoing._fields, map(list, zip(*chunk, strict=True)), strict=True))
+        columns["envelope"] = [message.envelope.encode() for message in chunk]
+        counts += [copies for (copies,) in runner.run(_PUBLISH_MANY, *columns.values(), wake)]
+    return counts
 
 
 def routed(database: Database, messages: Sequence[Outgoing]) -> list[list[Outgoing]]:
