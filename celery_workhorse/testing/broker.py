@@ -140,6 +140,10 @@ class Broker:
                     )
                     delivered.append(enqueued.read(self.app, row))
                     run(message)
+                    if message.lacked_slots:
+                        delivered.pop()
+                    # Until its ending is written, it holds the slots that the next task may wait for.
+                    message.lease.flush_endings(self._database)
         failures = stored.failures_after(self._database, before)
         if failures and not allow_failures:
             raise AssertionError("\n".join(f"{task}[{id}] failed: {cause}" for task, id, cause in failures))

@@ -34,6 +34,9 @@ class MessageHolder(Protocol):
 class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
     """Any thread may settle one, also after the connection that delivered it is gone."""
 
+    # Set if it was handed back to wait for the slots of its limits.
+    lacked_slots = False
+
     def __init__(
         self, channel: MessageHolder, queue: str, row: Claimed, lease: Lease | None, tag: str
     ) -> None:
@@ -161,7 +164,9 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
     def block_on_limits(self, keys: str) -> None:
         lease, message_id = self.lease, self.row.id
         assert lease is not None
-        wake = lease.database.options.notify
+        self.lacked_slots = True
+        # If a worker that lacks its code has had it, that one would only take it again.
+        wake = lease.database.options.notify and not self.row.deferred_for
         self._block(lambda runner: limits.block(runner, lease.id, message_id, keys, wake=wake))
         # Without notifications, too, this worker is to look for it at once.
         lease.slots.queues.add(self.queue)

@@ -9,6 +9,7 @@ from celery import chord, group
 from celery_workhorse import Concurrency, Rate
 from celery_workhorse.store import flow_status
 from celery_workhorse.store.database import Database
+from celery_workhorse.testing import Broker
 from tests.support import wait_until
 from tests.system.flow.tasks import (
     MODULE,
@@ -196,6 +197,36 @@ def test_one_keys_backlog_does_not_hold_up_another_key_or_a_plain_task(site):
     site.worker(MODULE, "--concurrency=1")
     finish(others)
     assert {"small", "plain"} <= {run.key for run in runs(site)[:4]}
+
+
+def test_the_pytest_plugin_drains_all_that_waits_for_a_slot_and_lists_each_once(site):
+    app = site.app(MODULE)
+    with Broker(app, site.url) as broker:
+        for number in range(3):
+            app.tasks["one"].delay(label=number)
+        site.query("""SELECT workhorse_test.enqueue('one', '{"label": 3}')""")
+        assert [call.payload["label"] for call in broker.drain(scheduled=False)] == [0, 1, 2, 3]
+        assert broker.enqueued() == []
+
+
+@pytest.mark.faults
+def test_an_idle_worker_that_lacks_the_task_does_not_keep_taking_it_from_one_that_has_it(site):
+    site.settings["broker_transport_options"] = {"poll_seconds": 600}
+    site.worker(None)
+    one = site.app(MODULE).tasks["one"]
+    results = [one.delay(number) for number in range(30)]
+    wait_until(lambda: site.count("tasks_view WHERE blocked_on = 'needs task one'") == 30)
+    # Every eighth time that it is handed back, a message rests for 15 seconds.
+    site.query(
+        "CREATE TABLE rested (id bigint); "
+        "CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS "
+        "'BEGIN INSERT INTO rested VALUES (NEW.id); RETURN NULL; END'; "
+        "CREATE TRIGGER note AFTER UPDATE ON workhorse.message FOR EACH ROW "
+        "WHEN (NEW.deferrals >= 8) EXECUTE FUNCTION note()"
+    )
+    site.worker(MODULE, "--concurrency=1")
+    finish(results)
+    assert site.query("SELECT id FROM rested") == []
 
 
 @pytest.mark.faults
