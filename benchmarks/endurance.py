@@ -92,21 +92,28 @@ def snapshot(postgres, folder, options):
     def drained(count):
         fill(rig, count)
         with rig.working():
-            return rig.starts(count + 2)
+            starts = rig.starts(count + 2, seconds=900)
+            # Here the queue is empty between any two tasks.
+            return rate(starts[-10_000:]), rig.measure("round_trip_ms", 300)
 
     with contextlib.closing(Rig(folder, postgres.create_database("snapshot"))) as rig:
-        usual = rate(drained(10_000))
+        usual = drained(10_000)
         with psycopg.connect(libpq_url(rig.url)) as blocker:
             blocker.isolation_level = psycopg.IsolationLevel.REPEATABLE_READ
             blocker.execute("SELECT count(*) FROM workhorse.message")
-            held = rate(drained(50_000)[-10_000:])
+            held = drained(200_000)
             named = str(blocker.info.backend_pid) in rig.celery(MODULE, "workhorse", "doctor").stdout
-        recovered = rate(drained(10_000))
+        recovered = drained(10_000)
     print(f"`doctor` {'named' if named else 'did NOT name'} the session that held the snapshot.\n")
     print_ratios(
         [
-            ("drain of the last 10,000 of 50,000 under an old snapshot, to usual", [held / usual], None),
-            ("drain once the snapshot is gone, to usual", [recovered / usual], (">=", 0.8)),
+            (
+                "drain of the last 10,000 of 200,000 under an old snapshot, to usual",
+                [held[0] / usual[0]],
+                (">=", 0.6),
+            ),
+            ("a round trip's time after those, to usual", [held[1] / usual[1]], None),
+            ("drain once the snapshot is gone, to usual", [recovered[0] / usual[0]], (">=", 0.8)),
         ]
     )
 

@@ -1099,11 +1099,20 @@ BEGIN
             RETURN;
         END IF;
         -- One index serves both priority orders: list the priorities in use, then read each forwards.
-        LOOP
-            SELECT priority INTO level FROM "workhorse".message
-            WHERE queue = source AND consumer IS NULL AND due_at IS NULL AND priority < level
-            ORDER BY priority DESC LIMIT 1;
-            EXIT WHEN NOT FOUND;
+        -- The priority of the skip is listed unseen, because looking for it would read what is to be skipped.
+        WHILE level > 0 LOOP
+            IF level > skip_priority THEN
+                SELECT priority INTO level FROM "workhorse".message
+                WHERE queue = source AND consumer IS NULL AND due_at IS NULL
+                  AND priority < level AND priority > skip_priority
+                ORDER BY priority DESC LIMIT 1;
+                level := coalesce(level, skip_priority);
+            ELSE
+                SELECT priority INTO level FROM "workhorse".message
+                WHERE queue = source AND consumer IS NULL AND due_at IS NULL AND priority < level
+                ORDER BY priority DESC LIMIT 1;
+                EXIT WHEN NOT FOUND;
+            END IF;
             levels := CASE WHEN low_first THEN level || levels ELSE levels || level END;
         END LOOP;
     END IF;

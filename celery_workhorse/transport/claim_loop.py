@@ -13,6 +13,7 @@ from celery_workhorse.store.database import Database
 from celery_workhorse.store.endings import EncodedEnding
 from celery_workhorse.store.errors import ConnectionLost, StatementError
 from celery_workhorse.store.needs import Needing
+from celery_workhorse.transport.dead_entries import Pace
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.poison_messages import PoisonMessageIsolation
@@ -33,9 +34,6 @@ _SHORTEST_POLL_SECONDS = 0.005
 
 # While a worker has enough in reserve, endings and claims wait this long for others to share a statement.
 _LINGER_SECONDS = 0.01
-
-# Claims skip the dead index entries behind them; this often they look there for messages that came back.
-_FLOOR_SECONDS = 0.1
 
 _ISOLATION_SECONDS = 0.1
 
@@ -73,7 +71,8 @@ class ClaimLoop:
         self._must_sweep = False
         self._linger_until: float | None = None
         self._on_reply: Callable[[list[Row]], None] | None = None
-        self._reply_by = 0.0
+        self._sent_at = self._reply_by = 0.0
+        self._peek_pace = Pace()
         self._starts_in_flight = Sent({}, [])
         self._connection = session.database.connect()
         self.fd = self._connection.fd
@@ -136,6 +135,8 @@ class ClaimLoop:
             self._run_alone(self._isolation.next_to_run(lease, self._session.profile, now))
         if self.is_busy or self.arrived:
             return
+        if self._peek_at <= now < self._peek_pace.next_at:
+            self._put_off_peek(now)
         if now >= self._peek_at:
             self._send(claims.PEEK, [self._queues(), self._session.profile.defer_seconds], self._on_peek)
         else:
@@ -170,7 +171,8 @@ class ClaimLoop:
     def _send(self, statement: str, params: list[object], on_reply: Callable[[list[Row]], None]) -> None:
         self._connection.send(statement, params, prepare=True)
         self._on_reply = on_reply
-        self._reply_by = time.monotonic() + self._connection.deadline
+        self._sent_at = time.monotonic()
+        self._reply_by = self._sent_at + self._connection.deadline
 
     def _queues(self) -> list[str]:
         return list({source.queue for source in self.sources})
@@ -205,7 +207,17 @@ class ClaimLoop:
                 if source.queue == queue and not source.no_ack:
                     source.limited_at = 0.0
 
+    def _put_off_peek(self, now: float) -> None:
+        """A claim finds what is new as well as the poll would, and does not begin at the head."""
+        for source in self.sources:
+            source.ready = True
+        self._peek_at = self._peek_pace.next_at
+        if self._follow_ups:
+            self._peek_at = min(self._peek_at, now + self._follow_ups.popleft())
+
     def _on_peek(self, rows: list[Row]) -> None:
+        now = time.monotonic()
+        self._peek_pace.note(now - self._sent_at, now)
         pause = self._options.poll_seconds
         if self._follow_ups:
             pause = min(pause, self._follow_ups.popleft())
@@ -226,7 +238,7 @@ class ClaimLoop:
                     source.blocked.update(needing or (), self._session.profile, low_first=self._low_first)
             if due_in is not None:
                 pause = min(pause, due_in)
-        self._peek_at = time.monotonic() + max(pause, _SHORTEST_POLL_SECONDS)
+        self._peek_at = now + max(pause, _SHORTEST_POLL_SECONDS)
 
     def _finish_and_claim(self, now: float) -> None:
         lease = self._session.lease
@@ -301,11 +313,8 @@ class ClaimLoop:
         if source.last_claimed_blocked:
             return Wanted(claimant, source.queue, limit), source.blocked.to_claim[0]
         source.ready = False
-        if now >= source.floor_until:
-            source.floor, source.floor_until = None, now + _FLOOR_SECONDS
-        wanted = Wanted(
-            claimant, source.queue, limit, CLAIM_BYTES, self._low_first, *(source.floor or (0, 0))
-        )
+        floor = source.floor.for_claim(now)
+        wanted = Wanted(claimant, source.queue, limit, CLAIM_BYTES, self._low_first, *floor)
         profile = self._session.profile
         if claimant and lease and profile.concurrency:
             names, count = lease.starts.with_claim(limit, profile.concurrency - profile.count_unfinished())
@@ -386,11 +395,13 @@ class ClaimLoop:
             pass
         elif source.last_claimed_blocked:
             source.blocked.advance(claimed[-1].id if is_full else None)
-        elif is_full:
-            source.ready, source.floor = True, (claimed[-1].priority, claimed[-1].id)
-        elif source.floor:
-            # Only a claim from the very head can tell that the queue is empty.
-            source.ready, source.floor = True, None
+        else:
+            last, now = (claimed[-1].priority, claimed[-1].id) if claimed else None, time.monotonic()
+            if source.floor.after_claim(last, is_full=is_full, seconds=now - self._sent_at, now=now):
+                source.ready = True
+            elif source.floor.pace.is_slow and wanted.skip_id:
+                # For what may have come back ahead of the floor.
+                self._peek_at = min(self._peek_at, source.floor.pace.next_at)
         for row in claimed:
             message = self._session.admit(source.channel, source.queue, row, source.no_ack, source.tag)
             if message and not (message.lease and self._isolation.admits(message, time.monotonic())):

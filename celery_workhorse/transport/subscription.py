@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from celery_workhorse.transport.blocked_messages import BlockedMessages
+from celery_workhorse.transport.dead_entries import Floor
 from celery_workhorse.transport.message import Message, MessageHolder
 
 
@@ -40,6 +41,4 @@ class Subscription:
     # From when a claim of messages with limits is likely to find something. They take turns too.
     limited_at: float = math.inf
     last_claimed_limited: bool = False
-    # The (priority, id) of the last claim, in a run of full ones.
-    floor: tuple[int, int] | None = None
-    floor_until: float = 0.0
+    floor: Floor = dataclasses.field(default_factory=Floor)
