@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     async_code,
+    consumers,
     contract,
     deploys,
     encryption,
@@ -32,6 +33,8 @@ PARTS = {
     "backlog": scale.backlog,
     "size": scale.size,
     "crowd": scale.crowd,
+    "consumers": consumers.throughput,
+    "idle-consumers": consumers.idle,
     "blocked": deploys.blocked,
     "gate": deploys.gate,
     "operating": operating.operating,

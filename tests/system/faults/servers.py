@@ -114,7 +114,7 @@ class Proxy:
 
 
 @contextlib.contextmanager
-def pgbouncer(server, database, pool_size):
+def pgbouncer(server, database, pool_size, clients=100):
     """Yields the URL of the database behind PgBouncer in transaction mode."""
     program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
     assert program, "This test needs PgBouncer: apt-get install pgbouncer"
@@ -125,6 +125,7 @@ def pgbouncer(server, database, pool_size):
             f"[databases]\n{database} = host={server.folder} port={server.settings['port']} user=postgres\n"
             f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
             f"auth_type = any\npool_mode = transaction\ndefault_pool_size = {pool_size}\n"
+            f"max_client_conn = {clients}\n"
         )
         # Like PostgreSQL, it refuses to run as root.
         user = pwd.getpwnam("nobody").pw_uid if os.geteuid() == 0 else None

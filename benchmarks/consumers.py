@@ -1,0 +1,213 @@
+"""Where one database ends: many consumers, of which one process drives all, so that they cost it little."""
+
+import contextlib
+import functools
+import json
+import os
+import select
+import statistics
+import time
+import uuid
+
+import kombu
+import psutil
+
+from benchmarks.report import Samples, print_ratios
+from benchmarks.rig import Rig
+from benchmarks.scale import fill
+from benchmarks.servers import Postgres
+from benchmarks.tasks import ARGUMENTS
+from celery_workhorse.store import claims, endings
+from celery_workhorse.store.database import Database
+from celery_workhorse.store.results import Result
+from celery_workhorse.transport.dead_entries import Floor
+from tests.system.faults.servers import pgbouncer
+
+_COUNTS = (1, 8, 64, 256)
+_TASKS = int(os.environ.get("CONSUMERS_TASKS", "20000"))
+_POOL_SIZE = 8
+
+# That of a worker with two processes.
+_PREFETCH = 8
+
+_IDLE_SECONDS = 10
+_WAKE_UPS = 10
+
+_RATE = "tasks/s"
+
+_ARGUMENTS = json.dumps([[], ARGUMENTS]).encode()
+_META = json.dumps({"status": "SUCCESS", "result": {"ok": True}, "task_id": str(uuid.uuid4())}).encode()
+
+_WAITING = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = $1"
+
+
+class _Consumer:
+    """A worker's statement with Celery's defaults: it ends the last claim's tasks, and starts the next."""
+
+    def __init__(self, database):
+        self._id, self._floor = str(uuid.uuid4()), Floor()
+        claims.register(database, self._id, "bench", ["celery"], {}, 3600, ())
+        self.connection = database.connect()
+
+    def send(self, claimed):
+        ended = [_success(row).encode() for row in claimed]
+        arguments = endings.statement_arguments(ended, "utf-8") if ended else [None] * 4
+        self._sent_at = time.monotonic()
+        floor = self._floor.for_claim(self._sent_at)
+        wanted = claims.Wanted(
+            self._id, "celery", _PREFETCH, claims.CLAIM_BYTES, False, *floor, False, ["work"], _PREFETCH
+        )
+        params = [self._id, "bench", *arguments, "coalesced", None, None, *wanted]
+        self.connection.send(claims.CLAIM, params, prepare=True)
+
+    def receive(self):
+        """What it has claimed, or None if the reply is not yet whole."""
+        if (rows := self.connection.receive()) is None:
+            return None
+        claimed, now = sorted(claims.Claimed(*row) for row in rows), time.monotonic()
+        assert all(row.verdict == claims.STARTED for row in claimed)
+        last = (0, claimed[-1].id) if claimed else None
+        self._floor.after_claim(last, is_full=len(rows) == _PREFETCH, seconds=now - self._sent_at, now=now)
+        return claimed
+
+
+def _success(row):
+    ending = endings.Ending(row.id, "succeeded", True, True, 1, None, row.task_id, _ARGUMENTS, 0.001)
+    result = Result(row.task_id, "SUCCESS", row.task, 0, 86400, "application/json", _META)
+    ending.writes.results[row.task_id] = result
+    return ending
+
+
+def _server_seconds(postgres):
+    """With those of its processes that have ended."""
+    main = psutil.Process(int((postgres.folder / "postmaster.pid").read_text().split()[0]))
+    total = sum(main.cpu_times()[:4])
+    for child in main.children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            total += sum(child.cpu_times()[:2])
+    return total
+
+
+def _drain(postgres, rig, url, count, add):
+    fill(rig, 2 * _TASKS)
+    rig.query("VACUUM ANALYZE")
+    own = Database.at(rig.url)
+    consumers = {one.connection.fd: one for one in (_Consumer(Database.at(url)) for _ in range(count))}
+    poller = select.poll()
+    for fd, consumer in consumers.items():
+        poller.register(fd, select.POLLIN)
+        consumer.send([])
+
+    def run(tasks, sample=lambda: None):
+        done, sample_at = 0, 0
+        while done < tasks:
+            for fd, _ in poller.poll():
+                if (claimed := consumers[fd].receive()) is not None:
+                    consumers[fd].send(claimed)
+                    done += len(claimed)
+            if time.monotonic() > sample_at:
+                sample()
+                sample_at = time.monotonic() + 0.25
+        return done
+
+    def measures():
+        ((wal,),) = own.run("SELECT (pg_current_wal_insert_lsn() - '0/0')::float8")
+        return time.monotonic(), _server_seconds(postgres), wal
+
+    # Until each session has planned its statements.
+    run(min(_TASKS // 2, 6 * _PREFETCH * count + 1000))
+    waits, before = [], measures()
+    done = run(_TASKS, lambda: waits.append([own.run(_WAITING, kind)[0][0] for kind in ("Lock", "LWLock")]))
+    seconds, cpu, wal = (after - first for first, after in zip(before, measures(), strict=True))
+    add(_RATE, done / seconds)
+    add("server's CPU, µs a task", 1e6 * cpu / done)
+    add("WAL, bytes a task", wal / done)
+    for kind, column in zip(("a lock", "a lightweight lock"), zip(*waits, strict=True), strict=True):
+        add(f"sessions that wait for {kind}", statistics.mean(column))
+    for consumer in consumers.values():
+        consumer.connection.wait()
+        consumer.connection.close()
+    Database.close_all()
+    rig.query("TRUNCATE workhorse.message, workhorse.consumer, workhorse.result")
+
+
+def throughput(_postgres, folder, options):
+    samples = Samples()
+    with contextlib.ExitStack() as stack:
+        postgres = stack.enter_context(Postgres(max_connections=300))
+        rig = stack.enter_context(contextlib.closing(Rig(folder, postgres.create_database("many"))))
+        urls = {
+            "direct": rig.url,
+            "PgBouncer": stack.enter_context(pgbouncer(postgres, "many", _POOL_SIZE, 300)),
+        }
+        for _ in range(options.rounds):
+            for route, url in urls.items():
+                for count in _COUNTS:
+                    name = f"{count}, {route}"
+                    _drain(
+                        postgres,
+                        rig,
+                        url,
+                        count,
+                        lambda what, value, name=name: samples.add(what, name, value),
+                    )
+    samples.print_medians()
+
+    def to_peak(route):
+        ratios = (samples.ratio(_RATE, f"{_COUNTS[-1]}, {route}", f"{count}, {route}") for count in _COUNTS)
+        return [min(of_round) for of_round in zip(*ratios, strict=True)]
+
+    print_ratios(
+        (f"{_COUNTS[-1]} consumers, {route}, to the peak", to_peak(route), (">=", 0.7)) for route in urls
+    )
+
+
+def idle(_postgres, folder, options):
+    """Each is the transport's own loop, with a lease, a queue that all share, and one for remote control."""
+    count, received = _COUNTS[-1], []
+    with contextlib.ExitStack() as stack:
+        postgres = stack.enter_context(Postgres(max_connections=300))
+        connections = [stack.enter_context(kombu.Connection(postgres.url())) for _ in range(count)]
+        for number, connection in enumerate(connections):
+            connection.Consumer(
+                [kombu.Queue("celery")], on_message=received.append, prefetch_count=_PREFETCH
+            ).consume()
+            connection.Consumer(
+                [kombu.Queue(f"{number}.pidbox")], on_message=received.append, no_ack=True
+            ).consume()
+        turn = functools.partial(
+            _turn_loops, [connection.connection.claim_loop for connection in connections]
+        )
+        producer = stack.enter_context(kombu.Connection(postgres.url())).Producer()
+        turn(3)
+        before = _server_seconds(postgres)
+        turn(_IDLE_SECONDS)
+        resting = (_server_seconds(postgres) - before) / _IDLE_SECONDS
+
+        before = _server_seconds(postgres)
+        for _ in range(_WAKE_UPS):
+            producer.publish("task", routing_key="celery")
+            turn(1)
+            received.pop().ack()
+        woken = (_server_seconds(postgres) - before) / _WAKE_UPS - resting
+    print_ratios(
+        [
+            (f"server's cores that {count} idle consumers use", [resting], ("<=", 0.1)),
+            ("server's CPU for one message that wakes them all, ms", [1000 * woken], None),
+        ]
+    )
+
+
+def _turn_loops(loops, seconds):
+    until, by_fd, poller = time.monotonic() + seconds, {loop.fd: loop for loop in loops}, select.poll()
+    for fd in by_fd:
+        poller.register(fd, select.POLLIN)
+    while (now := time.monotonic()) < until:
+        due = {loop for loop in loops if loop.wake_at <= now}
+        for fd, _ in poller.poll(0 if due else 10):
+            by_fd[fd].read()
+            due.add(by_fd[fd])
+        for loop in due:
+            while loop.arrived:
+                loop.deliver_one()
+            loop.pump()
