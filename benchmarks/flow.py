@@ -44,6 +44,8 @@ def cost(postgres, folder, options):
             for name in list(rigs)[:: -1 if number % 2 else 1]:
                 with rigs[name].working(task_acks_late=late):
                     samples.add(measure, name, rigs[name].drain_rate(_DRAINED))
+                # The killed worker's tasks would be the next one's dead letters.
+                rigs[name].query("DELETE FROM workhorse.message WHERE consumer IS NOT NULL")
     samples.print_medians()
     print_ratios(
         [

@@ -59,12 +59,14 @@ FROM (SELECT n, now() - (1 - n::float8 / %(rows)s) * interval '2 days' AS at
       FROM generate_series(1, %(rows)s) n) times
 """
 
+# Thirty days. Those before the history have a row only for every tenth minute.
 _TOTALS = """
 INSERT INTO workhorse.attempt_total
 SELECT date_trunc('minute', now()) - minutes * interval '1 minute', 'task' || task, '', 'celery', outcome, n,
     n * 0.1, n * 0.5, workhorse.histogram(6, n), workhorse.histogram(8, n)
-FROM generate_series(2 * 24 * 60, 1, -1) minutes, generate_series(0, 19) task,
+FROM generate_series(30 * 24 * 60 - 10, 1, -1) minutes, generate_series(0, 19) task,
     (VALUES ('succeeded', 85), ('failed', 2)) outcomes (outcome, n)
+WHERE minutes <= 2 * 24 * 60 OR minutes % 10 = 0
 """
 
 _INDEXES = """
@@ -100,7 +102,7 @@ def operating(postgres, folder, options):
         pages = _time_pages(address, ["/", *_TYPED_PAGES, f"/tasks?id={first_step}"])
         console = Console(app)
         commands = {
-            line: _median_seconds(lambda line=line: console(*line.split()))
+            line: _median_seconds(lambda line=line: console.at_terminal(*line.split()))
             for line in [*_COMMANDS, f"tasks show {first_step}"]
         }
         print(f"{_QUEUED:,} queued tasks, {_HISTORY:,} history rows and {_DEAD:,} dead letters.\n")

@@ -17,7 +17,7 @@ groups:
           summary: No worker is live.
 
       - alert: WorkhorseQueueNotConsumed
-        expr: workhorse_queue_consumers == 0 and ignoring (state) workhorse_messages{state="ready"} > 0
+        expr: workhorse_queue_consumers == 0 and ignoring (state) workhorse_messages{state=~"ready|blocked"} > 0
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -32,7 +32,7 @@ groups:
           summary: The next message of {{ $labels.queue }} has waited {{ $value | humanizeDuration }}.
 
       - alert: WorkhorseQueueLeftPaused
-        expr: workhorse_queue_paused == 1 and workhorse_queue_wait_seconds > 0
+        expr: workhorse_queue_paused == 1 and ignoring (state) workhorse_messages{state=~"ready|blocked"} > 0
         for: 1h
         labels: {severity: warning}
         annotations:

@@ -14,6 +14,8 @@ from celery_workhorse.store.admin import tasks as stored
 # A task that is running cannot be cancelled.
 STATES = tuple(state for state in stored.LIVE_STATES if state != "running")
 
+_ESTIMATE_MARGIN = 1.5
+
 
 def find(admin: Admin, task_ids: Sequence[str]) -> list[tasks.Task]:
     """Raises unless each of the tasks is live, so that a typo changes nothing."""
@@ -51,7 +53,8 @@ def rows_of(chosen: tasks.Filter) -> scans.Rows:
 def require_no_more(admin: Admin, selection: Selection) -> None:
     """A task's state changes, so a filter on it can match more tasks than were counted for a confirmation."""
     rows = selection.rows._replace(where=selection.rows.between(0, selection.through))
-    if (now := scans.count(admin.database, rows)[0]) > selection.total:
+    most = selection.total * (1 if selection.total_is_exact else _ESTIMATE_MARGIN)
+    if (now := scans.count(admin.database, rows)[0]) > most:
         raise Refused(
             f"The filter matched {counted(selection.total, 'task')} when it was counted, and now matches "
             f"{now:,}. Nothing was cancelled."

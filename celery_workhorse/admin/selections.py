@@ -13,6 +13,9 @@ from celery_workhorse.store.connection import Connection
 
 Progress = Callable[[int], object]
 
+# A sample meets enough of so many rows to be within about a tenth.
+_ESTIMATED_FROM = 100_000
+
 
 class Selection(NamedTuple):
     """The rows that matched at one moment. One that comes later, or again, has a higher id."""
@@ -21,9 +24,15 @@ class Selection(NamedTuple):
     total: int
     through: int
     after: int = 0
+    total_is_exact: bool = True
 
 
-def select(admin: Admin, rows: scans.Rows) -> Selection:
+def select(admin: Admin, rows: scans.Rows, *, quick: bool = False) -> Selection:
+    """With ``quick``, the total of a very large set is an estimate. The set itself is as definite."""
+    if quick:
+        through = scans.last_id(admin.database, rows)
+        if (about := scans.estimate(admin.database, rows) or 0) >= _ESTIMATED_FROM:
+            return Selection(rows, about, through, total_is_exact=False)
     return Selection(rows, *scans.count(admin.database, rows))
 
 

@@ -40,10 +40,30 @@ def stalled(database: Database, queues: Sequence[Queue]) -> Iterator[Finding]:
     waiting = {head.queue for head in movement.heads(database)} if still else set()
     for queue in sorted(still.keys() & waiting):
         yield _finding(queue, still[queue] + watch, held.get(queue))
+    yield from _behind_full_limits(database, consumed - waiting)
+
+
+def _behind_full_limits(database: Database, queues: set[str]) -> Iterator[Finding]:
+    """A rate frees its slots by itself. A concurrency limit does not, while the tasks in them hang."""
+    moves = movement.last_moves(database)
+    for queue, limit in sorted(movement.full_limits(database).items()):
+        seconds = min(limit.seconds, moves[queue].seconds_ago) if queue in moves else limit.seconds
+        if queue in queues and seconds >= _BUSY_SECONDS:
+            yield Finding(
+                "stalled",
+                f"{_start(queue, seconds)} They wait for the concurrency limit {limit.name}, whose oldest "
+                f"slot is held by {limit.task}[{limit.task_id}].",
+                "If that task hangs, restart its worker, and give it a time limit. If it is only slow, the "
+                "limit is doing its job.",
+            )
+
+
+def _start(queue: str, seconds: float) -> str:
+    return f"The queue {queue!r} has messages waiting, and has not moved for {duration(seconds)}."
 
 
 def _finding(queue: str, seconds: float, held: movement.Held | None) -> Finding:
-    start = f"The queue {queue!r} has messages waiting, and has not moved for {duration(seconds)}."
+    start = _start(queue, seconds)
     if held and held.longest_seconds is not None:
         return Finding(
             "stalled",

@@ -29,7 +29,7 @@ contracts.add_command(scaffold)
 _to_version = click.option(
     "--to", "version", required=True, metavar="VERSION", help="The version that old code knows."
 )
-_exact = click.option("--exact", is_flag=True, help="Read all of a large backlog, and not a sample of it.")
+_exact = click.option("--exact", is_flag=True, help="Read all of a large backlog, as is done for a script.")
 _yes = click.option("--yes", is_flag=True, help="Do not ask before a pin that could make producers fail.")
 
 
@@ -48,7 +48,7 @@ def _warn_of_pin(admin: Admin, task: str, version: str, *, ask: bool) -> str | N
 @click.pass_context
 def list_(ctx: click.Context, task: str | None, exact: bool, as_json: bool) -> None:
     """List each stored version, the tasks that use it, and whether it is safe to retire."""
-    found = version_usage.listing(admin_of(ctx), task, exact=exact)
+    found = version_usage.listing(admin_of(ctx), task, exact=exact or not output.wants_quick_answer(as_json))
     if as_json:
         output.print_json({"contracts": found})
         return
@@ -79,6 +79,7 @@ def list_(ctx: click.Context, task: str | None, exact: bool, as_json: bool) -> N
 @click.pass_context
 def show(ctx: click.Context, task: str, version: str, exact: bool, as_json: bool) -> None:
     """Show what VERSION changed, its steps, what is stuck on it, and what keeps it from being retired."""
+    exact = exact or not output.wants_quick_answer(as_json)
     detail = version_detail.show(admin_of(ctx), task, version, exact=exact)
     if as_json:
         output.print_json(detail)

@@ -40,6 +40,7 @@ def dead() -> None:
 @_filter_options
 @click.option("--group", is_flag=True, help="Count them by task and error type, the largest group first.")
 @options.pagination
+@options.search_whole_table
 @options.as_json
 @click.pass_context
 def list_(
@@ -49,6 +50,7 @@ def list_(
     after: str | None,
     before: str | None,
     limit: int,
+    search_all: bool,
     as_json: bool,
     **given: Any,
 ) -> None:
@@ -58,19 +60,17 @@ def list_(
             raise click.UsageError("Groups have no pages. Raise --limit to see more of them.")
         _print_groups(dead_letters.groups(admin_of(ctx), _filter(**given), limit), as_json)
         return
-    page = dead_letters.page(admin_of(ctx), _filter(**given), paging.Position(after, before, limit))
+    position = paging.Position(after, before, limit, not search_all and output.wants_quick_answer(as_json))
+    page = dead_letters.page(admin_of(ctx), _filter(**given), position)
     if as_json:
         output.print_json(page)
         return
-    output.print_table(
-        ("id", "task", "version", "queue", "reason", "error", "died"),
-        (
-            (d.id, d.task, output.as_text(d.version), d.queue, d.reason, d.error_type, d.died_at)
-            for d in page.dead_letters
-        ),
-        empty="No dead letter matches.",
-    )
-    output.print_place(len(page.dead_letters), paging.Place(*page[1:]))
+    rows = [
+        (d.id, d.task, output.as_text(d.version), d.queue, d.reason, d.error_type, d.died_at)
+        for d in page.dead_letters
+    ]
+    headings = ("id", "task", "version", "queue", "reason", "error", "died")
+    output.print_page(headings, rows, position, paging.Place(*page[1:]), "dead letter")
 
 
 def _print_groups(found: dead_letters.Groups, as_json: bool) -> None:

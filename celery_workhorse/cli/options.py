@@ -28,6 +28,11 @@ search_all = click.option(
 )
 
 
+search_whole_table = click.option(
+    "--search-all", is_flag=True, help="Search a large table to its end, as is done for a script."
+)
+
+
 def text_filter(name: str, metavar: str, help: str) -> Callable[[F], F]:
     """An option whose value may have been pasted with spaces round it."""
     return click.option(

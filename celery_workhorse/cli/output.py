@@ -11,7 +11,7 @@ import click
 
 from celery_workhorse.admin import text
 from celery_workhorse.admin.errors import BadRequest, NotFound, explained
-from celery_workhorse.admin.paging import Place
+from celery_workhorse.admin.paging import Place, Position
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, SchemaError
 
@@ -37,6 +37,11 @@ def as_click_error(error: WorkhorseError) -> click.ClickException:
     problem = click.ClickException("\n  ".join(lines))
     problem.exit_code = _EXIT_CODES.get(type(error), PROBLEM)  # type: ignore[misc]
     return problem
+
+
+def wants_quick_answer(as_json: bool) -> bool:
+    """A person at a terminal can be told that an answer is partial. A script must get the whole one."""
+    return not as_json and sys.stdout.isatty()
 
 
 def print_line(line: str = "", *, stderr: bool = False) -> None:
@@ -106,6 +111,16 @@ def print_skipped(total: int, reasons: Sequence[tuple[str, str]], dry_run: bool)
         print_line(f"{'Would leave' if dry_run else 'Left'} {total:,}{some}:")
         for task_id, reason in reasons:
             print_line(f"  {task_id}: {reason}")
+
+
+def print_page(
+    headings: Sequence[str], rows: Sequence[Sequence[object]], position: Position, place: Place, noun: str
+) -> None:
+    is_partial = len(rows) < position.limit and bool(place.previous if position.before else place.next)
+    print_table(headings, rows, empty=f"No {noun} matches{' so far' * is_partial}.")
+    if is_partial:
+        print_line("The table is large, and only a part was searched. Add --search-all for all.", stderr=True)
+    print_place(len(rows), place)
 
 
 def print_place(shown: int, place: Place) -> None:

@@ -25,15 +25,27 @@ def tasks() -> None:
 @options.filters
 @click.option("--state", type=click.Choice(task_states.STATES), help="Without it: all that have not ended.")
 @options.pagination
+@options.search_whole_table
 @options.as_json
 @click.pass_context
 def list_(
-    ctx: click.Context, /, after: str | None, before: str | None, limit: int, as_json: bool, **filters: Any
+    ctx: click.Context,
+    /,
+    after: str | None,
+    before: str | None,
+    limit: int,
+    search_all: bool,
+    as_json: bool,
+    **filters: Any,
 ) -> None:
     """List live tasks, oldest first, or finished ones, newest first."""
     chosen = api.Filter(**filters)
-    page = api.page(admin_of(ctx), chosen, paging.Position(after, before, limit))
+    position = paging.Position(after, before, limit, not search_all and output.wants_quick_answer(as_json))
+    page = api.page(admin_of(ctx), chosen, position)
     if as_json:
+        if chosen.state == "claimed":
+            # Scripts for release 0.1 know no running task here, and expect the state that they asked for.
+            page = page._replace(tasks=[task._replace(state="claimed") for task in page.tasks])
         output.print_json(page)
         return
     rows = [
@@ -47,10 +59,8 @@ def list_(
         | _columns(t, chosen.state)
         for t in page.tasks
     ]
-    output.print_table(
-        list(rows[0]) if rows else [], (list(r.values()) for r in rows), empty="No task matches."
-    )
-    output.print_place(len(rows), paging.Place(*page[1:]))
+    headings = list(rows[0]) if rows else []
+    output.print_page(headings, [list(r.values()) for r in rows], position, paging.Place(*page[1:]), "task")
 
 
 def _columns(task: api.Task, state: str | None) -> dict[str, object]:

@@ -42,11 +42,12 @@ class Done(NamedTuple):
 
 
 def confirmation(action: Action, rows: Rows, filters: Mapping[str, str]) -> str:
-    selection, ticked = selections.select(g.admin, rows), forms.selected_rows()
+    selection, ticked = selections.select(g.admin, rows, quick=True), forms.selected_rows()
     address = url_for(
         f"actions.{action.verb}",
         through=selection.through,
         total=selection.total,
+        about=None if selection.total_is_exact else 1,
         selected=None if ticked is None else 1,
         row=ticked,
         **filters,  # type: ignore[arg-type]
@@ -55,6 +56,7 @@ def confirmation(action: Action, rows: Rows, filters: Mapping[str, str]) -> str:
         "confirm.html",
         action=action,
         total=selection.total,
+        about=_about(selection),
         filters=filters,
         ticked=ticked,
         address=address,
@@ -69,6 +71,7 @@ def confirmed(rows: Rows) -> Selection:
         forms.number("total", request.args.get("total", "0")),
         forms.number("through", request.args.get("through", "")),
         _sent("after"),
+        total_is_exact="about" not in request.args,
     )
 
 
@@ -89,12 +92,14 @@ def advance(
     back = task_url(back) if back else _list_url(action, filters)
     is_over, dry_run = part.through == selection.through, "dry_run" in request.form
     if is_over and not (counts["left"] or dry_run):
-        return notices.redirect(back, _outcome(action, counts["done"], selection.total))
+        total = selection.total if selection.total_is_exact else counts["seen"]
+        return notices.redirect(back, _outcome(action, counts["done"], total))
     return render_template(
         "progress.html",
         action=action,
         counts=counts,
         total=max(selection.total, counts["seen"]),
+        about=_about(selection),
         reasons=reasons,
         filters=filters,
         is_over=is_over,
@@ -111,6 +116,10 @@ def _outcome(action: Action, done: int, total: int) -> str:
         return f"{subject} been {gone} already, so nothing more was done."
     others = f" The other {total - done:,} had been {gone} already." if done < total else ""
     return f"{action.past} {counted(done, action.noun)}.{others}"
+
+
+def _about(selection: Selection) -> str:
+    return "" if selection.total_is_exact else "about "
 
 
 def _sent(name: str) -> int:

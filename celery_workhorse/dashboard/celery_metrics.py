@@ -87,7 +87,11 @@ def of_hosts(hosts: Sequence[Host]) -> Iterator[Metric]:
 def of_queues(queues: Sequence[Queue], workers: Sequence[Worker]) -> Iterator[Metric]:
     serving = collections.Counter(queue for worker in workers for queue in worker.queues)
     for name, meaning, values in (
-        ("celery_queue_length", "Messages that are ready.", [queue.ready for queue in queues]),
+        (
+            "celery_queue_length",
+            "Messages that are ready or blocked.",
+            [one.ready + one.blocked for one in queues],
+        ),
         ("celery_active_consumer_count", "Live consumers.", [queue.consumers for queue in queues]),
         ("celery_active_worker_count", "Live workers.", [serving[queue.queue] for queue in queues]),
     ):

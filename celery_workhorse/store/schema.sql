@@ -2838,7 +2838,7 @@ SELECT id AS letter_id, task_id, task, contract_version, queue, reason,
 FROM workhorse.dead_letter;
 
 -- A backlog is counted in its index. Only the message at the head of each priority is read.
--- The wait includes that of the messages which need another worker.
+-- The wait includes that of the messages which need another worker, and of those whose limits are not full.
 CREATE VIEW workhorse.queues_view AS
 WITH part (queue, ready, scheduled, blocked, claimed, dead, since, shown) AS (
     SELECT name, 0::bigint, 0::bigint, 0::bigint, 0::bigint, 0::bigint, NULL::timestamptz, idle_limit IS NULL OR paused
@@ -2860,6 +2860,12 @@ WITH part (queue, ready, scheduled, blocked, claimed, dead, since, shown) AS (
         SELECT queue, min(id) AS id FROM workhorse.message
         WHERE due_at = 'infinity' AND blocked_on > 'needs' AND blocked_on < 'needt' GROUP BY blocked_on, queue, priority
     ) level, LATERAL (SELECT enqueued_at FROM workhorse.message m WHERE m.id = level.id LIMIT 1) head
+    UNION ALL
+    SELECT level.queue, 0, 0, 0, 0, 0, head.enqueued_at, true
+    FROM (
+        SELECT queue, min(first_id) AS id FROM workhorse.limit_backlog WHERE waits_on IS NULL GROUP BY queue
+    ) level, LATERAL (
+        SELECT enqueued_at FROM workhorse.message m WHERE m.id = level.id AND due_at = 'infinity' LIMIT 1) head
     UNION ALL
     SELECT queue, 0, 0, 0, count(*), 0, NULL, bool_or(task IS NOT NULL)
     FROM workhorse.message WHERE consumer IS NOT NULL GROUP BY queue

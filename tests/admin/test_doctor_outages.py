@@ -11,7 +11,7 @@ from pathlib import Path
 import psycopg
 import pytest
 
-from celery_workhorse import ContractTask, Rate
+from celery_workhorse import Concurrency, ContractTask, Rate
 from celery_workhorse.admin import stall_check
 from celery_workhorse.embedded import Server
 from celery_workhorse.store.url import connection_parameters
@@ -32,6 +32,10 @@ def register(app):
     @app.task(name="hourly", base=ContractTask, limits=[Rate(1, per=3600)])
     def hourly():
         pass
+
+    @app.task(name="alone", base=ContractTask, limits=[Concurrency(1)])
+    def alone(seconds):
+        time.sleep(seconds)
 
 
 def findings(console):
@@ -197,3 +201,22 @@ def test_tasks_that_a_limit_holds_back_are_no_trouble_but_those_that_it_lets_thr
     worker.signal_all(signal.SIGCONT)
     first.get(timeout=60)
     assert (console("doctor"), site.count("message WHERE task = 'hourly'")) == (WELL, 1)
+
+
+@pytest.mark.faults
+def test_a_task_that_hangs_in_the_only_slot_of_a_limit_is_named(site, monkeypatch):
+    site.worker(__name__)
+    alone, console = site.app(__name__).tasks["alone"], url_only(site)
+    hanging, _ = alone.delay(600), alone.delay(0)
+    wait_until(lambda: site.count("message WHERE started_at < now() - interval '1 s'"))
+    assert console("doctor") == WELL
+    monkeypatch.setattr(stall_check, "_BUSY_SECONDS", 0.5)
+    assert f"limit alone, whose oldest slot is held by alone[{hanging.id}]" in findings(console)["stalled"]
+    assert site.query("SELECT wait_seconds FROM workhorse.queues_view") == [(0,)]
+
+
+def test_a_task_whose_limit_is_not_full_counts_towards_its_queues_wait(site):
+    site.app(__name__).tasks["alone"].delay(0)
+    site.query("UPDATE workhorse.message SET enqueued_at = now() - interval '1 hour'")
+    (queue,) = url_only(site).json("queues", "list")["queues"]
+    assert (queue["blocked"], round(queue["wait_seconds"] / 3600)) == (1, 1)

@@ -245,7 +245,7 @@ def test_a_list_pages_both_ways_and_gives_its_total(site, app, console, source):
     assert "3 of 7." in console(*words)
 
 
-def test_a_long_search_goes_on_from_page_to_page_and_a_command_searches_to_the_end(
+def test_a_long_search_goes_on_from_page_to_page_and_a_script_searches_to_the_end(
     site, app, console, monkeypatch
 ):
     monkeypatch.setattr(scans, "WINDOW", 10)
@@ -261,6 +261,10 @@ def test_a_long_search_goes_on_from_page_to_page_and_a_command_searches_to_the_e
         position = position._replace(after=pages[-1].next)
     assert [[task.id for task in page.tasks] for page in pages] == [[], [], rare[:1], [], [], rare[1:]]
     assert listed(console, "--task", "total") == rare
+    words = ("tasks", "list", "--task", "total")
+    assert "No task matches so far.\nThe table is large" in console.at_terminal(*words)
+    for whole in (console(*words), console.at_terminal(*words, "--search-all")):
+        assert [task_id in whole for task_id in (*rare, "The table is large")] == [True, True, False]
 
 
 def test_the_total_of_a_large_table_is_an_estimate_unless_few_rows_match(site, app, console, monkeypatch):
@@ -288,6 +292,7 @@ def test_a_task_is_running_only_while_its_workers_lease_stands(site, app, consol
         return task["state"], listed(console, "--state", "running"), (task["waiting"] or "")[:24]
 
     assert shown() == ("running", [task_id], "")
+    assert [t["state"] for t in console.json("tasks", "list", "--state", "claimed")["tasks"]] == ["claimed"]
     site.query("UPDATE workhorse.consumer SET expires_at = now()")
     assert shown() == ("claimed", [], "Its worker has been lost")
     site.query("DELETE FROM workhorse.message")

@@ -4,6 +4,8 @@ from datetime import datetime, timedelta, timezone
 import pytest
 from celery import chain
 
+from celery_workhorse.admin import version_usage
+from celery_workhorse.admin.context import Admin
 from celery_workhorse.store.admin import version_references
 from tests.support.operating import Console, copy_messages, dead_letter, pretend_worker
 from tests.system.contracts import renamed_app
@@ -138,14 +140,15 @@ def test_a_large_backlog_is_estimated_and_nothing_is_called_safe_until_all_of_it
     copy_messages(site, 4000)
     chain(app.tasks["echo"].s(), app.tasks["mail.send"].si("ann")).delay()
     copy_messages(site, 2000)
-    log, send = console.json("contracts", "list")["contracts"]
-    assert (send["exact"], log["versions"][0]["safe_to_retire"]) == (False, False)
-    assert "--exact" in log["versions"][0]["needed_because"]
-    counts = [send["versions"][1][kind] for kind in ("queued", "embedded")]
-    assert counts == pytest.approx([4001, 2001], rel=0.25)
-    assert "estimates" in console("contracts", "show", "mail.send", 2)
+    log, send = version_usage.listing(Admin.of(app))
+    assert (send.exact, log.versions[0].safe_to_retire) == (False, False)
+    assert "--exact" in log.versions[0].needed_because
+    assert [send.versions[1].queued, send.versions[1].embedded] == pytest.approx([4001, 2001], rel=0.25)
+    for words in (("contracts", "list"), ("contracts", "show", "mail.send", 2)):
+        answers = (console.at_terminal(*words), console.at_terminal(*words, "--exact"), console(*words))
+        assert ["estimates" in answer for answer in answers] == [True, False, False]
 
-    log, send = console.json("contracts", "list", "--exact")["contracts"]
+    log, send = console.json("contracts", "list")["contracts"]
     assert (send["exact"], log["versions"][0]["safe_to_retire"]) == (True, True)
     assert [send["versions"][1][kind] for kind in ("queued", "embedded")] == [4001, 2001]
     # One message that a sample would miss.

@@ -8,7 +8,9 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.test import Client
 
 from celery_workhorse import Contract, ContractTask, Version, sync_contracts
+from celery_workhorse.admin import selections
 from celery_workhorse.dashboard import bulk, create_app
+from celery_workhorse.store.admin import scans
 from tests.support.operating import copy_messages, dead_letter, pretend_worker, url_only
 
 HOSTILE = "../<script>alert(1)</script>\"'&{{7*7}}\u202e\n?#%2F"
@@ -123,6 +125,23 @@ def test_a_cancel_is_refused_if_more_tasks_have_come_into_its_state(site, app, c
     site.query("UPDATE workhorse.message SET due_at = NULL")
     assert "now matches 2. Nothing was cancelled." in submit(client, page, "cancel").text
     assert site.count("revocation") == 0
+
+
+def test_a_very_large_set_is_confirmed_by_an_estimate_and_ends_with_its_true_count(
+    site, app, client, monkeypatch
+):
+    monkeypatch.setitem(scans._COUNTED_PAGES, "message", 100)
+    monkeypatch.setattr(scans, "_SAMPLED_PAGES", 100)
+    monkeypatch.setattr(selections, "_ESTIMATED_FROM", 1000)
+    app.tasks["total"].delay([])
+    app.tasks["echo"].delay()
+    copy_messages(site, 1776)
+    assert "Cancel 1 task?" in client.get("/tasks?task=total&confirm=cancel").text
+    page = client.get("/tasks?task=echo&confirm=cancel").text
+    assert re.search(r"Cancel about [12],\d00 tasks\?", page)
+    app.tasks["echo"].delay()
+    assert "Cancelled 1,777 tasks.<" in submit(client, page, "cancel").text
+    assert site.count("revocation") == 1777
 
 
 def test_a_second_click_sends_nothing_again_and_says_what_is_true(site, app, client):

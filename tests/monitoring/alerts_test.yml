@@ -23,6 +23,8 @@ tests:
     input_series:
       - {series: 'workhorse_queue_consumers{queue="typo"}', values: 0x10}
       - {series: 'workhorse_messages{queue="typo", state="ready"}', values: 3x10}
+      - {series: 'workhorse_queue_consumers{queue="limited"}', values: 0x10}
+      - {series: 'workhorse_messages{queue="limited", state="blocked"}', values: 3x10}
       - {series: 'workhorse_queue_consumers{queue="empty"}', values: 0x10}
       - {series: 'workhorse_messages{queue="empty", state="ready"}', values: 0x10}
       - {series: 'workhorse_queue_consumers{queue="mail"}', values: 2x10}
@@ -33,6 +35,8 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, queue: typo}
             exp_annotations: {summary: 'The queue typo has messages, and nothing consumes it.'}
+          - exp_labels: {severity: critical, queue: limited}
+            exp_annotations: {summary: 'The queue limited has messages, and nothing consumes it.'}
 
   - interval: 1m
     input_series:
@@ -40,7 +44,8 @@ tests:
       - {series: 'workhorse_queue_paused{queue="slow"}', values: 0x70}
       - {series: 'workhorse_queue_wait_seconds{queue="paused"}', values: 600x70}
       - {series: 'workhorse_queue_paused{queue="paused"}', values: 1x70}
-      - {series: 'workhorse_queue_wait_seconds{queue="retired"}', values: 0x70}
+      - {series: 'workhorse_messages{queue="paused", state="blocked"}', values: 5x70}
+      - {series: 'workhorse_messages{queue="retired", state="ready"}', values: 0x70}
       - {series: 'workhorse_queue_paused{queue="retired"}', values: 1x70}
     alert_rule_test:
       - alertname: WorkhorseQueueSlow

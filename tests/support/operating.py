@@ -3,10 +3,11 @@
 import json
 import uuid
 from types import SimpleNamespace
+from unittest import mock
 
 from click.testing import CliRunner
 
-from celery_workhorse.cli import workhorse
+from celery_workhorse.cli import output, workhorse
 from tests.support import wait_until
 
 
@@ -23,6 +24,10 @@ class Console:
 
     def json(self, *words, code=0):
         return json.loads(self._invoke([*words, "--json"], code).stdout)
+
+    def at_terminal(self, *words):
+        with mock.patch.object(output, "wants_quick_answer", lambda as_json: not as_json):
+            return self(*words)
 
     def _invoke(self, words, code):
         arguments = [str(word) for word in words]

@@ -73,7 +73,7 @@ function keepFresh() {
   let failure = "";
 
   function obstacle() {
-    if (isPaused) return "Paused.";
+    if (isPaused) return "Not refreshing.";
     if (main.querySelector("input[name=row]:checked")) return "Paused while rows are selected.";
     const selection = getSelection();
     const isInField = document.activeElement?.matches("input");
@@ -108,7 +108,7 @@ function keepFresh() {
   pause.hidden = false;
   pause.addEventListener("click", () => {
     isPaused = !isPaused;
-    pause.textContent = isPaused ? "Refresh" : "Pause";
+    pause.textContent = isPaused ? "Refresh" : "Stop refreshing";
     due = 0;
   });
   tick();

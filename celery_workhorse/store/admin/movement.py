@@ -55,6 +55,22 @@ FROM workhorse.consumer c JOIN workhorse.message m ON m.consumer = c.id, unnest(
 WHERE c.expires_at > now() AND m.consumer IS NOT NULL GROUP BY 1
 """
 
+# For each queue, the concurrency limit that has kept its messages waiting the longest with no slot freed.
+_FULL_LIMITS = """
+SELECT DISTINCT ON (b.queue) b.queue, l.name, held.task, held.task_id,
+    date_part('epoch', now() - greatest(held.last_taken_at, b.since)) AS seconds
+FROM (
+    SELECT queue, waits_on, min(turn_at) AS since FROM workhorse.limit_backlog b
+    WHERE waits_on IS NOT NULL AND EXISTS (SELECT FROM workhorse.message WHERE id = b.first_id) GROUP BY 1, 2
+) b JOIN workhorse.task_limit l ON l.id = left(b.waits_on, 12) AND l.per IS NULL JOIN (
+    SELECT s.key, max(m.claimed_at) AS last_taken_at, (array_agg(m.task ORDER BY m.claimed_at))[1] AS task,
+        (array_agg(m.task_id ORDER BY m.claimed_at))[1] AS task_id
+    FROM workhorse.limit_slot s JOIN workhorse.message m ON m.id = s.message_id
+    WHERE s.free_at IS NULL AND s.per IS NULL GROUP BY s.key
+) held ON held.key = b.waits_on
+ORDER BY b.queue, seconds DESC
+"""
+
 _ABANDONED = """
 SELECT queue, count(*) FROM workhorse.message m
 WHERE consumer IS NOT NULL
@@ -83,6 +99,18 @@ class Held(NamedTuple):
     running: int
     longest_seconds: float | None
     longest_task: str | None
+
+
+class FullLimit(NamedTuple):
+    name: str
+    # The task that has held a slot for the longest.
+    task: str
+    task_id: str
+    seconds: float
+
+
+def full_limits(database: Database) -> dict[str, FullLimit]:
+    return {queue: FullLimit(*rest) for queue, *rest in read(database, _FULL_LIMITS)}
 
 
 def heads(database: Database) -> list[Head]:

@@ -85,21 +85,31 @@ def find(
     return Found(ids, None)
 
 
-def total(database: Database, rows: Rows) -> Total:
-    """In a large table it is an estimate from a sample, which unlike the planner's is never stale."""
+def estimate(database: Database, rows: Rows) -> int | None:
+    """From a sample, which unlike the planner's is never stale. None for a table that is quickly counted."""
     ((pages,),) = database.run(f"SELECT pg_relation_size('workhorse.{rows.table}') / 8192")
     if pages <= _COUNTED_PAGES[rows.table]:
-        return Total(count(database, rows)[0], True)
+        return None
     share = _SAMPLED_PAGES / pages
     sample = f"workhorse.{rows.table} t TABLESAMPLE SYSTEM ({100 * share:f}) REPEATABLE (0)"
     ((hits,),) = read(database, f"SELECT count(*) FROM {sample} WHERE {rows.where}", *rows.where.params)
-    estimate = int(float(f"{hits / share:.2g}"))
-    if estimate >= _FEW:
-        return Total(estimate, False)
+    return int(float(f"{hits / share:.2g}"))
+
+
+def total(database: Database, rows: Rows) -> Total:
+    if (about := estimate(database, rows)) is None:
+        return Total(count(database, rows)[0], True)
+    if about >= _FEW:
+        return Total(about, False)
     ids, stopped_at = find(database, rows, after=None, descending=True, limit=_FEW, to_the_end=False)
     if stopped_at is None and len(ids) < _FEW:
         return Total(len(ids), True)
-    return Total(max(estimate, len(ids)), False)
+    return Total(max(about, len(ids)), False)
+
+
+def last_id(database: Database, rows: Rows) -> int:
+    """Of the whole table."""
+    return int(database.run(f"SELECT coalesce(max(id), 0) FROM workhorse.{rows.table}")[0][0])
 
 
 def count(database: Database, rows: Rows) -> tuple[int, int]:
