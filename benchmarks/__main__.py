@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks import (
     async_code,
+    calls,
     consumers,
     contract,
     deploys,
@@ -30,6 +31,7 @@ PARTS = {
     "flow": flow.cost,
     "fairness": flow.fairness,
     "profile": profiles.profile,
+    "calls": calls.functions,
     "backlog": scale.backlog,
     "size": scale.size,
     "crowd": scale.crowd,

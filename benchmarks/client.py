@@ -9,6 +9,7 @@ import time
 
 from celery import chord, group
 
+from benchmarks import calls
 from benchmarks.tasks import ARGUMENTS, STAMP
 from tests.support.app import app
 
@@ -101,6 +102,14 @@ def delay_us(kind, times):
     elif kind == "bare":
         outbox.publish = lambda *_: database.run("INSERT INTO bare VALUES ($1)", row, prepare=True)
     return 1e6 / delay_rate(times)
+
+
+def profile_delay(name, count, path):
+    delay_rate(2, name)
+    with calls.new_profile() as profile:
+        delay_rate(count, name)
+    profile.dump_stats(path)
+    return count
 
 
 def round_trip_ms(times):

@@ -30,8 +30,8 @@ def drain_in_turns(rig, samples, names, delays):
         starts = rig.starts(2 * TURNS * TASKS)
     drains = [rate(starts[at + _MARGIN : at + TASKS - _MARGIN]) for at in range(0, len(starts), TASKS)]
     for place, name in enumerate(names):
-        samples.add(_DELAY, name, statistics.harmonic_mean(delays[place]))
-        samples.add(_DRAIN, name, statistics.harmonic_mean(drains[place::2]))
+        samples.add(_DELAY, name, statistics.median(delays[place]))
+        samples.add(_DRAIN, name, statistics.median(drains[place::2]))
 
 
 def print_cost(samples, without, name, goal):

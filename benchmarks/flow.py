@@ -31,7 +31,7 @@ def cost(postgres, folder, options):
         for _ in range(rounds):
             rates = rig.measure("delay_rates_with_new_keys", list(names.values()), TURNS // 2, TASKS)
             for name, column in zip(names, rates, strict=True):
-                samples.add(_DELAY, name, statistics.harmonic_mean(column))
+                samples.add(_DELAY, name, statistics.median(column))
 
         rigs = {name: new_rig(f"drain{n}") for n, name in enumerate((_PLAIN, "10 keys", f"{_MANY:,} keys"))}
         # A worker drains a little more than is timed, so each gets twice as many.

@@ -54,6 +54,11 @@ def _one_version(**options):
 def register(app):
     stamps = os.open(f"{app.conf.test_folder}/stamps", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
+    if app.conf.get("bench_profile"):
+        from benchmarks import calls
+
+        calls.profile_on_signal(app.conf.test_folder)
+
     def work(order_id, customer, email, amount, currency, express, note, token):
         os.write(stamps, STAMP.pack(time.monotonic()))
         return {"ok": True}
