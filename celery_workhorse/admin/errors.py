@@ -1,5 +1,7 @@
 """Why an operator's request was not carried out."""
 
+from collections.abc import Mapping
+
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.store.errors import SchemaError, StatementError
 
@@ -24,6 +26,11 @@ class NotFound(WorkhorseError):
 
 class Refused(WorkhorseError):
     """The action would do harm. Nothing was changed."""
+
+
+def code_of(error: WorkhorseError, codes: Mapping[type[WorkhorseError], int], default: int) -> int:
+    """An exit code or an HTTP status. A subclass has that of its base."""
+    return next((code for kind, code in codes.items() if isinstance(error, kind)), default)
 
 
 def explained(error: WorkhorseError) -> WorkhorseError:

@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 from celery_workhorse.admin import text
-from celery_workhorse.admin.errors import BadRequest, NotFound, explained
+from celery_workhorse.admin.errors import BadRequest, NotFound, code_of, explained
 from celery_workhorse.admin.paging import Place, Position
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, SchemaError
@@ -35,7 +35,7 @@ def as_click_error(error: WorkhorseError) -> click.ClickException:
     # Later lines are indented, so that a name with a line break in it cannot pass for another message.
     lines = (text.printable(line.strip("\t")) for line in str(error).split("\n"))
     problem = click.ClickException("\n  ".join(lines))
-    problem.exit_code = _EXIT_CODES.get(type(error), PROBLEM)  # type: ignore[misc]
+    problem.exit_code = code_of(error, _EXIT_CODES, PROBLEM)  # type: ignore[misc]
     return problem
 
 

@@ -11,7 +11,7 @@ from werkzeug.exceptions import HTTPException
 
 from celery_workhorse.admin import stats
 from celery_workhorse.admin.context import Admin
-from celery_workhorse.admin.errors import BadRequest, NotFound, explained
+from celery_workhorse.admin.errors import BadRequest, NotFound, code_of, explained
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.dashboard import (  # noqa: F401 (the routes register themselves)
     blueprints,
@@ -83,7 +83,7 @@ def create_app(
 
 def _error_page(error: WorkhorseError) -> tuple[str, int]:
     error = explained(error)
-    status = _STATUS.get(type(error), 409)
+    status = code_of(error, _STATUS, 409)
     return flask.render_template("error.html", status=status, message=str(error)), status
 
 

@@ -41,7 +41,8 @@ def test_a_parameter_added_in_the_middle_shifts_nothing_and_a_retry_migrates_onc
         [("signup", ("flaky-bob", "b@x", True))],
         [("echo", ("flaky-cy",)), ("signup", ("c@x", True))],
     )
-    worker(anywhere, 2, "--pool=prefork")
+    # With two processes, Celery's Redis backend can store a RETRY over the next attempt's success.
+    worker(anywhere, 2, "--pool=prefork", "--concurrency=1")
 
     assert [result.get(30) for result in (with_headers, plain, step)] == [
         "flaky-ann@2",

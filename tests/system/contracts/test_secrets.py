@@ -149,9 +149,13 @@ def stored_results(site):
             return client.mget(client.keys("celery-task-meta-*"))
     tables = site.query(
         "SELECT tablename FROM pg_tables WHERE schemaname = 'workhorse' "
-        "AND tablename NOT IN ('message', 'dead_letter')"
+        "AND tablename NOT IN ('message', 'dead_letter', 'chord', 'chord_part')"
     )
     rows = [site.query(f"SELECT * FROM workhorse.{table}") for (table,) in tables]
+    # Like a dead letter's payload, the parts of its chord are kept for a redrive.
+    kept = "SELECT group_id FROM workhorse.chord_failure JOIN workhorse.dead_letter USING (task_id)"
+    for table in ("chord", "chord_part"):
+        rows.append(site.query(f"SELECT * FROM workhorse.{table} WHERE group_id NOT IN ({kept})"))
     return [rows, site.query("SELECT error, traceback FROM workhorse.dead_letter")]
 
 
