@@ -15,7 +15,9 @@ from celery_workhorse.store.caller_transaction import CallerConnection
 from celery_workhorse.store.database import POOL_SIZE
 from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.upstream.thread_state import ThreadState
-from celery_workhorse.upstream.transactions import MOST_WAITING_ENQUEUES
+
+# More than a process has connections. A thread is started only when it is needed.
+_MOST_WAITING_ENQUEUES = 1000
 
 
 async def enqueue(signature: Any, **options: Any) -> Any:
@@ -58,4 +60,4 @@ def _threads(_process: int, *, in_transaction: bool) -> ThreadPoolExecutor:
     An enqueue in a transaction never waits for a thread: the enqueues ahead of it could be waiting for its
     transaction's locks. The application's connections limit their number.
     """
-    return ThreadPoolExecutor(MOST_WAITING_ENQUEUES if in_transaction else POOL_SIZE, "workhorse-enqueue")
+    return ThreadPoolExecutor(_MOST_WAITING_ENQUEUES if in_transaction else POOL_SIZE, "workhorse-enqueue")

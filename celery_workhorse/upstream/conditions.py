@@ -71,6 +71,10 @@ def workhorse_url(url: Any, /, *_: Any, **__: Any) -> bool:
     return is_workhorse_url(url)
 
 
+def workhorse_broker(app: Any, /, *_: Any, **__: Any) -> bool:
+    return bool(app.producer_pool.connections.connection.transport.driver_type == DRIVER)
+
+
 def workhorse_producer(producer: Any, /, *_: Any, **__: Any) -> bool:
     connection = producer.connection
     return connection is not None and connection.transport.driver_type == DRIVER

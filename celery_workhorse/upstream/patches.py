@@ -265,8 +265,19 @@ CONTRACTS = [
     *ENCRYPTION,
 ]
 
+_PRODUCERS = Patch(
+    targets=["celery.app.base:Celery.producer_or_acquire"],
+    how=patching.wrap,
+    use=".upstream.producers:borrow_producer",
+    when=conditions.workhorse_broker,
+    reason="Ten enqueues that wait in their transactions would empty Kombu's pool, and stop all others. "
+    "That pool also binds its producer to a connection again for each publish.",
+    test="contrib/test_waiting_enqueues.py::test_enqueues_that_wait_in_their_transactions_hold_up_no_other",
+)
+
 # Applied when Celery or Kombu first meets a workhorse:// URL.
 BROKER = [
+    _PRODUCERS,
     Patch(
         targets=["kombu.transport:TRANSPORT_ALIASES"],
         how=patching.by_entry_point,
@@ -339,13 +350,13 @@ BROKER = [
         saves="at least 40 Python function calls for each publish",
     ),
     Patch(
-        targets=["celery.concurrency.asynpool:AsynPool._create_write_handlers"],
+        targets=["celery.concurrency.asynpool:AsynPool.register_with_event_loop"],
         how=patching.wrap,
-        use=".upstream.pool_shortcuts:write_jobs_at_once",
+        use=".upstream.pool_shortcuts:use_quick_pipes",
         when=conditions.workhorse_pool,
-        reason="Celery asks at each turn of its loop whether the children's pipes are writable.",
-        test="upstream/test_shortcuts.py::test_writing_jobs_at_once_saves_the_calls_that_the_table_states",
-        saves="at least 15 Python function calls for each task on a prefork pool of two",
+        reason="Celery spends a turn of its loop and a change of its poller on each message of a child.",
+        test="upstream/test_shortcuts.py::test_quick_pipes_save_the_calls_that_the_table_states",
+        saves="at least 30 Python function calls for each task on a prefork pool of two",
     ),
     Patch(
         targets=["celery.signals:worker_init"],
@@ -464,14 +475,7 @@ TRANSACTIONS = [
         reason="Both publish and then raise, which rolls the transaction back and would lose the task.",
         test="contrib/test_transactions.py::test_a_task_that_rolls_back_around_its_own_follow_up_still_ends",
     ),
-    Patch(
-        targets=["celery.app.base:Celery.producer_or_acquire"],
-        how=patching.wrap,
-        use=".upstream.transactions:producer_without_waiting",
-        when=conditions.caller_transaction_possible,
-        reason="Ten enqueues that wait in their transactions would empty Kombu's pool, and stop all others.",
-        test="contrib/test_waiting_enqueues.py::test_enqueues_that_wait_in_their_transactions_hold_up_no_other",
-    ),
+    _PRODUCERS,
 ]
 
 # Applied when a gevent or eventlet worker starts on our broker.
@@ -486,7 +490,7 @@ GREEN_WORKER = [
     ),
 ]
 
-ALL = [*CONTRACTS, *BROKER, *TRANSACTIONS, *GREEN_WORKER]
+ALL = list({id(patch): patch for patch in (*CONTRACTS, *BROKER, *TRANSACTIONS, *GREEN_WORKER)}.values())
 
 _applied: set[int] = set()
 _lock = threading.RLock()
@@ -495,7 +499,7 @@ _lock = threading.RLock()
 def install(patches: list[Patch]) -> None:
     """Apply one of the lists above, unless that has been done."""
     with _lock:
-        if id(patches) not in _applied:
-            _applied.add(id(patches))
-            for patch in patches:
+        for patch in patches:
+            if id(patch) not in _applied:
+                _applied.add(id(patch))
                 patch.apply()

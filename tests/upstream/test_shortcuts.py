@@ -79,14 +79,14 @@ def test_an_app_that_builds_its_own_messages_keeps_its_own_reprs(site):
 @pytest.mark.parametrize("library", [celery, kombu], ids=["celery", "kombu"])
 def test_the_patches_for_speed_step_aside_on_an_unknown_release(library, monkeypatch, request):
     assert reprs.simple_repr((1,), 100) == saferepr((1,), 100)
-    before = (Producer.maybe_declare, AMQP._create_task_sender, AsynPool._create_write_handlers)
+    before = (Producer.maybe_declare, AMQP._create_task_sender, AsynPool.register_with_event_loop)
     monkeypatch.setattr(library, "__version__", "5.70.0")
     versions.are_known.cache_clear()
     request.addfinalizer(versions.are_known.cache_clear)
     assert len(FOR_SPEED) == 3
     for patch in FOR_SPEED.values():
         patch.apply()
-    assert before == (Producer.maybe_declare, AMQP._create_task_sender, AsynPool._create_write_handlers)
+    assert before == (Producer.maybe_declare, AMQP._create_task_sender, AsynPool.register_with_event_loop)
     assert reprs.simple_repr((1,), 100) is None
 
 
@@ -113,7 +113,7 @@ from celery.concurrency.asynpool import AsynPool
 from tests.support.app import app
 
 if os.environ["STOCK"]:
-    AsynPool._create_write_handlers = AsynPool._create_write_handlers.__wrapped__
+    AsynPool.register_with_event_loop = AsynPool.register_with_event_loop.__wrapped__
 calls, received = [0], []
 
 def count(frame, event, _):
@@ -138,10 +138,10 @@ app.worker_main(["worker", "--concurrency=2", "--without-mingle", "--without-gos
 
 
 @pytest.mark.faults
-def test_writing_jobs_at_once_saves_the_calls_that_the_table_states(site):
+def test_quick_pipes_save_the_calls_that_the_table_states(site):
     def calls_for_a_task(stock):
         site.environment["STOCK"] = stock
         printed = site.python("tests.system.broker.tasks", COUNT_CALLS).stdout
         return float(re.search(r"(?m)^[\d.]+$", printed)[0])
 
-    assert calls_for_a_task("yes") - calls_for_a_task("") >= stated_saving("write_jobs_at_once")
+    assert calls_for_a_task("yes") - calls_for_a_task("") >= stated_saving("use_quick_pipes")

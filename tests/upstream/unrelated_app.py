@@ -183,7 +183,7 @@ def use_a_prefork_pool(app):
     """Its worker has no child processes, so this makes only the part of such a pool that is patched."""
     pool = AsynPool(0, initargs=(app, "name"), threads=False)
     with contextlib.closing(Hub()) as hub:
-        pool._create_write_handlers(hub)
+        pool.register_with_event_loop(hub)
     seen["pool"].append(pool.on_poll_start.__module__)
     pool.terminate()
 
