@@ -6,12 +6,14 @@ Protocol 1 has everything in the body, which is a dict.
 
 import contextlib
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, TypeVar
 
 from kombu.compression import compress, decompress
 from kombu.serialization import dumps, loads, prepare_accept_content, registry
+
+T = TypeVar("T")
 
 # The serializers that cannot run code, each with its encoding. Kombu reads YAML with safe_load.
 _DATA_ONLY = {"application/json": "utf-8", "application/x-msgpack": "binary", "application/x-yaml": "utf-8"}
@@ -38,11 +40,11 @@ class NeedsAppError(UndecodableError):
 class TaskMessage:
     """A message in either protocol. Its body is decoded only when a part of it is asked for."""
 
-    def __init__(self, envelope: Mapping[str, Any], read_body: Callable[[], Any]) -> None:
+    def __init__(self, envelope: Mapping[str, Any], read_body: Callable[[], Any], body: Any = None) -> None:
         self.envelope = envelope
         self.headers: Mapping[str, Any] = envelope.get("headers") or {}
         self._read_body = read_body
-        self._body: Any = None
+        self._body = body
 
     @classmethod
     def encoded(cls, envelope: Mapping[str, Any], body: bytes, accept: Accept = None) -> "TaskMessage":
@@ -65,8 +67,7 @@ class TaskMessage:
 
         def read_body() -> Any:
             try:
-                with as_plain_type(message):
-                    return message.decode()
+                return as_plain_type(message, message.decode)
             except Exception as error:
                 cause = type(error).__name__
             raise UndecodableError(f"It cannot be decoded as {message.content_type} ({cause}).")
@@ -76,7 +77,7 @@ class TaskMessage:
     @classmethod
     def unsent(cls, headers: Mapping[str, Any] | None, body: Any) -> "TaskMessage":
         """From what a producer is about to serialize."""
-        return cls({"headers": headers}, lambda: body)
+        return cls({"headers": headers}, lambda: body, body)
 
     @property
     def body(self) -> Any:
@@ -101,8 +102,8 @@ class TaskMessage:
     @property
     def parts(self) -> tuple[Any, Any, dict[str, Any]]:
         """The args, the kwargs and the embedded signatures."""
-        body = self.body
-        if isinstance(body, list | tuple) and len(body) == 3:
+        body = self._body or self.body
+        if isinstance(body, (list, tuple)) and len(body) == 3:
             return body[0], body[1], body[2] if isinstance(body[2], dict) else {}
         if self.is_protocol_1:
             return body.get("args") or [], body.get("kwargs") or {}, body
@@ -110,11 +111,13 @@ class TaskMessage:
 
     @property
     def group_id(self) -> Any:
-        return self.fields.get("group") or self.fields.get("taskset")
+        fields = self.fields
+        return fields.get("group") or fields.get("taskset")
 
     def time(self, name: str) -> datetime | None:
         """The field "eta" or "expires". None also if it is malformed, which a worker reports."""
-        value = self.fields.get(name)
+        if (value := self.fields.get(name)) is None:
+            return None
         try:
             moment = datetime.fromisoformat(value.replace("Z", "+00:00")) if isinstance(value, str) else value
         except ValueError:
@@ -159,13 +162,12 @@ def plain_type(content_type: Any) -> Any:
     return content_type.removesuffix(ENCRYPTED_TYPE) if isinstance(content_type, str) else content_type
 
 
-@contextlib.contextmanager
-def as_plain_type(message: Any) -> Iterator[None]:
+def as_plain_type(message: Any, action: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Let Kombu decode a delivered message by its serializer's type. A requeue still has the full one."""
     content_type = message.content_type
     message.content_type = plain_type(content_type)
     try:
-        yield
+        return action(*args, **kwargs)
     finally:
         message.content_type = content_type
 

@@ -51,6 +51,8 @@ def whole_arguments(call: Call) -> list[tuple[Any, str]] | None:
     if places is None:
         return None
     kwargs = call.kwargs
+    if len(places) == 1 and places[0][0] in kwargs:
+        return places
     return [place for place in places if type(place[0]) is int or place[0] in kwargs]
 
 

@@ -36,12 +36,9 @@ _TEXT = b"text/plain\n"
 _CACHE = "_workhorse_keyring"
 
 
-class Owner(NamedTuple):
-    """What a value belongs to. It is encrypted for the first name, and decrypts under any of them."""
-
-    names: Sequence[str]
-    # None for an embedded signature, which may get its id only when it is sent.
-    task_id: str | None
+# What a value belongs to. It is encrypted for the first of the task's names, and decrypts under any of them.
+# The task's id is None for an embedded signature, which may get its id only when it is sent.
+Owner = tuple[Sequence[str], str | None]
 
 
 class _Key(NamedTuple):
@@ -107,30 +104,33 @@ class Keyring:
         return [digester.hexdigest() for digester in copies]
 
     def encrypt(self, value: Any, serializer: str, owner: Owner, place: str) -> str:
-        key_id, nonce = self.ids[0], os.urandom(_NONCE_BYTES)
-        start = f"{_FORMAT}:{key_id}:{'name' if owner.task_id is None else 'id'}:"
-        bound_to = _associated_data(start, owner.names[0], owner.task_id, place)
+        (names, task_id), key_id, nonce = owner, self.ids[0], os.urandom(_NONCE_BYTES)
+        start = f"{_FORMAT}:{key_id}:{'name' if task_id is None else 'id'}:"
+        bound_to = _associated_data(start, names[0], task_id, place)
         data = nonce + self._ciphers[key_id].encrypt(nonce, _serialize(value, serializer), bound_to)
         return start + binascii.b2a_base64(data, newline=False).decode()
 
     def decrypt(self, ciphertext: Any, owner: Owner, place: str) -> Any:
         # The place is not quoted in an error: the names in it may be data.
-        task = owner.names[0]
+        names, task_id = owner
+        task = names[0]
         start = _START.match(ciphertext) if isinstance(ciphertext, str) else None
         if start is None:
             raise DecryptionError(task, "It is damaged, or in the format of a later release.")
-        key_id, task_id = start[1], owner.task_id if start[2] == "id" else None
+        key_id, task_id = start[1], task_id if start[2] == "id" else None
         if key_id not in self._ciphers:
             raise DecryptionError(task, f"Its key, {key_id}, is not in {SETTING} here.", key_id)
-        for name in owner.names:
+        for name in names:
             bound_to = _associated_data(start[0], name, task_id, place)
-            if (data := _decrypt(self._ciphers[key_id], ciphertext[start.end() :], bound_to)) is not None:
-                return self._deserialize(task, data)
+            try:
+                data = binascii.a2b_base64(ciphertext[start.end() :])
+                data = self._ciphers[key_id].decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], bound_to)
+            except Exception:  # ValueError, or the InvalidTag of a package that is imported only when needed.
+                continue
+            return data[len(_TEXT) :].decode() if data.startswith(_TEXT) else self._deserialize(task, data)
         raise DecryptionError(task, "It has been altered, or moved from another task or argument.")
 
     def _deserialize(self, task: str, data: bytes) -> Any:
-        if data.startswith(_TEXT):
-            return data[len(_TEXT) :].decode()
         content_type, _, encoded = data.partition(b"\n")
         try:
             return decode(encoded, content_type.decode(), "binary", None, self._accept)
@@ -156,15 +156,6 @@ def _serialize(value: Any, serializer: str) -> bytes:
         return _TEXT + value.encode()
     content_type, _, data = dumps(value, serializer)
     return b"\n".join((content_type.encode(), data.encode() if isinstance(data, str) else data))
-
-
-def _decrypt(cipher: Any, text: str, bound_to: bytes) -> bytes | None:
-    try:
-        data = binascii.a2b_base64(text)
-        plain: bytes = cipher.decrypt(data[:_NONCE_BYTES], data[_NONCE_BYTES:], bound_to)
-    except Exception:  # ValueError, or the InvalidTag of a package that is imported only when needed.
-        return None
-    return plain
 
 
 def read_keyring(conf: Any) -> Keyring:

@@ -103,22 +103,20 @@ def encrypt_result(
     if not places:
         return None
     ciphertexts: Ciphertexts = {}
-    parts = _encrypt(keyring, {"result": result}, places, Owner([_RESULT], task_id), serializer, ciphertexts)
+    parts = _encrypt(keyring, {"result": result}, places, ([_RESULT], task_id), serializer, ciphertexts)
     return EncryptedResult(parts["result"], ciphertexts, sorted(keys))
 
 
 def decrypt_result(keyring: Keyring, stored: EncryptedResult, task_id: str) -> Any:
-    return _decrypt(keyring, {"result": stored.result}, stored.ciphertexts, Owner([_RESULT], task_id))[
-        "result"
-    ]
+    return _decrypt(keyring, {"result": stored.result}, stored.ciphertexts, ([_RESULT], task_id))["result"]
 
 
 def _owner(call: Call, task_id: str | None, other_names: Sequence[str]) -> Owner:
     name = call.contract_headers.task
     if name not in signatures.MAPS:
-        return Owner((name, *other_names), task_id)
+        return (name, *other_names), task_id
     target = signatures.map_target(call.kwargs)["task"]
-    return Owner([f"{name} of {one}" for one in (target, *other_names)], task_id)
+    return [f"{name} of {one}" for one in (target, *other_names)], task_id
 
 
 def _is_placeholder(value: Any) -> bool:
@@ -145,7 +143,7 @@ def _encrypt_arguments(
     keyring: Keyring, call: Call, places: list[tuple[Any, str]], task_id: str | None, serializer: str
 ) -> Call:
     args, kwargs, ciphertexts = list(call.args), dict(call.kwargs), {}
-    owner = Owner((call.contract_headers.task,), task_id)
+    owner = (call.contract_headers.task,), task_id
     for index, place in places:
         holder: Any = args if type(index) is int else kwargs
         ciphertexts[place] = keyring.encrypt(holder[index], serializer, owner, place)
@@ -186,4 +184,4 @@ def _decrypt(keyring: Keyring, parts: Any, ciphertexts: Any, owner: Owner) -> An
             return sensitive_places.replace_at(parts, list(places), decrypt)
         except (LookupError, RecursionError):
             pass
-    raise DecryptionError(owner.names[0], "It does not fit the arguments that it is stored with.")
+    raise DecryptionError(owner[0][0], "It does not fit the arguments that it is stored with.")

@@ -36,16 +36,15 @@ LOCK_FOR_REPEATS = "pg_advisory_xact_lock_shared(hashtextextended({}, 1))"
 _PUBLISH_LOCKED = f"{_PUBLISH}, {LOCK_FOR_REPEATS.format('$6')}"
 
 # What workhorse.publish_v3 does for the usual task, due now on a named queue, without a function's cost.
-_INSERT = f"""
-INSERT INTO workhorse.message (queue, priority, task, task_id, contract_version, envelope, body)
-SELECT $1, $2, $3, $4, $5, $6, $7 {{}}
+INSERT = f"""
+INSERT INTO workhorse.message (queue, priority, task, task_id, contract_version, envelope, body {{columns}})
+SELECT $1, $2, $3, $4, $5, $6, $7 {{rest}}
 RETURNING CASE WHEN pg_try_advisory_xact_lock(hashtextextended('workhorse.ready' || queue, 0))
     THEN pg_notify(workhorse.channel(queue), 'ready coalesced') END, {LOCK_FOR_REPEATS.format("task_id")}
 """
-_INSERT_PLAIN = _INSERT.format("")
-_INSERT_SELECTED = _INSERT.format(
-    "WHERE $8 = coalesce((SELECT revision FROM workhorse.contract_policy WHERE task = $3), 0)"
-)
+IS_SELECTED = "$8 = coalesce((SELECT revision FROM workhorse.contract_policy WHERE task = $3), 0)"
+_INSERT_PLAIN = INSERT.format(columns="", rest="")
+_INSERT_SELECTED = INSERT.format(columns="", rest=f"WHERE {IS_SELECTED}")
 
 # The envelopes go as bytes: escaping their quotes for an array of text takes longer than all the rest.
 _PUBLISH_MANY = """
@@ -70,6 +69,10 @@ class Outgoing(NamedTuple):
     limit_keys: str | None = None
 
 
+def suits_insert(message: Outgoing, wake: str | None) -> bool:
+    return wake == "coalesced" and not (message.exchange or message.due_at or message.limit_keys)
+
+
 def publish(
     runner: Runner,
     message: Outgoing,
@@ -80,7 +83,7 @@ def publish(
 ) -> int:
     """Write one message, and return how many queues got it."""
     copies: int
-    if message.exchange or message.due_at or message.limit_keys or not durable or wake != "coalesced":
+    if not (durable and suits_insert(message, wake)):
         may_repeat = message.task and isinstance(runner, Database)
         statement = _PUBLISH_LOCKED if may_repeat else _PUBLISH if durable else _PUBLISH_TRANSIENT
         copies = runner.run(statement, *message, selection, wake, prepare=True)[0][0]

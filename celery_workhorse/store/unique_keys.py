@@ -25,6 +25,19 @@ SELECT copies, holder{} FROM workhorse.publish_unique_v3(
 _PUBLISH_IN_TRANSACTION = _PUBLISH.format("")
 _PUBLISH_LOCKED = _PUBLISH.format(", " + LOCK_FOR_REPEATS.format("$6"))
 
+# The same for the usual task, with a plain INSERT. No row is written if the selection is stale.
+_INSERT = f"""
+WITH taken AS MATERIALIZED (
+    SELECT keys, workhorse.take_keys_v3(keys, $4, $10, $11, false) AS holder
+    FROM (SELECT string_to_array($9, ' '), CASE WHEN $12 THEN set_config('lock_timeout', '200ms', true) END
+          OFFSET 0) given (keys)
+    WHERE $8::bigint IS NULL OR {publishing.IS_SELECTED}
+), inserted AS (
+    {publishing.INSERT.format(columns=", unique_keys", rest=", keys FROM taken WHERE holder IS NULL")}
+)
+SELECT CASE WHEN holder IS NULL THEN 1 END, holder FROM taken
+"""
+
 _DEBOUNCE = """
 SELECT workhorse.debounce_v3(
     string_to_array($1::text, ' '), $2::text, $3::float8, $4::float8, $5::smallint, $6::timestamptz,
@@ -58,12 +71,15 @@ def publish(
     runner: Runner, message: Outgoing, call: UniqueCall, *, wake: str | None, selection: int | None = None
 ) -> int | None:
     """How many queues got the message, or None if it was a repeat."""
-    statement = _PUBLISH_LOCKED if isinstance(runner, Database) else _PUBLISH_IN_TRANSACTION
-    delay = call.delay and min(call.delay, call.max_wait or call.delay)
-    times = (call.keep_seconds, call.expires_at, delay)
-    row = _run(runner, statement, *message, selection, wake, call.keys, *times)
-    copies: int | None = row[0]
-    call.holder = row[1]
+    times = (call.keep_seconds, call.expires_at)
+    if call.delay is None and publishing.suits_insert(message, wake):
+        rows = _run(runner, _INSERT, *message[1:3], *message[4:9], selection, call.keys, *times)
+    else:
+        statement = _PUBLISH_LOCKED if isinstance(runner, Database) else _PUBLISH_IN_TRANSACTION
+        delay = call.delay and min(call.delay, call.max_wait or call.delay)
+        rows = _run(runner, statement, *message, selection, wake, call.keys, *times, delay)
+    copies: int | None = rows[0][0] if rows else -1
+    call.holder = rows[0][1] if rows else None
     if copies == -1:
         raise StaleSelection(f"The selected contract version of {message.task} has changed.")
     return copies
@@ -88,7 +104,7 @@ def publish_in_transaction(
 def replace(runner: Runner, message: Outgoing, call: UniqueCall, *, wake: bool) -> None:
     content = (message.contract_version, message.envelope, message.body, message.limit_keys)
     times = (call.delay, call.max_wait, message.priority, message.due_at)
-    (is_replaced,) = _run(runner, _DEBOUNCE, call.keys, message.task_id, *times, *content, wake)
+    ((is_replaced,),) = _run(runner, _DEBOUNCE, call.keys, message.task_id, *times, *content, wake)
     call.holder = message.task_id if is_replaced else None
 
 
@@ -99,7 +115,7 @@ def start(runner: Runner, message_id: int) -> None:
     Were that done at once, one long transaction would have each of these tasks wait in a process.
     """
     for anyway in (False, True):
-        if _run(runner, _START, message_id, anyway)[0]:
+        if _run(runner, _START, message_id, anyway)[0][0]:
             return
         still_open, pause = None, _FIRST_PAUSE_SECONDS
         while still_open := runner.run(_OPEN_REPEATS, message_id, still_open)[0][0]:
@@ -107,16 +123,18 @@ def start(runner: Runner, message_id: int) -> None:
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
 
-def _run(runner: Runner, statement: str, *params: Any) -> Row:
+def _run(runner: Runner, statement: str, *params: Any) -> list[Row]:
     """The statement's last parameter says whether it gives up soon if an open transaction has the key."""
     if not isinstance(runner, Database):
-        return runner.run(statement, *params, False)[0]
-    with contextlib.suppress(LockTimeout):
-        return runner.run(statement, *params, True, prepare=True)[0]
+        return runner.run(statement, *params, False)
+    try:
+        return runner.run(statement, *params, True, prepare=True)
+    except LockTimeout:
+        pass
     # Outside the pool, which that very transaction may need before it can commit.
     with contextlib.closing(runner.connect()) as connection:
         try:
-            return connection.run(statement, *params, False)[0]
+            return connection.run(statement, *params, False)
         except StatementError as error:
             raise as_outage(error) from None
         except ConnectionLost as error:

@@ -44,12 +44,15 @@ def _before_start(before_start: Any, task: Any, args: Any, kwargs: Any) -> Any:
     return before_start(*args, **kwargs)
 
 
-def decrypt_request(task: Any) -> None:
-    """Changes the request's list and dict in place, because the tracer calls the function with those."""
+def decrypt_request(task: Any) -> Call | None:
+    """Changes the request's list and dict in place, because the tracer calls the function with those.
+
+    Returns the call if it had to be decrypted.
+    """
     request = task.request
     if request.contract_key_ids is None and request.contract_encrypted is None:
-        return
-    sent = call_of(request.task, request)
+        return None
+    sent, call = call_of(request.task, request), None
     if sent.encrypted:
         call = decrypted(task.app, sent, str(request.id))
         request.args[:], request.contract_original = call.args, call.original
@@ -59,6 +62,7 @@ def decrypt_request(task: Any) -> None:
         if not Keyring.of(task.app):
             raise DecryptionError(task.name, f"This worker has no {SETTING} to encrypt what it passes on.")
     request.contract_encrypted = request.contract_key_ids = None
+    return call
 
 
 def decrypted_signature(signature: Any) -> Any:

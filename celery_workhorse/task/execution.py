@@ -61,9 +61,9 @@ def _before_start(before_start: Any, task: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _start(before_start: Any, task: Any, request: Any) -> None:
-    decrypt_request(task)
-    contract = contract_of(task)
-    sent = call_of(task.name, request)
+    sent, contract = decrypt_request(task), contract_of(task)
+    if sent is None or sent.contract_headers.task != task.name:
+        sent = call_of(task.name, request)
     call = Call(contract.as_sent(sent.contract_headers), sent.args, sent.kwargs, sent.original)
 
     def start() -> None:

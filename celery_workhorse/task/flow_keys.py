@@ -74,8 +74,11 @@ def unique_keys(app: Any, flow: FlowControl, names: Sequence[str], payload: Payl
     """One for each of the task's names and each encryption key, so that both sides of a deploy share one."""
     text, keyring = _text_of(flow, flow.unique_by, payload), Keyring.of(app)
     kind = type(flow.unique).__name__
-    digests = (_digests(keyring, f"{kind}\0\0{name}\0{text}") for name in names)
-    return joined([[digest[:_UNIQUE_LENGTH] for digest in some] for some in digests])
+    return " ".join(
+        sorted(
+            [key[:_UNIQUE_LENGTH] for name in names for key in _digests(keyring, f"{kind}\0\0{name}\0{text}")]
+        )
+    )
 
 
 def explicit_keys(names: Sequence[str], key: str, *, debounced: bool) -> str:
@@ -85,7 +88,7 @@ def explicit_keys(names: Sequence[str], key: str, *, debounced: bool) -> str:
 
 
 def _digests(keyring: Keyring, text: str) -> list[str]:
-    return keyring.digests(text.encode(errors="surrogatepass")) or [_plain_digest(text)]
+    return keyring.digests(text.encode(errors="surrogatepass")) if keyring.ids else [_plain_digest(text)]
 
 
 def _plain_digest(text: str) -> str:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
-from celery import current_task
 from kombu.utils.functional import maybe_list
 
 from celery_workhorse.contracts.binding import BindingError, Payload
@@ -23,6 +22,7 @@ from celery_workhorse.task.flow_control import FLOW_CONTROL, FlowControl, needs_
 from celery_workhorse.task.previous_names import names_of
 from celery_workhorse.task.registry import ContractRegistry, database_of
 from celery_workhorse.upstream.results import repeated_call
+from celery_workhorse.upstream.running import running_task
 
 UNIQUE_KEY = "unique_key"
 
@@ -69,11 +69,12 @@ def send(
             raise key_in_canvas(name)
         is_unique = False
     publisher = Publisher(app, publish, flow, [name, *names_of(task)] if is_unique else [], key)
-    own_id = unsent.fields["id"]
+    own_id, is_debounced = unsent.fields["id"], flow and isinstance(flow.unique, Debounce)
     while True:
-        sent = send_checked(app, publisher, producer, name, _with_id(message, own_id), **options)
+        first = _with_id(message, own_id) if is_debounced else message
+        sent = send_checked(app, publisher, producer, name, first, **options)
         holder = publisher.holder
-        if holder is None or not (flow and isinstance(flow.unique, Debounce)):
+        if holder is None or not is_debounced:
             break
         # The message is built again, because its headers and its ciphertexts hold the task's id.
         publisher.replaces = True
@@ -173,13 +174,13 @@ def _checked_key(task: str, key: object) -> str | None:
 
 def _continues(database: Database | None, message: TaskMessage) -> bool:
     """A retry, a replacement, or a task that an ending sends: a chain's next step, a body or a callback."""
-    claim = endings.running_claim.get()
+    claim, running, fields = endings.running_claim.get(), running_task(), message.fields
     return bool(
-        message.fields.get("retries")
-        or (claim and claim.task_id == message.fields["id"])
+        fields.get("retries")
+        or (claim and claim.task_id == fields["id"])
         or (database and endings.collected_writes(database) is not None)
         # Such as celery.chord_unlock, which sends the body of a chord.
-        or (current_task and current_task.name.startswith("celery."))
+        or (running and running.name.startswith("celery."))
     )
 
 
@@ -188,8 +189,8 @@ def _is_in_canvas(message: TaskMessage) -> bool:
     if message.group_id or embedded.get("chord") or embedded.get("chain") or _sending_chord.get():
         return True
     # With protocol 1 or use_link, a chain's next step is a callback. Unlike others, it has its id already.
-    callbacks = maybe_list(embedded.get("callbacks")) or ()
-    return any((callback.get("options") or {}).get("task_id") for callback in callbacks)
+    callbacks = embedded.get("callbacks")
+    return bool(callbacks) and any((one.get("options") or {}).get("task_id") for one in maybe_list(callbacks))
 
 
 def _with_id(message: Any, task_id: str) -> Any:

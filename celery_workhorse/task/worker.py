@@ -86,8 +86,7 @@ def _taking_encrypted(task: Any, consumer: Any, handle: Any) -> Any:
                 message.headers.get("id"),
             )
             return None
-        with as_plain_type(message):
-            return handle(message, *args, **kwargs)
+        return as_plain_type(message, handle, message, *args, **kwargs)
 
     return handle_encrypted
 

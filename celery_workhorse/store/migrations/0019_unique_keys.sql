@@ -40,14 +40,37 @@ BEGIN
               WHERE r.task_id = m.task_id AND r.revoked_at >= least(m.enqueued_at, held.taken_at))));
 END $$;
 
--- Takes the keys for a task, and returns null; or returns the id of the task that holds one of them.
--- It waits for an open transaction that has taken one.
-CREATE FUNCTION workhorse.take_keys_v3(
-    keys text[], taker text, seconds float8, expires timestamptz, is_debounced boolean) RETURNS text
+-- For a key that has a row. Takes it over and returns null, or returns the id of the task that holds it.
+-- It returns '' if the row has changed meanwhile.
+CREATE FUNCTION workhorse.take_over_key_v3(
+    wanted text, taker text, kept_until timestamptz, expires timestamptz, check_time timestamptz, is_debounced boolean
+) RETURNS text
 LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
 DECLARE
-    wanted text COLLATE "C";
     held workhorse.unique_key;
+BEGIN
+    -- A task with until="started" waits for this lock, and so sees what this transaction has written.
+    SELECT * INTO held FROM workhorse.unique_key WHERE key = wanted COLLATE "C" FOR KEY SHARE;
+    IF NOT FOUND THEN
+        RETURN '';
+    ELSIF workhorse.holds_key_v3(held) THEN
+        RETURN held.task_id;
+    END IF;
+    UPDATE workhorse.unique_key
+    SET task_id = taker, taken_at = clock_timestamp(), keep_until = kept_until, check_at = check_time,
+        expires_at = expires, debounced = is_debounced, started = false, succeeded = false
+    WHERE key = wanted COLLATE "C" AND taken_at = held.taken_at AND succeeded = held.succeeded;
+    RETURN CASE WHEN NOT FOUND THEN '' END;
+END $$;
+
+-- Takes the keys for a task, and returns null; or returns the id of the task that holds one of them.
+-- It waits for an open transaction that has taken one. A new key needs no plan, and so no costly settings.
+CREATE FUNCTION workhorse.take_keys_v3(
+    keys text[], taker text, seconds float8, expires timestamptz, is_debounced boolean) RETURNS text
+LANGUAGE plpgsql AS $$
+DECLARE
+    wanted text;
+    holder text;
     kept_until timestamptz := clock_timestamp() + seconds * interval '1 s';
     check_time timestamptz := coalesce(kept_until, clock_timestamp() + interval '10 minutes');
 BEGIN
@@ -56,17 +79,10 @@ BEGIN
             INSERT INTO workhorse.unique_key (key, task_id, keep_until, expires_at, check_at, debounced)
             VALUES (wanted, taker, kept_until, expires, check_time, is_debounced) ON CONFLICT DO NOTHING;
             EXIT WHEN FOUND;
-            -- A task with until="started" waits for this lock, and so sees what this transaction has written.
-            SELECT * INTO held FROM workhorse.unique_key WHERE key = wanted FOR KEY SHARE;
-            CONTINUE WHEN NOT FOUND;
-            IF workhorse.holds_key_v3(held) THEN
-                RETURN held.task_id;
-            END IF;
-            UPDATE workhorse.unique_key
-            SET task_id = taker, taken_at = clock_timestamp(), keep_until = kept_until, check_at = check_time,
-                expires_at = expires, debounced = is_debounced, started = false, succeeded = false
-            WHERE key = wanted AND taken_at = held.taken_at AND succeeded = held.succeeded;
-            EXIT WHEN FOUND;
+            holder := workhorse.take_over_key_v3(wanted, taker, kept_until, expires, check_time, is_debounced);
+            EXIT WHEN holder IS NULL;
+            CONTINUE WHEN holder = '';
+            RETURN holder;
         END LOOP;
     END LOOP;
     RETURN NULL;

@@ -65,7 +65,8 @@ CREATE FUNCTION workhorse.publish_unique_v3(
 LANGUAGE plpgsql AS $$
 BEGIN
     IF brief THEN
-        SET LOCAL lock_timeout = '200ms';
+        -- As an expression, which PL/pgSQL evaluates without a statement's cost.
+        holder := set_config('lock_timeout', '200ms', true);
     END IF;
     holder := workhorse.take_keys_v3(keys, task_id, seconds, expires, delay IS NOT NULL);
     IF holder IS NULL THEN
