@@ -3,8 +3,10 @@
 import multiprocessing
 import re
 
+import click
 import pytest
 
+from celery_workhorse.cli import workhorse
 from tests.support import examples
 from tests.support.site import ROOT
 
@@ -79,3 +81,36 @@ def test_every_link_between_the_pages_leads_somewhere():
         for page, target, anchor in links
         if not target.exists() or (anchor and anchor not in anchors_of(target))
     ] == []
+
+
+def test_the_readmes_table_lists_every_page():
+    table = (ROOT / "README.md").read_text().partition("\n## Manual\n")[2]
+    assert set(re.findall(r"\]\(docs/([\w-]+\.md)\)", table)) == {page.name for page in PAGES[1:]}
+
+
+def unknown_words(words):
+    """The subcommands and flags among these that ``celery workhorse`` does not have."""
+    command, unknown = workhorse, []
+    for word in words:
+        if word.startswith("--"):
+            flags = {flag for option in command.params for flag in option.opts + option.secondary_opts}
+            unknown += [] if word in flags else [word]
+        elif isinstance(command, click.Group):
+            command = command.get_command(click.Context(command), word)
+            if command is None:
+                return [word]
+    return unknown
+
+
+def test_every_command_in_a_shell_block_exists_with_its_flags():
+    lines = [
+        line
+        for page in PAGES
+        for block in re.findall(r"(?s)```(?:sh|console)\n(.*?)```", page.read_text())
+        for line in re.findall(r"\bcelery (?:.* )?workhorse (.+)", block)
+        # Not the synopsis.
+        if "COMMAND" not in line
+    ]
+    assert "devdb" in lines
+    assert unknown_words(["tasks", "list", "--colour"]) == ["--colour"]
+    assert {line: unknown for line in lines if (unknown := unknown_words(line.split()))} == {}
