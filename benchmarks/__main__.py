@@ -25,6 +25,7 @@ from benchmarks import (
 
 PARTS = {
     "peers": peers.compare,
+    "network": peers.compare_over_network,
     "contract": contract.cost,
     "encryption": encryption.cost,
     "async": async_code.cost,

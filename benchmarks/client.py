@@ -116,6 +116,29 @@ def round_trip_ms(times):
     return _median_ms(lambda: app.tasks["stored"].delay(**ARGUMENTS).get(timeout=60), times)
 
 
+def round_trip_parts(times):
+    """For each trip, the times at which it began, was published, and had its result."""
+    trips = []
+    for _ in range(times):
+        began = time.monotonic()
+        result = app.tasks["stored"].delay(**ARGUMENTS)
+        published = time.monotonic()
+        result.get(timeout=60)
+        trips.append([began, published, time.monotonic()])
+    return trips
+
+
+def chord_parts(size):
+    """The same three times, for one chord."""
+    chord_ms(4, 1)
+    began = time.monotonic()
+    members = [app.tasks["stored"].s(**ARGUMENTS) for _ in range(size)]
+    result = chord(members, app.tasks["length"].s()).delay()
+    published = time.monotonic()
+    result.get(timeout=60)
+    return [began, published, time.monotonic()]
+
+
 def payload_ms(size, times, name="length"):
     payload = os.urandom(size // 2).hex()
     return _median_ms(lambda: app.tasks[name].delay(payload).get(timeout=60), times)

@@ -48,9 +48,10 @@ class _Consumer:
         self._id, self._floor = str(uuid.uuid4()), Floor()
         claims.register(database, self._id, "bench", ["celery"], {}, 3600, ())
         self.connection = database.connect()
+        self._ended = []
 
     def send(self, claimed):
-        ended = [_success(row).encode() for row in claimed]
+        ended = self._ended = [*self._ended, *(_success(row).encode() for row in claimed)]
         arguments = endings.statement_arguments(ended, "utf-8") if ended else [None] * 4
         self._sent_at = time.monotonic()
         floor = self._floor.for_claim(self._sent_at)
@@ -64,10 +65,13 @@ class _Consumer:
         """What it has claimed, or None if the reply is not yet whole."""
         if (rows := self.connection.receive()) is None:
             return None
-        claimed, now = sorted(claims.Claimed(*row) for row in rows), time.monotonic()
+        # Another consumer's claim can lock a row for a moment as it passes. A worker tries again too.
+        busy, now = {row[0] for row in rows if row[1] == "busy"}, time.monotonic()
+        self._ended = [ending for ending in self._ended if ending.message_id in busy]
+        claimed = sorted(claims.Claimed(*row) for row in rows if row[1] != "busy")
         assert all(row.verdict == claims.STARTED for row in claimed)
         last = (0, claimed[-1].id) if claimed else None
-        self._floor.after_claim(last, is_full=len(rows) == _PREFETCH, seconds=now - self._sent_at, now=now)
+        self._floor.after_claim(last, is_full=len(claimed) == _PREFETCH, seconds=now - self._sent_at, now=now)
         return claimed
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from benchmarks import servers
+from benchmarks import network, servers
 from benchmarks.report import Samples, print_ratios
 from benchmarks.rig import Rig
 
@@ -19,6 +19,8 @@ TRIP, CHORD, GROUP, BATCH = (
 
 _TASKS = 3000
 
+_NO_BACKEND = {"result_backend": None, "worker_enable_remote_control": False}
+
 _PANELS = {
     DEFAULTS: "Tasks a second with Celery's defaults (more is better)",
     DRAIN: "Late ack, no results (more is better)",
@@ -29,70 +31,98 @@ _PANELS = {
 }
 
 
+def floor_rig(folder):
+    options = {"file": str(folder / "floor")}
+    transport = {"broker_transport": "benchmarks.floor:Transport", "broker_transport_options": options}
+    return Rig(folder, "localhost", **transport, **_NO_BACKEND)
+
+
 def _rigs(stack, postgres, folder):
     def started(server):
         return stack.enter_context(server)
 
     durable = ("--appendonly", "yes", "--appendfsync", "always")
-    no_backend = {"result_backend": None, "worker_enable_remote_control": False}
     rigs = {
         OURS: Rig(folder, postgres.create_database("plain")),
         REDIS: Rig(folder, started(servers.redis(folder))),
         DURABLE_REDIS: Rig(folder, started(servers.redis(folder, *durable))),
         RABBITMQ: Rig(folder, started(servers.rabbitmq(folder)), result_backend="rpc://"),
         PGMQ: Rig(
-            folder, servers.pgmq(postgres), broker_transport_options={"init_extension": False}, **no_backend
+            folder, servers.pgmq(postgres), broker_transport_options={"init_extension": False}, **_NO_BACKEND
         ),
-        FLOOR: Rig(
-            folder,
-            "localhost",
-            broker_transport="benchmarks.floor:Transport",
-            broker_transport_options={"file": str(folder / "floor")},
-            **no_backend,
-        ),
+        FLOOR: floor_rig(folder),
     }
     return {name: started(contextlib.closing(rig)) for name, rig in rigs.items()}
 
 
-def _turn(samples, name, rig):
-    samples.add(DELAY, name, rig.measure("delay_rate", _TASKS))
+def _turn(samples, name, rig, tasks):
+    samples.add(DELAY, name, rig.measure("delay_rate", tasks))
     with rig.working():
-        samples.add(DRAIN, name, rig.drain_rate(_TASKS))
+        samples.add(DRAIN, name, rig.drain_rate(tasks))
         if name in (OURS, REDIS, DURABLE_REDIS, RABBITMQ):
-            samples.add(TRIP, name, rig.measure("round_trip_ms", 300))
+            samples.add(TRIP, name, rig.measure("round_trip_ms", tasks // 10))
         if name in (OURS, REDIS, DURABLE_REDIS):
             samples.add(CHORD, name, rig.measure("chord_ms", 200, 3))
     if name in (OURS, REDIS, DURABLE_REDIS):
-        rig.measure("delay_rate", _TASKS, "stored")
+        rig.measure("delay_rate", tasks, "stored")
         with rig.working(task_acks_late=False):
-            samples.add(DEFAULTS, name, rig.drain_rate(_TASKS))
+            samples.add(DEFAULTS, name, rig.drain_rate(tasks))
     if name in (OURS, REDIS):
         samples.add(GROUP, name, rig.measure("group_rate", 1000, 3))
         samples.add(BATCH, name, rig.measure("batch_rate", 1000, 3))
 
 
-def compare(postgres, folder, options):
+def _race(rigs, rounds, tasks):
     samples = Samples()
-    with contextlib.ExitStack() as stack:
-        rigs = _rigs(stack, postgres, folder)
-        for number in range(options.rounds):
-            # Back and forth, so that no peer always follows the same one.
-            for name in list(rigs)[:: -1 if number % 2 else 1]:
-                _turn(samples, name, rigs[name])
+    for number in range(rounds):
+        # Back and forth, so that no peer always follows the same one.
+        for name in list(rigs)[:: -1 if number % 2 else 1]:
+            _turn(samples, name, rigs[name], tasks)
     samples.print_medians()
+    return samples
+
+
+def compare_over_network(postgres, folder, options):
+    with contextlib.ExitStack() as stack:
+        started = stack.enter_context
+        urls = {
+            OURS: postgres.create_database("far"),
+            REDIS: started(servers.redis(folder)),
+            RABBITMQ: started(servers.rabbitmq(folder)),
+        }
+        rigs = {}
+        for name, url in urls.items():
+            settings = {"result_backend": "rpc://"} if name == RABBITMQ else {}
+            rig = Rig(folder, started(network.delayed(url, folder)), **settings)
+            rigs[name] = started(contextlib.closing(rig))
+        ratio = _race(rigs, options.rounds, _TASKS // 3).ratio
+    print_ratios(
+        [
+            *(
+                (f"{what}, to Redis", ratio(what, OURS, REDIS), None)
+                for what in (DEFAULTS, DRAIN, DELAY, TRIP, CHORD)
+            ),
+            *((f"{what}, to RabbitMQ", ratio(what, OURS, RABBITMQ), None) for what in (DRAIN, DELAY, TRIP)),
+        ]
+    )
+
+
+def compare(postgres, folder, options):
+    with contextlib.ExitStack() as stack:
+        samples = _race(_rigs(stack, postgres, folder), options.rounds, _TASKS)
     ratio = samples.ratio
     print_ratios(
         [
             ("drain with Celery's defaults, to Redis", ratio(DEFAULTS, OURS, REDIS), (">=", 1.6)),
             ("drain, to Redis", ratio(DRAIN, OURS, REDIS), (">=", 2.5)),
-            ("drain, to RabbitMQ", ratio(DRAIN, OURS, RABBITMQ), (">=", 1.1)),
+            ("drain, to RabbitMQ", ratio(DRAIN, OURS, RABBITMQ), (">=", 1.25)),
             ("drain, to PGMQ", ratio(DRAIN, OURS, PGMQ), (">=", 3)),
             ("`delay()`, to Redis with fsync always", ratio(DELAY, OURS, DURABLE_REDIS), (">=", 1.2)),
             ("`delay()`, to PGMQ", ratio(DELAY, OURS, PGMQ), (">=", 3)),
-            ("`delay()`, to Redis", ratio(DELAY, OURS, REDIS), None),
+            ("`delay()`, to Redis", ratio(DELAY, OURS, REDIS), (">=", 1)),
             ("`delay()`, to RabbitMQ", ratio(DELAY, OURS, RABBITMQ), None),
-            ("round trip's time, to Redis", ratio(TRIP, OURS, REDIS), ("<=", 1.1)),
-            ("chord's time, to Redis", ratio(CHORD, OURS, REDIS), ("<=", 1.0)),
+            ("round trip's time, to Redis", ratio(TRIP, OURS, REDIS), ("<=", 1)),
+            ("chord's time, to Redis", ratio(CHORD, OURS, REDIS), ("<=", 0.6)),
             ("group, to the group on Redis", ratio(GROUP, OURS, REDIS), (">=", 1.3)),
             ("`Producer.batch`, to the group on Redis", ratio(BATCH, OURS, REDIS, GROUP), (">=", 1.3)),
         ]

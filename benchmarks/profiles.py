@@ -1,14 +1,16 @@
-"""Where the time of a publish and of a drained task goes."""
+"""Where the time of a publish, a drained task, a round trip and a chord goes."""
 
 import contextlib
+import statistics
 
 import psutil
 
+from benchmarks import peers, servers
 from benchmarks.report import Samples
-from benchmarks.rig import Rig
-from benchmarks.scale import fill
+from benchmarks.rig import Rig, rate
 
-_TASKS = 6000
+_TASKS = 5000
+_TRIPS = 300
 
 _DELAYS = {
     "nowhere": "Celery alone",
@@ -25,36 +27,63 @@ def _cpu_seconds(processes):
     return total
 
 
-def _drain(samples, name, rig, task, **settings):
-    fill(rig, _TASKS, task=task)
+def _drain(samples, name, rig, server, task="work", **settings):
+    rig.measure("delay_rate", _TASKS, task)
     with rig.working(**settings) as worker:
+        rig.starts(200)
         main = psutil.Process(worker.pid)
-        pids = rig.query(
-            "SELECT pid FROM pg_stat_activity "
-            "WHERE datname = current_database() AND application_name = 'celery-workhorse'"
-        )
-        groups = {
-            "main process": [main],
-            "children": main.children(),
-            "PostgreSQL": [psutil.Process(pid) for (pid,) in pids],
-        }
+        groups = {"main process": [main], "children": main.children(), "server": server()}
         before, started = {part: _cpu_seconds(group) for part, group in groups.items()}, rig.started
-        count = len(rig.starts(_TASKS)) - started
+        starts = rig.starts(_TASKS)
+        count = len(starts) - started
+        samples.add("in all, microseconds", name, 1e6 / rate(starts[started:]))
         for part, group in groups.items():
             samples.add(f"{part}, microseconds", name, 1e6 * (_cpu_seconds(group) - before[part]) / count)
 
 
+def _waits(samples, name, rig):
+    with rig.working():
+        trips = rig.measure("round_trip_parts", _TRIPS)
+        steps = [
+            (published - began, start - published, done - start)
+            for (began, published, done), start in zip(trips, rig.starts(_TRIPS), strict=True)
+        ]
+        began, published, done = rig.measure("chord_parts", 200)
+        starts = rig.starts()[-200:]
+    titles = ("round trip: `delay()`", "then to the start", "then to the result")
+    for title, column in zip(titles, zip(*steps, strict=True), strict=True):
+        samples.add(f"{title}, ms", name, 1000 * statistics.median(column))
+    samples.add("chord: `delay()`, ms", name, 1000 * (published - began))
+    samples.add("first to last member, ms", name, 1000 * (starts[-1] - starts[0]))
+    samples.add("in all, ms", name, 1000 * (done - began))
+
+
 def profile(postgres, folder, options):
-    delays, drains = Samples(), Samples()
-    with (
-        contextlib.closing(Rig(folder, postgres.create_database("delay"))) as producer,
-        contextlib.closing(Rig(folder, postgres.create_database("drain"), bench_release=1)) as rig,
-    ):
+    delays, drains, waits = Samples(), Samples(), Samples()
+    postmaster = psutil.Process(int((postgres.folder / "postmaster.pid").read_text().split()[0]))
+
+    def redis_server():
+        return [child for child in psutil.Process().children() if child.name() == "redis-server"]
+
+    with contextlib.ExitStack() as stack:
+        producer, ours, redis, floor = (
+            stack.enter_context(contextlib.closing(rig))
+            for rig in (
+                Rig(folder, postgres.create_database("delay")),
+                Rig(folder, postgres.create_database("drain"), bench_release=1),
+                Rig(folder, stack.enter_context(servers.redis(folder))),
+                peers.floor_rig(folder),
+            )
+        )
         for _ in range(options.rounds):
             for kind, name in _DELAYS.items():
                 delays.add("microseconds of one `delay()`", name, producer.measure("delay_us", kind, 2000))
-            _drain(drains, "CPU of a plain task", rig, "work")
-            _drain(drains, "CPU of one with a contract", rig, "checked")
-            _drain(drains, "CPU of one with Celery's defaults", rig, "stored", task_acks_late=False)
-    delays.print_medians()
-    drains.print_medians()
+            _drain(drains, "no broker", floor, list)
+            _drain(drains, "late ack", ours, postmaster.children)
+            _drain(drains, "with a contract", ours, postmaster.children, "checked")
+            _drain(drains, "Celery's defaults", ours, postmaster.children, "stored", task_acks_late=False)
+            _drain(drains, "Redis, late ack", redis, redis_server)
+            _waits(waits, peers.OURS, ours)
+            _waits(waits, peers.REDIS, redis)
+    for samples in (delays, drains, waits):
+        samples.print_medians()
