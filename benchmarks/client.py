@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import itertools
 import os
 import statistics
@@ -195,3 +196,21 @@ def crowd_rate(producers, seconds):
     counts = [count for (count,) in STAMP.iter_unpack(os.read(reader, producers * STAMP.size))]
     assert len(counts) == producers
     return sum(counts) / seconds
+
+
+def fork_workers(count, arguments):
+    import celery.apps.worker
+    import celery.bin.celery  # noqa: F401
+
+    import celery_workhorse.plugin  # noqa: F401
+
+    gc.freeze()
+    for number in range(count):
+        if os.fork() == 0:
+            app.worker_main(
+                ["worker", "--pool=solo", "--without-mingle", f"--hostname=idle{number}", *arguments]
+            )
+            os._exit(0)
+        # Spread over the poll's second, as workers that were started one by one are.
+        time.sleep(0.13)
+    os.wait()

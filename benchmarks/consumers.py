@@ -1,26 +1,26 @@
 """Where one database ends: many consumers, of which one process drives all, so that they cost it little."""
 
 import contextlib
-import functools
 import json
 import os
 import select
 import statistics
 import time
 import uuid
+from pathlib import Path
 
-import kombu
 import psutil
 
 from benchmarks.report import Samples, print_ratios
 from benchmarks.rig import Rig
 from benchmarks.scale import fill
 from benchmarks.servers import Postgres
-from benchmarks.tasks import ARGUMENTS
+from benchmarks.tasks import ARGUMENTS, MODULE
 from celery_workhorse.store import claims, endings
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.results import Result
 from celery_workhorse.transport.dead_entries import Floor
+from tests.support import wait_until
 from tests.system.faults.servers import pgbouncer
 
 _COUNTS = (1, 8, 64, 256)
@@ -30,8 +30,8 @@ _POOL_SIZE = 8
 # That of a worker with two processes.
 _PREFETCH = 8
 
-_IDLE_SECONDS = 10
-_WAKE_UPS = 10
+# Two rounds of housekeeping, and three renewals of each lease.
+_IDLE_SECONDS = 30
 
 _RATE = "tasks/s"
 
@@ -87,8 +87,9 @@ def _server_seconds(postgres):
     main = psutil.Process(int((postgres.folder / "postmaster.pid").read_text().split()[0]))
     total = sum(main.cpu_times()[:4])
     for child in main.children():
-        with contextlib.suppress(psutil.NoSuchProcess):
-            total += sum(child.cpu_times()[:2])
+        # In nanoseconds: the clock ticks of a thousand quiet sessions would mostly round to nothing.
+        with contextlib.suppress(OSError):
+            total += int(Path(f"/proc/{child.pid}/schedstat").read_text().split()[0]) / 1e9
     return total
 
 
@@ -167,51 +168,33 @@ def throughput(_postgres, folder, options):
 
 
 def idle(_postgres, folder, options):
-    """Each is the transport's own loop, with a lease, a queue that all share, and one for remote control."""
-    count, received = _COUNTS[-1], []
+    """Real workers on the solo pool, which uses the database as a prefork worker's main process does."""
+    count = int(os.environ.get("IDLE_WORKERS", _COUNTS[-1]))
     with contextlib.ExitStack() as stack:
-        postgres = stack.enter_context(Postgres(max_connections=300))
-        connections = [stack.enter_context(kombu.Connection(postgres.url())) for _ in range(count)]
-        for number, connection in enumerate(connections):
-            connection.Consumer(
-                [kombu.Queue("celery")], on_message=received.append, prefetch_count=_PREFETCH
-            ).consume()
-            connection.Consumer(
-                [kombu.Queue(f"{number}.pidbox")], on_message=received.append, no_ack=True
-            ).consume()
-        turn = functools.partial(
-            _turn_loops, [connection.connection.claim_loop for connection in connections]
-        )
-        producer = stack.enter_context(kombu.Connection(postgres.url())).Producer()
-        turn(3)
-        before = _server_seconds(postgres)
-        turn(_IDLE_SECONDS)
-        resting = (_server_seconds(postgres) - before) / _IDLE_SECONDS
+        postgres = stack.enter_context(Postgres(max_connections=5 * count + 20))
+        rig = stack.enter_context(contextlib.closing(Rig(folder, postgres.create_database("idle"))))
+        task = rig.app(MODULE).tasks["work"]
+        task.app.backend.database.check()
+        rig.fork_workers(count)
+        wait_until(lambda: rig.count("retention") == count, 600, what=f"{count} workers")
+        # Their first round of housekeeping, and each session's first plans.
+        time.sleep(20)
 
-        before = _server_seconds(postgres)
-        for _ in range(_WAKE_UPS):
-            producer.publish("task", routing_key="celery")
-            turn(1)
-            received.pop().ack()
-        woken = (_server_seconds(postgres) - before) / _WAKE_UPS - resting
+        def server_cores(seconds, each_second=bool):
+            began, before = time.monotonic(), _server_seconds(postgres)
+            for _ in range(seconds):
+                each_second()
+                time.sleep(1)
+            return (_server_seconds(postgres) - before) / (time.monotonic() - began)
+
+        resting = server_cores(_IDLE_SECONDS)
+        sessions = rig.query("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()")[0][0]
+        server_cores(3, lambda: task.delay(**ARGUMENTS))
+        woken = server_cores(_IDLE_SECONDS // 2, lambda: task.delay(**ARGUMENTS)) - resting
     print_ratios(
         [
-            (f"server's cores that {count} idle consumers use", [resting], ("<=", 0.1)),
-            ("server's CPU for one message that wakes them all, ms", [1000 * woken], None),
+            (f"server's cores that {count} idle workers use", [resting], ("<=", 0.1)),
+            ("connections of each", [sessions / count], None),
+            ("server's CPU for one task that wakes them all, ms", [1000 * woken], None),
         ]
     )
-
-
-def _turn_loops(loops, seconds):
-    until, by_fd, poller = time.monotonic() + seconds, {loop.fd: loop for loop in loops}, select.poll()
-    for fd in by_fd:
-        poller.register(fd, select.POLLIN)
-    while (now := time.monotonic()) < until:
-        due = {loop for loop in loops if loop.wake_at <= now}
-        for fd, _ in poller.poll(0 if due else 10):
-            by_fd[fd].read()
-            due.add(by_fd[fd])
-        for loop in due:
-            while loop.arrived:
-                loop.deliver_one()
-            loop.pump()

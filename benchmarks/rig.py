@@ -3,12 +3,13 @@
 import contextlib
 import io
 import json
+import sys
 import tempfile
 import time
 from pathlib import Path
 
 from benchmarks.tasks import MODULE, STAMP
-from tests.support.site import Site
+from tests.support.site import Process, Site
 
 # Off for all, since not every peer can do them.
 _QUIET = ("--without-gossip", "--without-heartbeat", "--loglevel=WARNING")
@@ -37,6 +38,14 @@ class Rig(Site):
             time.sleep(0.3)
         finally:
             worker.kill()
+
+    def fork_workers(self, count):
+        """From one process, so that they share most of their memory and their start."""
+        script = f"from benchmarks import client; client.fork_workers({count}, {_QUIET!r})"
+        environment = self._environment(MODULE, {}, self.folder / "forked.ready")
+        self.processes.append(
+            Process([sys.executable, "-c", script], environment, self.folder / "forked.log")
+        )
 
     def forget_starts(self):
         self._stamps.write_bytes(b"")

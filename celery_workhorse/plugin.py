@@ -23,12 +23,15 @@ _housekeepers: weakref.WeakKeyDictionary[Any, housekeeping.Housekeeper] = weakre
 
 def start_housekeeping(sender: Any, **_: Any) -> None:
     app = sender.app
-    jobs: list[housekeeping.Job] = []
+    own: list[housekeeping.Job] = []
+    shared: list[housekeeping.Job] = []
+    is_on_duty: housekeeping.Job = bool
     transport = app.connection_for_read().transport
     if isinstance(transport, Transport):
         database = transport.database
-        jobs += [
-            functools.partial(_store_retention, database, sender),
+        is_on_duty = functools.partial(housekeeping.is_on_duty, database, sender.hostname)
+        own.append(functools.partial(_store_retention, database, sender))
+        shared += [
             functools.partial(housekeeping.count_attempts, database),
             functools.partial(housekeeping.prune_broker, database),
             functools.partial(totals.tidy, database),
@@ -40,9 +43,10 @@ def start_housekeeping(sender: Any, **_: Any) -> None:
         if database.options.auto_migrate:
             housekeeping.build_indexes_in_background(database)
     if isinstance(app.backend, Backend):
-        jobs.append(functools.partial(housekeeping.prune_results, app.backend.database))
-    if jobs:
-        _housekeepers[sender.controller] = housekeeping.Housekeeper(jobs)
+        # Each worker's app may keep its results in another database.
+        own.append(functools.partial(housekeeping.prune_results, app.backend.database))
+    if own:
+        _housekeepers[sender.controller] = housekeeping.Housekeeper(own, shared, is_on_duty)
         _housekeepers[sender.controller].start()
 
 

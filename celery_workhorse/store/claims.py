@@ -19,7 +19,7 @@ CLAIM_LIMITED = (
     f"SELECT *, NULL::text[], NULL::bigint FROM ({CLAIM}) turn "
     "UNION ALL SELECT * FROM workhorse.claim_limited_v3($1, $2, $20, $21, $22, $23, $24, $7 IS NOT NULL)"
 )
-PEEK = "SELECT * FROM workhorse.peek_v3($1, $2), workhorse.peek_limits_v3(source)"
+PEEK = "SELECT * FROM workhorse.peek_v4($1, $2)"
 LISTEN = "SELECT * FROM workhorse.listen($1)"
 
 # A claim takes no further message once it has this many bytes: a sixth of a second on a gigabit link.
@@ -153,9 +153,8 @@ def renew(
     runner: Runner, holder: str, seconds: float, queues: Sequence[str], *, reap: bool, wake: bool
 ) -> tuple[bool, float | None]:
     """Whether the lease still stood, and the seconds until the next lease of anyone runs out."""
-    held, next_expiry_in = runner.run(
-        "SELECT * FROM workhorse.renew($1, $2, $3, $4, $5)", holder, seconds, list(queues), reap, wake
-    )[0]
+    statement = "SELECT * FROM workhorse.renew($1, $2, $3, $4, $5)"
+    held, next_expiry_in = runner.run(statement, holder, seconds, list(queues), reap, wake, prepare=True)[0]
     return held, next_expiry_in
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -38,11 +39,25 @@ SET dead_letter_days = excluded.dead_letter_days, history_days = excluded.histor
 """
 
 
+# The newest, since after an upgrade those know every job. The second stands in while the first is stopped.
+_IS_ON_DUTY = """
+SELECT count(*) < 2 FROM workhorse.consumer WHERE tasks IS NOT NULL AND expires_at > now() AND started_at > (
+    SELECT coalesce(max(started_at), '-infinity') FROM workhorse.consumer WHERE hostname = $1 AND pid = $2)
+"""
+
+
+def is_on_duty(database: Database, hostname: str) -> bool:
+    """Two workers do the jobs that are for the whole database, so that its cost does not grow with them."""
+    return bool(database.run(_IS_ON_DUTY, hostname, os.getpid(), prepare=True)[0][0])
+
+
 def store_retention(
     database: Database, hostname: str, queues: Sequence[str], dead_letter_days: float | None, history: History
 ) -> None:
     """Store this worker's retention settings. Pruning follows the longest of any worker's."""
-    database.run(_KEEP, list(queues), hostname, dead_letter_days or math.inf, history.days, history.rows)
+    database.run(
+        _KEEP, list(queues), hostname, dead_letter_days or math.inf, history.days, history.rows, prepare=True
+    )
 
 
 def count_attempts(database: Database) -> None:
@@ -64,7 +79,7 @@ def prune_keys(database: Database) -> bool:
 
 def prune_results(database: Database) -> bool:
     """Delete one batch. Returns True if more rows are due."""
-    return bool(database.run("SELECT workhorse.tidy_results($1)", BATCH)[0][0])
+    return bool(database.run("SELECT workhorse.tidy_results($1)", BATCH, prepare=True)[0][0])
 
 
 def build_indexes_in_background(database: Database) -> None:
@@ -81,9 +96,11 @@ def build_indexes_in_background(database: Database) -> None:
 
 
 class Housekeeper(threading.Thread):
-    def __init__(self, jobs: Sequence[Job]) -> None:
+    """``shared`` are the jobs that it does only in the rounds for which ``is_on_duty`` is true."""
+
+    def __init__(self, own: Sequence[Job], shared: Sequence[Job] = (), is_on_duty: Job = bool) -> None:
         super().__init__(name="workhorse-housekeeper", daemon=True)
-        self._jobs = jobs
+        self._own, self._shared, self._is_on_duty = own, shared, is_on_duty
         self._stopping = threading.Event()
 
     def run(self) -> None:
@@ -91,7 +108,8 @@ class Housekeeper(threading.Thread):
         unfinished: Sequence[Job] = ()
         while not self._stopping.wait(pause):
             if not unfinished or time.monotonic() >= round_at:
-                unfinished, round_at = self._jobs, time.monotonic() + _ROUND_SECONDS
+                round_at = time.monotonic() + _ROUND_SECONDS
+                unfinished = [*self._own, *(self._shared if self._attempt(self._is_on_duty) else ())]
             unfinished = [job for job in unfinished if self._attempt(job)]
             pause = _BATCH_PAUSE_SECONDS if unfinished else max(0, round_at - time.monotonic())
 

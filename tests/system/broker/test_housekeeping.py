@@ -1,3 +1,9 @@
+import os
+
+from celery_workhorse.store import housekeeping
+from tests.support import wait_until
+from tests.support.operating import pretend_worker
+
 SCRIPT = """
 import threading
 from celery import signals
@@ -24,3 +30,32 @@ def test_a_worker_prunes_from_its_start_until_its_shutdown(site):
     assert site.count("result") == 1
     site.python(None, SCRIPT)
     assert site.count("result") == 0
+
+
+def test_the_two_newest_live_workers_do_the_jobs_that_are_for_the_whole_database(site):
+    database = site.app().backend.database
+    database.check()
+    names = ["ann", "bob", "cy", "di"]
+    for name in names:
+        pretend_worker(site, name, ["celery"], {})
+    site.query("UPDATE workhorse.consumer SET pid = %s", os.getpid())
+
+    def on_duty():
+        return [name for name in names if housekeeping.is_on_duty(database, name)]
+
+    assert on_duty() == ["cy", "di"]
+    site.query("UPDATE workhorse.consumer SET expires_at = now() WHERE hostname = 'cy'")
+    site.query("DELETE FROM workhorse.consumer WHERE hostname = 'di'")
+    assert on_duty()[:2] == ["ann", "bob"]
+
+
+def test_a_worker_that_is_not_on_duty_does_only_its_own_jobs(monkeypatch):
+    monkeypatch.setattr(housekeeping, "_ROUND_SECONDS", 0.01)
+    done, answers = [], iter([False, True])
+    housekeeper = housekeeping.Housekeeper(
+        [lambda: done.append("own")], [lambda: done.append("shared")], lambda: next(answers, False)
+    )
+    housekeeper.start()
+    wait_until(lambda: len(done) > 4)
+    housekeeper.stop()
+    assert done[:5] == ["own", "own", "shared", "own", "own"]
