@@ -1,12 +1,13 @@
 """``publish_on``: enqueueing in the application's own transaction."""
 
 import asyncio
-import contextlib
+import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable
 from contextvars import Token
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from celery_workhorse.contrib.async_enqueue import AsyncEnqueue, Start, block_has_ended
 from celery_workhorse.contrib.connections import (
@@ -40,12 +41,17 @@ class _PublishOn:
     def __call__(self, function: F) -> F:
         """As a decorator, it opens a new block for each call."""
 
-        @contextlib.contextmanager
-        def block() -> Any:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
             with _PublishOn(self._connection):
-                yield
+                return function(*args, **kwargs)
 
-        return block()(function)
+        @functools.wraps(function)
+        async def await_call(*args: Any, **kwargs: Any) -> Any:
+            async with _PublishOn(self._connection):
+                return await function(*args, **kwargs)
+
+        return cast(F, await_call if inspect.iscoroutinefunction(function) else call)
 
     def __enter__(self) -> None:
         given = self._connection
@@ -70,7 +76,14 @@ class _PublishOn:
     def _leave(self) -> "_Block":
         block, token = self._entered.pop()
         block.is_open = False
-        caller_transaction.chosen_source.reset(token)
+        try:
+            caller_transaction.chosen_source.reset(token)
+        except ValueError:
+            raise ConfigurationError(
+                "This `publish_on` block ended in another context than it began in, so the enqueues in "
+                "between may not have joined its transaction. That happens in a FastAPI dependency that is "
+                "a plain `def` with `yield`. Open the block in the endpoint."
+            ) from None
         return block
 
 

@@ -10,6 +10,7 @@ import asyncpg
 import psycopg
 import pytest
 from celery import chord, group
+from fastapi.concurrency import contextmanager_in_threadpool
 from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker
 
 from celery_workhorse import ConfigurationError, ConnectionLost, ContractValidationError, aio, publish_on
@@ -168,6 +169,30 @@ async def test_a_plain_delay_is_refused_and_none_enqueues_at_once(site, echo, qu
             apart = [await send(), echo.apply_async(queue=queue.name)]
         await send()
     assert queue.ids == [result.id for result in apart]
+
+
+async def test_as_a_decorator_it_covers_all_of_a_coroutine(site, queue, send):
+    @publish_on(None)
+    async def alert():
+        return await send()
+
+    async with connect("psycopg", site.url) as connection:
+
+        @publish_on(connection)
+        async def order():
+            await send()
+            return await alert()
+
+        sent = await order()
+        await connection.rollback()
+    assert queue.ids == [sent.id]
+
+
+async def test_a_block_in_a_synchronous_dependency_of_fastapi_is_told_where_it_belongs(site):
+    refused = pytest.raises(ConfigurationError, match="in the endpoint")
+    with psycopg.connect(libpq_url(site.url)) as connection, refused:
+        async with contextmanager_in_threadpool(publish_on(connection)):
+            pass
 
 
 async def test_a_task_that_outlives_the_block_enqueues_at_once(site, queue, send):
