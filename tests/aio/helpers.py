@@ -97,3 +97,14 @@ def stalled(site):
         "AND application_name <> 'worker'"
     )
     return len(site.query(query))
+
+
+def tables_holding(site, text):
+    """The package's tables that have it in any row, as text or as bytes."""
+    tables = site.query("SELECT tablename FROM pg_tables WHERE schemaname = 'workhorse'")
+    search = " UNION ".join(
+        f"SELECT '{name}' FROM workhorse.{name} r, wanted WHERE strpos(r::text, form) > 0"
+        for (name,) in tables
+    )
+    rows = site.query(f"WITH wanted (form) AS (VALUES (%s), (%s)) {search}", text, text.encode().hex())
+    return [name for (name,) in rows]

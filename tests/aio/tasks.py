@@ -23,6 +23,10 @@ def register(app):
     def measure(token):
         return len(token)
 
+    @app.task(name="measure_once", base=ContractTask, contract=contract, unique=Unique(by=["token"]))
+    def measure_once(token):
+        return len(token)
+
     @app.task(name="once", base=ContractTask, unique=Unique(seconds=600))
     def once(key):
         return key

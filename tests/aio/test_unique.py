@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import inspect
+import uuid
 
 import psycopg2
 import pytest
@@ -10,7 +11,7 @@ import sqlalchemy
 from sqlalchemy.orm import Session
 
 from celery_workhorse import aio, publish_on
-from tests.aio.helpers import KINDS, connect, every_driver, stalled, until
+from tests.aio.helpers import KINDS, connect, every_driver, stalled, tables_holding, until
 from tests.support import libpq_url
 
 pytestmark = pytest.mark.usefixtures("app")
@@ -61,6 +62,24 @@ async def test_a_repeat_gets_the_first_calls_id_and_a_rollback_frees_the_key(sha
     assert [one.duplicate for one in (dropped, first, repeat, later, *keyed)] == [0, 0, 1, 1, 0, 1]
     assert first.id == repeat.id == later.id != dropped.id
     assert queue.ids == [first.id, keyed[1].id]
+
+
+@every_connection
+@pytest.mark.usefixtures("worker")
+async def test_an_encrypted_argument_can_be_the_key_and_is_stored_nowhere(shared_site, app, queue, kind):
+    token = f"secret-{uuid.uuid4()}"
+    call = app.tasks["measure_once"].s
+    async with block(kind, shared_site.url) as (enqueue, commit, rollback):
+        dropped = await enqueue(call(token), queue=queue.name)
+        await rollback()
+        first, repeat = [await enqueue(call(token), queue=queue.name) for _ in range(2)]
+        other = await enqueue(call(f"{token}!"))
+        await commit()
+    assert [one.duplicate for one in (dropped, first, repeat, other)] == [False, False, True, False]
+    assert queue.ids == [first.id] == [repeat.id] != [dropped.id]
+    assert await aio.get(other, timeout=30) == len(token) + 1
+    assert tables_holding(shared_site, token) == []
+    assert "message" in tables_holding(shared_site, first.id)
 
 
 @every_connection

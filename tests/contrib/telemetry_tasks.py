@@ -6,7 +6,7 @@ import logging
 import threading
 from urllib.parse import urlencode
 
-from celery_workhorse import Contract, ContractTask, Version
+from celery_workhorse import Contract, ContractTask, Unique, Version
 
 MODULE = __name__
 
@@ -157,6 +157,21 @@ def register(app):
     @app.task(name="migrates", base=ContractTask, contract=Contract(first, second))
     def migrates(user, pin):
         raise AssertionError("It must not start.")
+
+    def refuse_to_start(task, task_id, args, kwargs):
+        raise PermissionError(f"may not start with {kwargs['pin']}")
+
+    @contracted("guarded", ["pin"], before_start=refuse_to_start)
+    def guarded(user, pin):
+        raise AssertionError("It must not start.")
+
+    renamed = Version(
+        2, migrate=lambda old: {"user": old["user"], "code": old["pin"]}, sensitive_payload_keys=["code"]
+    )
+
+    @app.task(name="waits", base=ContractTask, contract=Contract(first, renamed), unique=Unique(), bind=True)
+    def waits(self, user, code):
+        raise self.retry(kwargs={"user": user, "code": code}, countdown=3600 * self.request.retries)
 
     @app.task(name="complains")
     def complains():

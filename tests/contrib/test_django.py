@@ -44,6 +44,7 @@ def run_scenario(scenario, environment):
     "scenario",
     [
         "atomic_blocks_and_savepoints",
+        "a_rollback_frees_a_unique_key",
         "django_task_and_namespaced_settings",
         "asynchronous_code",
         "a_failed_statement_is_djangos_error_and_dooms_the_block",

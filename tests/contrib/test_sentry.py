@@ -6,6 +6,7 @@ import sentry_sdk
 from celery_workhorse import ConfigurationError
 from celery_workhorse.contrib.sentry import enable_redaction
 from celery_workhorse.encryption.keyring import new_key
+from tests.aio.helpers import tables_holding
 from tests.contrib.telemetry_tasks import MODULE
 from tests.support import wait_until
 
@@ -103,6 +104,54 @@ def test_a_failed_migration_is_reported_once_and_redacted(site, observer):
     (event,) = [item for item in seen if '"exception"' in item]
     assert ("MigrationError" in event, "LookupError" in event, "ada" in event) == (True, True, True)
     assert not has_a_secret(str(seen))
+
+
+def test_an_error_in_the_tasks_own_before_start_is_reported_once_and_redacted(site):
+    site.worker(MODULE, "--concurrency=1", test_observer="all, redacted")
+    tasks = site.app(MODULE).tasks
+    tasks["guarded"].delay(user="ada", pin=CANARY).get(timeout=30, propagate=False)
+    items = tasks["observed"].delay().get(timeout=30)
+    assert ["PermissionError" in text for kind, text in items if kind == "event"] == [True]
+    assert not has_a_secret(str(items))
+
+
+@pytest.mark.faults
+def test_a_trace_follows_an_asynchronous_enqueue_and_its_retries_and_no_secret_does(site):
+    """Sentry copies a message's headers into one more header, where encryption would not find them."""
+    script = """
+import asyncio, json, os, sentry_sdk
+from celery_workhorse import aio, publish_on
+from tests.aio.helpers import connect
+from tests.support.app import app
+
+async def request():
+    call = {"user": "ada", "pin": os.environ["CANARY"]}
+    async with connect("session on asyncpg", app.conf.broker_url) as session, publish_on(session):
+        sent = [await aio.enqueue(app.signature("waits", kwargs=call), contract_version=1) for _ in "ab"]
+        assert sent[0].id == sent[1].id
+        try:
+            await aio.enqueue(app.tasks["raises"].s(7, call["pin"]))
+        except Exception:
+            sentry_sdk.capture_exception()
+        await session.commit()
+
+is_old = sentry_sdk.VERSION.startswith("2.")
+with (sentry_sdk.start_transaction if is_old else sentry_sdk.start_span)(name="request") as span:
+    asyncio.run(request())
+print(json.dumps([span.trace_id, app.tasks["observed"]()]))
+"""
+    site.environment["CANARY"] = CANARY
+    site.settings["workhorse_encryption_keys"] = [new_key()]
+    site.worker(MODULE, "--concurrency=1", test_observer="all, redacted")
+    trace_id, of_caller = json.loads(site.python(MODULE, script, test_observer="all, redacted").stdout)
+    wait_until(
+        lambda: site.count("message WHERE due_at > now() + '30 min' AND strpos(envelope, %s) > 0", trace_id)
+    )
+    of_worker = site.app(MODULE).tasks["observed"].delay().get(timeout=30)
+    assert ["ContractValidationError" in text for kind, text in of_caller if kind == "event"] == [True]
+    assert trace_id in str(of_worker)
+    assert CANARY not in str([of_caller, of_worker])
+    assert tables_holding(site, CANARY) == []
 
 
 @pytest.mark.faults

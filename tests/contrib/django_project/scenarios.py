@@ -12,7 +12,7 @@ from django.db import OperationalError, connection, connections, transaction
 from django.test import Client
 
 from celery_workhorse import ContractValidationError, SizeLimitError, WorkhorseError, aio, publish_on
-from tests.contrib.django_project.tasks import app, echo, second_try, ship
+from tests.contrib.django_project.tasks import app, echo, remind, second_try, ship
 from tests.support import libpq_url
 
 
@@ -64,6 +64,24 @@ def atomic_blocks_and_savepoints():
     assert queued()[3:] == [alert.id, unrelated.id]
 
 
+def a_rollback_frees_a_unique_key():
+    with rolled_back():
+        dropped = remind.delay(1)
+    with transaction.atomic():
+        first, repeat = remind.delay(1), remind.delay(1, note="again")
+        with rolled_back():
+            in_savepoint = remind.delay(2)
+        second = remind.delay(2)
+        remind.delay_on_commit(2)
+    with rolled_back():
+        remind.delay(1)
+    later = remind.delay(1)
+    results = (dropped, first, repeat, in_savepoint, second, later)
+    assert [result.duplicate for result in results] == [False, False, True, False, False, True]
+    assert queued() == [first.id, second.id]
+    assert first.id == repeat.id == later.id != dropped.id
+
+
 def django_task_and_namespaced_settings():
     with transaction.atomic():
         ship.delay_on_commit(1)
@@ -108,6 +126,7 @@ def on_psycopg2():
     assert connection.Database.__name__ == "psycopg2"
     for scenario in (
         atomic_blocks_and_savepoints,
+        a_rollback_frees_a_unique_key,
         django_task_and_namespaced_settings,
         asynchronous_code,
         a_failed_statement_is_djangos_error_and_dooms_the_block,

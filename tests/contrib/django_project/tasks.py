@@ -2,7 +2,7 @@ from celery import Celery, shared_task
 from celery.contrib.django.task import DjangoTask
 from django.db import connection, transaction
 
-from celery_workhorse import Contract, ContractTask, Version
+from celery_workhorse import Contract, ContractTask, Unique, Version
 
 app = Celery("shop")
 app.config_from_object("django.conf:settings", namespace="CELERY")
@@ -20,6 +20,10 @@ def ship(number):
     with connection.cursor() as cursor:
         cursor.execute("SELECT count(*) FROM orders WHERE number = %s", [number])
         return cursor.fetchone()[0]
+
+
+@shared_task(name="remind", base=ShopTask, unique=Unique(by=["number"]))
+def remind(number, note=""): ...
 
 
 @shared_task(name="echo")

@@ -129,6 +129,22 @@ def test_only_the_named_queues_move_and_a_wrong_name_moves_nothing(move):
 
 
 @pytest.mark.faults
+def test_a_revoked_task_that_is_due_can_be_cancelled_while_its_queue_is_paused(from_redis):
+    site, mark = from_redis.site, from_redis.old_app().tasks["mark"]
+    revoked, kept = mark.delay("revoked"), mark.delay("kept")
+    site.worker(MODULE, "--pool=solo")
+    new = site.app(MODULE)
+    console = Console(new)
+    console("queues", "pause", "celery")
+    from_redis.run()
+    console("tasks", "cancel", revoked.id)
+    console("queues", "resume", "celery")
+    new.AsyncResult(kept.id).get(timeout=30)
+    wait_until(lambda: new.AsyncResult(revoked.id).state == "REVOKED")
+    assert runs(site) == ["kept"]
+
+
+@pytest.mark.faults
 def test_a_chord_moves_only_to_the_backend_that_counts_it(move, redis_url):
     site = move.site
 
@@ -157,14 +173,16 @@ def test_killed_at_any_step_it_loses_and_doubles_nothing_though_workers_run_what
     site.settings["workhorse_history"] = "off"
     source = "redis_source:RedisSource" if move.url.startswith("redis") else "rabbitmq_source:RabbitMQSource"
     source = f"admin.importing.{source}"
+    # RabbitMQ's batches start small, and its first holds only the message that is no task.
+    with_tasks = 1 if move.url.startswith("redis") else 3
     points = [
         (source, "take", "after", 1),
         (source, "put_back", "after", 1),
         ("store.admin.imports", "add_receipts", "after", 1),
-        (source, "remove", "before", 1),
-        (source, "remove", "before", 1),
-        (source, "remove", "after", 2),
-        (source, "remove", "before", 1),
+        (source, "remove", "before", with_tasks),
+        (source, "remove", "before", with_tasks),
+        (source, "remove", "after", with_tasks + 1),
+        (source, "remove", "before", with_tasks),
         ("store.admin.imports", "delete_receipts", "before", 1),
     ]
     old = move.old_app()
