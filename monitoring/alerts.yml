@@ -31,6 +31,18 @@ groups:
         annotations:
           summary: The next message of {{ $labels.queue }} has waited {{ $value | humanizeDuration }}.
 
+      # Messages behind a full limit add nothing to the wait, so this finds a task that hangs in a limit's slot.
+      - alert: WorkhorseQueueStalled
+        expr: |
+          workhorse_messages{state="blocked"} > 0
+            and ignoring (state) workhorse_messages{state="claimed"} > 0
+            unless on (job, queue) label_replace(
+              increase(celery_task_received_total[5m]) > 0, "queue", "$1", "queue_name", "(.*)")
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The queue {{ $labels.queue }} has blocked messages, and no task of it has ended for half an hour.
+
       - alert: WorkhorseQueueLeftPaused
         expr: workhorse_queue_paused == 1 and ignoring (state) workhorse_messages{state=~"ready|blocked"} > 0
         for: 1h

@@ -111,3 +111,22 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: busy}
             exp_annotations: {summary: An old snapshot blocks vacuum. `celery workhorse doctor` names what holds it.}
+
+  - interval: 1m
+    input_series:
+      - {series: 'workhorse_messages{queue="hung", state="blocked"}', values: 5x40}
+      - {series: 'workhorse_messages{queue="hung", state="claimed"}', values: 1x40}
+      - {series: 'celery_task_received_total{queue_name="hung", name="export"}', values: 7x40}
+      - {series: 'workhorse_messages{queue="busy", state="blocked"}', values: 5x40}
+      - {series: 'workhorse_messages{queue="busy", state="claimed"}', values: 1x40}
+      - {series: 'celery_task_received_total{queue_name="busy", name="export"}', values: 0+1x40}
+      - {series: 'workhorse_messages{queue="hourly", state="blocked"}', values: 5x40}
+      - {series: 'workhorse_messages{queue="hourly", state="claimed"}', values: 0x40}
+    alert_rule_test:
+      - {alertname: WorkhorseQueueStalled, eval_time: 20m}
+      - alertname: WorkhorseQueueStalled
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, queue: hung, state: blocked}
+            exp_annotations:
+              summary: The queue hung has blocked messages, and no task of it has ended for half an hour.
