@@ -37,9 +37,11 @@ class Canvas(NamedTuple):
         return next((step.id for step in self.steps if step.state in with_message), None)
 
     def unfinished_before(self, task_id: str) -> list[Step]:
-        """The steps before this one that have been sent and have not succeeded."""
+        """The steps before this one that have been sent and have not succeeded, the earliest first."""
         own = next(position for position, step in enumerate(self.steps) if step.id == task_id)
-        earlier = [self.steps[position] for position in sorted(self._ancestors()[own])]
+        ancestors = self._ancestors()
+        order = sorted(ancestors[own], key=lambda position: (len(ancestors[position]), position))
+        earlier = [self.steps[position] for position in order]
         return [step for step in earlier if step.state not in ("succeeded", task_states.PENDING)]
 
     def arranged(self) -> Part | Step:

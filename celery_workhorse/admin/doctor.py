@@ -122,7 +122,7 @@ def _unknown_code(admin: Admin) -> Iterator[Finding]:
                 "unknown_task",
                 f"No live worker of the queue {queue!r} knows the task {task}, {where}",
                 "Start a worker whose code has that task, or has it in previous_names, or cancel them: "
-                f"{command('tasks', 'list', f'--task={task}')} gives their ids.",
+                f"{command('tasks', 'cancel', f'--task={task}', f'--queue={queue}')}.",
             )
         else:
             yield Finding(

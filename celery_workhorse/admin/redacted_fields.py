@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Iterable
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ from celery import states
 from celery_workhorse.admin import decoding
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.decoding import is_id
-from celery_workhorse.admin.text import as_json
+from celery_workhorse.admin.text import as_json, as_written
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import BindingError, bind
 from celery_workhorse.contracts.errors import ContractValidationError
@@ -148,7 +149,16 @@ class Reader:
     def failure(self, task: str | None, letter: Content) -> Failure:
         """Read the call first, as for ``outcome``."""
         error, traceback = _failure(letter.error, letter.traceback, self._headers_of(task, letter.envelope))
-        return Failure(_marked_if_cut(error), _marked_if_cut(traceback))
+        error = _marked_if_cut(error)
+        return Failure(error and as_written(error), _marked_if_cut(traceback))
+
+    def passed_on(self, outcome: Outcome, failed_tasks: Iterable[str]) -> Outcome:
+        """A step that never ran has the error of one before it, which may quote that task's keys."""
+        shown = Failure(outcome.error, outcome.traceback)
+        for task in failed_tasks:
+            if (failure := _failure(*shown, self._headers_of(task, None))) != shown:
+                return outcome._replace(**failure._asdict())
+        return outcome
 
     def _resolve(self, contract_headers: ContractHeaders) -> ContractHeaders:
         return self._stored(contract_headers).with_sensitive(self._inherited)
@@ -216,7 +226,7 @@ def _outcome(result: Result, contract_headers: ContractHeaders | None) -> Outcom
     value = meta.get("result")
     if result.state in states.EXCEPTION_STATES:
         error_text, traceback = _failure(_error_text(value), meta.get("traceback"), contract_headers)
-        return blank._replace(error=error_text, traceback=traceback)
+        return blank._replace(error=error_text and as_written(error_text), traceback=traceback)
     if contract_headers is None:
         return blank._replace(unreadable="There is no telling which of its keys are sensitive.")
     redact = (
@@ -238,7 +248,7 @@ def _failure(error: str | None, traceback: object, contract_headers: ContractHea
         and contract_headers.task not in WRAPPER_TASKS
     ):
         return whole
-    kind = re.match(r"(\w+)\(", error, re.ASCII)
+    kind = re.match(r"(\w+)[(;]", error, re.ASCII)
     if kind and kind[1] in _VALUE_FREE_ERRORS:
         # The traceback of any other may go on to the error that caused it.
         return whole if kind[1] == "RedactedTaskError" else Failure(error, None)

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from celery_workhorse.admin import canvas_search, dead_letters, redacted_fields, task_states, tasks
-from celery_workhorse.admin.canvas import Canvas
+from celery_workhorse.admin.canvas import Canvas, Step
 from celery_workhorse.admin.context import Admin
 from celery_workhorse.admin.dead_letters import version_of
 from celery_workhorse.admin.errors import NotFound
@@ -12,7 +12,7 @@ from celery_workhorse.admin.tasks import Task
 from celery_workhorse.admin.text import counted
 from celery_workhorse.contracts.headers import VERSION, version_name
 from celery_workhorse.contracts.signatures import Signature
-from celery_workhorse.store import history
+from celery_workhorse.store import contracts, history
 from celery_workhorse.store.admin import dead_letters as stored_letters
 from celery_workhorse.store.admin import failed_chords
 from celery_workhorse.store.admin import tasks as stored
@@ -60,6 +60,8 @@ def show(admin: Admin, task_id: str, *, search_all: bool = False, near: str | No
     search = canvas_search.around(admin, task_id, search_all=search_all, near=near)
     if found is None and task_id in search.signatures:
         found = _pending(admin, task_id, search.signatures[task_id], search.canvas)
+    elif found and found.task.enqueued_at is None:
+        found = _placed_in_canvas(admin, task_id, found, search)
     if found is None:
         unsent = "a later step of a chain that is not sent yet, in a " + (
             "compressed message" if search.canvas.searched_all else "part of the queue that was not searched"
@@ -126,9 +128,36 @@ def _of_result(admin: Admin, task_id: str, result: stored.Result) -> Task:
     return Task(task_id, result.task, state, waiting=waiting)
 
 
+def _placed_in_canvas(
+    admin: Admin, task_id: str, found: TaskDetail, search: canvas_search.Search
+) -> TaskDetail:
+    """For a task that has only a result. Celery stores one for each step that a failure cuts off."""
+    if not (found.result and found.result.error):
+        return found
+    ended = _ended_badly_before(task_id, search.canvas)
+    causes = [step.task for step in ended if step.task]
+    if not (causes or history.is_empty(admin.database)):
+        # It has no attempt, so the error may be any task's: nothing links a chain whose dead letter is gone.
+        causes = [policy.task for policy in contracts.read_all(admin.database) if policy.sensitive]
+    found = found._replace(result=redacted_fields.Reader(admin, task_id).passed_on(found.result, causes))
+    if not (ended and task_id in search.signatures):
+        return found
+    unsent = _pending(admin, task_id, search.signatures[task_id], search.canvas)
+    task = unsent.task._replace(state=found.task.state, finished_at=found.task.finished_at)
+    return found._replace(task=task, call=unsent.call)
+
+
+def _ended_badly_before(task_id: str, canvas: Canvas) -> list[Step]:
+    """Dead ones first, since an operator can act on those."""
+    ended = (
+        step for step in canvas.unfinished_before(task_id) if step.state in ("dead", "failed", "revoked")
+    )
+    return sorted(ended, key=lambda step: step.state != "dead")
+
+
 def _pending(admin: Admin, task_id: str, signature: Signature, canvas: Canvas) -> TaskDetail:
     before = canvas.unfinished_before(task_id)
-    if ended := [step for step in before if step.state in ("dead", "failed", "revoked")]:
+    if ended := _ended_badly_before(task_id, canvas):
         waiting = f"It is not sent, because {ended[0].task}[{ended[0].id}] before it is {ended[0].state}."
     elif before:
         others = f" and {counted(len(before) - 1, 'other task')}" if len(before) > 1 else ""

@@ -1,5 +1,6 @@
 """Users' text, times and records, made fit to show."""
 
+import contextlib
 import json
 import math
 import re
@@ -17,6 +18,9 @@ _JOINERS = "\u200c\u200d\u200e\u200f\u061c"
 
 # The group is the flag of a region, such as Scotland, which is spelled with invisible tags.
 _NOT_ASCII_TEXT = re.compile("(\U0001f3f4[\U000e0061-\U000e007a]{5}\U000e007f)|[^ -~][^ -~\U0001f3f4]*")
+
+# A doubled backslash is matched too, so that what follows it is not taken for an escape.
+_ESCAPE = re.compile(r"\\\\|\\u([0-9a-f]{4})|\\U(000[0-9a-f]{5})")
 
 
 def printable(text: str, *, lines: bool = False) -> str:
@@ -42,6 +46,25 @@ def _is_visible(character: str) -> bool:
     # An emoji may be newer than this Python.
     is_emoji = "\U0001f000" <= character <= "\U0001faff"
     return character.isprintable() or is_emoji or unicodedata.category(character) == "Zs"
+
+
+def as_written(error: str) -> str:
+    """An error is stored as its repr, which escapes joiners and wide spaces. This puts them back."""
+
+    def restore(escape: re.Match[str]) -> str:
+        character = chr(int(escape[1] or escape[2] or "0", 16))
+        is_flag_tag = "\U000e0061" <= character <= "\U000e007f"
+        return character if character in _JOINERS or is_flag_tag or _is_visible(character) else escape[0]
+
+    return _ESCAPE.sub(restore, error)
+
+
+def header(name: str, value: object) -> str:
+    """Celery writes a message's times in the sender's zone. They are shown as all other times are."""
+    with contextlib.suppress(OverflowError, ValueError):
+        if name in ("eta", "expires") and (when := datetime.fromisoformat(str(value))).tzinfo:
+            return moment(when)
+    return str(value)
 
 
 def command(*words: object, with_app: bool = False) -> str:

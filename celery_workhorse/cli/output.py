@@ -21,6 +21,9 @@ USAGE = 2
 UNAVAILABLE = 3
 NOT_FOUND = 4
 
+# A longer cell sticks out of its column, so that it does not push every other row off the screen.
+_WIDEST_COLUMN = 120
+
 _EXIT_CODES = {
     BadRequest: USAGE,
     ConfigurationError: USAGE,
@@ -81,7 +84,8 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, em
         print_line(empty, stderr=True)
         return
     lines = [[heading.upper() for heading in headings], *([cell(value) for value in row] for row in given)]
-    widths = [max(map(_width, column)) for column in zip(*lines, strict=True)]
+    columns = (map(_width, column) for column in zip(*lines, strict=True))
+    widths = [max(width for width in column if width <= _WIDEST_COLUMN) for column in columns]
     counts = [all(type(value) is int for value in column) for column in zip(*given, strict=True)]
     for line in lines:
         cells = []

@@ -37,7 +37,7 @@ def print_detail(detail: TaskDetail, as_json: bool) -> None:
             ("started", task.started_at),
             ("finished", task.finished_at),
             ("deferrals", task.deferrals or None),
-            *(call.headers.items() if call else ()),
+            *((name, text.header(name, value)) for name, value in (call.headers if call else {}).items()),
         ]
     )
     if attempts:
@@ -50,7 +50,8 @@ def print_detail(detail: TaskDetail, as_json: bool) -> None:
     if canvas:
         _print_canvas(canvas, task.id)
     if call:
-        _print_value("Payload", call.payload, call.hidden_keys, call.unreadable)
+        if call.payload or call.hidden_keys or not call.args:
+            _print_value("Payload", call.payload, call.hidden_keys, call.unreadable)
         if call.args:
             output.print_block("Positional arguments", text.as_json(call.args, ascii_only=False))
         # The canvas has the others.

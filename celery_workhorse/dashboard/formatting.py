@@ -54,6 +54,7 @@ FILTERS: dict[str, Callable[..., str]] = {
     "counted": text.counted,
     "cut": _cut,
     "duration": text.duration,
+    "header": lambda value, name: text.header(name, value),
     "json": _json,
     "moment": text.moment,
     "number": "{:,}".format,

@@ -206,3 +206,24 @@ def test_an_interrupted_redrive_says_how_far_it_came_and_can_be_repeated(site, a
     assert (site.count("message"), site.count("dead_letter")) == (1000, 500)
     console("dead", "redrive", "--all")
     assert site.count("message") == 1500
+
+
+@pytest.mark.parametrize(
+    ("words", "shown"),
+    [
+        ("نامه\u200cنویس 👩\u200d👧", "نامه\u200cنویس 👩\u200d👧"),
+        ("送信\u3000失敗", "送信\u3000失敗"),
+        ("C:\\u200c", r"C:\\u200c"),
+        ('can\'t open "a"', r"""can\'t open "a"""),
+        ("a\u202eb\u200dc", r"a\u202eb\u200dc"),
+    ],
+)
+def test_an_error_is_found_both_as_it_was_raised_and_as_it_is_shown(site, app, console, words, shown):
+    result, other = (app.tasks["echo"].delay() for _ in range(2))
+    dead_letter(site, result, error=repr(ValueError(words)))
+    dead_letter(site, other)
+    assert f"ValueError('{shown}" in console("dead", "show", result.id)
+    for text in (words, shown):
+        assert [one["id"] for one in console.json("dead", "list", "--text", text)["dead_letters"]] == [
+            result.id
+        ]

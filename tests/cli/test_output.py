@@ -94,3 +94,10 @@ def test_a_bulk_redrive_shows_a_progress_bar_on_a_terminal(site):
 def test_other_celery_commands_do_not_pay_for_these():
     script = "import sys, celery_workhorse.cli; print({'psycopg', 'flask', 'jsonschema'} & set(sys.modules))"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "set()\n"
+
+
+def test_one_long_name_does_not_widen_the_other_rows(site):
+    for name in ("short", "n" * 300):
+        site.app().send_task(name)
+    heading, short, long = url_only(site)("tasks", "list").splitlines()[:3]
+    assert (len(heading) < 120, len(short) < 120, "n" * 300 in long) == (True, True, True)

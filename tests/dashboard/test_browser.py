@@ -63,9 +63,9 @@ class Browser:
 
     def leave(self, action):
         run = self.driver.execute_script
-        run("window.left = true")
+        run("window.isOld = true")
         action()
-        wait_until(lambda: run("return !window.left && document.readyState == 'complete'"))
+        wait_until(lambda: run("return !window.isOld && document.readyState == 'complete'"))
 
     def review(self, name):
         """The page fits the screen, and nothing on it was refused or failed to load."""
@@ -225,6 +225,9 @@ def test_after_back_the_fields_and_the_confirmation_name_the_set_that_is_shown(s
     wait_until(lambda: browser.find("input[name=task]")[0].get_property("value") == "echo")
     browser.press("Redrive these…")
     assert browser.text(".facts") == "Task\necho"
+    browser.press("Dry run")
+    browser.driver.back()
+    wait_until(lambda: browser.text("h1") == "Redrive 2 dead letters?")
     button = browser.element("Redrive 2 dead letters")
     browser.leave(lambda: browser.driver.execute_script("arguments[0].click(); arguments[0].click()", button))
     assert browser.text(".notice") == "Redrove 2 dead letters."

@@ -1,5 +1,6 @@
 import html
 import re
+from datetime import datetime
 
 import pytest
 from celery import chain
@@ -237,3 +238,19 @@ def test_the_url_that_it_is_given_wins_over_celerys_variables(site, app, tmp_pat
     for variable in ("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND"):
         monkeypatch.setenv(variable, f"workhorse:///other?host={tmp_path}")
     assert create_app(site.url, password=None).test_client().get(f"/tasks/{task_id}").status_code == 200
+
+
+def test_the_overview_counts_blocked_messages_in_its_totals_and_in_a_queues_depth(site, app, client):
+    app.tasks["echo"].delay()
+    copy_messages(site, 16)
+    site.query("UPDATE workhorse.message SET due_at = 'infinity', blocked_on = 'needs task echo'")
+    page = client.get("/").text
+    assert "<b>17</b>Blocked" in page
+    assert '<span class="value">17</span>' in page.partition('id="depth"')[2].partition("</section>")[0]
+
+
+def test_a_messages_own_times_are_shown_in_utc(site, app, client):
+    when = datetime.fromisoformat("2100-01-01T12:00:00.500+02:00")
+    task_id = app.tasks["echo"].apply_async(eta=when, expires=when).id
+    for shown in (client.get(f"/tasks/{task_id}").text, url_only(site)("tasks", "show", task_id)):
+        assert set(re.findall("2100-01-01.{10}", shown)) == {"2100-01-01 10:00:00Z"}

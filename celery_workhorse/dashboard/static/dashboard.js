@@ -148,8 +148,9 @@ document.addEventListener("submit", (event) => {
   else submittedAt = event.timeStamp;
 });
 
-// After Back, the fields must again say what the page shows.
+// After Back, the fields must again say what the page shows, and its buttons must work at once.
 addEventListener("pageshow", (event) => {
+  submittedAt = -Infinity;
   if (event.persisted) [...document.forms].forEach((form) => form.reset());
 });
 

@@ -125,7 +125,9 @@ class Filter(NamedTuple):
             tasks, keys, types = map(where.param, withheld)
             # The case keeps the costly part for the few rows whose text matches.
             is_shown = _IS_SHOWN.format(tasks=tasks, keys=keys, types=types)
-            matches = f"strpos(lower(error), lower({where.param(self.text)})) > 0"
+            matches = " OR ".join(
+                f"strpos(lower(error), lower({where.param(form)})) > 0" for form in _stored_forms(self.text)
+            )
             where.conditions.append(f"CASE WHEN {matches} THEN {is_shown} END")
         if self.task_ids is not None:
             tasks, letters = where.param(list(self.task_ids)), where.param(list(self.letter_ids or ()))
@@ -133,6 +135,13 @@ class Filter(NamedTuple):
         elif self.letter_ids is not None:
             where.add("id = ANY (?)", list(self.letter_ids))
         return Rows("dead_letter", where)
+
+
+def _stored_forms(text: str) -> list[str]:
+    """An error is stored as its repr. The text may be copied from that, or from a log, without escapes."""
+    invisible_escaped = "".join(one if one.isprintable() else repr(one)[1:-1] for one in text)
+    all_escaped = "".join(repr(one)[1:-1] for one in text)
+    return sorted({text, invisible_escaped, all_escaped, all_escaped.replace("'", "\\'")})
 
 
 class Group(NamedTuple):

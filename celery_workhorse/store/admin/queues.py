@@ -58,6 +58,10 @@ class Queue(NamedTuple):
     consumers: int
     blocked: int
 
+    @property
+    def depth(self) -> int:
+        return self.ready + self.scheduled + self.blocked + self.claimed
+
 
 class Worker(NamedTuple):
     hostname: str

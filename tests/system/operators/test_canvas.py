@@ -62,6 +62,10 @@ def test_every_step_shows_the_same_canvas_before_during_and_long_after_its_run(s
     console("queues", "resume", "celery")
     wait_until(lambda: site.count("result WHERE task_id = %s AND state = 'FAILURE'", result.id))
     expect("succeeded", "succeeded", "dead", "failed", "failed", "failed")
+    for step in console.json("tasks", "show", result.id)["canvas"]["steps"]:
+        task = console.json("tasks", "show", step["id"])["task"]
+        assert (task["task"], task["state"]) == (step["task"], step["state"])
+        assert ("not sent, because fragile[" in str(task["waiting"])) == (step["state"] == "failed")
 
     mend(site)
     console("dead", "redrive", "--task", "fragile", "--resume-chord")

@@ -4,11 +4,12 @@ import click
 import pytest
 from celery import chain, chord
 
+from celery_workhorse import sync_contracts
 from celery_workhorse.cli import workhorse
 from celery_workhorse.dashboard import create_app
 from celery_workhorse.encryption.keyring import new_key
 from tests.support import wait_until
-from tests.support.operating import Console, wait_for_dead_letters
+from tests.support.operating import Console, url_only, wait_for_dead_letters
 from tests.system.operators.releases import MODULE, received
 
 CANARY = "c4n4ry"
@@ -153,3 +154,26 @@ def test_a_secret_is_shown_only_when_no_contract_marks_it(site, marked):
     assert "visible" in printed
     assert ("mail.send" in views, CANARY in views) == (True, False)
     assert (CANARY in pages, CANARY in printed) == (not marked, not marked)
+
+
+@pytest.mark.parametrize("discarded", [False, True])
+def test_a_key_marked_later_is_hidden_in_the_error_that_a_failure_gave_the_steps_after_it(site, discarded):
+    site.worker(MODULE, "--pool=solo", marked=False)
+    app, console = site.app(MODULE, marked=False), url_only(site)
+    send, echo = app.tasks["mail.send"], app.tasks["echo"]
+    cut_off = [
+        chain(send.s("ann", "hunter2", "fail"), echo.s(), echo.s()).delay().id,
+        chord([send.s("ann", "hunter2", "fail"), echo.s()], echo.s()).delay().id,
+    ]
+    wait_until(lambda: site.count("result WHERE task_id = ANY (%s) AND state = 'FAILURE'", cut_off) == 2)
+    if discarded:
+        console("dead", "discard", "--all", "--yes")
+
+    def shown():
+        return [
+            ("Error(" in text, "hunter2" in text) for text in (console("tasks", "show", i) for i in cut_off)
+        ]
+
+    assert shown() == [(True, True)] * 2
+    sync_contracts(site.app(MODULE))
+    assert shown() == [(False, False)] * 2
