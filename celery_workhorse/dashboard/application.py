@@ -84,7 +84,9 @@ def create_app(
 def _error_page(error: WorkhorseError) -> tuple[str, int]:
     error = explained(error)
     status = code_of(error, _STATUS, 409)
-    return flask.render_template("error.html", status=status, message=str(error)), status
+    # libpq indents its later lines with a tab, which the page would show as an escape.
+    message = str(error).replace("\n\t", "\n")
+    return flask.render_template("error.html", status=status, message=message), status
 
 
 def _not_found_page(_: HTTPException) -> tuple[str, int]:

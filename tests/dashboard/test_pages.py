@@ -254,3 +254,8 @@ def test_a_messages_own_times_are_shown_in_utc(site, app, client):
     task_id = app.tasks["echo"].apply_async(eta=when, expires=when).id
     for shown in (client.get(f"/tasks/{task_id}").text, url_only(site)("tasks", "show", task_id)):
         assert set(re.findall("2100-01-01.{10}", shown)) == {"2100-01-01 10:00:00Z"}
+
+
+def test_a_database_that_is_down_is_reported_in_plain_text(tmp_path):
+    page = create_app(f"workhorse://app@/shop?host={tmp_path}", password=None).test_client().get("/")
+    assert (page.status_code, "\nIs the server running" in page.text) == (503, True)
