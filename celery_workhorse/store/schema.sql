@@ -864,6 +864,11 @@ DECLARE
     taken integer;
     full_key text;
     locks_left integer := 100;
+    -- What has been picked from all the backlogs, and a slot for each of those messages and each of its keys.
+    all_picked bigint[] := '{}';
+    slot_ids bigint[];
+    slot_key_list text[];
+    slot_pers interval[];
 BEGIN
     SELECT * INTO woken, more FROM "workhorse".sweep_slots_v3();
     IF more THEN
@@ -935,26 +940,14 @@ BEGIN
             END LOOP;
             IF taken > 0 THEN
                 picked := picked[:taken];
-                RETURN QUERY
-                WITH slots AS (
-                    INSERT INTO "workhorse".limit_slot (message_id, taken_in, per, key)
-                    SELECT message_id, txid_current(), per, key
-                    FROM unnest(picked) message_id, unnest(known.keys, known.pers) k (key, per)
-                ), counted AS (
-                    INSERT INTO "workhorse".limit_use AS u SELECT unnest(known.keys), taken
-                    ON CONFLICT (key) DO UPDATE SET used = u.used + excluded.used
-                )
-                UPDATE "workhorse".message m SET consumer = claimant, claimed_at = now(), due_at = NULL, blocked_on = NULL,
-                    (started_at, started_by, acked_early) = (
-                        SELECT now(), worker_name, true WHERE task = ANY (start_tasks) AND losses = 0)
-                WHERE id = ANY (picked)
-                RETURNING id, CASE WHEN acked_early THEN 'started' END, priority, redelivered, losses, isolated, deferrals,
-                    coalesce(date_part('epoch', now() - first_deferred_at), 0),
-                    date_part('epoch', now() - enqueued_at), (now() - enqueued_at > ttl) IS TRUE,
-                    (SELECT r.revoked_at >= m.enqueued_at FROM "workhorse".revocation r WHERE r.task_id = m.task_id),
-                    blocked_on, task, task_id, envelope, body, coalesce(known.keys, '{}') COLLATE "default", txid_current();
-                -- If a crash forgot this claim, its slots would be given out again while its task still runs.
-                SET LOCAL synchronous_commit TO DEFAULT;
+                all_picked := all_picked || picked;
+                FOR n IN 1 .. coalesce(cardinality(known.keys), 0) LOOP
+                    slot_ids := slot_ids || picked;
+                    slot_key_list := slot_key_list || array_fill(known.keys[n], ARRAY[taken]);
+                    slot_pers := slot_pers || array_fill(known.pers[n], ARRAY[taken]);
+                    INSERT INTO "workhorse".limit_use AS u VALUES (known.keys[n], taken)
+                    ON CONFLICT (key) DO UPDATE SET used = u.used + excluded.used;
+                END LOOP;
                 wanted := wanted - taken;
                 backlog.turn_at := clock_timestamp();
             END IF;
@@ -963,7 +956,7 @@ BEGIN
             INSERT INTO "workhorse".limit_backlog (first_id, turn_at, priority, queue, limit_keys, waits_on)
             SELECT id, backlog.turn_at, level, source, chosen, full_key FROM "workhorse".message
             WHERE due_at = 'infinity' AND blocked_on = ('limit ' || chosen) COLLATE "default" AND queue = source
-              AND priority <= level AND (priority, id) >= (level, backlog.first_id)
+              AND priority <= level AND (priority, id) >= (level, backlog.first_id) AND id <> ALL (all_picked)
             ORDER BY priority, id LIMIT 1;
             IF backlog.was_woken THEN
                 FOR n IN 1 .. coalesce(cardinality(known.keys), 0) LOOP
@@ -975,6 +968,27 @@ BEGIN
             EXIT claiming WHEN wanted = 0 OR max_bytes <= 0;
         END LOOP;
     END LOOP;
+    IF all_picked <> '{}' THEN
+        -- Once for all the backlogs, since starting this statement costs more than a few rows do.
+        RETURN QUERY
+        WITH slots AS (
+            INSERT INTO "workhorse".limit_slot (message_id, taken_in, per, key)
+            SELECT message_id, txid_current(), per, key FROM unnest(slot_ids, slot_pers, slot_key_list) s (message_id, per, key)
+            RETURNING message_id, key
+        )
+        UPDATE "workhorse".message m SET consumer = claimant, claimed_at = now(), due_at = NULL, blocked_on = NULL,
+            (started_at, started_by, acked_early) = (
+                SELECT now(), worker_name, true WHERE task = ANY (start_tasks) AND losses = 0)
+        WHERE id = ANY (all_picked)
+        RETURNING id, CASE WHEN acked_early THEN 'started' END, priority, redelivered, losses, isolated, deferrals,
+            coalesce(date_part('epoch', now() - first_deferred_at), 0),
+            date_part('epoch', now() - enqueued_at), (now() - enqueued_at > ttl) IS TRUE,
+            (SELECT r.revoked_at >= m.enqueued_at FROM "workhorse".revocation r WHERE r.task_id = m.task_id),
+            blocked_on, task, task_id, envelope, body,
+            ARRAY(SELECT key FROM slots WHERE message_id = m.id) COLLATE "default", txid_current();
+        -- If a crash forgot this claim, its slots would be given out again while its task still runs.
+        SET LOCAL synchronous_commit TO DEFAULT;
+    END IF;
     IF levels <> '{}' THEN
         PERFORM FROM "workhorse".limit_backlog WHERE queue = source AND waits_on IS NULL
         ORDER BY priority DESC, turn_at DESC LIMIT 1;
