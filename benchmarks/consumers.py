@@ -177,8 +177,8 @@ def idle(_postgres, folder, options):
         task.app.backend.database.check()
         rig.fork_workers(count)
         wait_until(lambda: rig.count("retention") == count, 600, what=f"{count} workers")
-        # Their first round of housekeeping, and each session's first plans.
-        time.sleep(20)
+        # Until each has counted the others, and each session has its plans.
+        time.sleep(35)
 
         def server_cores(seconds, each_second=bool):
             began, before = time.monotonic(), _server_seconds(postgres)

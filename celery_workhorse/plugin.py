@@ -1,6 +1,7 @@
 """What Celery and Kombu load for a ``workhorse://`` URL. The one place where the adapters meet."""
 
 import functools
+import time
 import weakref
 from typing import Any
 
@@ -30,7 +31,7 @@ def start_housekeeping(sender: Any, **_: Any) -> None:
     if isinstance(transport, Transport):
         database = transport.database
         is_on_duty = functools.partial(housekeeping.is_on_duty, database, sender.hostname)
-        own.append(functools.partial(_store_retention, database, sender))
+        own.append(_RetentionWriter(database, sender))
         shared += [
             functools.partial(housekeeping.count_attempts, database),
             functools.partial(housekeeping.prune_broker, database),
@@ -43,18 +44,27 @@ def start_housekeeping(sender: Any, **_: Any) -> None:
         if database.options.auto_migrate:
             housekeeping.build_indexes_in_background(database)
     if isinstance(app.backend, Backend):
-        # Each worker's app may keep its results in another database.
+        # Each worker does this, since those on duty may have another app, with another result backend.
         own.append(functools.partial(housekeeping.prune_results, app.backend.database))
     if own:
         _housekeepers[sender.controller] = housekeeping.Housekeeper(own, shared, is_on_duty)
         _housekeepers[sender.controller].start()
 
 
-def _store_retention(database: Database, consumer: Any) -> None:
-    queues = list(consumer.app.amqp.queues.consume_from)
-    housekeeping.store_retention(
-        database, consumer.hostname, queues, consumer.dead_letter_days, consumer.history
-    )
+class _RetentionWriter:
+    def __init__(self, database: Database, consumer: Any) -> None:
+        self._database, self._consumer = database, consumer
+        self._stored: tuple[list[str], int] | None = None
+
+    def __call__(self) -> None:
+        consumer = self._consumer
+        queues = list(consumer.app.amqp.queues.consume_from)
+        # Again every minute, to show that the worker is still there.
+        if (now := (queues, int(time.monotonic() // 60))) != self._stored:
+            housekeeping.store_retention(
+                self._database, consumer.hostname, queues, consumer.dead_letter_days, consumer.history
+            )
+            self._stored = now
 
 
 def stop_housekeeping(sender: Any, **_: Any) -> None:

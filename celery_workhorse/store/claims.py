@@ -20,6 +20,10 @@ CLAIM_LIMITED = (
     "UNION ALL SELECT * FROM workhorse.claim_limited_v3($1, $2, $20, $21, $22, $23, $24, $7 IS NOT NULL)"
 )
 PEEK = "SELECT * FROM workhorse.peek_v4($1, $2)"
+COUNT_CONSUMERS = """
+SELECT queue, (SELECT count(*) FROM workhorse.consumer WHERE queue = ANY (queues) AND expires_at > now())
+FROM unnest($1::text[]) queue
+"""
 LISTEN = "SELECT * FROM workhorse.listen($1)"
 
 # A claim takes no further message once it has this many bytes: a sixth of a second on a gigabit link.

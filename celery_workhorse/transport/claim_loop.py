@@ -13,6 +13,7 @@ from celery_workhorse.store.database import Database
 from celery_workhorse.store.endings import EncodedEnding
 from celery_workhorse.store.errors import ConnectionLost, StatementError
 from celery_workhorse.store.needs import Needing
+from celery_workhorse.transport.crowding import Crowding
 from celery_workhorse.transport.dead_entries import Pace
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
@@ -73,6 +74,7 @@ class ClaimLoop:
         self._on_reply: Callable[[list[Row]], None] | None = None
         self._sent_at = self._reply_by = 0.0
         self._peek_pace = Pace()
+        self._crowding = Crowding(self._options, time.monotonic())
         self._starts_in_flight = Sent({}, [])
         self._connection = session.database.connect()
         self.fd = self._connection.fd
@@ -137,7 +139,11 @@ class ClaimLoop:
             return
         if self._peek_at <= now < self._peek_pace.next_at:
             self._put_off_peek(now)
-        if now >= self._peek_at:
+        if now >= self._crowding.count_at and (shared := self._listened_to()):
+            # Set first, so that a statement that fails is not sent again at once.
+            self._crowding.note_counts([], now)
+            self._send(claims.COUNT_CONSUMERS, [shared], lambda rows: self._crowding.note_counts(rows, now))
+        elif now >= self._peek_at:
             self._send(claims.PEEK, [self._queues(), self._session.profile.defer_seconds], self._on_peek)
         else:
             self._finish_and_claim(now)
@@ -177,6 +183,10 @@ class ClaimLoop:
     def _queues(self) -> list[str]:
         return list({source.queue for source in self.sources})
 
+    def _listened_to(self) -> list[str]:
+        """The queues of tasks, if their notifications arrive. Those of remote control are not shared."""
+        return [source.queue for source in self.sources if self._queues_by_channel and not source.no_ack]
+
     def _listen(self) -> None:
         self._finish()
         if self._options.notify and self._connection.direct:
@@ -186,10 +196,14 @@ class ClaimLoop:
 
     def _take_hints(self) -> None:
         for channel, hint in self._connection.notifications():
+            queue = self._queues_by_channel.get(channel)
+            if look_at := self._crowding.later_look(queue, time.monotonic()):
+                self._peek_at = min(self._peek_at, look_at)
+                continue
             if hint.startswith("ready"):
-                self._mark_ready(self._queues_by_channel.get(channel))
+                self._mark_ready(queue)
             elif hint.startswith("limited"):
-                self._mark_limited(self._queues_by_channel.get(channel))
+                self._mark_limited(queue)
             if hint not in ("ready", "limited"):
                 self._peek_at = min(self._peek_at, time.monotonic() + _FOLLOW_UP_SECONDS[0])
                 if hint.endswith("coalesced"):
@@ -218,7 +232,7 @@ class ClaimLoop:
     def _on_peek(self, rows: list[Row]) -> None:
         now = time.monotonic()
         self._peek_pace.note(now - self._sent_at, now)
-        pause = self._options.poll_seconds
+        pause = self._crowding.poll_seconds(self._listened_to())
         if self._follow_ups:
             pause = min(pause, self._follow_ups.popleft())
         for queue, declared, ready, due_in, awaits_ending, needing, has_limited, must_sweep in rows:
