@@ -1,6 +1,7 @@
 """Where one database ends: many consumers, of which one process drives all, so that they cost it little."""
 
 import contextlib
+import heapq
 import json
 import os
 import select
@@ -19,6 +20,7 @@ from benchmarks.tasks import ARGUMENTS, MODULE
 from celery_workhorse.store import claims, endings
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.results import Result
+from celery_workhorse.transport.crowding import Crowding
 from celery_workhorse.transport.dead_entries import Floor
 from tests.support import wait_until
 from tests.system.faults.servers import pgbouncer
@@ -44,11 +46,18 @@ _WAITING = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = $1"
 class _Consumer:
     """A worker's statement with Celery's defaults: it ends the last claim's tasks, and starts the next."""
 
-    def __init__(self, database):
+    def __init__(self, database, count):
         self._id, self._floor = str(uuid.uuid4()), Floor()
         claims.register(database, self._id, "bench", ["celery"], {}, 3600, ())
         self.connection = database.connect()
         self._ended = []
+        # As a worker that listens decides it.
+        crowding = self.crowding = Crowding(database.options, 0)
+        crowding.note_counts([("celery", count)] if self.connection.direct else [], 0)
+        began = time.monotonic()
+        self.connection.run("SELECT")
+        crowding.note_statement(time.monotonic() - began, 0)
+        self._floor.pace.stretch = crowding.stretch("celery")
 
     def send(self, claimed):
         ended = self._ended = [*self._ended, *(_success(row).encode() for row in claimed)]
@@ -70,6 +79,7 @@ class _Consumer:
         self._ended = [ending for ending in self._ended if ending.message_id in busy]
         claimed = sorted(claims.Claimed(*row) for row in rows if row[1] != "busy")
         assert all(row.verdict == claims.STARTED for row in claimed)
+        self.crowding.note_statement(now - self._sent_at, now)
         last = (0, claimed[-1].id) if claimed else None
         self._floor.after_claim(last, is_full=len(claimed) == _PREFETCH, seconds=now - self._sent_at, now=now)
         return claimed
@@ -94,11 +104,15 @@ def _server_seconds(postgres):
 
 
 def _drain(postgres, rig, url, count, add):
-    fill(rig, 2 * _TASKS)
+    # Until each session has planned its statements, and has mapped the shared buffers that they use.
+    warm_up = 12 * _PREFETCH * count + 1000
+    fill(rig, warm_up + _TASKS + 3 * _PREFETCH * count + 1000)
     rig.query("VACUUM ANALYZE")
+    # So that none begins within some runs and not within others.
+    rig.query("CHECKPOINT")
     own = Database.at(rig.url)
-    consumers = {one.connection.fd: one for one in (_Consumer(Database.at(url)) for _ in range(count))}
-    poller = select.poll()
+    consumers = {one.connection.fd: one for one in (_Consumer(Database.at(url), count) for _ in range(count))}
+    poller, resting = select.poll(), []
     for fd, consumer in consumers.items():
         poller.register(fd, select.POLLIN)
         consumer.send([])
@@ -106,10 +120,13 @@ def _drain(postgres, rig, url, count, add):
     def run(tasks, sample=lambda: None):
         done, sample_at = 0, 0
         while done < tasks:
-            for fd, _ in poller.poll():
+            for fd, _ in poller.poll(1 if resting else None):
                 if (claimed := consumers[fd].receive()) is not None:
-                    consumers[fd].send(claimed)
+                    heapq.heappush(resting, (consumers[fd].crowding.rests_until, fd, claimed))
                     done += len(claimed)
+            while resting and resting[0][0] <= time.monotonic():
+                _, fd, claimed = heapq.heappop(resting)
+                consumers[fd].send(claimed)
             if time.monotonic() > sample_at:
                 sample()
                 sample_at = time.monotonic() + 0.25
@@ -119,8 +136,7 @@ def _drain(postgres, rig, url, count, add):
         ((wal,),) = own.run("SELECT (pg_current_wal_insert_lsn() - '0/0')::float8")
         return time.monotonic(), _server_seconds(postgres), wal
 
-    # Until each session has planned its statements.
-    run(min(_TASKS // 2, 6 * _PREFETCH * count + 1000))
+    run(warm_up)
     waits, before = [], measures()
     done = run(_TASKS, lambda: waits.append([own.run(_WAITING, kind)[0][0] for kind in ("Lock", "LWLock")]))
     seconds, cpu, wal = (after - first for first, after in zip(before, measures(), strict=True))
@@ -130,7 +146,8 @@ def _drain(postgres, rig, url, count, add):
     for kind, column in zip(("a lock", "a lightweight lock"), zip(*waits, strict=True), strict=True):
         add(f"sessions that wait for {kind}", statistics.mean(column))
     for consumer in consumers.values():
-        consumer.connection.wait()
+        if not consumer.connection.is_idle:
+            consumer.connection.wait()
         consumer.connection.close()
     Database.close_all()
     rig.query("TRUNCATE workhorse.message, workhorse.consumer, workhorse.result")

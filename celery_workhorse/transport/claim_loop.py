@@ -68,7 +68,7 @@ class ClaimLoop:
         self._isolation = PoisonMessageIsolation(self._options.max_deliveries, self._options.lease_seconds)
         self._queues_by_channel: dict[str, str] = {}
         self._follow_ups: deque[float] = deque()
-        self._peek_at = self._turn_at = 0.0
+        self._peek_at = self._turn_at = self._pumped_at = 0.0
         self._must_sweep = False
         self._linger_until: float | None = None
         self._on_reply: Callable[[list[Row]], None] | None = None
@@ -87,6 +87,8 @@ class ClaimLoop:
     def wake_at(self) -> float:
         if self.is_busy:
             return min(self._reply_by, time.monotonic() + self._options.poll_seconds)
+        if self._crowding.rests_until > self._pumped_at:
+            return self._crowding.rests_until
         if self._isolation.is_active:
             # Nothing announces the end of a task from an earlier lease.
             return min(self._peek_at, time.monotonic() + _ISOLATION_SECONDS)
@@ -124,7 +126,7 @@ class ClaimLoop:
 
     def pump(self) -> None:
         """Start the next statement, if one is due."""
-        now = time.monotonic()
+        now = self._pumped_at = time.monotonic()
         lease = self._session.lease
         if lease and not lease.is_valid(now):
             raise ConnectionLost("The lease ran out, so other workers may have taken this one's claims.")
@@ -135,14 +137,14 @@ class ClaimLoop:
             self.read()
         if lease and self._isolation.is_active and not (self.is_busy or self.arrived):
             self._run_alone(self._isolation.next_to_run(lease, self._session.profile, now))
-        if self.is_busy or self.arrived:
+        if self.is_busy or self.arrived or now < self._crowding.rests_until:
             return
         if self._peek_at <= now < self._peek_pace.next_at:
             self._put_off_peek(now)
         if now >= self._crowding.count_at and (shared := self._listened_to()):
-            # Set first, so that a statement that fails is not sent again at once.
-            self._crowding.note_counts([], now)
-            self._send(claims.COUNT_CONSUMERS, [shared], lambda rows: self._crowding.note_counts(rows, now))
+            # So that a statement that fails is not sent again at once.
+            self._on_counts([])
+            self._send(claims.COUNT_CONSUMERS, [shared], self._on_counts)
         elif now >= self._peek_at:
             self._send(claims.PEEK, [self._queues(), self._session.profile.defer_seconds], self._on_peek)
         else:
@@ -220,6 +222,11 @@ class ClaimLoop:
             for source in self.sources:
                 if source.queue == queue and not source.no_ack:
                     source.limited_at = 0.0
+
+    def _on_counts(self, rows: list[Row]) -> None:
+        self._crowding.note_counts(rows, time.monotonic())
+        for source in self.sources:
+            source.floor.pace.stretch = self._crowding.stretch(source.queue)
 
     def _put_off_peek(self, now: float) -> None:
         """A claim finds what is new as well as the poll would, and does not begin at the head."""
@@ -338,6 +345,8 @@ class ClaimLoop:
     def _on_turn(
         self, ended: list[EncodedEnding], source: Subscription | None, wanted: Wanted, rows: list[Row]
     ) -> None:
+        now = time.monotonic()
+        self._crowding.note_statement(now - self._sent_at, now)
         verdicts = {row[0]: row[1] for row in rows if row[1] not in claims.CLAIMED}
         starts, self._starts_in_flight = self._starts_in_flight, Sent({}, [])
         if lease := self._session.lease:
@@ -345,7 +354,7 @@ class ClaimLoop:
             lease.starts.confirm(starts, verdicts)
         claimed = [Claimed(*row) for row in rows if row[1] in claims.CLAIMED]
         if lease and verdicts:
-            again, retry_at = {row[1] for row in rows}, time.monotonic() + _LOCKED_SECONDS
+            again, retry_at = {row[1] for row in rows}, now + _LOCKED_SECONDS
             if limits.SWEEP_AGAIN in again:
                 lease.slots.sweep_at = min(lease.slots.sweep_at, retry_at)
             if limits.CLAIM_AGAIN in again and source is not None:

@@ -28,6 +28,8 @@ class Pace:
         # Several, since any one statement can be slow for another reason.
         self._seconds = deque([0.0], maxlen=3)
         self.next_at = 0.0
+        # More than 1 where many other consumers make such looks too.
+        self.stretch = 1.0
 
     @property
     def is_slow(self) -> bool:
@@ -36,7 +38,7 @@ class Pace:
     def note(self, seconds: float, now: float) -> None:
         self._seconds.append(seconds)
         pause = min(min(self._seconds) * _PAUSE_FACTOR, _LONGEST_PAUSE_SECONDS)
-        self.next_at = now + pause if self.is_slow else 0.0
+        self.next_at = now + pause * self.stretch if self.is_slow else 0.0
 
 
 class Floor:
