@@ -164,7 +164,7 @@ def test_an_error_text_that_the_databases_encoding_lacks_is_kept(postgres, sql, 
         wait_until_ended(site, result.id)
 
         assert str(result.get(timeout=1, propagate=False)) == "é☃\0"
-        assert "\\u2603" in url_only(site).json("dead", "show", result.id)["dead_letter"]["error"]
+        assert "☃" in url_only(site).json("dead", "show", result.id)["dead_letter"]["error"]
         assert app.tasks["echo"].delay("☃").get(timeout=20) == "☃"
 
 
