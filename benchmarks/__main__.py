@@ -8,6 +8,7 @@ from pathlib import Path
 from benchmarks import (
     async_code,
     calls,
+    capacity,
     consumers,
     contract,
     deploys,
@@ -36,6 +37,7 @@ PARTS = {
     "backlog": scale.backlog,
     "size": scale.size,
     "crowd": scale.crowd,
+    "capacity": capacity.needs,
     "consumers": consumers.throughput,
     "idle-consumers": consumers.idle,
     "blocked": deploys.blocked,

@@ -8,14 +8,11 @@ import select
 import statistics
 import time
 import uuid
-from pathlib import Path
-
-import psutil
 
 from benchmarks.report import Samples, print_ratios
 from benchmarks.rig import Rig
 from benchmarks.scale import fill
-from benchmarks.servers import Postgres
+from benchmarks.servers import WAL_BYTES, Postgres
 from benchmarks.tasks import ARGUMENTS, MODULE
 from celery_workhorse.store import claims, endings
 from celery_workhorse.store.database import Database
@@ -92,17 +89,6 @@ def _success(row):
     return ending
 
 
-def _server_seconds(postgres):
-    """With those of its processes that have ended."""
-    main = psutil.Process(int((postgres.folder / "postmaster.pid").read_text().split()[0]))
-    total = sum(main.cpu_times()[:4])
-    for child in main.children():
-        # In nanoseconds: the clock ticks of a thousand quiet sessions would mostly round to nothing.
-        with contextlib.suppress(OSError):
-            total += int(Path(f"/proc/{child.pid}/schedstat").read_text().split()[0]) / 1e9
-    return total
-
-
 def _drain(postgres, rig, url, count, add):
     # Until each session has planned its statements, and has mapped the shared buffers that they use.
     warm_up = 12 * _PREFETCH * count + 1000
@@ -133,8 +119,8 @@ def _drain(postgres, rig, url, count, add):
         return done
 
     def measures():
-        ((wal,),) = own.run("SELECT (pg_current_wal_insert_lsn() - '0/0')::float8")
-        return time.monotonic(), _server_seconds(postgres), wal
+        ((wal,),) = own.run(WAL_BYTES)
+        return time.monotonic(), postgres.cpu_seconds(), wal
 
     run(warm_up)
     waits, before = [], measures()
@@ -198,11 +184,11 @@ def idle(_postgres, folder, options):
         time.sleep(35)
 
         def server_cores(seconds, each_second=bool):
-            began, before = time.monotonic(), _server_seconds(postgres)
+            began, before = time.monotonic(), postgres.cpu_seconds()
             for _ in range(seconds):
                 each_second()
                 time.sleep(1)
-            return (_server_seconds(postgres) - before) / (time.monotonic() - began)
+            return (postgres.cpu_seconds() - before) / (time.monotonic() - began)
 
         resting = server_cores(_IDLE_SECONDS)
         sessions = rig.query("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()")[0][0]

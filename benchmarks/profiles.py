@@ -60,7 +60,7 @@ def _waits(samples, name, rig):
 
 def profile(postgres, folder, options):
     delays, drains, waits = Samples(), Samples(), Samples()
-    postmaster = psutil.Process(int((postgres.folder / "postmaster.pid").read_text().split()[0]))
+    postmaster = postgres.postmaster
 
     def redis_server():
         return [child for child in psutil.Process().children() if child.name() == "redis-server"]

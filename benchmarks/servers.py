@@ -3,6 +3,9 @@
 import contextlib
 import os
 import shutil
+from pathlib import Path
+
+import psutil
 
 from celery_workhorse.embedded import Server
 from tests.support import accepts, free_port, wait_until
@@ -11,6 +14,8 @@ from tests.support.site import Process
 # Debian's wrapper on the PATH would use the system's folders and user.
 _RABBITMQ = shutil.which("rabbitmq-server", path="/usr/lib/rabbitmq/bin") or "rabbitmq-server"
 
+WAL_BYTES = "SELECT (pg_current_wal_insert_lsn() - '0/0')::float8"
+
 
 class Postgres(Server):
     def __init__(self, **settings):
@@ -18,6 +23,20 @@ class Postgres(Server):
 
     def url(self, database="postgres"):
         return f"workhorse://postgres@127.0.0.1:{self.settings['port']}/{database}"
+
+    @property
+    def postmaster(self):
+        return psutil.Process(int((self.folder / "postmaster.pid").read_text().split()[0]))
+
+    def cpu_seconds(self):
+        """With those of its processes that have ended."""
+        main = self.postmaster
+        total = sum(main.cpu_times()[:4])
+        for child in main.children():
+            # In nanoseconds: the clock ticks of a thousand quiet sessions would mostly round to nothing.
+            with contextlib.suppress(OSError):
+                total += int(Path(f"/proc/{child.pid}/schedstat").read_text().split()[0]) / 1e9
+        return total
 
 
 @contextlib.contextmanager
