@@ -742,8 +742,9 @@ BEGIN
                 RETURN NEXT;
             END IF;
         ELSIF stored.state = 'open' THEN
-            SELECT cardinality(own.members) - count(*) INTO new_parts
-            FROM "workhorse".chord_part WHERE group_id = chord_id AND task_id = ANY (own.members);
+            -- One lookup for each member. Given them all at once, the planner may read the whole chord instead.
+            SELECT count(*) INTO new_parts FROM unnest(own.members) member
+            WHERE (SELECT true FROM "workhorse".chord_part WHERE group_id = chord_id AND task_id = member) IS NULL;
             verdict := CASE
                 WHEN stored.returned + new_parts >= stored.size + stored.added THEN 'join'
                 WHEN new_parts > 0 AND stored.result_bytes + own.bytes > own.max_bytes THEN 'too_large' END;

@@ -1,5 +1,6 @@
 """A queue is often empty when it is analyzed. The plans that are made then must not read a later backlog."""
 
+import pytest
 from celery import chord
 
 from tests.support import wait_until
@@ -52,3 +53,29 @@ def test_no_ending_reads_the_rows_of_other_tasks(site):
     wait_until(lambda: rows_read().keys() >= {"message", "chord"})
     # The DELETE above has read each table once.
     assert {table: count - ROWS for table, count in rows_read().items() if count >= 2 * ROWS} == {}
+
+
+@pytest.mark.parametrize("earlier_chords", [0, 2000])
+def test_a_chords_member_does_not_read_the_parts_of_the_other_members(site, earlier_chords):
+    app, size = site.app(MODULE), 400
+    echo = app.tasks["echo"]
+    result = chord([echo.si(number) for number in range(size)], echo.s()).delay()
+    site.query("ALTER TABLE workhorse.chord_part SET (autovacuum_enabled = false)")
+    if earlier_chords:
+        # The planner then takes it that a chord has one part.
+        site.query(
+            "INSERT INTO workhorse.chord_part (group_id, task_id, arrival, state, value) "
+            f"SELECT n, n, 1, 'SUCCESS', '' FROM generate_series(1, {earlier_chords}) n"
+        )
+        site.query("ANALYZE workhorse.chord_part")
+
+    worker = site.worker(MODULE)
+    assert len(result.get(timeout=120)) == size
+    worker.stop()
+
+    counts = (
+        "SELECT seq_tup_read + idx_tup_read FROM pg_stat_user_tables JOIN pg_stat_user_indexes USING (relid) "
+        "WHERE indexrelname = 'chord_part_pkey' AND n_tup_del > 0"
+    )
+    ((entries_read,),) = wait_until(lambda: site.query(counts))
+    assert entries_read < 10 * size
