@@ -26,6 +26,10 @@ _SHORTEST_RENEWAL_SECONDS = 0.2
 # A late-ack task is shown as started once it has run this long. A shorter one is spared the write.
 _SHOWN_AFTER_SECONDS = 0.05
 
+# For how long, and how often, the end of a lease tries again an ending whose message is locked.
+_LAST_ENDINGS_SECONDS = 5.0
+_LOCKED_PAUSE_SECONDS = 0.02
+
 
 class Lease:
     """Shared by the consumer's loop, the tasks' threads and two background threads. Each step is atomic."""
@@ -168,6 +172,11 @@ class Lease:
         self.held.clear()
         try:
             self.flush_endings(self.database)
+            # Another thread may be writing the same endings, and the process exits after this call.
+            give_up_at = time.monotonic() + _LAST_ENDINGS_SECONDS
+            while self.finishing and time.monotonic() < give_up_at:
+                time.sleep(_LOCKED_PAUSE_SECONDS)
+                self.flush_endings(self.database)
             self._catch_up(self.database)
             if not self.finishing:
                 self._unregister(self.database)

@@ -1,5 +1,6 @@
 """Deaths and stalls at the worst moment: between two steps that belong together."""
 
+import contextlib
 import os
 import signal
 import threading
@@ -107,6 +108,35 @@ def test_a_lease_that_ends_while_an_ending_is_being_written_does_not_hand_that_t
 
     lease.flush_endings(Overtaken())
     assert site.count("message") == 0
+
+
+def test_a_lease_ends_although_another_thread_is_still_writing_its_last_ending(site):
+    echo = site.app(MODULE).tasks["echo"]
+    echo.delay()
+    unstarted = echo.delay()
+    database = Database.at(site.url)
+    lease = Lease(database, "test", None, ["celery"])
+    done, waiting = sorted(claims.claim(database, claims.Wanted(lease.id, "celery", 2)))
+    lease.held.update([done.id, waiting.id])
+    lease.wind_down([done.id, waiting.id])
+    lease.finish(Ending(done.id, "succeeded").encode())
+
+    with contextlib.closing(database.connect()) as other:
+        other.run("BEGIN")
+        other.run("SELECT FROM workhorse.message WHERE id = $1 FOR UPDATE", done.id)
+
+        class UnlockedAfterOneTry:
+            encoding = database.encoding
+
+            def run(self, *statement, **options):
+                rows = database.run(*statement, **options)
+                other.run("ROLLBACK")
+                return rows
+
+        lease.database = UnlockedAfterOneTry()
+        lease.end()
+    assert site.query("SELECT task_id, state FROM workhorse.tasks_view") == [(unstarted.id, "ready")]
+    assert site.count("consumer") == 0
 
 
 def test_what_a_last_claim_marks_after_its_lease_has_wound_down_is_not_lost(site):
