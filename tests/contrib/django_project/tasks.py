@@ -1,3 +1,5 @@
+import os
+
 from celery import Celery, shared_task
 from celery.contrib.django.task import DjangoTask
 from django.db import connection, transaction
@@ -22,7 +24,10 @@ def ship(number):
         return cursor.fetchone()[0]
 
 
-@shared_task(name="remind", base=ShopTask, unique=Unique(by=["number"]))
+# Another broker refuses a task that is unique.
+@shared_task(
+    name="remind", base=ShopTask, unique=None if "TEST_BROKER" in os.environ else Unique(by=["number"])
+)
 def remind(number, note=""): ...
 
 

@@ -6,6 +6,8 @@ from celery import chain, chord, group
 
 from tests.system.encryption.tasks import MODULE, Card, secret, wait_for_routes
 
+_WAL_PAGE_BYTES, _WAL_HEADER_BYTES = 8192, 24
+
 
 def every_route(app):
     """Sends on each route that any broker has. Returns the routes' names."""
@@ -97,6 +99,10 @@ def routes_in(files, routes):
             data = path.read_bytes()
         except (IsADirectoryError, FileNotFoundError):
             continue
+        if path.parent.name == "pg_wal":
+            # A record runs on over the header of the next page, which can cut a secret in two.
+            pages = range(0, len(data), _WAL_PAGE_BYTES)
+            data = b"".join(data[start + _WAL_HEADER_BYTES : start + _WAL_PAGE_BYTES] for start in pages)
         if any(spelling in data for spelling in _STARTS):
             found |= {route for route in routes if any(one in data for one in spellings(secret(route)))}
     return found
