@@ -27,6 +27,9 @@ _QUEUED, _HISTORY, _DEAD = (int(_SCALE * rows) for rows in (1_000_000, 5_000_000
 
 _GOAL_SECONDS = 0.5
 
+# One turn varies by more than watching costs. More turns would drain the backlog.
+_WATCHED_TURNS = 3
+
 # Copies of the first message. Of each hundred, five are scheduled and ten are in another queue.
 _MESSAGES = """
 INSERT INTO workhorse.message (queue, due_at, task, task_id, contract_version, envelope, body)
@@ -116,8 +119,12 @@ def operating(postgres, folder, options):
             ratios = {path: _cost_of_watching(rig, address + path) for path in watched}
         print_ratios(
             [
-                *((f"drain while `{path}` is watched, to none", [r], None) for path, r in ratios.items()),
-                ("drain with a watcher, to none", list(ratios.values()), (">=", 0.95)),
+                *((f"drain while `{path}` is watched, to none", r, None) for path, r in ratios.items()),
+                (
+                    "drain with a watcher, to none",
+                    [r for turns in ratios.values() for r in turns],
+                    (">=", 0.95),
+                ),
             ]
         )
 
@@ -209,7 +216,7 @@ def _print_times(heading, times):
 
 
 def _cost_of_watching(rig, url):
-    """One refresh and the rest after it, as the page's script keeps them, between two quiet spells."""
+    """Each turn is a refresh and the rest that the page's script takes after it, between two quiet spells."""
 
     def rate(action):
         before = rig.started
@@ -224,5 +231,9 @@ def _cost_of_watching(rig, url):
     def rest():
         time.sleep(REFRESH_SECONDS)
 
-    before, watched, after = rate(rest), rate(watch), rate(rest)
-    return watched / statistics.mean([before, after])
+    ratios, before = [], rate(rest)
+    for _ in range(_WATCHED_TURNS):
+        watched, after = rate(watch), rate(rest)
+        ratios.append(watched / statistics.mean([before, after]))
+        before = after
+    return ratios
