@@ -3,35 +3,28 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterable
 
 from celery_workhorse.store import claims, endings, limits
 from celery_workhorse.store.claims import CLAIM_BYTES, Claimed, Wanted
 from celery_workhorse.store.connection import Row, wait_for_sockets
-from celery_workhorse.store.database import Database
 from celery_workhorse.store.endings import EncodedEnding
 from celery_workhorse.store.errors import ConnectionLost, StatementError
 from celery_workhorse.store.needs import Needing
 from celery_workhorse.transport.crowding import Crowding
-from celery_workhorse.transport.dead_entries import Pace
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.poison_messages import PoisonMessageIsolation
+from celery_workhorse.transport.polling import Polling
+from celery_workhorse.transport.read_ahead import ReadAhead
 from celery_workhorse.transport.starts import Sent
-from celery_workhorse.transport.subscription import ConsumingChannel, Subscription
-from celery_workhorse.transport.worker_profile import WorkerProfile
+from celery_workhorse.transport.subscription import ConsumingChannel, LoopOwner, Subscription
 
 # The most that one claim takes, however large the prefetch: it bounds the loop's pause and the reply's size.
 CLAIM_LIMIT = 256
 
 # Each ending of a blocked row is a statement of its own, during which the loop stands still.
 _BLOCKED_LIMIT = 20
-
-# Publishers that stayed quiet behind a coalesced hint commit soon after it. Look again at these gaps.
-_FOLLOW_UP_SECONDS = (0.01, 0.04, 0.16, 0.64)
-
-_SHORTEST_POLL_SECONDS = 0.005
 
 # While a worker has enough in reserve, endings and claims wait this long for others to share a statement.
 _LINGER_SECONDS = 0.01
@@ -40,20 +33,6 @@ _ISOLATION_SECONDS = 0.1
 
 # After a claim or a sweep has found a limit's key locked by another worker.
 _LOCKED_SECONDS = 0.005
-
-
-class LoopOwner(Protocol):
-    """What the loop needs of its session."""
-
-    database: Database
-    profile: WorkerProfile
-    lease: Lease | None
-
-    def redeclare(self, queue: str) -> None: ...
-
-    def admit(
-        self, channel: ConsumingChannel, queue: str, row: Claimed, no_ack: bool, tag: str
-    ) -> Message | None: ...
 
 
 class ClaimLoop:
@@ -66,15 +45,14 @@ class ClaimLoop:
         self.sources: deque[Subscription] = deque()
         self.arrived: deque[tuple[Subscription, Message]] = deque()
         self._isolation = PoisonMessageIsolation(self._options.max_deliveries, self._options.lease_seconds)
-        self._queues_by_channel: dict[str, str] = {}
-        self._follow_ups: deque[float] = deque()
-        self._peek_at = self._turn_at = self._pumped_at = 0.0
+        self._ahead = ReadAhead()
+        self._turn_at = self._pumped_at = 0.0
         self._must_sweep = False
         self._linger_until: float | None = None
         self._on_reply: Callable[[list[Row]], None] | None = None
         self._sent_at = self._reply_by = 0.0
-        self._peek_pace = Pace()
         self._crowding = Crowding(self._options, time.monotonic())
+        self._polling = Polling(session, self.sources, self._crowding)
         self._starts_in_flight = Sent({}, [])
         self._connection = session.database.connect()
         self.fd = self._connection.fd
@@ -91,10 +69,10 @@ class ClaimLoop:
             return self._crowding.rests_until
         if self._isolation.is_active:
             # Nothing announces the end of a task from an earlier lease.
-            return min(self._peek_at, time.monotonic() + _ISOLATION_SECONDS)
-        wake_at = min(self._peek_at, self._linger_until or math.inf)
+            return min(self._polling.peek_at, time.monotonic() + _ISOLATION_SECONDS)
+        wake_at = min(self._polling.peek_at, self._linger_until or math.inf)
         if lease := self._session.lease:
-            wake_at = min(wake_at, lease.starts.wake_at)
+            wake_at = min(wake_at, lease.starts.wake_at, self._ahead.wake_at)
             if lease.slots.in_use:
                 # A time that had come at the last turn is waiting for a free process.
                 later = (source.limited_at for source in self.sources if source.limited_at > self._turn_at)
@@ -118,6 +96,7 @@ class ClaimLoop:
                     self._isolation.waiting.remove(message)
                     undelivered.append(message)
             source.channel.hand_back(undelivered)
+            self._hand_back_ahead()
         if self.sources:
             self._listen()
 
@@ -135,18 +114,14 @@ class ClaimLoop:
             if not wait_for_sockets((self.fd,), (), 0):
                 raise self._connection.timed_out()
             self.read()
+        if self._ahead.waiting:
+            self._admit(self._ahead.take())
         if lease and self._isolation.is_active and not (self.is_busy or self.arrived):
             self._run_alone(self._isolation.next_to_run(lease, self._session.profile, now))
         if self.is_busy or self.arrived or now < self._crowding.rests_until:
             return
-        if self._peek_at <= now < self._peek_pace.next_at:
-            self._put_off_peek(now)
-        if now >= self._crowding.count_at and (shared := self._listened_to()):
-            # So that a statement that fails is not sent again at once.
-            self._on_counts([])
-            self._send(claims.COUNT_CONSUMERS, [shared], self._on_counts)
-        elif now >= self._peek_at:
-            self._send(claims.PEEK, [self._queues(), self._session.profile.defer_seconds], self._on_peek)
+        if statement := self._polling.due_statement(now):
+            self._send(*statement)
         else:
             self._finish_and_claim(now)
 
@@ -170,11 +145,12 @@ class ClaimLoop:
             # The statement's endings are overdue now, so the background thread writes them.
             if self._session.lease:
                 self._session.lease.starts.send_again(self._starts_in_flight)
-            self._on_reply, self._starts_in_flight, self._peek_at, rows = None, Sent({}, []), 0.0, None
+            self._on_reply, self._starts_in_flight, rows = None, Sent({}, []), None
+            self._polling.look_by(0.0)
         if rows is not None and self._on_reply:
             on_reply, self._on_reply = self._on_reply, None
             on_reply(rows)
-        self._take_hints()
+        self._polling.take_hints(self._connection.notifications())
 
     def _send(self, statement: str, params: list[object], on_reply: Callable[[list[Row]], None]) -> None:
         self._connection.send(statement, params, prepare=True)
@@ -182,89 +158,16 @@ class ClaimLoop:
         self._sent_at = time.monotonic()
         self._reply_by = self._sent_at + self._connection.deadline
 
-    def _queues(self) -> list[str]:
-        return list({source.queue for source in self.sources})
-
-    def _listened_to(self) -> list[str]:
-        """The queues of tasks, if their notifications arrive. Those of remote control are not shared."""
-        return [source.queue for source in self.sources if self._queues_by_channel and not source.no_ack]
-
     def _listen(self) -> None:
         self._finish()
-        if self._options.notify and self._connection.direct:
-            rows = self._connection.run(claims.LISTEN, self._queues())
-            self._queues_by_channel = {channel: queue for queue, channel in rows}
-        self._peek_at = 0.0
-
-    def _take_hints(self) -> None:
-        for channel, hint in self._connection.notifications():
-            queue = self._queues_by_channel.get(channel)
-            if look_at := self._crowding.later_look(queue, time.monotonic()):
-                self._peek_at = min(self._peek_at, look_at)
-                continue
-            if hint.startswith("ready"):
-                self._mark_ready(queue)
-            elif hint.startswith("limited"):
-                self._mark_limited(queue)
-            if hint not in ("ready", "limited"):
-                self._peek_at = min(self._peek_at, time.monotonic() + _FOLLOW_UP_SECONDS[0])
-                if hint.endswith("coalesced"):
-                    self._follow_ups = deque(_FOLLOW_UP_SECONDS[1:])
-
-    def _mark_ready(self, queue: str | None) -> None:
-        for source in self.sources:
-            if source.queue == queue:
-                source.ready = True
-
-    def _mark_limited(self, queue: str | None) -> None:
-        if (lease := self._session.lease) and self._session.profile.count_processes:
-            lease.slots.in_use = True
-            for source in self.sources:
-                if source.queue == queue and not source.no_ack:
-                    source.limited_at = 0.0
-
-    def _on_counts(self, rows: list[Row]) -> None:
-        self._crowding.note_counts(rows, time.monotonic())
-        for source in self.sources:
-            source.floor.pace.stretch = self._crowding.stretch(source.queue)
-
-    def _put_off_peek(self, now: float) -> None:
-        """A claim finds what is new as well as the poll would, and does not begin at the head."""
-        for source in self.sources:
-            source.ready = True
-        self._peek_at = self._peek_pace.next_at
-        if self._follow_ups:
-            self._peek_at = min(self._peek_at, now + self._follow_ups.popleft())
-
-    def _on_peek(self, rows: list[Row]) -> None:
-        now = time.monotonic()
-        self._peek_pace.note(now - self._sent_at, now)
-        pause = self._crowding.poll_seconds(self._listened_to())
-        if self._follow_ups:
-            pause = min(pause, self._follow_ups.popleft())
-        for queue, declared, ready, due_in, awaits_ending, needing, has_limited, must_sweep in rows:
-            if not declared:
-                self._session.redeclare(queue)
-            if ready:
-                self._mark_ready(queue)
-            if has_limited:
-                self._mark_limited(queue)
-            if must_sweep and self._session.lease:
-                self._session.lease.slots.sweep_soon()
-            if awaits_ending and self._session.profile.on_blocked:
-                for source in self.sources:
-                    source.awaits_ending |= source.queue == queue and not source.no_ack
-            for source in self.sources:
-                if source.queue == queue and not source.no_ack:
-                    source.blocked.update(needing or (), self._session.profile, low_first=self._low_first)
-            if due_in is not None:
-                pause = min(pause, due_in)
-        self._peek_at = now + max(pause, _SHORTEST_POLL_SECONDS)
+        self._polling.listen(self._connection)
 
     def _finish_and_claim(self, now: float) -> None:
         lease = self._session.lease
         if lease:
             lease.starts.withdraw_overdue(now)
+            if self._ahead.wake_at <= now:
+                self._hand_back_ahead()
             if lease.slots.in_use:
                 self._see_to_slots(lease, now)
         source, limit = self._next_source(now)
@@ -272,12 +175,15 @@ class ClaimLoop:
             self._linger_until = None
             return
         urgent = source is not None and (source.no_ack or source.awaits_ending)
-        if lease and not (urgent or lease.starts.is_due) and self._has_reserve(len(lease.held), source):
+        if lease and not (urgent or lease.starts.is_due) and self._has_reserve(lease, source, now):
             self._linger_until = self._linger_until or now + _LINGER_SECONDS
             if now < self._linger_until:
                 return
         self._linger_until = None
         wanted, needing = (Wanted(), None) if source is None else self._wanted(source, limit, now)
+        is_ahead = source is not None and not urgent and limit > self._ahead.room_behind(source.channel)
+        if is_ahead:
+            wanted = wanted._replace(start_tasks=None, start_count=0)
         is_limited = source is not None and source.last_claimed_limited and not wanted.blocked
         to_claim: tuple[object, ...]
         if needing is not None:
@@ -299,7 +205,7 @@ class ClaimLoop:
                 *self._starts_in_flight.arguments,
                 *to_claim,
             ],
-            lambda rows: self._on_turn(ended, source, wanted, rows),
+            lambda rows: self._on_turn(ended, source, wanted, is_ahead, rows),
         )
 
     def _see_to_slots(self, lease: Lease, now: float) -> None:
@@ -309,7 +215,7 @@ class ClaimLoop:
             self._must_sweep = True
             # The statement that sweeps can then claim what has been waiting for those slots.
             for queue in lease.slots.queues:
-                self._mark_limited(queue)
+                self._polling.mark_limited(queue)
 
     def _wanted(self, source: Subscription, limit: int, now: float) -> tuple[Wanted, Needing | None]:
         lease = self._session.lease
@@ -343,7 +249,12 @@ class ClaimLoop:
         return wanted, None
 
     def _on_turn(
-        self, ended: list[EncodedEnding], source: Subscription | None, wanted: Wanted, rows: list[Row]
+        self,
+        ended: list[EncodedEnding],
+        source: Subscription | None,
+        wanted: Wanted,
+        is_ahead: bool,
+        rows: list[Row],
     ) -> None:
         now = time.monotonic()
         self._crowding.note_statement(now - self._sent_at, now)
@@ -360,13 +271,23 @@ class ClaimLoop:
             if limits.CLAIM_AGAIN in again and source is not None:
                 source.limited_at = min(source.limited_at, 0.0 if claimed else retry_at)
         if source is not None:
-            self._on_claim(source, wanted, claimed)
+            claimed = self._on_claim(source, wanted, claimed)
+            if is_ahead:
+                self._ahead.add(source, claimed, now)
+            else:
+                self._admit((source, row, now) for row in claimed)
 
-    def _has_reserve(self, held: int, source: Subscription | None) -> bool:
+    def _has_reserve(self, lease: Lease, source: Subscription | None, now: float) -> bool:
         concurrency = self._session.profile.concurrency
         if concurrency is None:
             return False
-        return held > concurrency and (source is None or 2 * held > source.channel.prefetch_count)
+        held = len(lease.held) + len(self._ahead.waiting)
+        return held > concurrency and (source is None or 2 * held > self._most_held(source.channel, now))
+
+    def _most_held(self, channel: ConsumingChannel, now: float) -> int:
+        if self._isolation.is_active:
+            return channel.prefetch_count
+        return max(channel.prefetch_count, self._session.profile.throughput.count_recent(channel, now))
 
     def _next_source(self, now: float) -> tuple[Subscription | None, int]:
         ready = [
@@ -387,10 +308,12 @@ class ClaimLoop:
             if source.no_ack:
                 return source, source.limit
             channel = source.channel
-            if channel.room > 0 and most > 0 and not self._isolation.stops_claims(now):
+            most_held = self._most_held(channel, now)
+            room = channel.room + most_held - channel.prefetch_count - self._ahead.count(channel)
+            if room > 0 and most > 0 and not self._isolation.stops_claims(now):
                 rivals = sum(other.channel is channel for other in ready)
-                share = -(-(channel.prefetch_count or CLAIM_LIMIT) // rivals)
-                return source, min(channel.room, share, source.limit, most)
+                share = -(-(most_held or CLAIM_LIMIT) // rivals)
+                return source, min(room, share, source.limit, most)
         return None, 0
 
     def _most_to_claim(self, ready: list[Subscription], now: float) -> int:
@@ -408,7 +331,7 @@ class ClaimLoop:
         # Each count can be too high: one by what Celery holds back itself, and one by what has just ended.
         return profile.count_processes() - min(len(lease.held), profile.count_unfinished())
 
-    def _on_claim(self, source: Subscription, wanted: Wanted, rows: list[Claimed]) -> None:
+    def _on_claim(self, source: Subscription, wanted: Wanted, rows: list[Claimed]) -> list[Claimed]:
         sign = 1 if self._low_first else -1
         claimed = sorted(rows, key=lambda row: (sign * row.priority, row.id))
         is_full = len(claimed) == wanted.limit or sum(len(row.body) for row in claimed) >= wanted.max_bytes
@@ -424,11 +347,26 @@ class ClaimLoop:
                 source.ready = True
             elif source.floor.pace.is_slow and wanted.skip_id:
                 # For what may have come back ahead of the floor.
-                self._peek_at = min(self._peek_at, source.floor.pace.next_at)
-        for row in claimed:
+                self._polling.look_by(source.floor.pace.next_at)
+        return claimed
+
+    def _admit(self, claimed: Iterable[tuple[Subscription, Claimed, float]]) -> None:
+        for source, row, claimed_at in claimed:
             message = self._session.admit(source.channel, source.queue, row, source.no_ack, source.tag)
-            if message and not (message.lease and self._isolation.admits(message, time.monotonic())):
+            if message is None:
+                continue
+            # Its age was taken at the claim.
+            message.received_at = claimed_at
+            if not (message.lease and self._isolation.admits(message, time.monotonic())):
                 self.arrived.append((source, message))
+        if self._isolation.is_active:
+            # They would share the blame if the suspect kills this worker.
+            self._hand_back_ahead()
+
+    def _hand_back_ahead(self) -> None:
+        if self._ahead.waiting and self._session.lease:
+            self._session.profile.throughput.reset()
+            self._ahead.hand_back(self._session.lease)
 
     def _run_alone(self, message: Message | None) -> None:
         if message is not None:

@@ -5,9 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Protocol
 
+from celery_workhorse.store.claims import Claimed
+from celery_workhorse.store.database import Database
 from celery_workhorse.transport.blocked_messages import BlockedMessages
 from celery_workhorse.transport.dead_entries import Floor
+from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message, MessageHolder
+from celery_workhorse.transport.worker_profile import WorkerProfile
 
 
 class ConsumingChannel(MessageHolder, Protocol):
@@ -21,6 +25,20 @@ class ConsumingChannel(MessageHolder, Protocol):
         """How many more messages its prefetch allows."""
 
     def close(self) -> None: ...
+
+
+class LoopOwner(Protocol):
+    """What the claim loop needs of its session."""
+
+    database: Database
+    profile: WorkerProfile
+    lease: Lease | None
+
+    def redeclare(self, queue: str) -> None: ...
+
+    def admit(
+        self, channel: ConsumingChannel, queue: str, row: Claimed, no_ack: bool, tag: str
+    ) -> Message | None: ...
 
 
 @dataclasses.dataclass

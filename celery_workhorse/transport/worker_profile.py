@@ -9,6 +9,7 @@ from typing import Any
 from celery_workhorse.store.endings import Cause
 from celery_workhorse.store.limits import Limit
 from celery_workhorse.transport.message import Message
+from celery_workhorse.transport.throughput import Throughput
 
 
 def _dead_letter_poison(message: Message) -> None:
@@ -34,6 +35,7 @@ class WorkerProfile:
     # A task that runs on the loop's own thread would keep the others of its claim from idle workers.
     one_at_a_time: bool = False
     count_unfinished: Callable[[], int] = lambda: 0
+    throughput: Throughput = dataclasses.field(default_factory=Throughput)
     # The limits in its code, and when its process started, by ``time.monotonic``.
     limits: Sequence[Limit] = ()
     started_at: float = 0.0

@@ -23,6 +23,7 @@ from celery_workhorse.store import needs, outages, routing, settings
 from celery_workhorse.task import flow_control, previous_names
 from celery_workhorse.transport.message import Message
 from celery_workhorse.transport.session import Session
+from celery_workhorse.transport.throughput import Throughput
 from celery_workhorse.transport.transport import DRIVER
 from celery_workhorse.transport.worker_profile import WorkerProfile
 from celery_workhorse.upstream import green_control, pools
@@ -33,6 +34,9 @@ logger = logging.getLogger(__name__)
 
 # Reading the children's reports takes moments; this only bounds it if one of them has died.
 _READ_SECONDS = 1.0
+
+# Celery's default. A user who sets less wants a worker to hold few messages, so that one never reads ahead.
+_USUAL_PREFETCH_MULTIPLIER = 4
 
 
 def adapt(sender: Any, **_: Any) -> None:
@@ -66,6 +70,8 @@ class Consumer(consumer.Consumer):
         self.dead_letter_days = settings.dead_letter_days(self.app.conf)
         self.history = settings.history(self.app.conf)
         self.starts_in_loop = pools.keeps_a_slot_for_each_task(self)
+        self.reads_ahead = self.prefetch_multiplier >= _USUAL_PREFETCH_MULTIPLIER
+        self.throughput = Throughput()
         self.runs_on_loop = isinstance(self.pool, solo.TaskPool)
         self.forks = isinstance(self.pool, prefork.TaskPool)
         green_control.keep_listening(self)
@@ -97,6 +103,7 @@ class Consumer(consumer.Consumer):
             concurrency=self._concurrency,
             one_at_a_time=self.runs_on_loop,
             count_unfinished=lambda: len(state.reserved_requests),
+            throughput=self.throughput,
             limits=flow_control.limits_of(self.app),
             started_at=self._started_at,
             count_processes=self._count_processes,

@@ -19,6 +19,7 @@ from kombu.utils.encoding import safe_repr
 from celery_workhorse.store import revocations
 from celery_workhorse.store.endings import EncodedEnding
 from celery_workhorse.store.errors import ConnectionLost, StatementError
+from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.message import Message
 from celery_workhorse.upstream import pools
 from celery_workhorse.upstream.wrapping import wrap
@@ -297,6 +298,20 @@ def _info_of(error: BaseException) -> ExceptionInfo:
         return ExceptionInfo()
 
 
+def _note_run(request: TrackedRequest, lease: Lease) -> None:
+    """How far ahead the worker marks and claims depends on its latest tasks."""
+    task, message, consumer = request.task, request.message, request.consumer
+    # A task with a rate limit may have to wait, though a process is free.
+    acks_late, may_wait = task.acks_late, task.rate_limit
+    lease.starts.note_run(
+        None if acks_late or may_wait else message.row.task, time.time() - request.time_start
+    )
+    if acks_late and not may_wait and consumer.reads_ahead:
+        consumer.throughput.note_end(message.holder, time.monotonic())
+    else:
+        consumer.throughput.reset()
+
+
 def _take_report(original: Any, request: TrackedRequest, outcome: Any, **options: Any) -> Any:
     """Wraps ``on_success``, which gets whatever ``attempt.run_task`` has returned."""
     if isinstance(outcome, ExceptionInfo):
@@ -315,12 +330,7 @@ def _take_report(original: Any, request: TrackedRequest, outcome: Any, **options
     elif report is not None and not message.acknowledged:
         message.finish(None if isinstance(report, str) else EncodedEnding._make(report))
     if request.consumer.starts_in_loop and message.lease and request.time_start:
-        task = request.task
-        # A task with a rate limit may have to wait, though a process is free.
-        may_be_marked = not (task.acks_late or task.rate_limit)
-        message.lease.starts.note_run(
-            message.row.task if may_be_marked else None, time.time() - request.time_start
-        )
+        _note_run(request, message.lease)
     request._is_stale = report in (attempt.STALE, attempt.ABANDONED)
     if answer is None:
         return state.task_ready(request)

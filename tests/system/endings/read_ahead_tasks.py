@@ -1,0 +1,28 @@
+"""The broker's test tasks, on a worker that reads ahead however slow the machine is."""
+
+from celery import signals
+from celery.worker import state
+
+from celery_workhorse import Concurrency, ContractTask
+from celery_workhorse.transport import read_ahead, starts, throughput
+from tests.system.broker import tasks as broker_tasks
+
+MODULE = __name__
+
+
+def register(app):
+    broker_tasks.register(app)
+
+    @app.task(name="gated_with_limit", base=ContractTask, limits=[Concurrency(1000)])
+    def gated_with_limit(name):
+        return app.tasks["gated"].run(name)
+
+    def note_reserved(**_):
+        app.tasks["note"].run("reserved", len(state.reserved_requests))
+
+    @signals.worker_init.connect(weak=False)
+    def set_up(sender, **_):
+        if sender.app is app:
+            throughput._WINDOW_SECONDS = starts._SHORT_SECONDS = 3600
+            read_ahead._HAND_BACK_SECONDS = app.conf.get("test_hand_back_seconds", 1)
+            signals.task_received.connect(note_reserved, weak=False)
