@@ -829,6 +829,7 @@ END $function$;
 -- Sweeps, and then claims up to `wanted` messages with limits, each with a slot of every one of its keys.
 -- Its rows are those of claim_v2, with the keys that were taken and the claim's transaction. A row with the
 -- verdict 'sweep' or 'claim' is no claim: it says that there is more of that to do.
+-- It reads backlogs in batches, since with many keys each has only a message or two.
 CREATE FUNCTION workhorse.claim_limited_v3(claimant uuid, worker_name text, source text, wanted integer,
     max_bytes bigint, low_first boolean, start_tasks text[], wake boolean)
 RETURNS TABLE(id bigint, verdict text, priority smallint, redelivered boolean, losses integer,
@@ -853,17 +854,34 @@ DECLARE
     level smallint := 32767;
     levels smallint[] := '{}';
     visited text[] COLLATE "C";
-    chosen text COLLATE "C";
     turn timestamptz;
+    batch integer := 1;
+    candidates text[] COLLATE "C";
+    candidate text COLLATE "C";
+    -- The backlogs of this batch whose keys are locked, and all those keys.
+    chosen text[] COLLATE "C";
     keys text[] COLLATE "C";
-    one_key text;
-    backlog record;
-    known record;
+    one_key text COLLATE "C";
+    -- These have an element for each backlog of the batch.
+    first_ids bigint[];
+    turns timestamptz[];
+    were_woken boolean[];
+    rooms integer[];
+    full_keys text[];
+    -- These have one for each key. `free` is null for a limit that no live worker has, which does not apply.
+    pers interval[];
+    free bigint[];
+    used bigint[];
+    -- These have one for each message that could be taken, backlog by backlog.
+    places bigint[];
     picked bigint[];
     sizes integer[];
+    next_one integer;
+    k integer;
+    share integer;
     room integer;
     taken integer;
-    full_key text;
+    wanted_before integer;
     locks_left integer := 100;
     -- What has been picked from all the backlogs, and a slot for each of those messages and each of its keys.
     all_picked bigint[] := '{}';
@@ -898,75 +916,128 @@ BEGIN
         visited := '{}';
         turn := '-infinity';
         LOOP
-            SELECT limit_keys, turn_at INTO chosen, turn FROM "workhorse".limit_backlog
-            WHERE queue = source AND priority = level AND waits_on IS NULL AND turn_at >= turn
-              AND limit_keys <> ALL (visited) AND (woken_at > clock_timestamp()) IS NOT TRUE
-            ORDER BY turn_at LIMIT 1;
-            EXIT WHEN NOT FOUND;
-            visited := visited || chosen;
-            keys := string_to_array(chosen, ' ');
+            SELECT array_agg(limit_keys), max(turn_at) INTO candidates, turn FROM (
+                SELECT limit_keys, turn_at FROM "workhorse".limit_backlog
+                WHERE queue = source AND priority = level AND waits_on IS NULL AND turn_at >= turn
+                  AND limit_keys <> ALL (visited) AND (woken_at > clock_timestamp()) IS NOT TRUE
+                ORDER BY turn_at LIMIT least(batch, wanted)) due;
+            EXIT WHEN candidates IS NULL;
             EXIT claiming WHEN locks_left <= 0;
-            locks_left := locks_left - cardinality(keys);
-            FOREACH one_key IN ARRAY keys LOOP
-                more := "workhorse".lock_key(one_key);
-                EXIT WHEN NOT more;
+            chosen := '{}';
+            keys := '{}';
+            FOREACH candidate IN ARRAY candidates LOOP
+                EXIT WHEN locks_left <= 0;
+                CONTINUE WHEN candidate = ANY (visited);
+                visited := visited || candidate;
+                FOREACH one_key IN ARRAY string_to_array(candidate, ' ') LOOP
+                    locks_left := locks_left - 1;
+                    more := "workhorse".lock_key(one_key);
+                    EXIT WHEN NOT more;
+                    IF one_key <> ALL (keys) THEN
+                        keys := keys || one_key;
+                    END IF;
+                END LOOP;
+                IF more THEN
+                    chosen := chosen || candidate;
+                END IF;
             END LOOP;
-            CONTINUE WHEN NOT more;
+            CONTINUE WHEN chosen = '{}';
 
             -- Before the messages are read, so that one which is not yet visible keeps its own row.
             WITH deleted AS (
-                DELETE FROM "workhorse".limit_backlog WHERE limit_keys = chosen AND queue = source AND priority = level
-                RETURNING first_id, turn_at, woken_at
-            ) SELECT min(first_id) AS first_id, min(turn_at) AS turn_at, count(woken_at) > 0 AS was_woken
-            INTO backlog FROM deleted;
-            CONTINUE WHEN backlog.first_id IS NULL;
-            -- A limit that no live worker has does not apply.
-            SELECT array_agg(key) AS keys, array_agg(per) AS pers, array_agg(free) AS free, min(free) AS least_free
-            INTO known FROM (
-                SELECT k.key, l.per, l.slots - coalesce((SELECT used FROM "workhorse".limit_use u WHERE u.key = k.key), 0)
-                FROM unnest(keys) k (key), LATERAL (SELECT * FROM "workhorse".task_limit WHERE id = left(k.key, 12) LIMIT 1) l
-            ) counted (key, per, free);
-            room := greatest(0, least(wanted, known.least_free));
+                DELETE FROM "workhorse".limit_backlog WHERE limit_keys = ANY (chosen) AND queue = source AND priority = level
+                RETURNING limit_keys, first_id, turn_at, woken_at
+            ) SELECT array_agg(limit_keys), array_agg(first_id), array_agg(turn_at), array_agg(was_woken)
+            INTO chosen, first_ids, turns, were_woken FROM (
+                SELECT limit_keys, min(first_id) AS first_id, min(turn_at) AS turn_at, count(woken_at) > 0 AS was_woken
+                FROM deleted GROUP BY limit_keys ORDER BY min(turn_at)) merged;
+            CONTINUE WHEN chosen IS NULL;
+            SELECT array_agg(l.per), array_agg(l.slots - coalesce(
+                (SELECT u.used FROM "workhorse".limit_use u WHERE u.key = given.key), 0))
+            INTO pers, free FROM unnest(keys) given (key)
+            LEFT JOIN LATERAL (SELECT * FROM "workhorse".task_limit WHERE id = left(given.key, 12) LIMIT 1) l ON true;
 
-            -- A range, not `priority = level`, so that the primary key cannot give this order.
-            SELECT array_agg(id), array_agg(size) INTO picked, sizes FROM (
-                SELECT id, octet_length(body) AS size FROM "workhorse".message
-                WHERE due_at = 'infinity' AND blocked_on = ('limit ' || chosen) COLLATE "default" AND queue = source
-                  AND priority <= level AND (priority, id) >= (level, backlog.first_id)
-                ORDER BY priority, id LIMIT room FOR UPDATE SKIP LOCKED) locked;
-            taken := 0;
-            WHILE taken < cardinality(picked) AND max_bytes > 0 LOOP
-                taken := taken + 1;
-                max_bytes := max_bytes - sizes[taken];
-            END LOOP;
-            IF taken > 0 THEN
-                picked := picked[:taken];
-                all_picked := all_picked || picked;
-                FOR n IN 1 .. coalesce(cardinality(known.keys), 0) LOOP
-                    slot_ids := slot_ids || picked;
-                    slot_key_list := slot_key_list || array_fill(known.keys[n], ARRAY[taken]);
-                    slot_pers := slot_pers || array_fill(known.pers[n], ARRAY[taken]);
-                    INSERT INTO "workhorse".limit_use AS u VALUES (known.keys[n], taken)
-                    ON CONFLICT (key) DO UPDATE SET used = u.used + excluded.used;
+            share := ceil(wanted::float8 / cardinality(chosen));
+            rooms := '{}';
+            FOREACH candidate IN ARRAY chosen LOOP
+                room := share;
+                FOREACH one_key IN ARRAY string_to_array(candidate, ' ') LOOP
+                    room := greatest(0, least(room, free[array_position(keys, one_key)]));
                 END LOOP;
-                wanted := wanted - taken;
-                backlog.turn_at := clock_timestamp();
-            END IF;
+                rooms := rooms || room;
+            END LOOP;
+            -- A range, not `priority = level`, so that the primary key cannot give this order.
+            SELECT array_agg(b.place), array_agg(locked.id), array_agg(locked.size) INTO places, picked, sizes
+            FROM unnest(chosen, first_ids, rooms) WITH ORDINALITY b (its_keys, first_id, its_room, place), LATERAL (
+                SELECT id, octet_length(body) AS size FROM "workhorse".message
+                WHERE due_at = 'infinity' AND blocked_on = ('limit ' || b.its_keys) COLLATE "default" AND queue = source
+                  AND priority <= level AND (priority, id) >= (level, b.first_id) AND id <> ALL (all_picked)
+                ORDER BY priority, id LIMIT b.its_room FOR UPDATE SKIP LOCKED) locked;
 
-            full_key := CASE WHEN known.least_free <= taken THEN known.keys[array_position(known.free, known.least_free)] END;
-            INSERT INTO "workhorse".limit_backlog (first_id, turn_at, priority, queue, limit_keys, waits_on)
-            SELECT id, backlog.turn_at, level, source, chosen, full_key FROM "workhorse".message
-            WHERE due_at = 'infinity' AND blocked_on = ('limit ' || chosen) COLLATE "default" AND queue = source
-              AND priority <= level AND (priority, id) >= (level, backlog.first_id) AND id <> ALL (all_picked)
-            ORDER BY priority, id LIMIT 1;
-            IF backlog.was_woken THEN
-                FOR n IN 1 .. coalesce(cardinality(known.keys), 0) LOOP
-                    IF known.free[n] > taken THEN
-                        woken := woken || "workhorse".wake_backlogs_v3(known.keys[n]);
+            -- One backlog after the other, since they can have a key in common.
+            used := array_fill(0, ARRAY[cardinality(keys)]);
+            full_keys := array_fill(NULL::text, ARRAY[cardinality(chosen)]);
+            wanted_before := wanted;
+            next_one := 1;
+            FOR n IN 1 .. cardinality(chosen) LOOP
+                room := wanted;
+                FOREACH one_key IN ARRAY string_to_array(chosen[n], ' ') LOOP
+                    room := greatest(0, least(room, free[array_position(keys, one_key)]));
+                END LOOP;
+                taken := 0;
+                WHILE places[next_one] = n LOOP
+                    IF taken < room AND max_bytes > 0 THEN
+                        taken := taken + 1;
+                        all_picked := all_picked || picked[next_one];
+                        max_bytes := max_bytes - sizes[next_one];
+                    END IF;
+                    next_one := next_one + 1;
+                END LOOP;
+                FOREACH one_key IN ARRAY string_to_array(chosen[n], ' ') LOOP
+                    k := array_position(keys, one_key);
+                    IF taken > 0 AND free[k] IS NOT NULL THEN
+                        slot_ids := slot_ids || all_picked[cardinality(all_picked) - taken + 1:];
+                        slot_key_list := slot_key_list || array_fill(one_key, ARRAY[taken]);
+                        slot_pers := slot_pers || array_fill(pers[k], ARRAY[taken]);
+                        free[k] := free[k] - taken;
+                        used[k] := used[k] + taken;
+                    END IF;
+                    IF free[k] <= 0 AND full_keys[n] IS NULL THEN
+                        full_keys[n] := one_key;
                     END IF;
                 END LOOP;
-            END IF;
+                IF taken > 0 THEN
+                    wanted := wanted - taken;
+                    turns[n] := clock_timestamp();
+                END IF;
+                IF taken = share THEN
+                    -- It may have more, which goes before any lower priority.
+                    visited := array_remove(visited, chosen[n]);
+                END IF;
+            END LOOP;
+
+            WITH counted AS (
+                INSERT INTO "workhorse".limit_use AS u SELECT * FROM unnest(keys, used) given (key, slots) WHERE slots > 0
+                ON CONFLICT (key) DO UPDATE SET used = u.used + excluded.used
+            )
+            INSERT INTO "workhorse".limit_backlog (first_id, turn_at, priority, queue, limit_keys, waits_on)
+            SELECT head.id, b.turn_at, level, source, b.its_keys, b.full_key
+            FROM unnest(chosen, first_ids, turns, full_keys) b (its_keys, first_id, turn_at, full_key), LATERAL (
+                SELECT id FROM "workhorse".message
+                WHERE due_at = 'infinity' AND blocked_on = ('limit ' || b.its_keys) COLLATE "default" AND queue = source
+                  AND priority <= level AND (priority, id) >= (level, b.first_id) AND id <> ALL (all_picked)
+                ORDER BY priority, id LIMIT 1) head;
+            FOREACH k IN ARRAY array_positions(were_woken, true) LOOP
+                FOREACH one_key IN ARRAY string_to_array(chosen[k], ' ') LOOP
+                    IF free[array_position(keys, one_key)] > 0 THEN
+                        woken := woken || "workhorse".wake_backlogs_v3(one_key);
+                    END IF;
+                END LOOP;
+            END LOOP;
             EXIT claiming WHEN wanted = 0 OR max_bytes <= 0;
+            -- As many backlogs as it should take to fill the claim, since other workers cannot have their keys meanwhile.
+            batch := CASE WHEN wanted = wanted_before THEN 2 * cardinality(chosen)
+                          ELSE ceil(wanted::float8 * cardinality(chosen) / (wanted_before - wanted)) END;
         END LOOP;
     END LOOP;
     IF all_picked <> '{}' THEN
