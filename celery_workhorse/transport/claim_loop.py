@@ -118,7 +118,11 @@ class ClaimLoop:
             self._admit(self._ahead.take())
         if lease and self._isolation.is_active and not (self.is_busy or self.arrived):
             self._run_alone(self._isolation.next_to_run(lease, self._session.profile, now))
-        if self.is_busy or self.arrived or now < self._crowding.rests_until:
+        if self.is_busy or now < self._crowding.rests_until:
+            return
+        # What has arrived may need a mark, or fill the processes. In a run of short tasks neither matters,
+        # and the server can work while Celery takes it in.
+        if self.arrived and (self._isolation.is_active or not (lease and lease.starts.is_in_short_run(now))):
             return
         if statement := self._polling.due_statement(now):
             self._send(*statement)
