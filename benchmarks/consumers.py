@@ -4,7 +4,7 @@ import contextlib
 import heapq
 import json
 import os
-import select
+import selectors
 import statistics
 import time
 import uuid
@@ -15,6 +15,7 @@ from benchmarks.scale import fill
 from benchmarks.servers import WAL_BYTES, Postgres
 from benchmarks.tasks import ARGUMENTS, MODULE
 from celery_workhorse.store import claims, endings
+from celery_workhorse.store.connection import wait_for_sockets
 from celery_workhorse.store.database import Database
 from celery_workhorse.store.results import Result
 from celery_workhorse.transport.crowding import Crowding
@@ -23,11 +24,14 @@ from tests.support import wait_until
 from tests.system.faults.servers import pgbouncer
 
 _COUNTS = (1, 8, 64, 256)
-_TASKS = int(os.environ.get("CONSUMERS_TASKS", "20000"))
+_TASKS = int(os.environ.get("CONSUMERS_TASKS", "30000"))
 _POOL_SIZE = 8
 
 # That of a worker with two processes.
 _PREFETCH = 8
+
+# Until each session has planned its statements, and the rests have settled.
+_FIRST_TURNS, _WARM_UP = 4, 15_000
 
 # Two rounds of housekeeping, and three renewals of each lease.
 _IDLE_SECONDS = 30
@@ -51,10 +55,16 @@ class _Consumer:
         # As a worker that listens decides it.
         crowding = self.crowding = Crowding(database.options, 0)
         crowding.note_counts([("celery", count)] if self.connection.direct else [], 0)
-        began = time.monotonic()
-        self.connection.run("SELECT")
-        crowding.note_statement(time.monotonic() - began, 0)
         self._floor.pace.stretch = crowding.stretch("celery")
+
+    def begin(self):
+        """Workers start one by one, so each has seen the server at ease. Returns its last claim."""
+        claimed = []
+        for _ in range(_FIRST_TURNS):
+            self.send(claimed)
+            while (claimed := self.receive()) is None:
+                wait_for_sockets((self.connection.fd,), (), 1)
+        return claimed
 
     def send(self, claimed):
         ended = self._ended = [*self._ended, *(_success(row).encode() for row in claimed)]
@@ -64,6 +74,9 @@ class _Consumer:
         wanted = claims.Wanted(
             self._id, "celery", _PREFETCH, claims.CLAIM_BYTES, False, *floor, False, ["work"], _PREFETCH
         )
+        # While it rests, it still writes its endings.
+        self._claims = self._sent_at >= self.crowding.rests_until
+        wanted = wanted if self._claims else claims.Wanted()
         params = [self._id, "bench", *arguments, "coalesced", None, None, *wanted]
         self.connection.send(claims.CLAIM, params, prepare=True)
 
@@ -73,10 +86,13 @@ class _Consumer:
             return None
         # Another consumer's claim can lock a row for a moment as it passes. A worker tries again too.
         busy, now = {row[0] for row in rows if row[1] == "busy"}, time.monotonic()
+        size = len(self._ended)
         self._ended = [ending for ending in self._ended if ending.message_id in busy]
         claimed = sorted(claims.Claimed(*row) for row in rows if row[1] != "busy")
         assert all(row.verdict == claims.STARTED for row in claimed)
-        self.crowding.note_statement(now - self._sent_at, now)
+        if not self._claims:
+            return claimed
+        self.crowding.note_claim(now - self._sent_at, now, size=size + len(claimed), durable=True)
         last = (0, claimed[-1].id) if claimed else None
         self._floor.after_claim(last, is_full=len(claimed) == _PREFETCH, seconds=now - self._sent_at, now=now)
         return claimed
@@ -89,26 +105,40 @@ def _success(row):
     return ending
 
 
+def _map_buffers(rig, connections):
+    """A session's first touch of each shared buffer is a page fault. A worker's is long past those."""
+    rig.query(
+        "CREATE UNLOGGED TABLE pages (filler text) WITH (fillfactor = 10, parallel_workers = 0); "
+        "INSERT INTO pages SELECT repeat('x', 900) FROM pg_settings, generate_series(1000, setting::int) "
+        "WHERE name = 'shared_buffers'"
+    )
+    for connection in connections:
+        connection.run("SELECT count(*) FROM pages")
+    rig.query("DROP TABLE pages")
+
+
 def _drain(postgres, rig, url, count, add):
-    # Until each session has planned its statements, and has mapped the shared buffers that they use.
-    warm_up = 12 * _PREFETCH * count + 1000
-    fill(rig, warm_up + _TASKS + 3 * _PREFETCH * count + 1000)
+    own = Database.at(rig.url)
+    own.check()
+    consumers = {one.connection.fd: one for one in (_Consumer(Database.at(url), count) for _ in range(count))}
+    _map_buffers(rig, [one.connection for one in consumers.values()])
+    # The same for every count, or the larger ones would also have the larger tables.
+    fill(rig, _WARM_UP + _TASKS + (_FIRST_TURNS + 2) * _PREFETCH * _COUNTS[-1])
     rig.query("VACUUM ANALYZE")
     # So that none begins within some runs and not within others.
     rig.query("CHECKPOINT")
-    own = Database.at(rig.url)
-    consumers = {one.connection.fd: one for one in (_Consumer(Database.at(url), count) for _ in range(count))}
-    poller, resting = select.poll(), []
+    poller, resting = selectors.DefaultSelector(), []
     for fd, consumer in consumers.items():
-        poller.register(fd, select.POLLIN)
-        consumer.send([])
+        poller.register(fd, selectors.EVENT_READ)
+        heapq.heappush(resting, (0, fd, consumer.begin()))
 
     def run(tasks, sample=lambda: None):
         done, sample_at = 0, 0
         while done < tasks:
-            for fd, _ in poller.poll(1 if resting else None):
-                if (claimed := consumers[fd].receive()) is not None:
-                    heapq.heappush(resting, (consumers[fd].crowding.rests_until, fd, claimed))
+            for key, _ in poller.select(resting[0][0] - time.monotonic() if resting else None):
+                if (claimed := consumers[key.fd].receive()) is not None:
+                    send_at = 0 if claimed else consumers[key.fd].crowding.rests_until
+                    heapq.heappush(resting, (send_at, key.fd, claimed))
                     done += len(claimed)
             while resting and resting[0][0] <= time.monotonic():
                 _, fd, claimed = heapq.heappop(resting)
@@ -122,7 +152,7 @@ def _drain(postgres, rig, url, count, add):
         ((wal,),) = own.run(WAL_BYTES)
         return time.monotonic(), postgres.cpu_seconds(), wal
 
-    run(warm_up)
+    run(_WARM_UP)
     waits, before = [], measures()
     done = run(_TASKS, lambda: waits.append([own.run(_WAITING, kind)[0][0] for kind in ("Lock", "LWLock")]))
     seconds, cpu, wal = (after - first for first, after in zip(before, measures(), strict=True))

@@ -34,6 +34,9 @@ _ISOLATION_SECONDS = 0.1
 # After a claim or a sweep has found a limit's key locked by another worker.
 _LOCKED_SECONDS = 0.005
 
+# So many bytes of a body cost a claim about as much time as another message does.
+_BYTES_LIKE_A_ROW = 16 * 1024
+
 
 class ClaimLoop:
     """A driver calls ``pump``, waits until ``wake_at`` at most, and calls ``read`` if ``fd`` is ready."""
@@ -65,12 +68,12 @@ class ClaimLoop:
     def wake_at(self) -> float:
         if self.is_busy:
             return min(self._reply_by, time.monotonic() + self._options.poll_seconds)
-        if self._crowding.rests_until > self._pumped_at:
-            return self._crowding.rests_until
         if self._isolation.is_active:
             # Nothing announces the end of a task from an earlier lease.
             return min(self._polling.peek_at, time.monotonic() + _ISOLATION_SECONDS)
         wake_at = min(self._polling.peek_at, self._linger_until or math.inf)
+        if self._crowding.rests_until > self._pumped_at:
+            wake_at = min(wake_at, self._crowding.rests_until)
         if lease := self._session.lease:
             wake_at = min(wake_at, lease.starts.wake_at, self._ahead.wake_at)
             if lease.slots.in_use:
@@ -118,7 +121,7 @@ class ClaimLoop:
             self._admit(self._ahead.take())
         if lease and self._isolation.is_active and not (self.is_busy or self.arrived):
             self._run_alone(self._isolation.next_to_run(lease, self._session.profile, now))
-        if self.is_busy or now < self._crowding.rests_until:
+        if self.is_busy:
             return
         # What has arrived may need a mark, or fill the processes. In a run of short tasks neither matters,
         # and the server can work while Celery takes it in.
@@ -261,13 +264,17 @@ class ClaimLoop:
         rows: list[Row],
     ) -> None:
         now = time.monotonic()
-        self._crowding.note_statement(now - self._sent_at, now)
         verdicts = {row[0]: row[1] for row in rows if row[1] not in claims.CLAIMED}
         starts, self._starts_in_flight = self._starts_in_flight, Sent({}, [])
         if lease := self._session.lease:
             lease.confirm(ended, verdicts)
             lease.starts.confirm(starts, verdicts)
         claimed = [Claimed(*row) for row in rows if row[1] in claims.CLAIMED]
+        if wanted.claimant:
+            size = len(ended) + sum(1 + len(row.body) // _BYTES_LIKE_A_ROW for row in claimed)
+            durable = any(ending.durable for ending in ended) or any(row.taken_in for row in claimed)
+            durable = durable or bool(starts.to_mark or wanted.start_count)
+            self._crowding.note_claim(now - self._sent_at, now, size=size, durable=durable)
         if lease and verdicts:
             again, retry_at = {row[1] for row in rows}, now + _LOCKED_SECONDS
             if limits.SWEEP_AGAIN in again:
@@ -297,7 +304,8 @@ class ClaimLoop:
         ready = [
             source
             for source in self.sources
-            if source.ready or source.blocked.to_claim or source.limited_at <= now
+            if (source.ready or source.blocked.to_claim or source.limited_at <= now)
+            and not self._crowding.is_resting(source.queue, now)
         ]
         for source in ready:
             # Remote control first, so that a task does not overtake the revoke that was sent before it.

@@ -1,6 +1,5 @@
 """Keeps the many consumers of one queue from all asking the server the same question at once."""
 
-import math
 import random
 from collections.abc import Iterable
 
@@ -17,10 +16,17 @@ _SECONDS_EACH, _LONGEST_DELAY_SECONDS = 0.001, 0.5
 _POLLS = 32
 _SLOWEST_POLL = 4
 
-# Hundreds of statements at once spend the server's time on each other's locks. So after a slow one, each
-# consumer rests for as long as leaves about so many of them running.
-_AT_ONCE = 12
-_SLOW_SECONDS, _LONGEST_REST_SECONDS = 0.003, 0.5
+# Hundreds of sessions that take turns spend the server's time on each other's locks and on cold caches.
+# So a consumer whose claims keep being slow rests from claiming, and those which go on are few.
+_SLOW_FACTOR, _SLOW_SECONDS = 2, 0.003
+_REST_SECONDS_EACH, _LONGEST_REST_SECONDS = 0.016, 4.0
+
+# A hiccup costs little: it takes a few slow claims, and a rest is short unless it soon follows another.
+_SLOW_IN_A_ROW = 3
+_SHORT_SHARE, _SOON_CLAIMS = 1 / 32, 20
+
+# Each rest raises the bar by this, so that a server which has become slower for good is soon usual.
+_BAR_GROWTH = 1.1
 
 _LONGEST_STRETCH = 8
 
@@ -31,7 +37,9 @@ class Crowding:
         self._consumers: dict[str, int] = {}
         self._look_at = 0.0
         self._most = 0
-        self._quickest = math.inf
+        self._quickest: dict[tuple[bool, int], float] = {}
+        self._slow_in_a_row = 0
+        self._claims_since_rest = _SOON_CLAIMS
         self.rests_until = 0.0
         self.count_at = now + _FIRST_COUNT_SECONDS
 
@@ -49,13 +57,24 @@ class Crowding:
             self._look_at = now + random.uniform(0, min(count * _SECONDS_EACH, _LONGEST_DELAY_SECONDS))
         return self._look_at
 
-    def note_statement(self, seconds: float, now: float) -> None:
-        # The quickest shows what the network takes, which says nothing of the server's load.
-        self._quickest = min(self._quickest, seconds)
-        if self._most > _POLLS and (excess := seconds - self._quickest - _SLOW_SECONDS) > 0:
+    def note_claim(self, seconds: float, now: float, *, size: int, durable: bool) -> None:
+        """It is compared with claims of its kind: a far server or a slow disk says nothing of the load."""
+        kind = (durable, size.bit_length())
+        quickest = self._quickest[kind] = min(self._quickest.get(kind, seconds), seconds)
+        is_slow = seconds > _SLOW_FACTOR * quickest + _SLOW_SECONDS
+        self._slow_in_a_row = self._slow_in_a_row + 1 if is_slow else 0
+        self._claims_since_rest += 1
+        if self._slow_in_a_row >= _SLOW_IN_A_ROW and self._most > _POLLS:
+            share = _SHORT_SHARE if self._claims_since_rest > _SOON_CLAIMS else 1
+            self._claims_since_rest = 0
             # Not all for equally long, or they would come back together.
-            rest = excess * self._most / _AT_ONCE * random.uniform(0.5, 1.5)
-            self.rests_until = now + min(rest, _LONGEST_REST_SECONDS)
+            longest = min(self._most * _REST_SECONDS_EACH, _LONGEST_REST_SECONDS)
+            self.rests_until = now + share * longest * random.uniform(0.5, 1)
+            self._quickest[kind] *= _BAR_GROWTH
+
+    def is_resting(self, queue: str, now: float) -> bool:
+        """Never from a queue with few consumers, which might then have none."""
+        return now < self.rests_until and self._consumers.get(queue, 0) > _POLLS
 
     def stretch(self, queue: str) -> float:
         """How many times less often each may make a slow look from the queue's head."""

@@ -1,6 +1,7 @@
 """A queue with hundreds of consumers."""
 
 import random
+import time
 
 import pytest
 from kombu import Queue
@@ -65,30 +66,87 @@ def test_one_that_does_not_answer_at_once_still_gets_the_message_without_its_pol
     assert connection.connection.claim_loop._crowding.later_look("q", 0) > 0
 
 
-def test_only_one_of_many_rests_and_only_after_a_statement_that_was_slow_for_it():
-    def rest(consumers, *statements):
-        one = crowd(consumers)
-        for seconds in statements:
-            one.note_statement(seconds, 100)
-        return max(0, one.rests_until - 100)
+def rests(consumers, *claims):
+    """How long it rests after each claim, which is its seconds or (seconds, size, durable)."""
+    one, found = crowd(consumers), []
+    for claim in claims:
+        seconds, size, durable = claim if isinstance(claim, tuple) else (claim, 8, False)
+        one.rests_until = 0
+        one.note_claim(seconds, 0, size=size, durable=durable)
+        assert not one.is_resting("small", 0)
+        found.append(one.rests_until)
+    return found
 
-    assert 0.05 < rest(256, 0.001, 0.01) < 0.2
-    assert rest(256, 0.001, 60) == 0.5
-    assert [rest(32, 0.001, 60), rest(256, 0.001, 0.003), rest(256, 0.05, 0.052)] == [0, 0, 0]
+
+def test_one_of_many_rests_briefly_after_three_slow_claims_and_for_long_if_that_soon_happens_again():
+    quick, slow = 0.001, 0.05
+    *before, first, second = rests(256, quick, slow, slow, slow, slow)
+    assert before == [0, 0, 0]
+    assert 0.06 < first <= 0.125
+    assert 2 <= second <= 4
+    assert 0.06 < rests(256, quick, *[slow] * 3, *[quick] * 20, *[slow] * 3)[-1] <= 0.125
+    assert 0.5 < rests(64, quick, *[slow] * 4)[-1] < 1.03
     assert [crowd(count).stretch("big") for count in (2, 64, 1000)] == [1, 2, 8]
+
+
+@pytest.mark.parametrize(
+    ("consumers", "claims"),
+    [
+        (32, [0.001, *[60] * 10]),
+        (256, [0.001, 60, 60] * 10),
+        (256, [0.05, *[0.08] * 10]),
+        (256, [0.001, *[(0.05, 8, True)] * 10]),
+        (256, [0.001, *[(0.05, 200, False)] * 10]),
+    ],
+    ids=["few consumers", "hiccups", "a far server", "a slow disk", "large claims"],
+)
+def test_it_does_not_rest_when_the_others_are_not_the_cause(consumers, claims):
+    assert not any(rests(consumers, *claims))
+
+
+def test_it_stops_resting_once_it_is_used_to_a_server_that_has_become_slower():
+    found = rests(256, 0.002, *[0.02] * 30)
+    assert any(found)
+    assert not any(found[20:])
+
+
+def test_a_resting_consumer_still_writes_its_endings_and_reads_remote_control_and_then_claims_again(
+    connect, sql, monkeypatch
+):
+    monkeypatch.setattr(crowding, "_FIRST_COUNT_SECONDS", 0)
+    connection, received, commands = connect(poll_seconds=600), [], []
+    for number in range(2):
+        connection.Producer().publish(number, routing_key="q")
+    add_consumers(sql)
+    connection.Consumer([Queue("q")], on_message=received.append, prefetch_count=1).consume()
+    connection.Consumer([Queue("w.pidbox")], on_message=commands.append, no_ack=True).consume()
+    connection.drain_events(timeout=20)
+    resting = connection.connection.claim_loop._crowding
+    resting.rests_until = time.monotonic() + 3600
+
+    received[0].ack()
+    connection.Producer().publish("ping", routing_key="w.pidbox")
+    connection.drain_events(timeout=20)
+    assert (len(received), len(commands)) == (1, 1)
+    assert sql.execute("SELECT consumer FROM workhorse.message").fetchall() == [(None,)]
+
+    resting.rests_until = time.monotonic() + 0.05
+    connection.drain_events(timeout=20)
+    assert [message.decode() for message in received] == [0, 1]
 
 
 def test_a_consumer_claims_again_after_each_rest(connect, sql, monkeypatch):
     monkeypatch.setattr(crowding, "_FIRST_COUNT_SECONDS", 0)
-    monkeypatch.setattr(crowding, "_SLOW_SECONDS", -0.005)
+    monkeypatch.setattr(crowding, "_SLOW_SECONDS", -3600)
+    monkeypatch.setattr(crowding, "_LONGEST_REST_SECONDS", 0.05)
     connection, received = connect(poll_seconds=600), []
-    for number in range(4):
+    for number in range(6):
         connection.Producer().publish(number, routing_key="q")
     add_consumers(sql)
     connection.Consumer([Queue("q")], on_message=received.append, prefetch_count=1).consume()
-    for number in range(4):
+    for number in range(6):
         while len(received) <= number:
             connection.drain_events(timeout=20)
         received[number].ack()
-    assert [message.decode() for message in received] == [0, 1, 2, 3]
+    assert [message.decode() for message in received] == list(range(6))
     assert connection.connection.claim_loop._crowding.rests_until > 0
