@@ -92,9 +92,10 @@ class _Consumer:
         assert all(row.verdict == claims.STARTED for row in claimed)
         if not self._claims:
             return claimed
-        self.crowding.note_claim(now - self._sent_at, now, size=size + len(claimed), durable=True)
+        seconds = now - self._sent_at
+        self.crowding.note_claim(seconds, now, size=size + len(claimed), durable=True, waited=seconds)
         last = (0, claimed[-1].id) if claimed else None
-        self._floor.after_claim(last, is_full=len(claimed) == _PREFETCH, seconds=now - self._sent_at, now=now)
+        self._floor.after_claim(last, is_full=len(claimed) == _PREFETCH, seconds=seconds, now=now)
         return claimed
 
 

@@ -53,7 +53,7 @@ class ClaimLoop:
         self._must_sweep = False
         self._linger_until: float | None = None
         self._on_reply: Callable[[list[Row]], None] | None = None
-        self._sent_at = self._reply_by = 0.0
+        self._sent_at = self._reply_by = self._delivered_at = 0.0
         self._crowding = Crowding(self._options, time.monotonic())
         self._polling = Polling(session, self.sources, self._crowding)
         self._starts_in_flight = Sent({}, [])
@@ -104,6 +104,8 @@ class ClaimLoop:
             self._listen()
 
     def close(self) -> None:
+        if self._session.lease:
+            self._ahead.drop(self._session.lease)
         self._connection.close()
 
     def pump(self) -> None:
@@ -118,7 +120,7 @@ class ClaimLoop:
                 raise self._connection.timed_out()
             self.read()
         if self._ahead.waiting:
-            self._admit(self._ahead.take())
+            self._admit(self._ahead.take(self._session.profile))
         if lease and self._isolation.is_active and not (self.is_busy or self.arrived):
             self._run_alone(self._isolation.next_to_run(lease, self._session.profile, now))
         if self.is_busy:
@@ -274,7 +276,8 @@ class ClaimLoop:
             size = len(ended) + sum(1 + len(row.body) // _BYTES_LIKE_A_ROW for row in claimed)
             durable = any(ending.durable for ending in ended) or any(row.taken_in for row in claimed)
             durable = durable or bool(starts.to_mark or wanted.start_count)
-            self._crowding.note_claim(now - self._sent_at, now, size=size, durable=durable)
+            waited = self._waited(now)
+            self._crowding.note_claim(now - self._sent_at, now, size=size, durable=durable, waited=waited)
         if lease and verdicts:
             again, retry_at = {row[1] for row in rows}, now + _LOCKED_SECONDS
             if limits.SWEEP_AGAIN in again:
@@ -284,9 +287,14 @@ class ClaimLoop:
         if source is not None:
             claimed = self._on_claim(source, wanted, claimed)
             if is_ahead:
-                self._ahead.add(source, claimed, now)
-            else:
-                self._admit((source, row, now) for row in claimed)
+                # Handing back a poison message would clear its mark, and it would kill one more worker.
+                self._ahead.add(source, [row for row in claimed if not row.isolated], now)
+                claimed = [row for row in claimed if row.isolated]
+            self._admit((source, row, now) for row in claimed)
+
+    def _waited(self, now: float) -> float:
+        """The time that the server has surely taken: a reply may have come while Celery took tasks in."""
+        return now - max(self._sent_at, self._delivered_at)
 
     def _has_reserve(self, lease: Lease, source: Subscription | None, now: float) -> bool:
         concurrency = self._session.profile.concurrency
@@ -355,7 +363,7 @@ class ClaimLoop:
             source.blocked.advance(claimed[-1].id if is_full else None)
         else:
             last, now = (claimed[-1].priority, claimed[-1].id) if claimed else None, time.monotonic()
-            if source.floor.after_claim(last, is_full=is_full, seconds=now - self._sent_at, now=now):
+            if source.floor.after_claim(last, is_full=is_full, seconds=self._waited(now), now=now):
                 source.ready = True
             elif source.floor.pace.is_slow and wanted.skip_id:
                 # For what may have come back ahead of the floor.
@@ -388,3 +396,4 @@ class ClaimLoop:
     def deliver_one(self) -> None:
         source, message = self.arrived.popleft()
         source.callback(message)
+        self._delivered_at = time.monotonic()

@@ -26,7 +26,7 @@ _SLOW_IN_A_ROW = 3
 _SHORT_SHARE, _SOON_CLAIMS = 1 / 32, 20
 
 # Each rest raises the bar by this, so that a server which has become slower for good is soon usual.
-_BAR_GROWTH = 1.1
+_BAR_GROWTH = 1.5
 
 _LONGEST_STRETCH = 8
 
@@ -57,11 +57,16 @@ class Crowding:
             self._look_at = now + random.uniform(0, min(count * _SECONDS_EACH, _LONGEST_DELAY_SECONDS))
         return self._look_at
 
-    def note_claim(self, seconds: float, now: float, *, size: int, durable: bool) -> None:
-        """It is compared with claims of its kind: a far server or a slow disk says nothing of the load."""
+    def note_claim(self, seconds: float, now: float, *, size: int, durable: bool, waited: float) -> None:
+        """It is compared with claims of its kind: a far server or a slow disk says nothing of the load.
+
+        ``waited`` is the part of its ``seconds`` that the consumer did not spend on other work.
+        """
+        if now < self.rests_until:
+            return
         kind = (durable, size.bit_length())
         quickest = self._quickest[kind] = min(self._quickest.get(kind, seconds), seconds)
-        is_slow = seconds > _SLOW_FACTOR * quickest + _SLOW_SECONDS
+        is_slow = waited > _SLOW_FACTOR * quickest + _SLOW_SECONDS
         self._slow_in_a_row = self._slow_in_a_row + 1 if is_slow else 0
         self._claims_since_rest += 1
         if self._slow_in_a_row >= _SLOW_IN_A_ROW and self._most > _POLLS:

@@ -178,6 +178,7 @@ class Lease:
                 time.sleep(_LOCKED_PAUSE_SECONDS)
                 self.flush_endings(self.database)
             self._catch_up(self.database)
+            self.slots.report(self.database, wake=self._options.notify)
             if not self.finishing:
                 self._unregister(self.database)
         except (ConnectionLost, StatementError) as error:

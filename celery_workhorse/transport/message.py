@@ -118,7 +118,7 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
             else:
                 self.lease.finish(ending)
             if self.row.taken_in:
-                self._free_slots()
+                self.free_slots()
             self.holder.settled(self.row.id)
 
     def finish_plainly(self, outcome: str, cause: Cause | None = None) -> None:
@@ -130,7 +130,7 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
         if self.lease and not self.acknowledged:
             self._state = "REQUEUED"
             self.holder.hand_back([self], lost=lost)
-            self._free_slots(may_have_begun=lost)
+            self.free_slots(may_have_begun=lost)
 
     def defer(self, need: str, limit_seconds: float, *, alike: bool = False) -> bool:
         lease, row = self.lease, self.row
@@ -150,7 +150,7 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
         self._state = "REQUEUED"
         self.lease.forget(self.row.id)
         self.lease.write(statement)
-        self._free_slots()
+        self.free_slots()
         self.holder.settled(self.row.id)
 
     @property
@@ -185,7 +185,7 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
         self.lease.slots.note_start(self.row.id, self.row.taken_in, self.rates)
         self.holder.wake()
 
-    def _free_slots(self, *, may_have_begun: bool = False) -> None:
+    def free_slots(self, *, may_have_begun: bool = False) -> None:
         if self.lease and self.row.taken_in:
             if not (self.began or may_have_begun):
                 self.lease.slots.note_no_start(self.row.id, self.row.taken_in)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from celery_workhorse.store.claims import Claimed
 from celery_workhorse.transport.lease import Lease
 from celery_workhorse.transport.subscription import ConsumingChannel, Subscription
+from celery_workhorse.transport.worker_profile import WorkerProfile
 
 _HAND_BACK_SECONDS = 0.1
 
@@ -36,16 +37,24 @@ class ReadAhead:
     def add(self, source: Subscription, rows: list[Claimed], now: float) -> None:
         self.waiting.extend([(source, row, now) for row in rows])
 
-    def take(self) -> Iterator[tuple[Subscription, Claimed, float]]:
-        """Once half of the prefetch is free, since each delivery costs the event loop a turn."""
+    def take(self, profile: WorkerProfile) -> Iterator[tuple[Subscription, Claimed, float]]:
+        """Once half of the prefetch is free, since each delivery costs the event loop a turn.
+
+        Tasks that wait for their ``rate_limit`` can keep more than half, so an idle pool is a reason too.
+        """
         channel = self.waiting[0][0].channel
-        if 2 * channel.room >= channel.prefetch_count:
+        runs_dry = profile.count_unfinished() <= (profile.concurrency or 0)
+        if runs_dry or 2 * channel.room >= channel.prefetch_count:
             while self.waiting and channel.room > 0:
                 yield self.waiting.popleft()
 
     def hand_back(self, lease: Lease) -> None:
+        lease.release([row.id for _, row, _ in self.waiting], lost=False, unstarted=True)
+        self.drop(lease)
+
+    def drop(self, lease: Lease) -> None:
+        """For claims that are handed back, or will be as the lease winds down."""
         waiting, self.waiting = self.waiting, deque()
-        lease.release([row.id for _, row, _ in waiting], lost=False, unstarted=True)
         for source, row, _ in waiting:
             # Without notifications, too, this worker is to look for them again.
             source.ready = True

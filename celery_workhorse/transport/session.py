@@ -166,7 +166,11 @@ class Session:
             unacked = [message for channel in self.channels for message in channel.unacked.copy().values()]
             running = [*running, *(message for message in unacked if message.runs_here)]
             # A task from an earlier lease can have the id of a claim that this one has only prefetched.
-            self.lease.wind_down({message.row.id for message in running if message.lease is self.lease})
+            kept = {message.row.id for message in running if message.lease is self.lease}
+            for message in unacked:
+                if message.row.id not in kept:
+                    message.free_slots()
+            self.lease.wind_down(kept)
 
     def close(self) -> None:
         if self.is_live:

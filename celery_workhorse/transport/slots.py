@@ -76,11 +76,12 @@ class Slots:
         self._starts.append(Start(message_id, taken_in, None))
 
     def report(self, runner: Runner, *, wake: bool) -> None:
-        """For the thread that renews the lease."""
+        """For the thread that renews the lease, and for its end. Reporting a start twice does no harm."""
         now, starts = time.monotonic(), list(self._starts.copy())
         if starts and limits.note_starts(runner, starts, now):
-            for _ in starts:
-                self._starts.popleft()
+            for start in starts:
+                with contextlib.suppress(ValueError):
+                    self._starts.remove(start)
         # Slots that the loop does not expect to be free, has looked for too early, or is too busy for.
         if any(start.at is None or start.at + self._shortest_rate < now for start in starts) or self.take_due(
             now - _LATE_SECONDS

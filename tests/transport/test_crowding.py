@@ -72,7 +72,7 @@ def rests(consumers, *claims):
     for claim in claims:
         seconds, size, durable = claim if isinstance(claim, tuple) else (claim, 8, False)
         one.rests_until = 0
-        one.note_claim(seconds, 0, size=size, durable=durable)
+        one.note_claim(seconds, 0, size=size, durable=durable, waited=seconds)
         assert not one.is_resting("small", 0)
         found.append(one.rests_until)
     return found
@@ -105,9 +105,21 @@ def test_it_does_not_rest_when_the_others_are_not_the_cause(consumers, claims):
 
 
 def test_it_stops_resting_once_it_is_used_to_a_server_that_has_become_slower():
-    found = rests(256, 0.002, *[0.02] * 30)
+    found = rests(256, 0.001, *[0.02] * 30)
     assert any(found)
-    assert not any(found[20:])
+    assert not any(found[10:])
+
+
+def test_neither_its_own_work_nor_a_claim_from_another_queue_during_a_rest_makes_it_rest():
+    one = crowd(256)
+    for seconds in (0.001, *[0.05] * 10):
+        one.note_claim(seconds, 0, size=8, durable=False, waited=0.001)
+    assert one.rests_until == 0
+
+    one.rests_until = 0.001
+    for _ in range(10):
+        one.note_claim(0.05, 0, size=8, durable=False, waited=0.05)
+    assert one.rests_until == 0.001
 
 
 def test_a_resting_consumer_still_writes_its_endings_and_reads_remote_control_and_then_claims_again(

@@ -3,8 +3,8 @@
 from celery import signals
 from celery.worker import state
 
-from celery_workhorse import Concurrency, ContractTask
-from celery_workhorse.transport import read_ahead, starts, throughput
+from celery_workhorse import Concurrency, ContractTask, Rate
+from celery_workhorse.transport import read_ahead, slots, starts, throughput
 from tests.system.broker import tasks as broker_tasks
 
 MODULE = __name__
@@ -17,6 +17,14 @@ def register(app):
     def gated_with_limit(name):
         return app.tasks["gated"].run(name)
 
+    @app.task(name="gated_with_rate", base=ContractTask, limits=[Rate(1000, per=3600)])
+    def gated_with_rate(name):
+        return app.tasks["gated"].run(name)
+
+    @app.task(name="throttled", rate_limit="1/h")
+    def throttled():
+        pass
+
     def note_reserved(**_):
         app.tasks["note"].run("reserved", len(state.reserved_requests))
 
@@ -25,4 +33,5 @@ def register(app):
         if sender.app is app:
             throughput._WINDOW_SECONDS = starts._SHORT_SECONDS = 3600
             read_ahead._HAND_BACK_SECONDS = app.conf.get("test_hand_back_seconds", 1)
+            slots._AHEAD_SECONDS = max(slots._AHEAD_SECONDS, app.conf.get("test_hand_back_seconds", 0))
             signals.task_received.connect(note_reserved, weak=False)

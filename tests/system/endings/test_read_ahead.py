@@ -66,6 +66,35 @@ def test_it_gives_back_the_slots_of_their_limits(site):
     assert results.get(timeout=30) == names
 
 
+def test_what_it_has_not_begun_when_it_stops_does_not_count_against_a_rate(site):
+    send_a_long_task_among_short_ones(site, "gated_with_rate")
+    worker = start_worker(site, test_hand_back_seconds=3600)
+    wait_until(lambda: site.count(_CLAIMED) > 10 * _PREFETCH)
+    worker.popen.terminate()
+    wait_until(lambda: site.count(_CLAIMED) == 1)
+    open_gate(site, "long")
+    assert worker.popen.wait(30) == 0
+    assert site.count("limit_slot WHERE (free_at <= now()) IS NOT TRUE") == _SHORT + 1
+
+
+def test_tasks_that_wait_for_their_rate_limit_in_most_of_its_prefetch_do_not_hold_up_the_others(site):
+    open_gate(site, "short")
+    tasks = site.app(MODULE).tasks
+    short = [tasks["gated"].s("short") for _ in range(_SHORT + _BEHIND)]
+    # The first of them runs at once.
+    group(*short[:_SHORT], *(tasks["throttled"].s() for _ in range(_PREFETCH)), *short[_SHORT:]).delay()
+    site.worker(MODULE, "--concurrency=1", task_acks_late=True, test_hand_back_seconds=3600)
+    wait_until(lambda: len(runs(site, "short")) == _SHORT + _BEHIND)
+
+
+def test_a_poison_message_is_failed_at_once_since_handing_it_back_would_clear_its_mark(site):
+    _, results = send_a_long_task_among_short_ones(site)
+    poison = results[_SHORT + 10]
+    site.query("UPDATE workhorse.message SET losses = 5, isolated = true WHERE task_id = %s", poison.id)
+    start_worker(site, test_hand_back_seconds=3600)
+    wait_until(lambda: poison.state == "FAILURE")
+
+
 @pytest.mark.parametrize(
     ("arguments", "settings", "held"),
     [(["--prefetch-multiplier=3"], {}, 3), ([], {"task_acks_late": False}, 5)],
