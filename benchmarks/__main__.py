@@ -5,6 +5,8 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
+import psutil
+
 from benchmarks import (
     async_code,
     calls,
@@ -52,6 +54,12 @@ PARTS = {
 }
 
 
+def _print_steal(before, after):
+    """A virtual machine that waits for its host slows most the broker whose processes wait for each other."""
+    busy = (sum(after) - after.idle - after.iowait) - (sum(before) - before.idle - before.iowait)
+    print(f"Steal time: {(after.steal - before.steal) / busy:.0%} of the busy time.\n", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="tox -e bench --", description="Prints Markdown tables.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
@@ -66,7 +74,9 @@ def main():
             print(
                 f"## {part} (PostgreSQL {(postgres.folder / 'PG_VERSION').read_text().strip()})\n", flush=True
             )
+            before = psutil.cpu_times()
             PARTS[part](postgres, Path(folder), options)
+            _print_steal(before, psutil.cpu_times())
 
 
 main()
