@@ -301,7 +301,11 @@ class ClaimLoop:
         if concurrency is None:
             return False
         held = len(lease.held) + len(self._ahead.waiting)
-        return held > concurrency and (source is None or 2 * held > self._most_held(source.channel, now))
+        if source is None or held <= concurrency:
+            return held > concurrency
+        # A task with early ack has left the prefetch while it runs.
+        acked = len(lease.held) - len(source.channel.unacked)
+        return 2 * held > self._most_held(source.channel, now) + acked
 
     def _most_held(self, channel: ConsumingChannel, now: float) -> int:
         if self._isolation.is_active:

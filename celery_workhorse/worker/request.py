@@ -80,7 +80,10 @@ class TrackedRequest(Request):
             return self._submit(pool, attempt.NEEDS_START)
         assert message.lease is not None
         if message.lease.starts.use_mark(message.row.id):
-            return self._submit(pool, 0)
+            result = self._submit(pool, 0)
+            # Its mark was its ack. Waiting for the child's answer would make each claim a third smaller.
+            message.holder.settled(message.row.id)
+            return result
         # A pool slot is kept for it while the loop's next statement marks it as started.
         message.lease.starts.mark(message.row.id, lambda started: self._on_start(pool, started))
         return None
