@@ -9,9 +9,8 @@ from celery_workhorse.store.connection import Runner
 logger = logging.getLogger(__name__)
 
 # Each task leaves dead rows behind, which stay until vacuum may remove them.
-# Below both of these, that is not yet felt.
-_BLOCKED_TRANSACTIONS = 10_000
-_BLOCKED_SECONDS = 300
+# That is felt from any of these pairs of transactions and seconds. One transaction can end a hundred tasks.
+_BLOCKED_FROM = ((10_000, 0), (1000, 30), (0, 300))
 
 _REPEAT_SECONDS = 600
 
@@ -65,6 +64,11 @@ class Holder(NamedTuple):
     seconds: float | None
 
     @property
+    def is_blocker(self) -> bool:
+        age = self.seconds or 0
+        return any(self.transactions >= count and age >= seconds for count, seconds in _BLOCKED_FROM)
+
+    @property
     def trouble(self) -> str:
         since = "" if self.seconds is None else f" and {self.seconds:,.0f} seconds"
         return (
@@ -85,11 +89,7 @@ def holders(runner: Runner) -> list[Holder]:
 
 def blockers(runner: Runner) -> list[Holder]:
     """The first few of those that are old enough to matter."""
-    return [
-        one
-        for one in holders(runner)
-        if one.transactions >= _BLOCKED_TRANSACTIONS or (one.seconds or 0) >= _BLOCKED_SECONDS
-    ][:10]
+    return [one for one in holders(runner) if one.is_blocker][:10]
 
 
 class BlockerWarning:

@@ -4,6 +4,7 @@ import psycopg
 import pytest
 
 from celery_workhorse.embedded import Server
+from celery_workhorse.store.snapshots import Holder
 from celery_workhorse.store.url import connection_parameters
 from tests.support import libpq_url, wait_until
 from tests.support.operating import Console, new_role, pretend_worker, url_only
@@ -63,6 +64,14 @@ def test_the_transaction_that_blocks_vacuum_is_named_without_its_query(site, con
         assert f"pg_terminate_backend({blocker.info.backend_pid})" in found["cure"]
     assert console("doctor") == "No trouble found.\n"
     assert "hunter2" not in console.transcript
+
+
+@pytest.mark.parametrize(
+    ("transactions", "seconds", "blocks"),
+    [(3000, 80, True), (3000, 2, False), (3000, None, False), (10, 80, False), (10, 300, True)],
+)
+def test_fewer_transactions_are_enough_the_older_a_snapshot_is(transactions, seconds, blocks):
+    assert Holder("session", "1", "", transactions, seconds).is_blocker == blocks
 
 
 @pytest.fixture
