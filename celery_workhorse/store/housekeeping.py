@@ -23,6 +23,9 @@ BATCH = 1000
 
 _ROUND_SECONDS = 15.0
 
+# The workers that are not on duty may be hundreds, so they sit out every other round.
+_OFF_DUTY_ROUNDS = 2
+
 # If no worker has counted attempts for a long time, there can be millions.
 _COUNT_SECONDS = 300
 
@@ -108,8 +111,9 @@ class Housekeeper(threading.Thread):
         unfinished: Sequence[Job] = ()
         while not self._stopping.wait(pause):
             if not unfinished or time.monotonic() >= round_at:
-                round_at = time.monotonic() + _ROUND_SECONDS
-                unfinished = [*self._own, *(self._shared if self._attempt(self._is_on_duty) else ())]
+                on_duty = not self._shared or self._attempt(self._is_on_duty)
+                round_at = time.monotonic() + _ROUND_SECONDS * (1 if on_duty else _OFF_DUTY_ROUNDS)
+                unfinished = [*self._own, *(self._shared if on_duty else ())]
             unfinished = [job for job in unfinished if self._attempt(job)]
             pause = _BATCH_PAUSE_SECONDS if unfinished else max(0, round_at - time.monotonic())
 

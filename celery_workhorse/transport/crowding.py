@@ -14,7 +14,7 @@ _SECONDS_EACH, _LONGEST_DELAY_SECONDS = 0.001, 0.5
 
 # Those that listen poll less often, while the queue is still polled so many times in each poll_seconds.
 _POLLS = 32
-_SLOWEST_POLL = 4
+_SLOWEST_POLL = 5
 
 # Hundreds of sessions that take turns spend the server's time on each other's locks and on cold caches.
 # So a consumer whose claims keep being slow rests from claiming, and those which go on are few.

@@ -39,7 +39,7 @@ def test_a_few_answer_a_notification_at_once_and_the_others_within_moments(monke
     [
         (32, ["big"], {}, 1),
         (64, ["big"], {}, 2),
-        (1000, ["big"], {}, 4),
+        (1000, ["big"], {}, 5),
         (1000, ["big", "small"], {}, 1),
         (1000, [], {}, 1),
         (1000, ["big"], {"poll_seconds": 20}, 20),
