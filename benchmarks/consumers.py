@@ -33,8 +33,8 @@ _PREFETCH = 8
 # Until each session has planned its statements, and the rests have settled.
 _FIRST_TURNS, _WARM_UP = 4, 15_000
 
-# Two rounds of housekeeping, and three renewals of each lease.
-_IDLE_SECONDS = 30
+# Two rounds of housekeeping, and six renewals of each lease.
+_IDLE_SECONDS = 60
 
 _RATE = "tasks/s"
 
@@ -211,8 +211,8 @@ def idle(_postgres, folder, options):
         task.app.backend.database.check()
         rig.fork_workers(count)
         wait_until(lambda: rig.count("retention") == count, 600, what=f"{count} workers")
-        # Until each has counted the others, and each session has its plans.
-        time.sleep(35)
+        # Until each has counted the others, and each session has polled often enough to keep its plans.
+        time.sleep(_IDLE_SECONDS + 5)
 
         def server_cores(seconds, each_second=bool):
             began, before = time.monotonic(), postgres.cpu_seconds()
@@ -224,7 +224,7 @@ def idle(_postgres, folder, options):
         resting = server_cores(_IDLE_SECONDS)
         sessions = rig.query("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()")[0][0]
         server_cores(3, lambda: task.delay(**ARGUMENTS))
-        woken = server_cores(_IDLE_SECONDS // 2, lambda: task.delay(**ARGUMENTS)) - resting
+        woken = server_cores(_IDLE_SECONDS // 4, lambda: task.delay(**ARGUMENTS)) - resting
     print_ratios(
         [
             (f"server's cores that {count} idle workers use", [resting], ("<=", 0.1)),
