@@ -138,7 +138,6 @@ class Connection:
         self._values = Transformer(self._owner)
         self._prepared: dict[bytes, bytes] = {}
         self._last: pq.abc.PGresult | None = None
-        self.fd = self._pg.socket
         self.closed = False
         # A pooler invents the process id that it greets with. Behind one, nothing may rely on the
         # session: no prepared statements, no settings, no LISTEN.
@@ -152,6 +151,15 @@ class Connection:
         self.direct = backend_pid == self._pg.backend_pid
         self.is_scarce = self.direct and free_slots < _SPARE_SLOTS
         self._configure(role and re.sub(r"\\(.)", r"\1", role[1]), is_read_committed=is_read_committed)
+
+    @property
+    def fd(self) -> int:
+        """Never keep it past a failure: the number of a closed socket goes to whatever is opened next."""
+        try:
+            return self._pg.socket
+        except psycopg.OperationalError as error:
+            self._abandon(error)
+            raise
 
     def another(self) -> "Connection":
         return Connection(self._parameters, self.schema, self.deadline)

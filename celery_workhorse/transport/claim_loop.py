@@ -58,7 +58,10 @@ class ClaimLoop:
         self._polling = Polling(session, self.sources, self._crowding)
         self._starts_in_flight = Sent({}, [])
         self._connection = session.database.connect()
-        self.fd = self._connection.fd
+
+    @property
+    def fd(self) -> int:
+        return self._connection.fd
 
     @property
     def is_busy(self) -> bool:
@@ -103,10 +106,10 @@ class ClaimLoop:
         if self.sources:
             self._listen()
 
-    def close(self) -> None:
+    def close(self, after_wait: Callable[[Callable[[], None]], None]) -> None:
         if self._session.lease:
             self._ahead.drop(self._session.lease)
-        self._connection.close()
+        after_wait(self._connection.close)
 
     def pump(self) -> None:
         """Start the next statement, if one is due."""

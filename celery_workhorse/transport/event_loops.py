@@ -5,6 +5,7 @@ import math
 import socket
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from celery_workhorse.store.connection import wait_for_sockets
@@ -25,6 +26,26 @@ class Waker:
         self.fd = self._reader.fileno()
         self.loop_thread: int | None = None
         self._pending = False
+        self._waiting = False
+        self._postponed: list[Callable[[], None]] = []
+
+    def wait(self, fd: int, seconds: float) -> list[int]:
+        """Until ``fd`` has something to read, or someone wakes the loop."""
+        self._waiting = True
+        try:
+            return wait_for_sockets((fd, self.fd), (), seconds)
+        finally:
+            self._waiting = False
+            while self._postponed:
+                self._postponed.pop()()
+
+    def after_wait(self, close: Callable[[], None]) -> None:
+        """Gevent aborts the process if one greenlet closes a socket on which another one waits."""
+        if self._waiting:
+            self._postponed.append(close)
+            self.wake()
+        else:
+            close()
 
     def wake_from_elsewhere(self) -> None:
         if threading.get_ident() != self.loop_thread:
@@ -42,19 +63,21 @@ class Waker:
         self._pending = False
 
     def close(self) -> None:
-        self._reader.close()
-        self._writer.close()
+        self.after_wait(self._reader.close)
+        self.after_wait(self._writer.close)
 
 
 def drain(claim_loop: ClaimLoop, waker: Waker, timeout: float | None) -> None:
     """Deliver one message, or raise ``socket.timeout``."""
     waker.loop_thread = threading.get_ident()
     give_up_at = math.inf if timeout is None else time.monotonic() + timeout
-    ready = wait_for_sockets((claim_loop.fd,), (), 0) if not claim_loop.arrived else []
+    ready = waker.wait(claim_loop.fd, 0) if not claim_loop.arrived else []
     while True:
+        # First, because this raises if the sockets were closed during the wait.
+        has_news = claim_loop.fd in ready
         if waker.fd in ready:
             waker.clear()
-        if claim_loop.fd in ready:
+        if has_news:
             claim_loop.read()
         claim_loop.pump()
         if claim_loop.arrived:
@@ -64,7 +87,7 @@ def drain(claim_loop: ClaimLoop, waker: Waker, timeout: float | None) -> None:
         limit = give_up_at + _GRACE_SECONDS if claim_loop.is_busy else give_up_at
         if now >= limit:
             raise TimeoutError
-        ready = wait_for_sockets((claim_loop.fd, waker.fd), (), max(0, min(limit, claim_loop.wake_at) - now))
+        ready = waker.wait(claim_loop.fd, max(0, min(limit, claim_loop.wake_at) - now))
 
 
 class DrivenSession(Protocol):

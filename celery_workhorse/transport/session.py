@@ -144,16 +144,19 @@ class Session:
         if not (self.claim_loop and self.waker):
             time.sleep(self.database.options.poll_seconds if timeout is None else timeout)
             raise TimeoutError
+        drained = self.claim_loop
         try:
-            event_loops.drain(self.claim_loop, self.waker, timeout)
+            event_loops.drain(drained, self.waker, timeout)
         except ConnectionLost:
+            if self.is_live and self.claim_loop is not drained:
+                # Another greenlet has cancelled the last consumer.
+                raise TimeoutError from None
             if self.lease or not self.is_live:
                 raise
             # With no claims at stake there is nothing to sort out. And a green worker's remote
             # control listens like this, with nobody to restart it.
-            sources = self.claim_loop.sources
             claim_loop = self._open_claim_loop()
-            for source in sources:
+            for source in drained.sources:
                 claim_loop.add(source)
             event_loops.drain(claim_loop, self.waker, timeout)
 
@@ -193,10 +196,10 @@ class Session:
         self.closed = True
 
     def _open_claim_loop(self) -> ClaimLoop:
+        self.waker = self.waker or event_loops.Waker()
         claim_loop = ClaimLoop(self)
         self._close_claim_loop()
         self.claim_loop = claim_loop
-        self.waker = self.waker or event_loops.Waker()
         if self._driver:
             self._driver.watch(claim_loop, self.waker)
         return claim_loop
@@ -204,8 +207,8 @@ class Session:
     def _close_claim_loop(self) -> None:
         if self._driver:
             self._driver.unwatch()
-        if self.claim_loop:
-            self.claim_loop.close()
+        if self.claim_loop and self.waker:
+            self.claim_loop.close(self.waker.after_wait)
             self.claim_loop = None
 
     def _queues(self) -> list[str]:
