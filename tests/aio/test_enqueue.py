@@ -62,7 +62,8 @@ async def test_the_current_app_and_the_context_go_along(app, queue):
 
     app.set_current()
     request.set("this one")
-    signals.before_task_publish.connect(note)
+    # Once a weak receiver has died, Celery 5.5 overlooks new ones in an app that has already published.
+    signals.before_task_publish.connect(note, weak=False)
     try:
         result = await aio.enqueue(signature("of.no.app"), queue=queue.name)
     finally:

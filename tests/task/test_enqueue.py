@@ -231,7 +231,7 @@ def test_headers_that_a_signal_adds_are_sent_beside_the_label(define):
 
     with Celery(broker="memory://") as app, app.connection_for_read() as connection:
         job, _ = tasks_of(app, define)
-        signals.before_task_publish.connect(trace)
+        signals.before_task_publish.connect(trace, weak=False)
         try:
             job.apply_async((1, 2), queue="traced")
         finally:

@@ -97,7 +97,7 @@ def test_a_call_by_a_previous_name_is_encrypted(anywhere):
     def record(body, headers, **_):
         published.append(repr((body, headers)))
 
-    before_task_publish.connect(record)
+    before_task_publish.connect(record, weak=False)
     try:
         app.send_task("pay", ["card-1"])
         app.send_task("pay", kwargs={"card": "card-2"})
