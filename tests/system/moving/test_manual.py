@@ -1,5 +1,6 @@
 """Follows docs/moving.md under load, with the commands and the code that the page has."""
 
+import gc
 import itertools
 import os
 import re
@@ -117,8 +118,11 @@ def produce(site):
     yield start
     for producer in started:
         producer.stop()
+    gc.collect()
 
 
+# Celery gives each thread a Redis backend of its own, and leaves its sockets to the garbage collector.
+@pytest.mark.filterwarnings("ignore:unclosed <socket:ResourceWarning")
 @pytest.mark.parametrize("source", ["redis", "rabbitmq"])
 def test_the_move_and_the_way_back_run_every_task_once(request, source, site, redis_url, produce):
     old_url = redis_url if source == "redis" else request.getfixturevalue("from_rabbitmq").url
