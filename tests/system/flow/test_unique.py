@@ -4,6 +4,7 @@ import collections
 import itertools
 import json
 import time
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -13,7 +14,7 @@ from kombu.exceptions import OperationalError
 
 from celery_workhorse import ConfigurationError, Debounce, publish_on
 from celery_workhorse.encryption.keyring import new_key
-from celery_workhorse.store import housekeeping
+from celery_workhorse.store import claims, housekeeping
 from celery_workhorse.store.database import Database
 from tests.support import libpq_url, wait_until
 from tests.system.faults.helpers import wait_until_empty
@@ -94,6 +95,28 @@ def test_a_retry_keeps_the_key_and_a_revoke_frees_it(shared_site, app, key):
     first.revoke()
     assert unique.delay(key, "new").get(timeout=60) == "new"
     wait_until(lambda: not shared_site.count("unique_key WHERE task_id = %s", first.id))
+
+
+@pytest.mark.parametrize("how", ["revoked", "expired"])
+@pytest.mark.parametrize("is_claimed_first", [False, True])
+def test_a_claim_gives_no_key_back_to_a_task_that_will_not_run(site, how, is_claimed_first):
+    unique, database, holder = site.app(MODULE).tasks["unique"], Database.at(site.url), str(uuid.uuid4())
+    first = unique.apply_async(["key"], expires=3600)
+    claims.register(database, holder, "worker", ["celery"], {}, 3600, ())
+
+    def claim():
+        wanted = claims.Wanted(holder, "celery", 1, start_tasks=["unique"], start_count=1)
+        assert [(row.task_id, row.verdict) for row in claims.claim(database, wanted)] == [
+            (first.id, claims.STARTED)
+        ]
+
+    def expire():
+        site.query("UPDATE workhorse.unique_key SET expires_at = now()")
+
+    end = first.revoke if how == "revoked" else expire
+    for step in (claim, end) if is_claimed_first else (end, claim):
+        step()
+    assert unique.delay("key").duplicate == is_claimed_first
 
 
 @pytest.mark.parametrize("task", ["unique", "kept"])
