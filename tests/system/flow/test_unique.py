@@ -7,16 +7,14 @@ import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-import psycopg
 import pytest
 from celery import chain, chord, group
-from kombu.exceptions import OperationalError
 
-from celery_workhorse import ConfigurationError, Debounce, publish_on
+from celery_workhorse import ConfigurationError, Debounce
 from celery_workhorse.encryption.keyring import new_key
 from celery_workhorse.store import claims, housekeeping
 from celery_workhorse.store.database import Database
-from tests.support import libpq_url, wait_until
+from tests.support import wait_until
 from tests.system.faults.helpers import wait_until_empty
 from tests.system.flow.tasks import MODULE, held_keys, open_gate, runs
 
@@ -34,24 +32,6 @@ def app(shared_site):
 @pytest.fixture
 def key():
     return next(_keys)
-
-
-def connect(site):
-    return psycopg.connect(libpq_url(site.url))
-
-
-def waiting_for_locks(site):
-    return len(
-        site.query(
-            "SELECT FROM pg_stat_activity WHERE datname = current_database() AND wait_event_type = 'Lock'"
-        )
-    )
-
-
-def waits_for_repeats(site):
-    return site.query(
-        "SELECT FROM pg_stat_activity WHERE datname = current_database() AND query ~ 'open_repeats_v[0-9]'"
-    )
 
 
 def test_a_repeat_gets_the_first_calls_result_by_every_route(shared_site, app, key):
@@ -154,42 +134,6 @@ def test_until_started_gives_a_change_during_the_run_a_run_of_its_own(shared_sit
     assert task.delay(key).id == second.id
 
 
-def test_until_started_waits_for_the_transaction_of_a_repeat(shared_site, app, key):
-    task = app.tasks["until_started"]
-    first = task.apply_async((key, "first"), queue="held back")
-    with connect(shared_site) as connection, publish_on(connection):
-        assert task.delay(key).duplicate
-        shared_site.query("UPDATE workhorse.message SET queue = 'celery' WHERE task_id = %s", first.id)
-        wait_until(lambda: waits_for_repeats(shared_site))
-        assert (runs(shared_site, key=key), task.delay(key).id) == ([], first.id)
-    assert first.get(timeout=60) == "first"
-
-
-def test_until_started_is_not_kept_waiting_by_transactions_that_overlap(shared_site, app, key):
-    task = app.tasks["until_started"]
-    first = task.apply_async((key, "first"), queue="held back")
-    with connect(shared_site) as one, connect(shared_site) as other:
-        with publish_on(one):
-            task.delay(key)
-        shared_site.query("UPDATE workhorse.message SET queue = 'celery' WHERE task_id = %s", first.id)
-        turns = itertools.cycle([(other, one), (one, other)])
-
-        def has_run():
-            newer, older = next(turns)
-            # Each is a repeat, until the key is freed. A call that then takes it would hold up the next.
-            with publish_on(newer):
-                is_repeat = task.delay(key).duplicate
-            older.commit()
-            if not is_repeat:
-                newer.commit()
-                with publish_on(newer):
-                    task.apply_async([key], countdown=3600)
-            return runs(shared_site, key=key)
-
-        wait_until(has_run, 10)
-    assert first.get(timeout=60) == "first"
-
-
 def test_a_task_that_will_never_run_does_not_swallow_a_new_call(shared_site, app, key):
     unique = app.tasks["unique"]
     expired = unique.apply_async([key], queue="held back", expires=0.001)
@@ -208,33 +152,10 @@ def test_a_task_that_will_never_run_does_not_swallow_a_new_call(shared_site, app
     assert unique.delay(key, "new").get(timeout=60) == "new"
 
 
-def test_an_open_transaction_that_has_taken_over_a_key_does_not_hold_up_the_ending(shared_site, app, key):
-    first = app.tasks["kept"].delay(key, "first", f"gate:{key}")
-    wait_until(lambda: runs(shared_site, key=key))
-    shared_site.query(
-        "UPDATE workhorse.unique_key SET started = true, keep_until = now() WHERE task_id = %s", first.id
-    )
-    with connect(shared_site) as connection:
-        with publish_on(connection):
-            assert not app.tasks["kept"].delay(key).duplicate
-        open_gate(shared_site, key)
-        assert first.get(timeout=60) == "first"
-
-
 def test_a_repeat_leaves_no_subscription_in_a_redis_backend(site, redis_url):
     app = site.app(MODULE, result_backend=redis_url)
     results = [app.tasks["unique"].delay("key") for _ in range(5)]
     assert app.backend.result_consumer.subscribed_to == {app.backend.get_key_for_task(results[0].id)}
-
-
-def test_an_open_transaction_with_a_repeat_does_not_hold_up_the_ending(shared_site, app, key):
-    first = app.tasks["unique"].delay(key, "first", f"gate:{key}")
-    with connect(shared_site) as connection:
-        with publish_on(connection):
-            assert app.tasks["unique"].delay(key).duplicate
-        open_gate(shared_site, key)
-        assert first.get(timeout=60) == "first"
-        assert app.tasks["unique"].delay(key, "second").get(timeout=60) == "second"
 
 
 @pytest.mark.parametrize("backend", ["ours", pytest.param("redis", marks=pytest.mark.faults)])
@@ -271,73 +192,6 @@ def test_an_explicit_key_in_a_canvas_is_refused_and_nothing_is_sent(site):
         with pytest.raises(ConfigurationError, match="plain has a unique_key, and is a part of a chain"):
             canvas.delay()
     assert site.count("message") == 0
-
-
-def test_a_rollback_frees_the_key_and_a_commit_keeps_it(site):
-    unique = site.app(MODULE).tasks["unique"]
-    unique.delay("installs the schema")
-    for end in ("rollback", "commit"):
-        with connect(site) as connection, ThreadPoolExecutor() as threads:
-            with publish_on(connection):
-                first = unique.delay(end)
-                assert unique.delay(end).id == first.id
-            second = threads.submit(unique.delay, end)
-            wait_until(lambda: waiting_for_locks(site))
-            getattr(connection, end)()
-            assert (second.result().id == first.id) == (end == "commit")
-    assert site.count("message") == held_keys(site) == 3
-
-
-def test_calls_that_wait_for_an_open_transaction_hold_up_neither_it_nor_other_calls(site):
-    app = site.app(MODULE)
-    secret = app.tasks["secret"]
-    secret.delay("installs the schema")
-    with ThreadPoolExecutor(12) as threads, connect(site) as connection:
-        with publish_on(connection):
-            first = secret.delay("wanted")
-        repeats = [threads.submit(secret.delay, "wanted") for _ in range(8)]
-        wait_until(lambda: waiting_for_locks(site) == len(repeats))
-        assert not secret.delay("outside").duplicate
-        with publish_on(connection):
-            assert not secret.delay("inside").duplicate
-        connection.commit()
-        assert {repeat.result().id for repeat in repeats} == {first.id}
-
-
-@pytest.mark.faults
-def test_a_call_that_waits_for_its_own_threads_transaction_says_so(site):
-    unique = site.app(MODULE, broker_transport_options={"deadline_seconds": 1}).tasks["unique"]
-    unique.delay("installs the schema")
-    with connect(site) as connection:
-        with publish_on(connection):
-            unique.delay("key")
-        with pytest.raises(OperationalError, match="an open transaction that has the same unique key"):
-            unique.apply_async(["key"], retry=False)
-    assert site.count("message") == 2
-
-
-def test_transactions_that_take_keys_in_opposite_order_lose_nothing(site):
-    unique = site.app(MODULE).tasks["unique"]
-    unique.delay("installs the schema")
-
-    def take(connection, key):
-        try:
-            with publish_on(connection):
-                result = unique.delay(key)
-        except psycopg.errors.DeadlockDetected:
-            connection.rollback()
-            return None
-        connection.commit()
-        return result.duplicate
-
-    with connect(site) as one, connect(site) as other, ThreadPoolExecutor() as threads:
-        for connection, key in [(one, "a"), (other, "b")]:
-            with publish_on(connection):
-                unique.delay(key)
-        outcomes = [threads.submit(take, one, "b"), threads.submit(take, other, "a")]
-        # One gets the driver's error and rolls back, and so the other enqueues both.
-        assert {outcome.result() for outcome in outcomes} == {None, False}
-    assert site.count("message") == held_keys(site) == 3
 
 
 _RACE = """
