@@ -93,7 +93,7 @@ def send_many(name, count, keys, arguments=None, by="order_id", first_key=0):
 
 def delay_us(kind, times):
     """What one ``delay()`` is made of: the message goes nowhere, into a bare table, or into the queue."""
-    from celery_workhorse.transport import outbox
+    from celery_workhorse.broker import outbox
 
     database = app.connection_for_write().transport.database
     database.run("CREATE TABLE IF NOT EXISTS bare (body bytea)")

@@ -14,12 +14,12 @@ from benchmarks.rig import Rig
 from benchmarks.scale import fill
 from benchmarks.servers import WAL_BYTES, Postgres
 from benchmarks.tasks import ARGUMENTS, MODULE
-from celery_workhorse.store import claims, endings
-from celery_workhorse.store.connection import wait_for_sockets
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.results import Result
-from celery_workhorse.transport.crowding import Crowding
-from celery_workhorse.transport.dead_entries import Floor
+from celery_workhorse.broker.crowding import Crowding
+from celery_workhorse.broker.dead_entries import Floor
+from celery_workhorse.db import claims, endings
+from celery_workhorse.db.connection import wait_for_sockets
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.results import Result
 from tests.support import wait_until
 from tests.system.faults.servers import pgbouncer
 

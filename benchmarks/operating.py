@@ -18,7 +18,7 @@ from benchmarks.rig import Rig
 from benchmarks.tasks import ARGUMENTS, MODULE
 from celery_workhorse import sync_contracts
 from celery_workhorse.dashboard.formatting import REFRESH_FACTOR, REFRESH_SECONDS
-from celery_workhorse.store import totals
+from celery_workhorse.db import totals
 from tests.support import wait_until
 from tests.support.operating import Console
 

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from celery_workhorse.contracts.sources import Schema
     from celery_workhorse.contrib.finishing import finish_on
     from celery_workhorse.contrib.transactions import publish_on
-    from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, LeaseLostError, SchemaError
+    from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, LeaseLostError, SchemaError
     from celery_workhorse.task import ContractTask, sync_contracts
 
 __all__ = [
@@ -59,7 +59,7 @@ __all__ = [
 # Searched in this order, the cheapest to import first.
 _HOMES = (
     "contracts.errors",
-    "store.errors",
+    "db.errors",
     "contracts.sources",
     "contracts.definition",
     "contracts.flow_options",

@@ -9,11 +9,11 @@ from celery import signals
 
 # Importing it applies the patches for contracts, which a producer needs even if it has no task.
 from celery_workhorse import task  # noqa: F401
-from celery_workhorse.backend.backend import Backend
-from celery_workhorse.store import audit, housekeeping, outages, snapshots, totals
-from celery_workhorse.store.database import Database
-from celery_workhorse.transport import outbox
-from celery_workhorse.transport.transport import Transport
+from celery_workhorse.broker import outbox
+from celery_workhorse.broker.transport import Transport
+from celery_workhorse.db import audit, housekeeping, outages, snapshots, totals
+from celery_workhorse.db.database import Database
+from celery_workhorse.results.backend import Backend
 from celery_workhorse.upstream import patches
 from celery_workhorse.worker import dead_letters, history
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol, TypeGuard
 
-from celery_workhorse.store.database import Database
+from celery_workhorse.db.database import Database
 
 
 class ResultBackend(Protocol):

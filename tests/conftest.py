@@ -9,8 +9,8 @@ import psycopg
 import pytest
 from celery.backends.redis import ResultConsumer
 
+from celery_workhorse.db.database import Database
 from celery_workhorse.embedded import Server
-from celery_workhorse.store.database import Database
 from tests.support import accepts, free_port, last_release, libpq_url, wait_until
 from tests.support.site import Site
 

@@ -12,7 +12,7 @@ import pytest
 import yaml
 
 from celery_workhorse import Contract, ContractTask, Version
-from celery_workhorse.store.database import Database
+from celery_workhorse.db.database import Database
 from tests.support import libpq_url
 from tests.support.operating import Console
 from tests.support.site import ROOT

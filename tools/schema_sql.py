@@ -1,4 +1,4 @@
-"""Writes ``celery_workhorse/store/schema.sql``. Run it with ``make schema``.
+"""Writes ``celery_workhorse/db/schema.sql``. Run it with ``make schema``.
 
 The schema is installed on a private server and read back from the catalog. Two things come from the text of
 the schema migrations instead: comments, which the server does not keep, and the queries of views, which each
@@ -13,10 +13,10 @@ from pathlib import Path
 import psycopg
 from psycopg.rows import namedtuple_row
 
+from celery_workhorse.db.database import Database
 from celery_workhorse.embedded import Server
-from celery_workhorse.store.database import Database
 
-STORE = Path(__file__).parents[1] / "celery_workhorse" / "store"
+STORE = Path(__file__).parents[1] / "celery_workhorse" / "db"
 TARGET = STORE / "schema.sql"
 
 _HEADER = """\

@@ -10,10 +10,10 @@ from typing import Any
 from celery.canvas import Signature
 
 from celery_workhorse.contrib.transactions import AsyncBlock
-from celery_workhorse.store import caller_transaction
-from celery_workhorse.store.caller_transaction import CallerConnection
-from celery_workhorse.store.database import POOL_SIZE
-from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.db import caller_transaction
+from celery_workhorse.db.caller_transaction import CallerConnection
+from celery_workhorse.db.database import POOL_SIZE
+from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.upstream.thread_state import ThreadState
 
 # More than a process has connections. A thread is started only when it is needed.

@@ -10,9 +10,9 @@ from typing import Any
 from celery import exceptions, states
 from celery.result import AsyncResult, ResultSet, assert_will_not_block
 
-from celery_workhorse.backend.shared_watch import SharedWatch
+from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.protocols import is_our_backend
-from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.results.shared_watch import SharedWatch
 from celery_workhorse.upstream.results import fulfil, known_meta
 from celery_workhorse.upstream.running import running_task
 

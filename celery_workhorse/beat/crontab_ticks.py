@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from typing import Any
 
-from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.db.errors import ConfigurationError
 
 _DAY = timedelta(days=1)
 _MINUTE = timedelta(minutes=1)

@@ -5,8 +5,8 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from celery_workhorse.store.beat_entries import BeatEntries, storable
-from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.beat.beat_entries import BeatEntries, storable
+from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.task.beat import may_be_sensitive
 from celery_workhorse.task.registry import database_of
 

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from celery_workhorse.beat.beat_entries import storable
 from celery_workhorse.beat.entries import by_stored_name, rows_of
 from celery_workhorse.beat.scheduler import Scheduler
 from celery_workhorse.beat.timetables import timetable_of
-from celery_workhorse.store.beat_entries import storable
-from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.db.errors import ConfigurationError
 
 
 def import_last_runs(app: Any, last_runs: Mapping[str, datetime]) -> list[str]:

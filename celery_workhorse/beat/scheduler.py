@@ -8,10 +8,10 @@ from typing import Any
 
 from celery import beat
 
+from celery_workhorse.beat.beat_entries import EntryRow, publishing_on, storable
 from celery_workhorse.beat.entries import by_stored_name, rows_of
 from celery_workhorse.beat.timetables import Due, Timetable, timetable_of, using_clock
 from celery_workhorse.contracts.errors import WorkhorseError
-from celery_workhorse.store.beat_entries import EntryRow, publishing_on, storable
 from celery_workhorse.task.previous_names import names_of
 
 # Celery's own, so that its users' log settings and alerts apply.

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Protocol
 from celery import schedules
 from celery.utils.time import LocalTimezone
 
+from celery_workhorse.beat.beat_entries import EntryRow
 from celery_workhorse.beat.crontab_ticks import CrontabTicks
-from celery_workhorse.store.beat_entries import EntryRow
-from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.db.errors import ConfigurationError
 
 # A solar event is found by iteration, so a search that starts right at one can find it again.
 _SOLAR_MARGIN = timedelta(seconds=10)

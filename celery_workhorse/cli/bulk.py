@@ -6,9 +6,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import click
 
-from celery_workhorse.admin import selections
-from celery_workhorse.admin.text import counted, printable
 from celery_workhorse.cli import output
+from celery_workhorse.operations import selections
+from celery_workhorse.operations.text import counted, printable
 
 
 def require_one_way(noun: str, ids: Sequence[str], everything: bool, filters: Mapping[str, object]) -> None:

@@ -4,10 +4,10 @@ from typing import Any
 
 import click
 
-from celery_workhorse.admin.context import Admin
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.store.url import SCHEME, is_workhorse_url
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.errors import ConfigurationError
+from celery_workhorse.db.url import SCHEME, is_workhorse_url
+from celery_workhorse.operations.context import Admin
 
 
 def app_of(ctx: click.Context) -> Any:

@@ -5,16 +5,17 @@ from pathlib import Path
 
 import click
 
-from celery_workhorse.admin import contracts as api
-from celery_workhorse.admin import downgrade as downgrading
-from celery_workhorse.admin import gate, lockfile, pin_warnings, version_detail, version_usage
-from celery_workhorse.admin.context import Admin
-from celery_workhorse.admin.text import counted, duration, printable
-from celery_workhorse.admin.verdict import Verdict
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of, app_of
 from celery_workhorse.cli.scaffold import scaffold
-from celery_workhorse.store.url import is_workhorse_url
+from celery_workhorse.db.url import is_workhorse_url
+from celery_workhorse.operations.context import Admin
+from celery_workhorse.operations.gate import gate, lockfile
+from celery_workhorse.operations.text import counted, duration, printable
+from celery_workhorse.operations.verdict import Verdict
+from celery_workhorse.operations.versions import contracts as api
+from celery_workhorse.operations.versions import downgrade as downgrading
+from celery_workhorse.operations.versions import pin_warnings, version_detail, version_usage
 
 _ESTIMATED = "The backlog is large, so these counts are estimates from a sample. Add --exact to read it all."
 

@@ -9,7 +9,7 @@ import click
 
 from celery_workhorse.cli import output
 from celery_workhorse.cli.context import admin_of, app_of
-from celery_workhorse.store.errors import ConnectionLost, SchemaError, StatementError
+from celery_workhorse.db.errors import ConnectionLost, SchemaError, StatementError
 
 # The password is not a command-line option, because any user of the machine can read a command line.
 _PASSWORD = "WORKHORSE_DASHBOARD_PASSWORD"

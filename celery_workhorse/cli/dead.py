@@ -5,15 +5,17 @@ from typing import Any
 
 import click
 
-from celery_workhorse.admin import dead_letters, paging, task_detail
-from celery_workhorse.admin import redrive as redriving
-from celery_workhorse.admin.context import Admin
-from celery_workhorse.admin.dead_letters import Filter
-from celery_workhorse.admin.selections import Selection
-from celery_workhorse.admin.text import counted, parse_since
 from celery_workhorse.cli import bulk, options, output
 from celery_workhorse.cli.context import admin_of
 from celery_workhorse.cli.task_detail import print_detail
+from celery_workhorse.operations import paging
+from celery_workhorse.operations.context import Admin
+from celery_workhorse.operations.dead_letters import dead_letters
+from celery_workhorse.operations.dead_letters import redrive as redriving
+from celery_workhorse.operations.dead_letters.dead_letters import Filter
+from celery_workhorse.operations.selections import Selection
+from celery_workhorse.operations.tasks import task_detail
+from celery_workhorse.operations.text import counted, parse_since
 
 _filter_options = options.combine(
     options.filters,

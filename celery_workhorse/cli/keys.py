@@ -2,10 +2,10 @@
 
 import click
 
-from celery_workhorse.admin import keys as stored_keys
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of
 from celery_workhorse.encryption.keyring import new_key
+from celery_workhorse.operations.keys import keys as stored_keys
 
 
 @click.group()

@@ -5,9 +5,9 @@ import contextlib
 import click
 
 from celery_workhorse.cli.context import app_of, database_of
-from celery_workhorse.store import schema
-from celery_workhorse.store.identity import is_same_database
-from celery_workhorse.store.url import is_workhorse_url
+from celery_workhorse.db import schema
+from celery_workhorse.db.identity import is_same_database
+from celery_workhorse.db.url import is_workhorse_url
 
 
 @click.command()

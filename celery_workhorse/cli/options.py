@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 import click
 
-from celery_workhorse.admin import paging
+from celery_workhorse.operations import paging
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from celery_workhorse.admin import text
-from celery_workhorse.admin.errors import BadRequest, NotFound, code_of, explained
-from celery_workhorse.admin.paging import Place, Position
 from celery_workhorse.contracts.errors import WorkhorseError
-from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, SchemaError
+from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, SchemaError
+from celery_workhorse.operations import text
+from celery_workhorse.operations.errors import BadRequest, NotFound, code_of, explained
+from celery_workhorse.operations.paging import Place, Position
 
 # The exit codes. Click itself ends with 2 for wrong usage.
 PROBLEM = 1

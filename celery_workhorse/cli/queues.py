@@ -8,14 +8,14 @@ from typing import Any
 
 import click
 
-from celery_workhorse.admin import queues as api
-from celery_workhorse.admin.importing.moving import import_queues
-from celery_workhorse.admin.importing.report import Report
-from celery_workhorse.admin.importing.source import BATCH_MESSAGES
-from celery_workhorse.admin.text import counted, duration
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of
-from celery_workhorse.store.admin.queues import Queue
+from celery_workhorse.operations.importing.moving import import_queues
+from celery_workhorse.operations.importing.report import Report
+from celery_workhorse.operations.importing.source import BATCH_MESSAGES
+from celery_workhorse.operations.queues import queues as api
+from celery_workhorse.operations.queues.sql import Queue
+from celery_workhorse.operations.text import counted, duration
 
 
 @click.group()

@@ -4,9 +4,9 @@ import difflib
 
 import click
 
-from celery_workhorse.admin.errors import NotFound
 from celery_workhorse.cli.context import app_of
 from celery_workhorse.contracts import scaffold as scaffolding
+from celery_workhorse.operations.errors import NotFound
 
 
 @click.command()

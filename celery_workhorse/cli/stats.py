@@ -2,10 +2,10 @@
 
 import click
 
-from celery_workhorse.admin import stats as api
-from celery_workhorse.admin.text import moment
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of
+from celery_workhorse.operations.stats import stats as api
+from celery_workhorse.operations.text import moment
 
 _PERCENTILES = ("p50", "p95", "p99")
 

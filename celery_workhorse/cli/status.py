@@ -2,12 +2,14 @@
 
 import click
 
-from celery_workhorse.admin import audit_log, paging, queues
-from celery_workhorse.admin import doctor as checks
-from celery_workhorse.admin.text import duration
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of
 from celery_workhorse.cli.queues import print_queues
+from celery_workhorse.operations import paging
+from celery_workhorse.operations.audit import audit_log
+from celery_workhorse.operations.doctor import doctor as checks
+from celery_workhorse.operations.queues import queues
+from celery_workhorse.operations.text import duration
 
 
 @click.command()

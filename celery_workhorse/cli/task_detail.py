@@ -1,10 +1,10 @@
 """Printing all that is known of one task, for ``tasks show`` and ``dead show``."""
 
-from celery_workhorse.admin import canvas as canvases
-from celery_workhorse.admin import text
-from celery_workhorse.admin.task_detail import TaskDetail
-from celery_workhorse.admin.tasks import Task
 from celery_workhorse.cli import output
+from celery_workhorse.operations import text
+from celery_workhorse.operations.tasks import canvas as canvases
+from celery_workhorse.operations.tasks.task_detail import TaskDetail
+from celery_workhorse.operations.tasks.tasks import Task
 
 
 def state_of(task: Task) -> str:

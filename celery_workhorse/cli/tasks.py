@@ -5,15 +5,16 @@ from typing import Any
 
 import click
 
-from celery_workhorse.admin import cancel as cancelling
-from celery_workhorse.admin import paging, selections, task_detail, task_states
-from celery_workhorse.admin import tasks as api
-from celery_workhorse.admin.context import Admin
-from celery_workhorse.admin.errors import NotFound
-from celery_workhorse.admin.text import counted
 from celery_workhorse.cli import bulk, options, output
 from celery_workhorse.cli.context import admin_of
 from celery_workhorse.cli.task_detail import holders_of, print_detail, state_of
+from celery_workhorse.operations import paging, selections
+from celery_workhorse.operations.context import Admin
+from celery_workhorse.operations.errors import NotFound
+from celery_workhorse.operations.tasks import cancel as cancelling
+from celery_workhorse.operations.tasks import task_detail, task_states
+from celery_workhorse.operations.tasks import tasks as api
+from celery_workhorse.operations.text import counted
 
 
 @click.group()

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import psycopg
 
 from celery_workhorse.contrib import drivers
-from celery_workhorse.store.connection import Row
+from celery_workhorse.db.connection import Row
 
 # How long the server gets to cancel a statement, before its connection is closed all the same.
 CANCEL_SECONDS = 1.0

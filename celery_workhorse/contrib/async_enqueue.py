@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from celery_workhorse.contrib.async_drivers import CANCEL_SECONDS, AsyncCallerConnection
-from celery_workhorse.store.caller_transaction import CallerConnection
-from celery_workhorse.store.connection import Row
-from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.db.caller_transaction import CallerConnection
+from celery_workhorse.db.connection import Row
+from celery_workhorse.db.errors import ConfigurationError
 
 # Starts the enqueue in a thread: in the transaction on this connection, or with None outside of any.
 Start = Callable[[CallerConnection | None], "asyncio.Future[Any]"]

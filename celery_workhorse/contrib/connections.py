@@ -10,8 +10,8 @@ import psycopg
 
 from celery_workhorse.contrib.async_drivers import AsyncCallerConnection, Asyncpg, AsyncPsycopg
 from celery_workhorse.contrib.drivers import on_driver
-from celery_workhorse.store.caller_transaction import CallerConnection, ConnectionSource
-from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.db.caller_transaction import CallerConnection, ConnectionSource
+from celery_workhorse.db.errors import ConfigurationError
 
 AsyncConnectionSource = Callable[[], Awaitable[AsyncCallerConnection]]
 

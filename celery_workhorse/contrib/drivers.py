@@ -10,8 +10,8 @@ from typing import Any
 import psycopg
 from psycopg.adapt import Transformer
 
-from celery_workhorse.store.caller_transaction import CallerConnection
-from celery_workhorse.store.connection import Row
+from celery_workhorse.db.caller_transaction import CallerConnection
+from celery_workhorse.db.connection import Row
 
 # Lets the application's framework see a statement fail.
 Guard = Callable[[], contextlib.AbstractContextManager[object]]

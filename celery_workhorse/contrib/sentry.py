@@ -11,8 +11,8 @@ from celery import signals
 
 from celery_workhorse.contracts.errors import DecryptionError
 from celery_workhorse.contrib.secret_texts import FILTERED, SensitiveCall, without
+from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.encryption.keyring import key_texts
-from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.task.registry import DECLARED
 from celery_workhorse.task.requests import redacted_call
 from celery_workhorse.upstream.running import configured_apps, running_tasks

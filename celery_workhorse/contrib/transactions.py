@@ -15,9 +15,9 @@ from celery_workhorse.contrib.connections import (
     async_connection_source,
     connection_source,
 )
-from celery_workhorse.store import caller_transaction
-from celery_workhorse.store.caller_transaction import CallerConnection, ConnectionSource
-from celery_workhorse.store.errors import ConfigurationError, ConnectionLost
+from celery_workhorse.db import caller_transaction
+from celery_workhorse.db.caller_transaction import CallerConnection, ConnectionSource
+from celery_workhorse.db.errors import ConfigurationError, ConnectionLost
 from celery_workhorse.upstream import patches
 
 F = TypeVar("F", bound=Callable[..., Any])

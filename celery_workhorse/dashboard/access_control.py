@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 import flask
 
-from celery_workhorse.admin.text import printable
 from celery_workhorse.dashboard.guess_limit import GuessLimit
-from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.db.errors import ConfigurationError
+from celery_workhorse.operations.text import printable
 
 _LOOPBACK = {"localhost", "127.0.0.1", "::1"}
 

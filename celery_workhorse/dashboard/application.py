@@ -9,9 +9,6 @@ import flask
 from jinja2 import StrictUndefined
 from werkzeug.exceptions import HTTPException
 
-from celery_workhorse.admin import stats
-from celery_workhorse.admin.context import Admin
-from celery_workhorse.admin.errors import BadRequest, NotFound, code_of, explained
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.dashboard import (  # noqa: F401 (the routes register themselves)
     blueprints,
@@ -26,7 +23,10 @@ from celery_workhorse.dashboard import (  # noqa: F401 (the routes register them
     task_routes,
 )
 from celery_workhorse.dashboard.access_control import AccessControl
-from celery_workhorse.store.errors import ConnectionLost, SchemaError, StatementError
+from celery_workhorse.db.errors import ConnectionLost, SchemaError, StatementError
+from celery_workhorse.operations.context import Admin
+from celery_workhorse.operations.errors import BadRequest, NotFound, code_of, explained
+from celery_workhorse.operations.stats import stats
 
 _STATUS = {BadRequest: 400, NotFound: 404, StatementError: 500, ConnectionLost: 503, SchemaError: 503}
 

@@ -10,12 +10,12 @@ from typing import NamedTuple
 from flask import g, render_template, request, url_for
 from werkzeug import Response
 
-from celery_workhorse.admin import selections
-from celery_workhorse.admin.selections import Selection
-from celery_workhorse.admin.text import counted
 from celery_workhorse.dashboard import forms, notices
 from celery_workhorse.dashboard.formatting import task_url
-from celery_workhorse.store.admin.scans import Rows
+from celery_workhorse.operations import selections
+from celery_workhorse.operations.scans import Rows
+from celery_workhorse.operations.selections import Selection
+from celery_workhorse.operations.text import counted
 
 # A request takes a second or two for this many.
 ROWS_PER_REQUEST = 2_000

@@ -8,9 +8,9 @@ from decimal import Decimal
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.utils import floatToGoString
 
-from celery_workhorse.store.admin.counters import Counter, Host
-from celery_workhorse.store.admin.queues import Queue, Worker
-from celery_workhorse.store.totals import BOUNDS
+from celery_workhorse.db.totals import BOUNDS
+from celery_workhorse.operations.queues.sql import Queue, Worker
+from celery_workhorse.operations.stats.counters_sql import Counter, Host
 
 _LABELS = ("name", "hostname", "queue_name")
 

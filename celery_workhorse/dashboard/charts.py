@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from celery_workhorse.admin import stats
+from celery_workhorse.operations.stats import stats
 
 # The drawing's own units. It is stretched to its card. The labels are outside it, and keep their size.
 _WIDTH, _HEIGHT = 600, 200

@@ -3,11 +3,12 @@
 from flask import g, render_template, request, url_for
 from werkzeug import Response
 
-from celery_workhorse.admin import contracts as contract_api
-from celery_workhorse.admin import downgrade, gate, pin_warnings, version_detail, version_usage
-from celery_workhorse.admin.text import counted
 from celery_workhorse.dashboard import forms, long_operations, notices
 from celery_workhorse.dashboard.blueprints import actions, pages
+from celery_workhorse.operations.gate import gate
+from celery_workhorse.operations.text import counted
+from celery_workhorse.operations.versions import contracts as contract_api
+from celery_workhorse.operations.versions import downgrade, pin_warnings, version_detail, version_usage
 
 
 @pages.get("/contracts")

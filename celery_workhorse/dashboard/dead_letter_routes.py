@@ -3,13 +3,14 @@
 from flask import g, render_template, request
 from werkzeug import Response
 
-from celery_workhorse.admin import dead_letters, selections
-from celery_workhorse.admin import redrive as redriving
-from celery_workhorse.admin.errors import BadRequest
-from celery_workhorse.admin.selections import Selection
-from celery_workhorse.admin.text import parse_since
 from celery_workhorse.dashboard import bulk, forms
 from celery_workhorse.dashboard.blueprints import actions, pages
+from celery_workhorse.operations import selections
+from celery_workhorse.operations.dead_letters import dead_letters
+from celery_workhorse.operations.dead_letters import redrive as redriving
+from celery_workhorse.operations.errors import BadRequest
+from celery_workhorse.operations.selections import Selection
+from celery_workhorse.operations.text import parse_since
 
 _FILTERS = ("task", "queue", "version", "reason", "since", "error", "text")
 

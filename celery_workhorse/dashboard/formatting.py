@@ -7,8 +7,8 @@ from typing import Any
 
 import flask
 
-from celery_workhorse.admin import text
 from celery_workhorse.dashboard.blueprints import pages
+from celery_workhorse.operations import text
 
 # A longer payload is cut, because it could freeze the browser.
 _MAX_VALUE_CHARACTERS = 200_000

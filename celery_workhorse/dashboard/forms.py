@@ -4,8 +4,8 @@ from typing import Any
 
 from flask import request
 
-from celery_workhorse.admin import paging
-from celery_workhorse.admin.errors import BadRequest
+from celery_workhorse.operations import paging
+from celery_workhorse.operations.errors import BadRequest
 
 
 def query_values(*names: str) -> dict[str, Any]:

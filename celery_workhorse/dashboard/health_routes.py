@@ -3,10 +3,10 @@
 from flask import current_app, g, render_template, request
 from werkzeug import Response
 
-from celery_workhorse.admin import doctor as checks
-from celery_workhorse.admin import keys as stored_keys
 from celery_workhorse.dashboard import long_operations
 from celery_workhorse.dashboard.blueprints import pages
+from celery_workhorse.operations.doctor import doctor as checks
+from celery_workhorse.operations.keys import keys as stored_keys
 
 
 @pages.get("/doctor")

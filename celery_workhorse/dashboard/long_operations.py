@@ -8,9 +8,9 @@ from typing import Any
 
 import flask
 
-from celery_workhorse.admin.errors import explained
-from celery_workhorse.admin.verdict import Meter
 from celery_workhorse.contracts.errors import WorkhorseError
+from celery_workhorse.operations.errors import explained
+from celery_workhorse.operations.verdict import Meter
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from celery_workhorse.admin import queues
-from celery_workhorse.admin.context import Admin
 from celery_workhorse.dashboard import celery_metrics, queue_counts
-from celery_workhorse.store import snapshots
-from celery_workhorse.store.admin import counters
+from celery_workhorse.db import snapshots
+from celery_workhorse.operations.context import Admin
+from celery_workhorse.operations.queues import queues
+from celery_workhorse.operations.stats import counters_sql
 
 # What generate_latest writes. The library's own constant names a later format in later releases.
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -39,8 +39,8 @@ class _BrokerCollector(Collector):
         yield from _of_queues(counts)
         yield GaugeMetricFamily("workhorse_workers", "Live workers.", len(workers))
         yield from _of_snapshots(snapshots.holders(database))
-        yield from celery_metrics.of_tasks(counters.counters(database))
-        yield from celery_metrics.of_hosts(counters.hosts(database))
+        yield from celery_metrics.of_tasks(counters_sql.counters(database))
+        yield from celery_metrics.of_hosts(counters_sql.hosts(database))
         yield from celery_metrics.of_queues(counts.queues, workers)
 
 

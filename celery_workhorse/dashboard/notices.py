@@ -3,7 +3,7 @@
 import flask
 from werkzeug import Response
 
-from celery_workhorse.admin.text import printable
+from celery_workhorse.operations.text import printable
 
 _COOKIE = "workhorse_notice"
 

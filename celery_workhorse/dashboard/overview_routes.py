@@ -3,11 +3,14 @@
 from flask import g, render_template, request, url_for
 from werkzeug import Response
 
-from celery_workhorse.admin import audit_log, queues, stats, text
 from celery_workhorse.dashboard import forms, notices, queue_counts
 from celery_workhorse.dashboard import metrics as prometheus
 from celery_workhorse.dashboard.blueprints import actions, pages
-from celery_workhorse.store import snapshots
+from celery_workhorse.db import snapshots
+from celery_workhorse.operations import text
+from celery_workhorse.operations.audit import audit_log
+from celery_workhorse.operations.queues import queues
+from celery_workhorse.operations.stats import stats
 
 _CHART_HOURS = 24
 

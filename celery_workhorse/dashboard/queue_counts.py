@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import flask
 
-from celery_workhorse.admin import queues
-from celery_workhorse.admin.context import Admin
-from celery_workhorse.store.admin.queues import Blocked, Queue
+from celery_workhorse.operations.context import Admin
+from celery_workhorse.operations.queues import queues
+from celery_workhorse.operations.queues.sql import Blocked, Queue
 
 # A count is kept a second for each so many rows, and not at all for fewer. Counting them takes the server
 # about a hundredth of a second, which bounds the load however many people and scrapers ask.

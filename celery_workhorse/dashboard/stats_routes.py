@@ -4,11 +4,11 @@ from typing import Any
 
 from flask import g, render_template
 
-from celery_workhorse.admin import stats as api
-from celery_workhorse.admin.errors import BadRequest
 from celery_workhorse.dashboard import charts
 from celery_workhorse.dashboard.blueprints import pages
 from celery_workhorse.dashboard.forms import query_values
+from celery_workhorse.operations.errors import BadRequest
+from celery_workhorse.operations.stats import stats as api
 
 _PERCENTILES = ("p50", "p95", "p99")
 _SPANS = ("15m", "1h", "6h", "24h", "7d", "30d")

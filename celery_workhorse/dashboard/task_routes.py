@@ -3,12 +3,12 @@
 from flask import g, render_template, request
 from werkzeug import Response
 
-from celery_workhorse.admin import cancel as cancelling
-from celery_workhorse.admin import task_detail, task_states
-from celery_workhorse.admin import tasks as task_api
-from celery_workhorse.admin.errors import BadRequest, NotFound
 from celery_workhorse.dashboard import bulk, forms
 from celery_workhorse.dashboard.blueprints import actions, pages
+from celery_workhorse.operations.errors import BadRequest, NotFound
+from celery_workhorse.operations.tasks import cancel as cancelling
+from celery_workhorse.operations.tasks import task_detail, task_states
+from celery_workhorse.operations.tasks import tasks as task_api
 
 _FILTERS = ("task", "queue", "version", "state")
 

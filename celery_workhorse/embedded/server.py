@@ -14,9 +14,9 @@ from urllib.parse import quote, urlencode
 import psycopg
 from psycopg import sql
 
+from celery_workhorse.db.url import SCHEME
 from celery_workhorse.embedded import binaries
 from celery_workhorse.embedded.binaries import EmbeddedError
-from celery_workhorse.store.url import SCHEME
 
 _USER = "postgres"
 

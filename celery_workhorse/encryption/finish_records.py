@@ -6,11 +6,11 @@ from kombu.serialization import dumps
 
 from celery_workhorse.contracts.errors import DecryptionError
 from celery_workhorse.contracts.sensitive import Keys
+from celery_workhorse.db.finish_records import FinishRecord
 from celery_workhorse.encryption import values
 from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.encryption.values import EncryptedResult
 from celery_workhorse.message import ENCRYPTED_TYPE, decode, plain_type
-from celery_workhorse.store.finish_records import FinishRecord
 
 
 def record_of(keyring: Keyring, keys: Keys, result: Any, task_id: str, serializer: str) -> FinishRecord:

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple
 from kombu.serialization import dumps, prepare_accept_content
 
 from celery_workhorse.contracts.errors import DecryptionError
+from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.message import UndecodableError, decode
-from celery_workhorse.store.errors import ConfigurationError
 
 SETTING = "workhorse_encryption_keys"
 

@@ -9,7 +9,7 @@ from kombu import serialization
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied
-from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.task import eager, embedded_signatures, instances, sending, size_limits
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
 

@@ -14,7 +14,7 @@ from celery_workhorse.contracts.resolved_contract import Call, ResolvedContract
 from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied, Visitor
 from celery_workhorse.contracts.task_contract import TaskContract
-from celery_workhorse.store.database import Database
+from celery_workhorse.db.database import Database
 from celery_workhorse.task.flow_sending import UNIQUE_KEY, key_in_canvas
 from celery_workhorse.task.registry import EMBEDDED_SECONDS, REFUSALS, ContractRegistry
 from celery_workhorse.task.requests import sensitive_of

@@ -11,8 +11,8 @@ from celery_workhorse.contracts.binding import Function
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique
 from celery_workhorse.contracts.pointers import Steps, split_pointer
-from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.store.limits import ID_LENGTH, Limit
+from celery_workhorse.db.errors import ConfigurationError
+from celery_workhorse.db.limits import ID_LENGTH, Limit
 from celery_workhorse.task.strategies import own_strategy
 from celery_workhorse.upstream.opt_in import names_this_package
 

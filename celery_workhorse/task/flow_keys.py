@@ -15,9 +15,9 @@ from celery_workhorse.contracts.binding import Payload, bind
 from celery_workhorse.contracts.headers import ENCRYPTED, ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.pointers import Steps
 from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.message import TaskMessage
-from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.task.decryption import decrypted
 from celery_workhorse.task.flow_control import FlowControl
 from celery_workhorse.task.registry import ContractRegistry

@@ -8,9 +8,9 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from celery_workhorse.db.limits import ID_LENGTH
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.protocols import LimitableMessage
-from celery_workhorse.store.limits import ID_LENGTH
 from celery_workhorse.task import flow_keys
 from celery_workhorse.task.flow_control import FLOW_CONTROL, FlowControl, needs_our_broker, options_of
 from celery_workhorse.task.redacted_output import fields_of_message

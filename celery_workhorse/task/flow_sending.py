@@ -11,12 +11,12 @@ from kombu.utils.functional import maybe_list
 from celery_workhorse.contracts.binding import BindingError, Payload
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.contracts.flow_options import Debounce
+from celery_workhorse.db import endings
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.errors import ConfigurationError
+from celery_workhorse.db.publishing import LIMIT_KEYS
+from celery_workhorse.db.unique_keys import UNIQUE, UniqueCall
 from celery_workhorse.message import TaskMessage
-from celery_workhorse.store import endings
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.store.publishing import LIMIT_KEYS
-from celery_workhorse.store.unique_keys import UNIQUE, UniqueCall
 from celery_workhorse.task import flow_keys
 from celery_workhorse.task.flow_control import FLOW_CONTROL, FlowControl, needs_our_broker, options_of
 from celery_workhorse.task.previous_names import names_of

@@ -11,10 +11,10 @@ from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.sensitive import Keys
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied
+from celery_workhorse.db import publishing
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.protocols import is_our_backend
-from celery_workhorse.store import publishing
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.task import eager_checks, embedded_signatures, flow_sending, sending
 from celery_workhorse.task.registry import EMBEDDED_SECONDS, ContractRegistry
 from celery_workhorse.upstream import canvas

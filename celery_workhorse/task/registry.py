@@ -18,10 +18,10 @@ from celery_workhorse.contracts.resolved_contract import Limits, ResolvedContrac
 from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.contracts.stored_contract import Policy, StoredContract
 from celery_workhorse.contracts.task_contract import TaskContract
-from celery_workhorse.store import audit, contracts
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.store.outages import retry_through_outage
+from celery_workhorse.db import audit, contracts
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.errors import ConfigurationError
+from celery_workhorse.db.outages import retry_through_outage
 from celery_workhorse.task.previous_names import names_of
 from celery_workhorse.upstream import opt_in
 

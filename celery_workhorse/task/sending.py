@@ -10,12 +10,12 @@ from celery_workhorse.contracts import redaction, signatures
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import ENCRYPTED, KEY_IDS, LABEL, ORIGINAL, VERSION, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call, ResolvedContract
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.errors import ConfigurationError, StaleSelection
+from celery_workhorse.db.publishing import SELECTION, TASK_FIELDS
 from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.encryption.messages import Content, Encrypter
 from celery_workhorse.message import TaskMessage
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.errors import ConfigurationError, StaleSelection
-from celery_workhorse.store.publishing import SELECTION, TASK_FIELDS
 from celery_workhorse.task import embedded_signatures, flow_sending, size_limits
 from celery_workhorse.task.flow_control import FLOW_CONTROL
 from celery_workhorse.task.flow_sending import UNIQUE_KEY

@@ -11,11 +11,11 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.headers import KEY_IDS, ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
+from celery_workhorse.db import needs, settings
+from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
 from celery_workhorse.message import TaskMessage, UndecodableError, as_plain_type
 from celery_workhorse.protocols import is_deferrable
-from celery_workhorse.store import needs, settings
-from celery_workhorse.store.errors import ConfigurationError
 from celery_workhorse.task import previous_names
 from celery_workhorse.task.flow_receiving import within_limits
 from celery_workhorse.task.redacted_output import fields_of_message

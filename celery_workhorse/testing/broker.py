@@ -5,14 +5,14 @@ import os
 from typing import Any
 from unittest import mock
 
-from celery_workhorse.store import caller_transaction
-from celery_workhorse.store import testing as stored
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.store.options import Options
+from celery_workhorse.db import caller_transaction
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.errors import ConfigurationError
+from celery_workhorse.db.options import Options
 from celery_workhorse.task import size_limits
 from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.testing import enqueued
+from celery_workhorse.testing import sql as stored
 from celery_workhorse.testing.enqueued import Enqueued
 from celery_workhorse.upstream import embedding
 from celery_workhorse.worker.consumer import Consumer

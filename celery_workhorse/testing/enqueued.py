@@ -8,8 +8,8 @@ from celery_workhorse.contracts.binding import BindingError, Function, bind
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.encryption.messages import content_of
 from celery_workhorse.message import TaskMessage, plain_type
-from celery_workhorse.store.testing import Waiting
 from celery_workhorse.task.decryption import decrypted
+from celery_workhorse.testing.sql import Waiting
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from celery_workhorse.contracts.errors import VersionName, WorkhorseError
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.task_contract import TaskContract
-from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.task.registry import ContractRegistry
 
 try:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from celery_workhorse.store.url import is_workhorse_url, mask
+from celery_workhorse.db.url import is_workhorse_url, mask
 
 
 def mask_url(_original: Any, url: str, *_: Any, **__: Any) -> str:

@@ -16,11 +16,11 @@ from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique
 from celery_workhorse.contracts.headers import ENCRYPTED, LABEL, VERSION
 from celery_workhorse.contracts.redaction import WRAPPER_TASKS
+from celery_workhorse.db import caller_transaction
+from celery_workhorse.db.endings import current_ending
+from celery_workhorse.db.url import is_workhorse_url
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.protocols import is_our_backend
-from celery_workhorse.store import caller_transaction
-from celery_workhorse.store.endings import current_ending
-from celery_workhorse.store.url import is_workhorse_url
 from celery_workhorse.upstream import canvas, observers
 from celery_workhorse.upstream.opt_in import DRIVER, has_opted_in, is_known_to_have_opted_in, opts_in_now
 from celery_workhorse.upstream.results import repeated_call

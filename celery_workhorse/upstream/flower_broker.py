@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Iterable
 from typing import Any
 
-from celery_workhorse.store import routing
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.options import Options
+from celery_workhorse.db import routing
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.options import Options
 
 
 class _QueueCounter:

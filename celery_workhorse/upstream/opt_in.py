@@ -6,7 +6,7 @@ setting. The answer is kept on the app, because it is needed for every message.
 
 from typing import Any
 
-from celery_workhorse.store.url import SCHEME, is_workhorse_url
+from celery_workhorse.db.url import SCHEME, is_workhorse_url
 
 # The transport's alias and driver type, and the result backend's alias.
 DRIVER = SCHEME.removesuffix("://")

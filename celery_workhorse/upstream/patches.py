@@ -292,7 +292,7 @@ BROKER = [
         use=None,
         when="Any other URL than workhorse:// is passed on unchanged.",
         reason="Python's URL parser refuses a password that has [ or ], and quotes it in its error.",
-        test="store/test_url.py::test_a_password_with_brackets_is_taken_and_never_shown",
+        test="db/test_url.py::test_a_password_with_brackets_is_taken_and_never_shown",
     ),
     Patch(
         targets=[
@@ -389,7 +389,7 @@ BROKER = [
     Patch(
         targets=["celery.backends.base:Backend.chord_error_from_stack"],
         how=patching.wrap,
-        use=".backend.propagation:fail_chord_body",
+        use=".results.propagation:fail_chord_body",
         when=conditions.task_ending,
         reason="Celery fails a chord's body, but not the tasks inside it, nor a chord around it.",
         test="system/endings/test_canvases.py::test_a_failed_chord_fails_the_chord_around_it",

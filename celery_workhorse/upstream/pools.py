@@ -11,7 +11,7 @@ from typing import Any
 from celery.concurrency.asynpool import AsynPool
 from celery.worker import state
 
-from celery_workhorse.store.connection import wait_for_sockets
+from celery_workhorse.db.connection import wait_for_sockets
 
 # An idle child takes a task within moments; this only bounds the wait for one that is stuck.
 _HANDOVER_SECONDS = 2.0

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from celery_workhorse.db import caller_transaction
+from celery_workhorse.db.errors import ConfigurationError
+from celery_workhorse.db.url import SCHEME
 from celery_workhorse.message import TaskMessage
-from celery_workhorse.store import caller_transaction
-from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.store.url import SCHEME
 
 
 def refuse_other_brokers(original: Any, producer: Any, body: Any, *args: Any, **kwargs: Any) -> Any:

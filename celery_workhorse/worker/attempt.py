@@ -12,13 +12,13 @@ from billiard.einfo import ExceptionWithTraceback
 from celery.app.task import Context
 from celery.exceptions import Ignore, Retry
 
+from celery_workhorse.db import claims, endings, finish_records, outages, unique_keys
+from celery_workhorse.db.caller_transaction import CallerTransaction
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.endings import Collector, RunningClaim, Writes
+from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, StatementError
 from celery_workhorse.encryption.finish_records import result_in
 from celery_workhorse.encryption.keyring import Keyring
-from celery_workhorse.store import claims, endings, finish_records, outages, unique_keys
-from celery_workhorse.store.caller_transaction import CallerTransaction
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.endings import Collector, RunningClaim, Writes
-from celery_workhorse.store.errors import ConfigurationError, ConnectionLost, StatementError
 from celery_workhorse.task.flow_control import FLOW_CONTROL
 from celery_workhorse.upstream import tracing
 from celery_workhorse.worker import reports

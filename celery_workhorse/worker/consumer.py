@@ -14,18 +14,18 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import consumer, state
 from kombu.exceptions import ContentDisallowed, DecodeError, OperationalError
 
+from celery_workhorse.broker.message import Message
+from celery_workhorse.broker.session import Session
+from celery_workhorse.broker.throughput import Throughput
+from celery_workhorse.broker.transport import DRIVER
+from celery_workhorse.broker.worker_profile import WorkerProfile
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import VERSION, version_name
+from celery_workhorse.db import needs, outages, routing, settings
 from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.protocols import is_our_backend
-from celery_workhorse.store import needs, outages, routing, settings
 from celery_workhorse.task import flow_control, previous_names
-from celery_workhorse.transport.message import Message
-from celery_workhorse.transport.session import Session
-from celery_workhorse.transport.throughput import Throughput
-from celery_workhorse.transport.transport import DRIVER
-from celery_workhorse.transport.worker_profile import WorkerProfile
 from celery_workhorse.upstream import green_control, pools
 from celery_workhorse.worker import dead_letters
 from celery_workhorse.worker.request import TrackedRequest

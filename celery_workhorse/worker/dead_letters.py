@@ -9,17 +9,17 @@ from billiard.exceptions import WorkerLostError
 from celery.app.task import Context
 from celery.exceptions import ChordError, QueueNotFound, TaskRevokedError
 
-from celery_workhorse.backend.chords import TOO_LARGE
+from celery_workhorse.broker.message import Message
 from celery_workhorse.contracts.errors import WorkhorseError
+from celery_workhorse.db import claims, settings
+from celery_workhorse.db.claims import Claimed
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.errors import ConnectionLost, StatementError
+from celery_workhorse.db.publishing import Outgoing
 from celery_workhorse.message import TaskMessage, UndecodableError, accepted_by
 from celery_workhorse.protocols import is_our_backend
-from celery_workhorse.store import claims, settings
-from celery_workhorse.store.claims import Claimed
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.errors import ConnectionLost, StatementError
-from celery_workhorse.store.publishing import Outgoing
+from celery_workhorse.results.chords import TOO_LARGE
 from celery_workhorse.task.registry import ContractRegistry
-from celery_workhorse.transport.message import Message
 from celery_workhorse.upstream.running import producing_apps
 from celery_workhorse.worker.ending import Claim, OpenEnding, current_ending
 

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, TypeVar
 from kombu.utils.encoding import safe_repr
 
 from celery_workhorse.contracts.errors import RedactedTaskError
-from celery_workhorse.store import claims, endings
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.endings import Cause, Collector, Ending
-from celery_workhorse.store.errors import ConnectionLost
-from celery_workhorse.store.outages import retry_through_outage
+from celery_workhorse.db import claims, endings
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.endings import Cause, Collector, Ending
+from celery_workhorse.db.errors import ConnectionLost
+from celery_workhorse.db.outages import retry_through_outage
 
 logger = logging.getLogger(__name__)
 

@@ -6,14 +6,14 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from celery_workhorse.broker.message import Message
 from celery_workhorse.contracts import redaction
 from celery_workhorse.contracts.headers import LABEL, VERSION
 from celery_workhorse.contracts.json_values import NotJSON, key_text, simplify
+from celery_workhorse.db import contracts, history, housekeeping
+from celery_workhorse.db.database import Database
 from celery_workhorse.message import bare_json_call, decode
-from celery_workhorse.store import contracts, history, housekeeping
-from celery_workhorse.store.database import Database
 from celery_workhorse.task.registry import ContractRegistry
-from celery_workhorse.transport.message import Message
 
 MAX_BYTES = 1024
 

@@ -11,11 +11,11 @@ from celery.backends.base import DisabledBackend
 from celery.exceptions import Reject, TaskRevokedError
 from kombu.exceptions import OperationalError
 
-from celery_workhorse.backend import propagation
+from celery_workhorse.db import endings
+from celery_workhorse.db.errors import ConnectionLost
+from celery_workhorse.db.identity import is_same_database
 from celery_workhorse.protocols import is_our_backend
-from celery_workhorse.store import endings
-from celery_workhorse.store.errors import ConnectionLost
-from celery_workhorse.store.identity import is_same_database
+from celery_workhorse.results import propagation
 from celery_workhorse.upstream import tracing
 from celery_workhorse.worker.ending import OpenEnding, current_ending
 

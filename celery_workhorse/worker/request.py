@@ -16,11 +16,11 @@ from celery.worker import state
 from celery.worker.request import Request
 from kombu.utils.encoding import safe_repr
 
-from celery_workhorse.store import revocations
-from celery_workhorse.store.endings import EncodedEnding
-from celery_workhorse.store.errors import ConnectionLost, StatementError
-from celery_workhorse.transport.lease import Lease
-from celery_workhorse.transport.message import Message
+from celery_workhorse.broker.lease import Lease
+from celery_workhorse.broker.message import Message
+from celery_workhorse.db import revocations
+from celery_workhorse.db.endings import EncodedEnding
+from celery_workhorse.db.errors import ConnectionLost, StatementError
 from celery_workhorse.upstream import pools
 from celery_workhorse.upstream.wrapping import wrap
 from celery_workhorse.worker import attempt, dead_letters, history

@@ -9,7 +9,7 @@ import pytest
 import sqlalchemy
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
 
-from celery_workhorse.store.url import connection_parameters
+from celery_workhorse.db.url import connection_parameters
 from tests.support import libpq_url
 
 KINDS = [

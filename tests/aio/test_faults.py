@@ -10,9 +10,9 @@ from celery import chord, exceptions, group
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from celery_workhorse import ConnectionLost, aio, publish_on
+from celery_workhorse.db import publishing
+from celery_workhorse.db.options import Options
 from celery_workhorse.embedded import Server
-from celery_workhorse.store import publishing
-from celery_workhorse.store.options import Options
 from tests.aio.helpers import KINDS, cancel, connect, engine_for, every_driver, transaction, until
 from tests.aio.tasks import MODULE
 from tests.support.site import Site

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from celery_workhorse.store.url import connection_parameters
+from celery_workhorse.db.url import connection_parameters
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])

@@ -1,4 +1,4 @@
-from celery_workhorse.store import schema
+from celery_workhorse.db import schema
 from tests.support.operating import Console
 
 

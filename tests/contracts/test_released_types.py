@@ -1,7 +1,7 @@
 import shutil
 from pathlib import Path
 
-from celery_workhorse.admin import lockfile
+from celery_workhorse.operations.gate import lockfile
 from tests.contracts import released_types
 
 LOCKED = Path(released_types.__file__).with_suffix(".lock.json")

@@ -7,8 +7,8 @@ import psycopg
 import pytest
 
 from celery_workhorse.contrib.django import database_url as url_of
-from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.store.url import connection_parameters, mask
+from celery_workhorse.db.errors import ConfigurationError
+from celery_workhorse.db.url import connection_parameters, mask
 from tests.support import libpq_url
 from tests.support.site import ROOT, Process
 

@@ -12,7 +12,7 @@ from celery import Celery
 
 from celery_workhorse.dashboard import create_app, guess_limit
 from celery_workhorse.dashboard.guess_limit import GUESSES
-from celery_workhorse.store.errors import ConfigurationError
+from celery_workhorse.db.errors import ConfigurationError
 from tests.dashboard.serving import serve
 from tests.support import wait_until
 from tests.support.operating import Console, url_only

@@ -4,9 +4,9 @@ import threading
 
 import pytest
 
-from celery_workhorse.admin import downgrade
 from celery_workhorse.dashboard import create_app, long_operations
 from celery_workhorse.encryption.keyring import new_key
+from celery_workhorse.operations.versions import downgrade
 from tests.dashboard.serving import form_of, press, text_of
 from tests.support import wait_until
 from tests.support.operating import copy_messages, dead_letter, url_only

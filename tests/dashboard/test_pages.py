@@ -9,9 +9,8 @@ from werkzeug.middleware.dispatcher import DispatcherMiddleware
 from werkzeug.test import Client
 
 from celery_workhorse import Contract, ContractTask, Version, sync_contracts
-from celery_workhorse.admin import selections
 from celery_workhorse.dashboard import bulk, create_app
-from celery_workhorse.store.admin import scans
+from celery_workhorse.operations import scans, selections
 from tests.support.operating import copy_messages, dead_letter, pretend_worker, url_only
 
 HOSTILE = "../<script>alert(1)</script>\"'&{{7*7}}\u202e\n?#%2F"

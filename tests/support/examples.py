@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from celery import Celery
 
-from celery_workhorse.store.url import connection_parameters
+from celery_workhorse.db.url import connection_parameters
 from tests.support import libpq_url
 
 _BLOCK = re.compile(r"^( *)```(?:python|py)\n(.*?)^\1```", re.MULTILINE | re.DOTALL)

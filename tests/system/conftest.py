@@ -2,8 +2,8 @@ import contextlib
 
 import pytest
 
+from celery_workhorse.db.database import Database
 from celery_workhorse.embedded import Server
-from celery_workhorse.store.database import Database
 from tests.support.site import Site
 
 

@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from celery_workhorse.db import schema
 from celery_workhorse.embedded import binaries
-from celery_workhorse.store import schema
 from tests.support import libpq_url, wait_until
 from tests.upgrade import workload
 from tests.upgrade.deployment import assert_untroubled

@@ -52,7 +52,7 @@ print(celery_workhorse.__file__, command.dist.locate_file(""), command.dist.vers
 
 def test_the_released_schema_migrations_have_not_been_edited(release):
     released = {path.name: path.read_bytes() for path in release.schema_migrations}
-    ours = sorted((ROOT / "celery_workhorse" / "store" / "migrations").glob("*.sql"))
+    ours = sorted((ROOT / "celery_workhorse" / "db" / "migrations").glob("*.sql"))
 
     assert "0001_broker.sql" in released
     assert {path.name: path.read_bytes() for path in ours[: len(released)]} == released, (

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from celery_workhorse.store import schema
+from celery_workhorse.db import schema
 from tests.support import wait_until
 from tests.upgrade import workload
 from tests.upgrade.deployment import SHORT_LEASE, Releases, assert_untroubled

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from celery_workhorse.store import schema
-from celery_workhorse.store.database import Database
+from celery_workhorse.db import schema
+from celery_workhorse.db.database import Database
 from tests.support import wait_until
 from tests.upgrade import workload
 from tests.upgrade.deployment import SHORT_LEASE, Releases

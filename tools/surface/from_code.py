@@ -12,7 +12,7 @@ from pathlib import Path
 import click
 
 import celery_workhorse
-from celery_workhorse.store.options import Options
+from celery_workhorse.db.options import Options
 
 PACKAGE = celery_workhorse.__name__
 

@@ -117,8 +117,8 @@ def json_fields(app):
 
 def _import_report():
     """The command itself needs an old broker, which not every machine has."""
-    from celery_workhorse.admin.importing.report import Tally
-    from celery_workhorse.admin.text import as_json
+    from celery_workhorse.operations.importing.report import Tally
+    from celery_workhorse.operations.text import as_json
 
     tally = Tally()
     tally.leave("queue", "reason")

@@ -4,7 +4,7 @@ from django.apps import AppConfig
 from django.db import DEFAULT_DB_ALIAS, connections
 
 from celery_workhorse.contrib.connections import check_django, django_connection
-from celery_workhorse.store import caller_transaction
+from celery_workhorse.db import caller_transaction
 from celery_workhorse.upstream import patches
 
 

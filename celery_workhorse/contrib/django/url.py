@@ -6,8 +6,8 @@ from urllib.parse import quote, urlencode
 
 from psycopg import pq
 
-from celery_workhorse.store.errors import ConfigurationError
-from celery_workhorse.store.url import SCHEME
+from celery_workhorse.db.errors import ConfigurationError
+from celery_workhorse.db.url import SCHEME
 
 _OTHER_ENGINES = ("dummy", "mysql", "oracle", "spatialite", "sqlite3")
 

@@ -3,7 +3,7 @@
 import json
 from datetime import datetime, timedelta, timezone
 
-from celery_workhorse.store.database import Database
+from celery_workhorse.db.database import Database
 
 
 def utc(text):

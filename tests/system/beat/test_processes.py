@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 import pytest
 from celery.schedules import crontab, solar
 
-from celery_workhorse.store.database import Database
+from celery_workhorse.db.database import Database
 from tests.support import wait_until
 from tests.system.beat import tasks
 from tests.system.beat.clock import Clock, sent, utc

@@ -1,6 +1,6 @@
 import os
 
-from celery_workhorse.store import housekeeping
+from celery_workhorse.db import housekeeping
 from tests.support import wait_until
 from tests.support.operating import pretend_worker
 

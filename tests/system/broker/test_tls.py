@@ -3,7 +3,7 @@ import contextlib
 import pytest
 from celery import group
 
-from celery_workhorse.store.database import Database
+from celery_workhorse.db.database import Database
 from tests.support.tls import behind_tls
 from tests.system.broker.tasks import MODULE
 

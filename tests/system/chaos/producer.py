@@ -7,7 +7,7 @@ import uuid
 from celery import chain, chord, group
 from kombu.exceptions import OperationalError
 
-from celery_workhorse.store.errors import ConnectionLost
+from celery_workhorse.db.errors import ConnectionLost
 
 _CHORDS_PER_ROUND = 2
 _MEMBERS = 10

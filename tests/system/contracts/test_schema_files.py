@@ -18,7 +18,7 @@ from celery_workhorse import (
 )
 from celery_workhorse.contracts.schemas.compiled import CompiledSchema, is_standard
 from celery_workhorse.dashboard import create_app
-from celery_workhorse.store.database import Database
+from celery_workhorse.db.database import Database
 from tests.support.operating import Console, url_only
 
 RELEASED = Path(__file__).with_name("release_0_1")

@@ -15,8 +15,8 @@ from celery_workhorse import (
     Version,
     sync_contracts,
 )
-from celery_workhorse.store import contracts
-from celery_workhorse.store.database import Database
+from celery_workhorse.db import contracts
+from celery_workhorse.db.database import Database
 from tests.system.contracts.releases import MODULE
 
 V1 = ("ann", "a@x", True)

@@ -8,8 +8,8 @@ import redis
 
 from benchmarks import servers
 from celery_workhorse import publish_on
+from celery_workhorse.db.database import Database
 from celery_workhorse.embedded import Server
-from celery_workhorse.store.database import Database
 from tests.support import libpq_url, wait_until
 from tests.support.operating import Console
 from tests.support.site import Site

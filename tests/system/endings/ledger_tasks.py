@@ -11,7 +11,7 @@ import psycopg2
 import sqlalchemy
 
 from celery_workhorse import Contract, ContractTask, Version, finish_on
-from celery_workhorse.store.url import connection_parameters
+from celery_workhorse.db.url import connection_parameters
 from tests.contrib.django_project.drivers import use_psycopg2
 from tests.support import libpq_url, wait_until
 from tests.system.broker import tasks as broker_tasks

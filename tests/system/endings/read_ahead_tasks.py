@@ -4,7 +4,7 @@ from celery import signals
 from celery.worker import state
 
 from celery_workhorse import Concurrency, ContractTask, Rate
-from celery_workhorse.transport import read_ahead, slots, starts, throughput
+from celery_workhorse.broker import read_ahead, slots, starts, throughput
 from tests.system.broker import tasks as broker_tasks
 
 MODULE = __name__

@@ -9,9 +9,9 @@ from celery import chord, group
 from kombu.exceptions import OperationalError
 
 from celery_workhorse.contrib.django import database_url
-from celery_workhorse.store import housekeeping
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.url import connection_parameters
+from celery_workhorse.db import housekeeping
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.url import connection_parameters
 from tests.support import wait_until
 from tests.support.operating import new_role, url_only
 from tests.support.site import Site

@@ -2,9 +2,9 @@
 
 import pytest
 
-from celery_workhorse.store import housekeeping
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.settings import History
+from celery_workhorse.db import housekeeping
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.settings import History
 from tests.support import wait_until
 from tests.support.operating import Console, dead_letter, new_role, url_only
 from tests.system.endings.history_tasks import MODULE

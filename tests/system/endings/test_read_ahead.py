@@ -3,7 +3,7 @@
 import pytest
 from celery import group
 
-from celery_workhorse.transport.throughput import Throughput
+from celery_workhorse.broker.throughput import Throughput
 from tests.support import wait_until
 from tests.system.broker.tasks import open_gate, runs
 from tests.system.endings.read_ahead_tasks import MODULE

@@ -8,12 +8,12 @@ import threading
 import pytest
 from celery import chord
 
-from celery_workhorse.store import chords, claims
-from celery_workhorse.store.database import Database
-from celery_workhorse.store.endings import Ending
-from celery_workhorse.store.errors import ConnectionLost
-from celery_workhorse.store.options import Options
-from celery_workhorse.transport.lease import Lease
+from celery_workhorse.broker.lease import Lease
+from celery_workhorse.db import chords, claims
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.endings import Ending
+from celery_workhorse.db.errors import ConnectionLost
+from celery_workhorse.db.options import Options
 from tests.support import wait_until
 from tests.system.broker.tasks import MODULE, open_gate, runs
 from tests.system.faults.helpers import late_ack, wait_until_empty

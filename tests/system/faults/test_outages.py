@@ -7,8 +7,8 @@ import pytest
 from celery import chord, group
 from kombu.exceptions import OperationalError
 
+from celery_workhorse.db import publishing
 from celery_workhorse.embedded import Server
-from celery_workhorse.store import publishing
 from tests.support import wait_until
 from tests.support.site import Site
 from tests.system.broker.tasks import MODULE, open_gate, runs

@@ -6,7 +6,7 @@ import time
 import pytest
 from celery import group
 
-from celery_workhorse.store.database import Database
+from celery_workhorse.db.database import Database
 from tests.support import wait_until
 from tests.system.faults.helpers import LEASE_SECONDS, late_ack
 from tests.system.flow.tasks import (

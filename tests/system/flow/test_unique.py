@@ -11,9 +11,9 @@ import pytest
 from celery import chain, chord, group
 
 from celery_workhorse import ConfigurationError, Debounce
+from celery_workhorse.db import claims, housekeeping
+from celery_workhorse.db.database import Database
 from celery_workhorse.encryption.keyring import new_key
-from celery_workhorse.store import claims, housekeeping
-from celery_workhorse.store.database import Database
 from tests.support import wait_until
 from tests.system.faults.helpers import wait_until_empty
 from tests.system.flow.tasks import MODULE, held_keys, open_gate, runs

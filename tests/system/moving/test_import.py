@@ -172,18 +172,18 @@ def test_killed_at_any_step_it_loses_and_doubles_nothing_though_workers_run_what
     site = move.site
     site.settings["workhorse_history"] = "off"
     source = "redis_source:RedisSource" if move.url.startswith("redis") else "rabbitmq_source:RabbitMQSource"
-    source = f"admin.importing.{source}"
+    source = f"operations.importing.{source}"
     # RabbitMQ's batches start small, and its first holds only the message that is no task.
     with_tasks = 1 if move.url.startswith("redis") else 3
     points = [
         (source, "take", "after", 1),
         (source, "put_back", "after", 1),
-        ("store.admin.imports", "add_receipts", "after", 1),
+        ("operations.importing.sql", "add_receipts", "after", 1),
         (source, "remove", "before", with_tasks),
         (source, "remove", "before", with_tasks),
         (source, "remove", "after", with_tasks + 1),
         (source, "remove", "before", with_tasks),
-        ("store.admin.imports", "delete_receipts", "before", 1),
+        ("operations.importing.sql", "delete_receipts", "before", 1),
     ]
     old = move.old_app()
     publish(old, {"not": "a task"})

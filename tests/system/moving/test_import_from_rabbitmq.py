@@ -53,7 +53,7 @@ def test_quorum_queues_move_with_the_eta_tasks_in_their_delay_queues(from_rabbit
 
     assert move.run("mail")["moved"] == 1
     for count in (1, 4):
-        point = ("admin.importing.rabbitmq_source:RabbitMQSource", "remove", "before", count)
+        point = ("operations.importing.rabbitmq_source:RabbitMQSource", "remove", "before", count)
         killed = site.celery(MODULE, "workhorse", "queues", "import", move.url, test_kill_at=point)
         assert killed.returncode == -signal.SIGKILL, killed.stderr
     mark.apply_async(["soon"], countdown=3)

@@ -5,7 +5,7 @@ import pytest
 import redis
 from kombu import Exchange, Queue
 
-from celery_workhorse.admin.importing.redis_source import RedisSource
+from celery_workhorse.operations.importing.redis_source import RedisSource
 from tests.support import wait_until
 from tests.support.operating import Console
 from tests.system.moving.tasks import MODULE, runs

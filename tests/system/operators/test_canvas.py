@@ -6,8 +6,8 @@ import pytest
 from celery import chain, chord
 
 from celery_workhorse import sync_contracts
-from celery_workhorse.admin import canvas_search
 from celery_workhorse.dashboard import create_app
+from celery_workhorse.operations.tasks import canvas_search
 from tests.support import wait_until
 from tests.support.operating import Console, url_only
 from tests.system.operators.releases import MODULE, mend

@@ -3,7 +3,7 @@ from celery import chain, chord, group
 from celery.exceptions import ChordError, TaskRevokedError
 from kombu import Exchange, Queue
 
-from celery_workhorse.store import housekeeping
+from celery_workhorse.db import housekeeping
 from tests.support import wait_until
 from tests.support.operating import Console, url_only
 from tests.system.operators.releases import MODULE, mend, received

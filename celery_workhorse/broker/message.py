@@ -1,0 +1,192 @@
+"""A delivered message, and what a consumer can do with it beyond ack and reject."""
+
+import contextlib
+import logging
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+import kombu.message
+
+from celery_workhorse.broker import envelope
+from celery_workhorse.broker.lease import Lease, Write
+from celery_workhorse.db import limits, needs
+from celery_workhorse.db.claims import Claimed
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.endings import Cause, EncodedEnding, Ending
+from celery_workhorse.db.errors import ConnectionLost, StatementError
+from celery_workhorse.protocols import DeferrableMessage, LimitableMessage
+
+
+class MessageHolder(Protocol):
+    """What a message needs of the channel that delivered it."""
+
+    database: Database
+
+    def hand_back(self, messages: Iterable["Message"], *, lost: bool = False) -> None: ...
+
+    def settled(self, message_id: int) -> None: ...
+
+    def wake(self) -> None: ...
+
+
+class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
+    """Any thread may settle one, also after the connection that delivered it is gone."""
+
+    # Set if it was handed back to wait for the slots of its limits.
+    lacked_slots = False
+
+    def __init__(
+        self, channel: MessageHolder, queue: str, row: Claimed, lease: Lease | None, tag: str
+    ) -> None:
+        try:
+            fields, damage = envelope.unpack(row.envelope), None
+        except ValueError:
+            damage = sys.exc_info()
+            fields = {"headers": {"task": row.task, "id": row.task_id} if row.task else {}, "properties": {}}
+        super().__init__(
+            body=row.body,
+            channel=channel,
+            delivery_tag=row.id,
+            content_type=fields.get("content_type"),
+            content_encoding=fields.get("content_encoding"),
+            headers=fields["headers"],
+            properties=fields["properties"],
+            delivery_info={
+                "exchange": fields.get("exchange", ""),
+                "routing_key": fields.get("routing_key", queue),
+                "redelivered": row.redelivered,
+                "consumer_tag": tag,
+            },
+        )
+        if damage:
+            self.errors.append(damage)
+        self.holder = channel
+        self.queue = queue
+        self.row = row
+        self.received_at = time.monotonic()
+        # None for a no_ack consumer, whose messages were deleted as they were read.
+        self.lease = lease
+        # Set once a worker has taken charge of its ending. Celery's ack then only frees the prefetch.
+        self.tracked = False
+        # Set once its task has begun in this process, on a thread or greenlet that will settle it.
+        self.runs_here = False
+        # Set once its task may have begun anywhere. With early ack it is then never delivered again.
+        self.began = False
+        # The periods of its task's rates.
+        self.rates: Sequence[float] = ()
+
+    @property
+    def is_stale(self) -> bool:
+        """Past its queue's time to live, or its own."""
+        expiration = self.properties.get("expiration")
+        return self.row.expired or (str(expiration).isdigit() and self.row.age * 1000 > int(expiration) > 0)
+
+    @property
+    def is_revoked(self) -> bool:
+        """A revoke reaches what was sent before it, and what follows from that: a next step, or a retry."""
+        if self.row.revoked is not False:
+            return bool(self.row.revoked)
+        # Protocol 1 does not say whether a task follows from another.
+        return bool(
+            self.headers.get("parent_id") or self.headers.get("retries") or "task" not in self.headers
+        )
+
+    def ack(self, multiple: bool = False) -> None:
+        if self.lease is not None:
+            super().ack(multiple)
+
+    def ack_log_error(self, logger: logging.Logger, errors: Any, multiple: bool = False) -> None:
+        if self.acknowledged:
+            return
+        if self.tracked:
+            self.holder.settled(self.row.id)
+        else:
+            self.ack(multiple)
+
+    def reject_log_error(self, logger: logging.Logger, errors: Any, requeue: bool = False) -> None:
+        if not (self.acknowledged or self.tracked):
+            self.reject(requeue)
+
+    def finish(self, ending: EncodedEnding | None) -> None:
+        """Leave the ending to the lease. None means that it has been written, or that the claim is lost."""
+        if self.lease is not None:
+            self._state = "ACK"
+            if ending is None:
+                self.lease.forget(self.row.id)
+            else:
+                self.lease.finish(ending)
+            if self.row.taken_in:
+                self.free_slots()
+            self.holder.settled(self.row.id)
+
+    def finish_plainly(self, outcome: str, cause: Cause | None = None) -> None:
+        """For a consumer that tells nothing of the task: any but a Celery worker, or a custom strategy."""
+        self.finish(Ending(self.row.id, outcome, cause=cause).encode())
+
+    def hand_back(self, *, lost: bool = False) -> None:
+        """With ``lost``, the delivery counts towards ``max_deliveries``."""
+        if self.lease and not self.acknowledged:
+            self._state = "REQUEUED"
+            self.holder.hand_back([self], lost=lost)
+            self.free_slots(may_have_begun=lost)
+
+    def defer(self, need: str, limit_seconds: float, *, alike: bool = False) -> bool:
+        lease, row = self.lease, self.row
+        if lease is None or self.is_revoked or row.expired:
+            return False
+        if row.deferred_for >= limit_seconds:
+            # In an outage it is blocked once more, and comes back.
+            with contextlib.suppress(ConnectionLost, StatementError):
+                if not needs.is_met(lease.database, need, self.queue):
+                    return False
+        wake = lease.database.options.notify
+        self._block(lambda runner: needs.block(runner, lease.id, row.id, need, alike=alike, wake=wake))
+        return True
+
+    def _block(self, statement: Write) -> None:
+        assert self.lease is not None
+        self._state = "REQUEUED"
+        self.lease.forget(self.row.id)
+        self.lease.write(statement)
+        self.free_slots()
+        self.holder.settled(self.row.id)
+
+    @property
+    def slot_keys(self) -> Sequence[str]:
+        return self.row.slot_keys or ()
+
+    @property
+    def will_run(self) -> bool:
+        return not (self.row.blocked_on or self.row.expired or self.is_revoked)
+
+    def block_on_limits(self, keys: str) -> None:
+        lease, message_id = self.lease, self.row.id
+        assert lease is not None
+        self.lacked_slots = True
+        # If a worker that lacks its code has had it, that one would only take it again.
+        wake = lease.database.options.notify and not self.row.deferred_for
+        self._block(lambda runner: limits.block(runner, lease.id, message_id, keys, wake=wake))
+        # Without notifications, too, this worker is to look for it at once.
+        lease.slots.queues.add(self.queue)
+        lease.slots.sweep_soon()
+
+    def expect_start(self, rates: Sequence[float], *, soon: bool) -> None:
+        if self.lease and self.row.taken_in:
+            self.rates = rates
+            if soon:
+                self.lease.slots.note_ahead(self.row.id, self.hand_back)
+
+    def note_start(self) -> None:
+        """For a task with a rate, as its process takes it up."""
+        assert self.lease is not None
+        assert self.row.taken_in is not None
+        self.lease.slots.note_start(self.row.id, self.row.taken_in, self.rates)
+        self.holder.wake()
+
+    def free_slots(self, *, may_have_begun: bool = False) -> None:
+        if self.lease and self.row.taken_in:
+            if not (self.began or may_have_begun):
+                self.lease.slots.note_no_start(self.row.id, self.row.taken_in)
+            self.lease.slots.sweep_soon()

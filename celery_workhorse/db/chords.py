@@ -1,0 +1,159 @@
+"""Recording each member of a chord, and ending the chord exactly once."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from celery_workhorse.db import caller_transaction, publishing
+from celery_workhorse.db.connection import Runner
+from celery_workhorse.db.database import Database
+
+# One snapshot for both tables: an end that commits meanwhile cannot leave the chord open but empty.
+_READ = """
+SELECT NULL, NULL, header, size, added, -1 AS group_index, -1 AS arrival
+FROM workhorse.chord WHERE group_id = $1 AND state = 'open'
+UNION ALL
+SELECT task_id, state, value, NULL, NULL, group_index, arrival
+FROM workhorse.chord_part WHERE group_id = $1 AND $2
+ORDER BY group_index, arrival
+"""
+
+_NEEDS = """
+SELECT FROM workhorse.chord WHERE group_id = $1 AND state = 'open' AND (
+    returned >= size + added
+    OR NOT EXISTS (SELECT FROM workhorse.chord_part WHERE group_id = $1 AND task_id = $2))
+"""
+
+# With the timeout, a worker that is stopped or cut off before its commit does not keep the chord locked.
+_END = (
+    "SELECT workhorse.end_chord_v2($1, $2, $3), set_config('idle_in_transaction_session_timeout', $4, true)"
+)
+
+# An open chord that has a kept copy was applied again, so the copy is of an earlier run.
+_NOTE_FAILURE = """
+WITH noted AS (
+    INSERT INTO workhorse.chord_failure
+    SELECT group_id, $2::text, cause FROM workhorse.chord, (
+        SELECT $4::text WHERE $4 IS NOT NULL
+        UNION SELECT task_id FROM workhorse.chord_failure WHERE group_id = $5) causes (cause)
+    WHERE group_id = $1 AND state = 'open'
+    ON CONFLICT DO NOTHING RETURNING 1
+)
+SELECT workhorse.delete_chords_v2(ARRAY[$3::text]) FROM noted LIMIT 1
+"""
+
+# It serves only a picture, so it need not wait for the disk.
+_RECORD_HISTORY = """
+INSERT INTO workhorse.chord_history
+SELECT $1, now() + $2 * interval '1 day', $3, $4 FROM set_config('synchronous_commit', 'off', true)
+ON CONFLICT (group_id) DO UPDATE
+SET expires_at = excluded.expires_at, members = excluded.members, body = excluded.body
+"""
+
+# Begins the id under which a failed chord is kept. See end_chord_v2 in schema.sql.
+KEPT = "failed:"
+
+
+class ChordStart(NamedTuple):
+    group_id: str
+    seconds: float
+    # The header's shape, where it nests groups.
+    header: bytes | None
+    body: bytes | None
+
+
+class ChordSize(NamedTuple):
+    group_id: str
+    seconds: float
+    size: int
+
+
+class Part(NamedTuple):
+    """What one member has returned."""
+
+    group_id: str
+    task_id: str
+    place: int | None
+    state: str
+    value: bytes
+    seconds: float = 0
+    # The chord fails as soon as its parts are larger than this together.
+    max_bytes: int | None = None
+
+
+class ChordEnd(NamedTuple):
+    state: str
+    seconds: float
+    # How many members had returned and been added when the chord was read. None if that does not matter.
+    members: tuple[int, int] | None
+
+
+class OpenChord(NamedTuple):
+    header: bytes | None
+    size: int | None
+    added: int
+    parts: list[Part]
+
+
+def _producer(database: Database) -> Runner:
+    """A chord's count must roll back with its members, where they are in the caller's transaction."""
+    return caller_transaction.current_transaction(database, if_same=True) or database
+
+
+def begin(database: Database, chord: ChordStart, *, reopen: bool) -> None:
+    _producer(database).run("SELECT FROM workhorse.begin_chord_v2($1, $2, $3, $4, $5)", *chord, reopen)
+
+
+def set_size(database: Database, size: ChordSize) -> None:
+    _producer(database).run("SELECT FROM workhorse.resize_chord_v2($1, $2, $3, NULL)", *size)
+
+
+def add_member(database: Database, group_id: str, keep_seconds: float, task_id: str) -> None:
+    statement = "SELECT FROM workhorse.resize_chord_v2($1, $2, NULL, $3)"
+    _producer(database).run(statement, group_id, keep_seconds, task_id)
+
+
+def return_part(database: Database, part: Part) -> str | None:
+    """Returns "join" once every member has returned, and "too_large" once their results are."""
+    statement = "SELECT workhorse.return_chord_part_v2($1, $2, $3, $4, $5, $6, $7)"
+    verdict: str | None = database.run(statement, *part, prepare=True)[0][0]
+    return verdict
+
+
+def note_failure(
+    database: Database, part: Part, *, dead_task_id: str | None = None, inner_chord: str | None = None
+) -> None:
+    """Record which dead letters a member's failure is due to: one task's, or those of a chord inside it."""
+    database.run(_NOTE_FAILURE, part.group_id, part.task_id, KEPT + part.group_id, dead_task_id, inner_chord)
+
+
+def record_history(
+    database: Database, group_id: str, days: float, members: list[str], body: list[str]
+) -> None:
+    database.run(_RECORD_HISTORY, group_id, days, members, body)
+
+
+def read_open(database: Database, group_id: str, *, with_parts: bool) -> OpenChord | None:
+    rows = database.run(_READ, group_id, with_parts)
+    if not rows or rows[0][0] is not None:
+        return None
+    parts = [
+        Part(group_id, task_id, place, state, value) for task_id, state, value, _, _, place, _ in rows[1:]
+    ]
+    return OpenChord(rows[0][2], rows[0][3], rows[0][4], parts)
+
+
+def read_body(database: Database, group_id: str) -> bytes | None:
+    rows = database.run("SELECT body FROM workhorse.chord WHERE group_id = $1", group_id)
+    return rows[0][0] if rows else None
+
+
+def needs(database: Database, group_id: str, task_id: str) -> bool:
+    """Whether the chord is open, and lacks either this member's part or only its end."""
+    return bool(database.run(_NEEDS, group_id, task_id))
+
+
+def end(database: Database, group_id: str, how: ChordEnd, messages: Sequence[publishing.Outgoing]) -> None:
+    """End the chord and enqueue what follows it, in one transaction; or neither, if it has ended."""
+    with database.transaction() as connection:
+        if connection.run(_END, group_id, how.state, how.seconds, f"{connection.deadline:f}s")[0][0]:
+            publishing.publish_many(connection, messages, wake="always" if database.options.notify else None)

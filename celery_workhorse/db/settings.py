@@ -1,0 +1,44 @@
+"""The app's settings that the broker follows, checked as they are read."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from celery_workhorse.db.errors import ConfigurationError
+
+# A century keeps the arithmetic inside the range of PostgreSQL's timestamps.
+_LONGEST_DAYS = 36500
+
+
+def defer_seconds(conf: Mapping[str, Any]) -> float:
+    return _number(conf, "workhorse_defer_seconds", 3600, _LONGEST_DAYS * 86400)
+
+
+def dead_letter_days(conf: Mapping[str, Any]) -> float | None:
+    """None keeps them."""
+    if conf.get("workhorse_dead_letter_days", True) is None:
+        return None
+    return _number(conf, "workhorse_dead_letter_days", 14, _LONGEST_DAYS) or None
+
+
+class History(NamedTuple):
+    # "full", "no_arguments" or "off".
+    mode: str
+    days: float
+    rows: int
+
+
+def history(conf: Mapping[str, Any]) -> History:
+    mode = conf.get("workhorse_history", "full")
+    if mode not in ("full", "no_arguments", "off"):
+        raise ConfigurationError(
+            f'The setting workhorse_history must be "full", "no_arguments" or "off", not {mode!r}.'
+        )
+    days = _number(conf, "workhorse_history_days", 3, _LONGEST_DAYS)
+    return History(mode, days, int(_number(conf, "workhorse_history_rows", 5_000_000, 10**15)))
+
+
+def _number(conf: Mapping[str, Any], name: str, default: float, most: float) -> float:
+    value = conf.get(name, default)
+    if type(value) not in (int, float) or not 0 <= value <= most:
+        raise ConfigurationError(f"The setting {name} must be a number from 0 to {most}, not {value!r}.")
+    return float(value)

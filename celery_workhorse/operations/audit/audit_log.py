@@ -1,0 +1,26 @@
+"""What operators have done."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from celery_workhorse.operations import paging
+from celery_workhorse.operations.audit import sql as stored
+from celery_workhorse.operations.context import Admin
+
+
+class Page(NamedTuple):
+    actions: Sequence[stored.Entry]
+    next: str | None
+    previous: str | None
+    total: int
+    total_is_exact: bool
+
+
+def page(admin: Admin, position: paging.Position) -> Page:
+    """Newest first."""
+    start, older = paging.row_id(position.cursor), position.before is None
+    found = stored.entries(admin.database, start, position.limit + 1, older=older)
+    entries, place = paging.cut(
+        found, position, lambda entry: str(entry.id), lambda: stored.count(admin.database)
+    )
+    return Page(entries, *place)

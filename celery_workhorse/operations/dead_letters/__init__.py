@@ -1,0 +1,1 @@
+"""Listing, redriving and discarding dead letters."""

@@ -1,0 +1,49 @@
+"""Why an operator's request was not carried out."""
+
+from collections.abc import Mapping
+
+from celery_workhorse.contracts.errors import WorkhorseError
+from celery_workhorse.db.errors import SchemaError, StatementError
+
+_INSUFFICIENT_PRIVILEGE = "42501"
+
+
+class BadRequest(WorkhorseError):
+    """A filter or a cursor that cannot work. ``field`` names the filter."""
+
+    def __init__(self, message: str, *, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class NotFound(WorkhorseError):
+    """No such task, queue or contract. Unless ``searched_all``, a longer search may yet find it."""
+
+    def __init__(self, message: str, *, searched_all: bool = True) -> None:
+        super().__init__(message)
+        self.searched_all = searched_all
+
+
+class Refused(WorkhorseError):
+    """The action would do harm. Nothing was changed."""
+
+
+def code_of(error: WorkhorseError, codes: Mapping[type[WorkhorseError], int], default: int) -> int:
+    """An exit code or an HTTP status. A subclass has that of its base."""
+    return next((code for kind, code in codes.items() if isinstance(error, kind)), default)
+
+
+def explained(error: WorkhorseError) -> WorkhorseError:
+    """A failed statement as what it means to an operator, where that is known."""
+    if not isinstance(error, StatementError):
+        return error
+    if not error.sqlstate:
+        # It never reached the server: a name that PostgreSQL cannot hold.
+        return BadRequest(str(error))
+    if error.sqlstate == _INSUFFICIENT_PRIVILEGE:
+        return SchemaError(
+            f"The URL's role lacks a right: {error}. To look, it needs USAGE on the schema and SELECT on its "
+            "tables, not only on the views; to act, also INSERT, UPDATE and DELETE. Only the database's "
+            "owner can run `migrate`."
+        )
+    return StatementError(f"PostgreSQL refused a statement: {error}.", error.sqlstate)

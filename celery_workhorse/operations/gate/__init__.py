@@ -1,0 +1,1 @@
+"""The checks before a deploy: against the stored calls, and against a lock file."""

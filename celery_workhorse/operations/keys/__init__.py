@@ -1,0 +1,1 @@
+"""What is stored under each encryption key, and rotating the keys."""

@@ -1,0 +1,1 @@
+"""The state of the queues and their workers, and pausing a queue."""

@@ -1,0 +1,108 @@
+"""Queues and the workers that consume them."""
+
+from datetime import datetime
+from typing import NamedTuple
+
+from celery_workhorse.db.connection import Row, Runner
+from celery_workhorse.db.database import Database
+from celery_workhorse.operations.statements import transaction
+
+# A queue can hold messages and have no row: a task may be sent to one that nobody has declared.
+_EXISTS = """
+SELECT EXISTS (SELECT FROM workhorse.queue WHERE name = $1)
+    OR EXISTS (SELECT FROM workhorse.dead_letter WHERE queue = $1)
+    OR EXISTS (SELECT FROM workhorse.message WHERE queue = $1)
+"""
+
+_SET_PAUSED = """
+INSERT INTO workhorse.queue AS q (name, paused) VALUES ($1, $2)
+ON CONFLICT (name) DO UPDATE SET paused = excluded.paused WHERE q.paused <> excluded.paused
+RETURNING 1
+"""
+
+_BLOCKED = """
+SELECT queue, blocked_on, messages, greatest(0, date_part('epoch', now() - since)),
+    NOT EXISTS (SELECT FROM workhorse.workers_meeting_v2(blocked_on, queue))
+FROM (
+    SELECT queue, blocked_on, sum(n)::bigint AS messages, min(enqueued_at) AS since
+    FROM (
+        SELECT blocked_on, queue, count(*) AS n, min(id) AS id FROM workhorse.message
+        WHERE due_at = 'infinity' AND blocked_on > 'needs' AND blocked_on < 'needt'
+        GROUP BY blocked_on, queue, priority
+    ) level, LATERAL (SELECT enqueued_at FROM workhorse.message m WHERE m.id = level.id LIMIT 1) head
+    GROUP BY queue, blocked_on
+) need
+ORDER BY since, queue, blocked_on
+"""
+
+
+class Blocked(NamedTuple):
+    """The messages of a queue that wait for a worker with one task, version or key."""
+
+    queue: str
+    blocked_on: str
+    messages: int
+    wait_seconds: float
+    # Whether no live worker of the queue has it.
+    stuck: bool
+
+
+class Queue(NamedTuple):
+    queue: str
+    paused: bool
+    ready: int
+    scheduled: int
+    claimed: int
+    dead: int
+    wait_seconds: float
+    consumers: int
+    blocked: int
+
+    @property
+    def depth(self) -> int:
+        return self.ready + self.scheduled + self.blocked + self.claimed
+
+
+class Worker(NamedTuple):
+    hostname: str
+    pid: int
+    started_at: datetime
+    queues: list[str]
+    claimed: int
+    # The versions that it can run of each task; None for a task without a contract.
+    tasks: dict[str, list[int | str] | None]
+
+
+def _read(database: Database, statement: str) -> list[Row]:
+    with transaction(database) as connection:
+        # Behind a locked table, the scrapes that waited would soon take all of a dashboard's threads.
+        connection.run("SET LOCAL lock_timeout = '3s'")
+        return connection.run(statement)
+
+
+def queues(database: Database) -> list[Queue]:
+    statement = f"SELECT {', '.join(Queue._fields)} FROM workhorse.queues_view ORDER BY queue"
+    return [Queue._make(row) for row in _read(database, statement)]
+
+
+def blocked(database: Database) -> list[Blocked]:
+    """The longest wait first."""
+    return [Blocked._make(row) for row in _read(database, _BLOCKED)]
+
+
+def workers(database: Database) -> list[Worker]:
+    statement = f"SELECT {', '.join(Worker._fields)} FROM workhorse.workers_view ORDER BY hostname, pid"
+    return [Worker._make(row) for row in _read(database, statement)]
+
+
+def exists(runner: Runner, queue: str) -> bool:
+    return bool(runner.run(_EXISTS, queue)[0][0])
+
+
+def set_paused(runner: Runner, queue: str, paused: bool) -> bool:
+    """Returns False if the queue was already in that state."""
+    return bool(runner.run(_SET_PAUSED, queue, paused))
+
+
+def wake(runner: Runner, queue: str) -> None:
+    runner.run("SELECT FROM pg_notify(workhorse.channel($1), 'ready')", queue)

@@ -1,0 +1,1 @@
+"""Reading the totals and the counters of attempts."""

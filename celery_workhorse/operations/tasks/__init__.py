@@ -1,0 +1,1 @@
+"""Finding, showing and cancelling tasks in any state."""

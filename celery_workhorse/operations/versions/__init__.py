@@ -1,0 +1,1 @@
+"""The stored versions of contracts: pins, rollbacks, and what still uses a version."""

@@ -1,0 +1,130 @@
+"""One version of a contract: what it changed, its steps, what is stuck on it, and what still needs it."""
+
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+from celery_workhorse.contracts import stored_contract
+from celery_workhorse.contracts.definition import unchanged
+from celery_workhorse.contracts.errors import VersionName
+from celery_workhorse.contracts.schemas.compiled import CompiledSchema
+from celery_workhorse.contracts.stored_contract import Document
+from celery_workhorse.db import needs
+from celery_workhorse.operations.context import Admin
+from celery_workhorse.operations.queues import queues
+from celery_workhorse.operations.queues.sql import Blocked
+from celery_workhorse.operations.versions import contracts, version_usage
+
+Step = Literal["function", "unchanged", "none", "unknown"]
+
+_MIGRATION = {
+    "function": "A function migrates each payload of version {} to this one.",
+    "unchanged": "Payloads of version {} are taken as they are.",
+}
+
+_DOWNGRADE = {
+    "function": "A function downgrades each call to version {}, for a pin or a rollback.",
+    "unchanged": "Calls are written as version {} as they are, for a pin or a rollback.",
+    "none": "There is no downgrade, so a pin or a rollback to version {} works only for calls that fit it.",
+    "unknown": "Only the code says whether calls can be downgraded to version {}. This process does not have "
+    "it; start it with `-A APP` of a release that has this version.",
+}
+
+
+class VersionDetail(NamedTuple):
+    task: str
+    version: VersionName
+    deployed: bool
+    pinned: bool
+    # These four are about the stored version before this one. The first version has None, and no changes.
+    previous: VersionName | None
+    changes: list[str]
+    migration: Step | None
+    downgrade: Step | None
+    usage: version_usage.VersionUsage
+    exact: bool
+    # The messages that wait for a worker with this version.
+    blocked: list[Blocked]
+    # Every reason why it is not safe to retire.
+    needed_because: list[str]
+
+    def steps_in_words(self) -> list[str]:
+        if self.migration is None or self.downgrade is None:
+            return ["This is the first stored version, so nothing migrates to it."]
+        return [
+            _MIGRATION[self.migration].format(self.previous),
+            _DOWNGRADE[self.downgrade].format(self.previous),
+        ]
+
+
+def show(admin: Admin, task: str, version: str, *, exact: bool = False) -> VersionDetail:
+    policy = version_usage.policy_of(admin, task)
+    name = contracts.stored_version(policy, version)
+    order = list(policy.documents)
+    previous = order[order.index(name) - 1] if order.index(name) else None
+    document = policy.documents[name]
+    changes: list[str] = []
+    migration: Step | None = None
+    downgrade: Step | None = None
+    if previous is not None:
+        changes = list(_changes(policy.documents[previous], document))
+        migration, downgrade = "function" if document["migrates"] else "unchanged", "unknown"
+        declared = contracts.declared_under(admin, policy)
+        if declared is not None and name in declared.versions:
+            downgrade = _step(declared.versions[name].downgrade)
+    evidence = version_usage.Evidence(admin, exact=exact)
+    own_needs = {needs.task(one, name) for one in evidence.names(policy)}
+    return VersionDetail(
+        task,
+        name,
+        name == policy.deployed,
+        name == policy.pinned,
+        previous,
+        changes,
+        migration,
+        downgrade,
+        evidence.usage(policy, name),
+        evidence.is_exact,
+        [one for one in queues.blocked(admin) if one.blocked_on in own_needs],
+        evidence.reasons(policy, name),
+    )
+
+
+def _step(function: Any) -> Step:
+    return "none" if function is None else "unchanged" if function is unchanged else "function"
+
+
+def _changes(before: Document, after: Document) -> Iterator[str]:
+    differing = stored_contract.changes(before, after)
+    for kind, noun in (("payload", "argument"), ("result", "result key")):
+        if kind in differing:
+            yield from list(_key_changes(before[kind], after[kind], noun)) or [
+                f"The {kind}'s schema differs."
+            ]
+        if (limit := f"max_{kind}_bytes") in differing:
+            old, new = (f"{one[limit]:,} bytes" if one[limit] else "the default" for one in (before, after))
+            yield f"The {kind}'s size limit goes from {old} to {new}."
+        marked = [set(one["sensitive"].get(kind, ())) for one in (before, after)]
+        if added := sorted(marked[1] - marked[0]):
+            yield f"These keys of the {kind} are now sensitive: {', '.join(added)}."
+    if "parameters" in differing:
+        yield f"The positional parameters are now: {', '.join(after['parameters'] or ['none'])}."
+
+
+def _key_changes(before: Any, after: Any, noun: str) -> Iterator[str]:
+    (old, was_required), (new, required) = (
+        [list(CompiledSchema.of(schema).names_under(keyword)) for keyword in ("properties", "required")]
+        for schema in (before, after)
+    )
+    for name in new:
+        need = "required" if name in required else "optional"
+        if name not in old:
+            yield f"The {noun} {name!r} is new, and {need}."
+        elif (name in required) != (name in was_required):
+            yield f"The {noun} {name!r} is now {need}."
+        if name in old and _schema_of(before, name) != _schema_of(after, name):
+            yield f"The {noun} {name!r} has another schema."
+    yield from (f"The {noun} {name!r} is gone." for name in old if name not in new)
+
+
+def _schema_of(schema: Any, name: str) -> Any:
+    return schema.get("properties", {}).get(name)

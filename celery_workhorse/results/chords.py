@@ -1,0 +1,287 @@
+"""Native chords: the last member to return enqueues the body, once."""
+
+import contextlib
+import functools
+import json
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from celery import current_task, states
+from celery.backends import base
+from celery.canvas import maybe_signature
+from celery.exceptions import ChordError
+from celery.result import ResultSet, allow_join_result
+from kombu.exceptions import EncodeError, OperationalError
+from kombu.utils.encoding import ensure_bytes
+
+from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError
+from celery_workhorse.db import chords, endings, publishing, settings
+from celery_workhorse.db.chords import ChordEnd, ChordSize, ChordStart, OpenChord, Part
+from celery_workhorse.db.database import Database
+from celery_workhorse.db.endings import Collector, Writes
+from celery_workhorse.db.errors import ConnectionLost, StatementError
+from celery_workhorse.db.identity import is_same_database
+from celery_workhorse.db.outages import retry_through_outage
+from celery_workhorse.encryption import chord_parts
+from celery_workhorse.encryption.values import EncryptedResult
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_DAY = 86400.0
+
+# A member may be due in weeks; the chord must still be there then, whatever result_expires says.
+_OPEN_SECONDS = 30 * _DAY
+
+TOO_LARGE = (
+    "The results of the chord's members are too large for the message of its body, which holds 64 MiB at "
+    "most. Let the members return references to their data, or make the body immutable."
+)
+
+
+class Chords(base.Backend):
+    database: Database
+
+    def apply_chord(self, header_result_args: tuple[Any, ...], body: Any, **_: Any) -> None:
+        group_id, members = header_result_args[:2]
+        shape = None
+        # A lazy header is a subclass of list, and must not be consumed here.
+        if type(members) in (list, tuple) and any(isinstance(member, ResultSet) for member in members):
+            shape = json.dumps([_shape(member) for member in members]).encode()
+        spare_body = None
+        with contextlib.suppress(EncodeError):
+            spare_body = ensure_bytes(self.encode(dict(body)))
+        chord = ChordStart(str(group_id), self._open_seconds, shape, spare_body)
+        if (writes := endings.collected_writes(self.database)) is not None:
+            writes.chords.append(chord)
+            return
+        # A signature that is applied again runs again, but a redelivered task must not end its chord twice.
+        repeat = bool(current_task and (current_task.request.delivery_info or {}).get("redelivered"))
+        self._retry_through_outage(lambda: chords.begin(self.database, chord, reopen=not repeat))
+
+    def set_chord_size(self, group_id: str, chord_size: int) -> None:
+        size = ChordSize(str(group_id), self._open_seconds, chord_size)
+        if (writes := endings.collected_writes(self.database)) is not None:
+            # Celery also sizes a group whose members count towards the chord around it, and 5.5 does so
+            # under that chord's id.
+            if any(chord.group_id == size.group_id for chord in reversed(writes.chords)):
+                writes.chord_sizes.append(size)
+        else:
+            self._retry_through_outage(lambda: chords.set_size(self.database, size))
+
+    def add_to_chord(self, group_id: str, result: Any) -> None:
+        self._retry_through_outage(
+            lambda: chords.add_member(self.database, group_id, self._open_seconds, str(result.id))
+        )
+
+    def chord_body(self, group_id: str) -> Any:
+        """The body of an open chord, for a member that is too damaged to name it."""
+        raw = self._retry_through_outage(lambda: chords.read_body(self.database, group_id))
+        return raw and chord_parts.read_body(self.decode(raw))
+
+    def chord_needs(self, group_id: str, task_id: str) -> bool:
+        return self._retry_through_outage(lambda: chords.needs(self.database, group_id, task_id))
+
+    def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
+        if not (request.group and request.id):
+            return
+        part = self._part(request, state, result)
+        if (writes := endings.collected_writes(self.database)) is not None:
+            writes.parts.append(part)
+            ending = endings.current_ending.get()
+            if state != states.SUCCESS and ending and ending.ending.cause:
+                self._note_failure(part, dead_task_id=str(ending.task_id))
+            writes.joins[part.group_id] = functools.partial(
+                self._join_in_ending, part.group_id, request.chord
+            )
+        elif verdict := self._retry_through_outage(lambda: chords.return_part(self.database, part)):
+            self._join_alone(part.group_id, request.chord, too_large=verdict == "too_large")
+
+    def _note_failure(self, part: Part, **cause: str) -> None:
+        self._retry_through_outage(lambda: chords.note_failure(self.database, part, **cause))
+
+    def _part(self, request: Any, state: str, result: Any) -> Part:
+        receivers = signatures.first_tasks(request.chord)
+        max_bytes: int | None = MAX_BYTES
+        if state == states.SUCCESS and receivers and all(task.get("immutable") for task in receivers):
+            result = None
+        elif self.app.conf.task_compression or any(task["options"].get("compression") for task in receivers):
+            # The size of the body's message is known only once it has been compressed.
+            max_bytes = None
+        encrypted = chord_parts.encrypt(self.app, request, result) if state == states.SUCCESS else None
+        # A worker of release 0.1 reads only a list of one, so it fails the chord over an encrypted part.
+        value = ensure_bytes(self.encode(list(encrypted or [self.encode_result(result, state)])))
+        return Part(
+            str(request.group),
+            str(request.id),
+            request.group_index,
+            state,
+            value,
+            self._open_seconds,
+            max_bytes,
+        )
+
+    @functools.cached_property
+    def _open_seconds(self) -> float:
+        stated = self.app.conf.get("result_chord_expires")
+        if stated is None:
+            return max(self.expires or 0, _OPEN_SECONDS)
+        # As on Redis, 0 keeps it. A century is within the range of PostgreSQL's timestamps.
+        return float(self.prepare_expires(stated, float)) or 36500 * _DAY
+
+    def _retry_through_outage(self, action: Callable[[], T]) -> T:
+        return retry_through_outage(action, self.database.outage_seconds)
+
+    def _read(self, group_id: str, *, with_parts: bool) -> OpenChord | None:
+        return self._retry_through_outage(
+            lambda: chords.read_open(self.database, group_id, with_parts=with_parts)
+        )
+
+    def _ended(self, state: str, members: tuple[int, int] | None = None) -> ChordEnd:
+        return ChordEnd(state, max(self.expires or 0, _DAY), members)
+
+    def _join_in_ending(self, group_id: str, body: Any, too_large: bool) -> None:
+        """Add the chord's end, and its body or its failure, to the ending of its last member."""
+        writes = endings.collected_writes(self.database)
+        assert writes is not None
+        chord = self._read(group_id, with_parts=not too_large)
+        if chord is None:
+            return
+        body = maybe_signature(body, app=self.app)
+        if too_large:
+            writes.chord_ends[group_id] = self._ended("failed")
+            self._fail_as_too_large(group_id, body)
+            return
+        members = (len(chord.parts), chord.added)
+        parts = _merged(chord.parts, [part for part in writes.parts if part.group_id == group_id])
+        if chord.size is not None and len(parts) >= chord.size + chord.added:
+            earlier = len(writes.parts)
+            state = self._call_body(group_id, chord._replace(parts=parts), body)
+            writes.chord_ends[group_id] = self._ended(state, members)
+            if any(part.state != states.SUCCESS for part in parts):
+                for outer in writes.parts[earlier:]:
+                    self._note_failure(outer, inner_chord=group_id)
+                # An ending does not store its part of a chord that it ends, but a resume needs them all.
+                stored, kept_id = set(chord.parts), chords.KEPT + group_id
+                writes.parts += [
+                    part._replace(group_id=kept_id, max_bytes=None) for part in parts if part not in stored
+                ]
+
+    def _join_alone(self, group_id: str, body: Any, *, too_large: bool) -> None:
+        """For a member whose message is on another broker or in another database."""
+        chord = self._read(group_id, with_parts=not too_large)
+        if chord is None:
+            return
+        body = maybe_signature(body, app=self.app)
+        with publishing.collect() as following:
+            state = (
+                self._fail_as_too_large(group_id, body)
+                if too_large
+                else self._call_body(group_id, chord, body)
+            )
+        ours = []
+        for database, outbox in following.outboxes.items():
+            if is_same_database(self.database, database):
+                ours += outbox.messages
+            else:
+                # No transaction spans both. Before the end, so that a crash repeats it and cannot lose it.
+                outbox.flush()
+        self._retry_through_outage(lambda: chords.end(self.database, group_id, self._ended(state), ours))
+
+    def _call_body(self, group_id: str, chord: OpenChord, body: Any) -> str:
+        self._record_history(group_id, chord, body)
+        try:
+            self._send(body, self._values(chord, body))
+        except (ConnectionLost, OperationalError):
+            # No fault of the chord's: it stays open for this member's next delivery.
+            raise
+        except SizeLimitError:
+            return self._fail_as_too_large(group_id, body)
+        except Exception as error:
+            failure = error if isinstance(error, ChordError) else ChordError(f"Callback error: {error!r}")
+            logger.error("Chord %r raised: %r", group_id, failure)
+            self.chord_error_from_stack(body, failure)
+            return "failed"
+        return "succeeded"
+
+    def _record_history(self, group_id: str, chord: OpenChord, body: Any) -> None:
+        history = settings.history(self.app.conf)
+        if history.mode != "off":
+            members = [part.task_id for part in chord.parts]
+            ids = ((task.get("options") or {}).get("task_id") for task in signatures.first_tasks(body))
+            first = [task_id for task_id in ids if isinstance(task_id, str)]
+            # An id that the database cannot hold is refused when the body is sent.
+            with contextlib.suppress(StatementError):
+                self._retry_through_outage(
+                    lambda: chords.record_history(self.database, group_id, history.days, members, first)
+                )
+
+    def _send(self, body: Any, values: list[Any], *, blocked: bool = False) -> None:
+        """Enqueue all of the body, or nothing."""
+        writes, sent = endings.collected_writes(self.database), Writes()
+        collector = None if writes is None else Collector(self.database, sent)
+        with endings.collecting(collector), publishing.batch():
+            body.delay(values)
+        if writes is not None:
+            (writes.blocked if blocked else writes.messages).extend(sent.messages)
+            writes.chords += sent.chords
+            writes.chord_sizes += sent.chord_sizes
+            writes.parts += sent.parts
+            writes.joins.update(sent.joins)
+
+    def _fail_as_too_large(self, group_id: str, body: Any) -> str:
+        logger.error("Chord %r has failed. %s", group_id, TOO_LARGE)
+        if endings.collected_writes(self.database) is not None:
+            with contextlib.suppress(SizeLimitError):
+                # A worker ends this message without running it, so the body gets a dead letter.
+                self._send(body, [], blocked=True)
+                return "failed"
+        try:
+            raise ChordError(TOO_LARGE)
+        except ChordError as error:
+            self.chord_error_from_stack(body, error)
+        return "failed"
+
+    def _values(self, chord: OpenChord, body: Any) -> list[Any]:
+        values = {part.task_id: self._value_of(part, body) for part in chord.parts}
+        if chord.header is None:
+            return list(values.values())
+        unplaced = dict(values)
+
+        def fill(node: str | list[Any]) -> Any:
+            if isinstance(node, list):
+                return [fill(child) for child in node]
+            if node in values:
+                unplaced.pop(node, None)
+                return values[node]
+            with allow_join_result():
+                return self.app.AsyncResult(node).get(timeout=self.app.conf.result_chord_join_timeout)
+
+        return [*fill(json.loads(chord.header)), *unplaced.values()]
+
+    def _value_of(self, part: Part, body: Any) -> Any:
+        value, *encryption = self.decode(part.value)
+        if encryption:
+            return chord_parts.decrypt(self.app, EncryptedResult(value, *encryption), part.task_id, body)
+        if part.state in states.EXCEPTION_STATES:
+            value = self.exception_to_python(value)
+        if part.state in states.PROPAGATE_STATES:
+            cause = value if isinstance(value, Exception) else None
+            raise ChordError(f"Dependency {part.task_id} raised {value!r}") from cause
+        return value
+
+
+def _merged(stored: Sequence[Part], new: Sequence[Part]) -> list[Part]:
+    """In the order of the header, and then of arrival. A member's success is final."""
+    parts = {part.task_id: part for part in stored}
+    for part in new:
+        if part.task_id not in parts or parts[part.task_id].state != states.SUCCESS:
+            parts[part.task_id] = part
+    return sorted(parts.values(), key=lambda part: (part.place is None, part.place or 0))
+
+
+def _shape(result: Any) -> str | list[Any]:
+    return [_shape(member) for member in result.results] if isinstance(result, ResultSet) else result.id

@@ -1,1 +1,0 @@
-"""The statements behind the operators' commands and dashboard."""

@@ -1,0 +1,138 @@
+import collections
+import random
+from datetime import datetime, timedelta, timezone
+
+import pytest
+
+from celery_workhorse.db import audit, totals
+from celery_workhorse.operations.context import Admin
+from celery_workhorse.operations.stats import stats
+
+ADD = """
+INSERT INTO workhorse.uncounted_attempt
+SELECT now() - %s * interval '1 s', %s, %s, %s, %s, %s, %s FROM generate_series(1, %s)
+"""
+
+
+def ended(
+    site, count=1, *, ago=0, run=0.2, wait=2, task="send", version="1", queue="mail", outcome="succeeded"
+):
+    site.query(ADD, ago, run, wait, task, version, queue, outcome, count)
+
+
+def housekeeping(site, admin):
+    site.query("SELECT workhorse.count_attempts_v2()")
+    while totals.tidy(admin.database):
+        pass
+
+
+@pytest.fixture
+def admin(site, app):
+    return Admin.at(site.url)
+
+
+def test_two_versions_are_compared(site, console):
+    ended(site, 98, run=0.02)
+    ended(site, 2, run=8)
+    site.query("SELECT workhorse.count_attempts_v2()")
+    ended(site, 3, version="2", run=2, outcome="failed")
+    ended(site, 1, version="2", run=2, queue="other")
+    ended(site, 5, version="2", run=2, outcome="retried")
+    ended(site, 1, version="2", run=None, wait=None, outcome="revoked")
+    ended(site, task="echo", version="")
+    ended(site, ago=7200, outcome="failed")
+
+    first, second = console.json("stats", "--task=send", "--by=version")["groups"]
+    counts = ("version", "queue", "attempts", "succeeded", "failed", "retried", "failure_rate")
+    assert [first[name] for name in counts] == [1, None, 100, 100, 0, 0, 0]
+    assert [second[name] for name in counts] == [2, None, 10, 1, 3, 5, 0.75]
+    run = first["run_seconds"]
+    assert (0.01 < run["p50"] < run["p95"] <= 0.025, 7.5 < run["p99"] <= 10) == (True, True)
+    assert (run["mean"], second["run_seconds"]["mean"]) == pytest.approx((0.1796, 2))
+
+    everything = console.json("stats")
+    assert [(one["task"], one["version"], one["queue"]) for one in everything["groups"]] == [
+        *[("send", 1, "mail"), ("send", 2, "mail"), ("echo", None, "mail"), ("send", 2, "other")]
+    ]
+    assert everything["total"]["attempts"] == 111
+    assert console.json("stats", "--since=3h", "--until=1h")["total"]["failure_rate"] == 1
+    assert console.json("stats", "--version=2", "--queue=other")["total"]["attempts"] == 1
+    assert "100.0%" in console("stats")
+
+
+def test_a_span_that_cannot_work_says_why(console):
+    assert "No attempt that matches" in console("stats", "--since=900d")
+    assert "not before its end" in console("stats", "--since=1h", "--until=2h", code=2)
+    assert "kept for 30 days" in console("stats", "--since=50d", "--until=40d", code=2)
+    assert "neither an age" in console("stats", "--until=monday", code=2)
+
+
+def test_any_span_has_exactly_its_attempts_however_far_they_are_rolled_up(site, admin):
+    chance = random.Random(16)
+    now = datetime.now(timezone.utc).replace(second=0, microsecond=0)
+    ages = []
+
+    def add():
+        new = [int(40_000 ** chance.random()) + 1 for _ in range(60)]
+        ages.extend(new)
+        site.query(
+            "INSERT INTO workhorse.uncounted_attempt SELECT %s - age * interval '1 minute', 0.2, 2, 't', '', "
+            "'q', 'failed' FROM unnest(%s::integer[]) age",
+            *(now, new),
+        )
+
+    def check():
+        for _ in range(6):
+            newest, oldest = sorted(chance.sample(sorted({*ages}), 2))
+            selected = stats.Filter(*(now - timedelta(minutes=age) for age in (oldest, newest)))
+            summary = stats.summary(admin, selected)
+            steps = stats.over_time(admin, selected, stats.FIELDS, summary.groups)
+            times = [now - timedelta(minutes=age) for age in ages if newest < age <= oldest]
+            expected = collections.Counter(max(one.start for one in steps if one.start <= at) for at in times)
+            assert summary.total.failed == len(times)
+            assert (summary.total.run_seconds.mean, summary.total.wait_seconds.p50) == pytest.approx(
+                (0.2, 1.75)
+            )
+            assert {
+                one.start: one.figures[0].attempts for one in steps if one.figures[0].attempts
+            } == expected
+
+    add()
+    check()
+    site.query("SELECT workhorse.count_attempts_v2()")
+    assert totals.tidy(admin.database)
+    check()
+    # These come late, to periods that are rolled up and to others that are not yet.
+    add()
+    site.query("SELECT workhorse.count_attempts_v2()")
+    check()
+    housekeeping(site, admin)
+    check()
+    # Long spans no longer read the minutes.
+    site.query("DELETE FROM workhorse.attempt_total WHERE minute < now() - interval '2 days'")
+    assert stats.summary(admin, stats.Filter(now - timedelta(days=29))).total.attempts == len(ages)
+
+
+def test_what_is_too_old_is_pruned_and_nothing_else(site, admin):
+    ended(site, ago=33 * 86400)
+    ended(site, 2, ago=29 * 86400)
+    site.query("UPDATE workhorse.uncounted_attempt SET worker = 'celery@gone'")
+    ended(site, 4, ago=29 * 86400)
+    ended(site, 8, ago=3600)
+    site.query("UPDATE workhorse.uncounted_attempt SET worker = 'celery@here' WHERE worker IS NULL")
+    housekeeping(site, admin)
+    assert site.query("SELECT sum(attempts) FROM workhorse.attempt_rollup WHERE seconds = 600") == [(14,)]
+    assert site.query("SELECT hostname, attempts FROM workhorse.attempt_counter") == [("here", 12)]
+
+    site.query("TRUNCATE workhorse.audit")
+    site.query(
+        "INSERT INTO workhorse.audit (at, actor, action, subject) SELECT now() - interval '1 day' * "
+        "CASE WHEN n <= 1500 THEN 366 ELSE 364 END, 'ann', 'pause', 'q' FROM generate_series(1, 1502) n"
+    )
+    assert [audit.prune(admin.database), audit.prune(admin.database), site.count("audit")] == [True, False, 2]
+
+
+def test_python_and_sql_agree_on_the_buckets_and_the_periods(site, app):
+    assert site.query("SELECT workhorse.histogram_bounds(), workhorse.rollup_lengths()") == [
+        (list(totals.BOUNDS), list(totals.LENGTHS))
+    ]
