@@ -77,7 +77,8 @@ FROM (
     SELECT *, sum(size) OVER (ORDER BY id) - size AS before, max(id) OVER () AS last_id FROM (
         SELECT *, CASE WHEN wanted THEN octet_length(body) ELSE 0 END AS size FROM (
             SELECT id, task_id, task, contract_version, envelope, body, {{cause}}, ({{condition}}) AS wanted
-            FROM (SELECT * FROM workhorse.{{table}} WHERE id > $1 AND id <= $2 ORDER BY id LIMIT {BATCH_ROWS}) m
+            FROM (SELECT * FROM workhorse.{{table}} WHERE id > $1 AND id <= $2
+                  ORDER BY id LIMIT {BATCH_ROWS}) m
             OFFSET 0
         ) judged
     ) sized
