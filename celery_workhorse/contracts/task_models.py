@@ -4,7 +4,6 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from celery_workhorse.contracts import hidden_places
 from celery_workhorse.contracts.binding import Parameters, Payload
 from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.errors import VersionName
@@ -13,6 +12,7 @@ from celery_workhorse.contracts.model_input import as_input, reads_what_it_write
 from celery_workhorse.contracts.model_layout import Layout, item_layout, layout_of_class, value_layout
 from celery_workhorse.contracts.model_writer import FieldError, Place
 from celery_workhorse.contracts.pointers import Steps
+from celery_workhorse.contracts.redaction import model_keys
 from celery_workhorse.contracts.sensitive import Keys, Sensitive
 
 
@@ -44,17 +44,17 @@ class TaskModels:
         in_payload: set[Steps] = set()
         in_result: set[Steps] = set()
         for layout in self._layouts.values():
-            in_payload |= hidden_places.secret_places(layout, payload)
-            in_payload.update(*(hidden_places.other_spellings(path, layout) for path in listed))
+            in_payload |= model_keys.secret_places(layout, payload)
+            in_payload.update(*(model_keys.other_spellings(path, layout) for path in listed))
         for path in listed:
             in_payload |= self._in_parsed_arguments(path)
         for version in versions:
             # A version's own keys only: in another version the same place may be an ordinary string.
-            in_payload |= hidden_places.text_places(version.payload, version.listed.payload)
-            in_result |= hidden_places.text_places(version.result, version.listed.result)
+            in_payload |= model_keys.text_places(version.payload, version.listed.payload)
+            in_result |= model_keys.text_places(version.result, version.listed.result)
         return Sensitive(
-            payload | hidden_places.as_keys(in_payload, payload),
-            result | hidden_places.as_keys(in_result, result),
+            payload | model_keys.as_keys(in_payload, payload),
+            result | model_keys.as_keys(in_result, result),
         )
 
     def _in_parsed_arguments(self, path: Steps) -> set[Steps]:
@@ -62,7 +62,7 @@ class TaskModels:
         for name in self.parsers:
             if len(path) > 1 and path[0] in (name, "*"):
                 try:
-                    tails = hidden_places.other_spellings(path[1:], self._parsed_layout(name))
+                    tails = model_keys.other_spellings(path[1:], self._parsed_layout(name))
                 except (TypeError, RuntimeError, NameError):
                     # The model refers to a class that is not defined yet, so its keys are unknown.
                     tails = {()}

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.headers import ENCRYPTED, KEY_IDS, ORIGINAL, ContractHeaders
-from celery_workhorse.contracts.redaction import WRAPPER_TASKS, HeaderResolver
+from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS, HeaderResolver
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.signatures import Signature, Supplied
 from celery_workhorse.encryption import shared_arguments, values

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from celery_workhorse.contracts import signatures
-from celery_workhorse.contracts.redaction import HeaderResolver
+from celery_workhorse.contracts.redaction.calls import HeaderResolver
 from celery_workhorse.contracts.signatures import CONTAINERS, Signature
 
 _MEMBERS = ("tasks", "header", "body")

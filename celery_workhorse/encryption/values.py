@@ -8,10 +8,11 @@ import contextlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from celery_workhorse.contracts import sensitive_places, signatures
+from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import DecryptionError
 from celery_workhorse.contracts.pointers import Steps, pointer, split_pointer
-from celery_workhorse.contracts.redaction import HeaderResolver, headers_as_sent
+from celery_workhorse.contracts.redaction import sensitive_places
+from celery_workhorse.contracts.redaction.calls import HeaderResolver, headers_as_sent
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.sensitive import Keys
 from celery_workhorse.encryption.keyring import Keyring, Owner

@@ -6,7 +6,7 @@ from typing import Any
 
 from celery import Celery
 
-from celery_workhorse.contracts.redaction import HeaderResolver, stored_resolver
+from celery_workhorse.contracts.redaction.calls import HeaderResolver, stored_resolver
 from celery_workhorse.db import audit, contracts
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError

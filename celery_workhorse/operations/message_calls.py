@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError, DecryptionError
 from celery_workhorse.contracts.headers import KEY_IDS
-from celery_workhorse.contracts.redaction import headers_as_sent
+from celery_workhorse.contracts.redaction.calls import headers_as_sent
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.encryption import messages, values
 from celery_workhorse.message import Accept, TaskMessage, UndecodableError

@@ -13,7 +13,12 @@ from celery_workhorse.contracts.binding import BindingError, bind
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.headers import VERSION, ContractHeaders
 from celery_workhorse.contracts.pointers import split_pointer
-from celery_workhorse.contracts.redaction import WRAPPER_TASKS, redact_call, redact_message, redact_signature
+from celery_workhorse.contracts.redaction.calls import (
+    WRAPPER_TASKS,
+    redact_call,
+    redact_message,
+    redact_signature,
+)
 from celery_workhorse.contracts.sensitive import Sensitive, as_pointer
 from celery_workhorse.db import contracts, history
 from celery_workhorse.db.history import Attempt

@@ -6,10 +6,11 @@ from typing import Any
 
 from celery.canvas import Signature
 
-from celery_workhorse.contracts import redaction, signatures
+from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractConflictError
 from celery_workhorse.contracts.headers import VERSION
 from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
+from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS
 from celery_workhorse.task import previous_names
 from celery_workhorse.task.redacted_output import hides_arguments
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
@@ -67,7 +68,7 @@ def may_be_sensitive(app: Any, task: str) -> bool:
     registry = ContractRegistry.of(app)
     contract = registry.declared(task)
     if contract is None:
-        return task in redaction.WRAPPER_TASKS or not registry.is_plain(task)
+        return task in WRAPPER_TASKS or not registry.is_plain(task)
     return bool(contract.sensitive.payload)
 
 

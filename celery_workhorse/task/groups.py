@@ -7,8 +7,9 @@ from typing import Any
 from celery import group
 from celery.canvas import maybe_signature
 
-from celery_workhorse.contracts import redaction, signatures
+from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.headers import ContractHeaders
+from celery_workhorse.contracts.redaction.calls import result_keys
 from celery_workhorse.contracts.sensitive import Keys
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied
 from celery_workhorse.db import publishing
@@ -103,9 +104,7 @@ class _Members:
         return frozenset(
             key
             for task in signatures.last_tasks(members)
-            for key in redaction.result_keys(
-                resolve(signatures.headers_of(task)), task.get("kwargs") or {}, resolve
-            )
+            for key in result_keys(resolve(signatures.headers_of(task)), task.get("kwargs") or {}, resolve)
         )
 
 

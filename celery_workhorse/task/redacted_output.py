@@ -7,9 +7,10 @@ from typing import Any
 from celery import states
 from kombu.utils.functional import reprcall
 
-from celery_workhorse.contracts import redaction, signatures
+from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.headers import LABEL, VERSION, ContractHeaders
+from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS, redact_call, redact_with_headers
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
 from celery_workhorse.task.requests import redacted_call, sensitive_of
 from celery_workhorse.upstream.observers import set_reprs
@@ -31,7 +32,7 @@ def redact_request(request: Any) -> None:
     """Complete the contract headers in the worker's main process, which has read the stored contract."""
     message = request.message
     name, fields = request.type, fields_of_message(message)
-    if not (LABEL in fields or name in redaction.WRAPPER_TASKS or getattr(request.task, DECLARED, None)):
+    if not (LABEL in fields or name in WRAPPER_TASKS or getattr(request.task, DECLARED, None)):
         return
     resolve = ContractRegistry.of(request.app).resolve
     try:
@@ -44,19 +45,17 @@ def redact_request(request: Any) -> None:
     if contract_headers.version is not None or contract_headers.sensitive:
         request.request_dict.update(contract_headers.fields)
     redacted_by_producer = fields is message.headers and sent.sensitive.covers(contract_headers.sensitive)
-    if name in redaction.WRAPPER_TASKS or not redacted_by_producer:
-        shown = redaction.redact_with_headers(contract_headers, request.args, request.kwargs, resolve)
+    if name in WRAPPER_TASKS or not redacted_by_producer:
+        shown = redact_with_headers(contract_headers, request.args, request.kwargs, resolve)
         set_reprs(request, *represent(request.app, *shown))
 
 
 def request_info(original: Any, request: Any, safe: bool = False) -> Any:
     """Wraps ``Request.info``, which is what ``inspect`` reports about a task."""
     info = original(request, safe)
-    if not safe and (LABEL in request.request_dict or request.type in redaction.WRAPPER_TASKS):
+    if not safe and (LABEL in request.request_dict or request.type in WRAPPER_TASKS):
         resolve = ContractRegistry.of(request.app).resolve
-        args, kwargs = redaction.redact_call(
-            request.type, request.request_dict, request.args, request.kwargs, resolve
-        )
+        args, kwargs = redact_call(request.type, request.request_dict, request.args, request.kwargs, resolve)
         info.update(args=list(args), kwargs=kwargs)
     return info
 
@@ -100,7 +99,7 @@ def signature_repr(original: Any, signature: Any, /, *args: Any, **kwargs: Any) 
     if signature.task in signatures.MAPS:
         # Redacting the items would use up a generator.
         return f"{signature.task}({signatures.map_target(signature.kwargs)['task']}, ...)"
-    shown = redaction.redact_call(
+    shown = redact_call(
         signature.task,
         signature.options,
         (*args, *signature.args),

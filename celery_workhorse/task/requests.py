@@ -4,10 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from celery_workhorse.contracts import redaction
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.headers import LABEL, ORIGINAL, VERSION, ContractHeaders
-from celery_workhorse.contracts.redaction import RedactedCall
+from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS, RedactedCall, redact_call, result_keys
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.sensitive import NOTHING, Sensitive
 from celery_workhorse.contracts.task_contract import MigratedCall, TaskContract
@@ -62,13 +61,11 @@ def sensitive_of(app: Any, request: Any) -> Sensitive | None:
         return None
     registry, fields = ContractRegistry.of(app), fields_of(request)
     contract = registry.declared(name)
-    if contract is None and LABEL not in fields and name not in redaction.WRAPPER_TASKS:
+    if contract is None and LABEL not in fields and name not in WRAPPER_TASKS:
         return None
     try:
         contract_headers = registry.resolve(ContractHeaders.read(name, fields))
-        keys = redaction.result_keys(
-            contract_headers, getattr(request, "kwargs", None) or {}, registry.resolve
-        )
+        keys = result_keys(contract_headers, getattr(request, "kwargs", None) or {}, registry.resolve)
     except ContractValidationError:
         return contract.sensitive if contract else NOTHING
     return contract_headers.sensitive | Sensitive(result=keys)
@@ -85,6 +82,6 @@ def redacted_call(app: Any, request: Any) -> RedactedCall:
         )
     # To fail the rest of a chain, Celery makes requests of its signatures, which may still lack arguments.
     supplied = 0 if getattr(request, "immutable", True) else None
-    return redaction.redact_call(
+    return redact_call(
         request.task, fields_of(request), args, kwargs, ContractRegistry.of(app).resolve, supplied
     )

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from celery import current_task
 
-from celery_workhorse.contracts import redaction, signatures
+from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import ENCRYPTED, KEY_IDS, LABEL, ORIGINAL, VERSION, ContractHeaders
+from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS, redact_with_headers
 from celery_workhorse.contracts.resolved_contract import Call, ResolvedContract
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError, StaleSelection
@@ -74,7 +75,7 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
         or LABEL in extra_headers
         or message.headers["retries"]
         or any(embed.values())
-        or name in redaction.WRAPPER_TASKS
+        or name in WRAPPER_TASKS
         or registry.limits.payload
     ):
         return publish(producer, name, message, **options)
@@ -215,10 +216,10 @@ def _rebuild(
     hidden = (
         contract_headers.sensitive.payload
         or contract_headers.sensitive.inherited
-        or contract_headers.task in redaction.WRAPPER_TASKS
+        or contract_headers.task in WRAPPER_TASKS
     )
     if hidden or options.get("argsrepr") is REPR_PLACEHOLDER or options.get("kwargsrepr") is REPR_PLACEHOLDER:
-        shown = redaction.redact_with_headers(contract_headers, call.args, call.kwargs, registry.resolve)
+        shown = redact_with_headers(contract_headers, call.args, call.kwargs, registry.resolve)
         for header, text in zip(("argsrepr", "kwargsrepr"), represent(registry.app, *shown), strict=True):
             # A caller's own repr is kept, unless it is empty: Celery would then fall back on the values.
             if not options.get(header) or options[header] is REPR_PLACEHOLDER:

@@ -15,7 +15,7 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique
 from celery_workhorse.contracts.headers import ENCRYPTED, LABEL, VERSION
-from celery_workhorse.contracts.redaction import WRAPPER_TASKS
+from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS
 from celery_workhorse.db import caller_transaction
 from celery_workhorse.db.endings import current_ending
 from celery_workhorse.db.url import is_workhorse_url

@@ -7,9 +7,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from celery_workhorse.broker.message import Message
-from celery_workhorse.contracts import redaction
 from celery_workhorse.contracts.headers import LABEL, VERSION
 from celery_workhorse.contracts.json_values import NotJSON, key_text, simplify
+from celery_workhorse.contracts.redaction.calls import (
+    WRAPPER_TASKS,
+    headers_as_sent,
+    redact_call,
+    stored_resolver,
+)
 from celery_workhorse.db import contracts, history, housekeeping
 from celery_workhorse.db.database import Database
 from celery_workhorse.message import bare_json_call, decode
@@ -29,12 +34,12 @@ _to_json = json.JSONEncoder(separators=(",", ":")).encode
 def arguments_of(app: Any, message: Message, fields: Mapping[str, Any]) -> bytes | None:
     """``fields`` are those of the task's request, with its complete contract headers."""
     name = fields["task"]
-    if name in redaction.WRAPPER_TASKS or _has_own_reprs(message):
+    if name in WRAPPER_TASKS or _has_own_reprs(message):
         return None
     if LABEL not in fields and (whole := bare_json_call(message.content_type, message.body, MAX_BYTES)):
         return whole
-    resolve = redaction.headers_as_sent if LABEL in fields else ContractRegistry.of(app).resolve
-    shown = redaction.redact_call(name, fields, fields["args"], fields["kwargs"], resolve)
+    resolve = headers_as_sent if LABEL in fields else ContractRegistry.of(app).resolve
+    shown = redact_call(name, fields, fields["args"], fields["kwargs"], resolve)
     if len(message.body) <= MAX_BYTES and message.content_type.startswith("application/json"):
         # Nothing needs to be cut, unless it was compressed or holds a value such as a date.
         try:
@@ -90,11 +95,11 @@ def redact_again(database: Database) -> bool:
     with database.transaction() as connection:
         rows = history.next_to_redact(connection, 5 * housekeeping.BATCH)
         policies = functools.cache(functools.partial(contracts.read, connection))
-        resolve = redaction.stored_resolver(policies, contracts.previous_names(connection) if rows else {})
+        resolve = stored_resolver(policies, contracts.previous_names(connection) if rows else {})
         changes = []
         for row_id, task, version, stored in rows or ():
             args, kwargs = decode(stored, "application/json", None, None, None)
-            after = redaction.redact_call(task, {VERSION: version}, args, kwargs, resolve)
+            after = redact_call(task, {VERSION: version}, args, kwargs, resolve)
             if (list(after.args), after.kwargs) != (args, kwargs):
                 changes.append((row_id, _encode(*after) or b"[[],{}]"))
         history.rewrite_arguments(connection, changes)

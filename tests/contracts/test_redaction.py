@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from celery_workhorse import Contract, ContractDefinitionError, Version, WorkhorseError, unchanged
 from celery_workhorse.contracts.binding import Function
 from celery_workhorse.contracts.headers import ContractHeaders
-from celery_workhorse.contracts.redaction import (
+from celery_workhorse.contracts.redaction.calls import (
     redact_call,
     redact_message,
     redact_signature,

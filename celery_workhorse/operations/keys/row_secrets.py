@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from kombu.serialization import registry
 from kombu.utils.encoding import ensure_bytes
 
-from celery_workhorse.contracts import redaction, sensitive_places
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.pointers import pointer
+from celery_workhorse.contracts.redaction import sensitive_places
+from celery_workhorse.contracts.redaction.calls import HeaderResolver, redact_with_headers
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.sensitive import Keys
 from celery_workhorse.contracts.signatures import Supplied
@@ -50,7 +51,7 @@ class RowReader:
         self._app = admin.app
         self._keyring = Keyring.of(admin.app)
         stored, in_code = admin.header_resolver(), ContractRegistry.of(admin.app).resolve
-        self._resolve: redaction.HeaderResolver = functools.lru_cache(1024)(lambda one: stored(in_code(one)))
+        self._resolve: HeaderResolver = functools.lru_cache(1024)(lambda one: stored(in_code(one)))
         self._inherited_keys = functools.lru_cache(16)(self._read_inherited_keys)
 
     def secrets(self, kind: Kind, row: StoredRow) -> Secrets:
@@ -103,7 +104,7 @@ class RowReader:
             headers = {}
             if has_plain:
                 # A producer without this package wrote the reprs from the real values.
-                shown = redaction.redact_with_headers(*plain.call[:3], self._resolve)
+                shown = redact_with_headers(*plain.call[:3], self._resolve)
                 headers = dict(zip(("argsrepr", "kwargsrepr"), represent(self._app, *shown), strict=True))
             envelope, body = messages.encode(self._keyring, as_the_app, plain, headers, self._resolve)
             return row._replace(description=envelope, data=body)

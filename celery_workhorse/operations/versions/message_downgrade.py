@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from celery_workhorse.contracts import redaction, signatures
+from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Payload
 from celery_workhorse.contracts.definition import unchanged
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.json_values import copy_containers
 from celery_workhorse.contracts.partial_calls import PendingValue, ValueNeeded
+from celery_workhorse.contracts.redaction.calls import redact_call
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.encryption import messages
@@ -60,7 +61,7 @@ class MessageDowngrader:
         self._refuse_maps(call)
         if self._concerns(call):
             call = self._whole(call)
-            shown = redaction.redact_call(row.task, call.contract_headers.fields, call.args, call.kwargs)
+            shown = redact_call(row.task, call.contract_headers.fields, call.args, call.kwargs)
             reprs = dict(zip(("argsrepr", "kwargsrepr"), represent(self._app, *shown), strict=True))
             headers = {**call.contract_headers.fields, **reprs}
             row = row._replace(version=str(call.contract_headers.version))

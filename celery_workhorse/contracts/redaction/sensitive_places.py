@@ -9,7 +9,7 @@ from celery_workhorse.contracts.binding import Parameters
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.json_values import MAX_DEPTH, NotJSON, has_text_keys, key_text, simplify
 from celery_workhorse.contracts.pointers import Steps, pointer
-from celery_workhorse.contracts.redaction import HeaderResolver, own_parameters
+from celery_workhorse.contracts.redaction.calls import HeaderResolver, own_parameters
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.sensitive import Keys, KeyTree, Sensitive, key_tree, text_holds_key
 
