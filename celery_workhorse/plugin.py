@@ -14,7 +14,6 @@ from celery_workhorse.broker.transport import Transport
 from celery_workhorse.db import audit, housekeeping, outages, snapshots, totals
 from celery_workhorse.db.database import Database
 from celery_workhorse.results.backend import Backend
-from celery_workhorse.upstream import patches
 from celery_workhorse.worker import dead_letters, history
 
 __all__ = ["Backend", "Transport"]
@@ -81,4 +80,6 @@ def note_whether_stopping(signal: Any, **_: Any) -> None:
 
 
 outbox.unroutable_handlers.append(dead_letters.end_unroutable)
-patches.install(patches.BROKER)
+
+# An import from the layer above, so that the URL alone is enough to apply the patches.
+import celery_workhorse.patches.broker  # noqa: E402, F401

@@ -58,3 +58,13 @@ class Rate:
     per: float = 1
     by: Sequence[str] = ()
     name: str | None = None
+
+
+def flow_option_of(cls: type) -> str | None:
+    """The name of the option in which a task class has one of our objects."""
+    for name in ("unique", "limits"):
+        given = getattr(cls, name, None)
+        for one in given if isinstance(given, list | tuple) else [given]:
+            if isinstance(one, Unique | Debounce | Concurrency | Rate):
+                return name
+    return None

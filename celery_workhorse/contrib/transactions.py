@@ -18,7 +18,7 @@ from celery_workhorse.contrib.connections import (
 from celery_workhorse.db import caller_transaction
 from celery_workhorse.db.caller_transaction import CallerConnection, ConnectionSource
 from celery_workhorse.db.errors import ConfigurationError, ConnectionLost
-from celery_workhorse.upstream import patches
+from celery_workhorse.patches import transactions as transaction_patches
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -70,7 +70,7 @@ class _PublishOn:
             await block.end(has_failed=error_type is not None)
 
     def _enter(self, block: "_Block") -> None:
-        patches.install(patches.TRANSACTIONS)
+        transaction_patches.install()
         self._entered.append((block, caller_transaction.chosen_source.set(block)))
 
     def _leave(self) -> "_Block":

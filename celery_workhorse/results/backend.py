@@ -17,7 +17,6 @@ from celery_workhorse.db.url import is_workhorse_url, mask
 from celery_workhorse.protocols import ResultBackend
 from celery_workhorse.results.chords import Chords
 from celery_workhorse.results.waiting import Meta, Waiting
-from celery_workhorse.upstream.shortcuts import result_meta
 
 # As on Redis. PostgreSQL drops the connection over a statement of twice this.
 MAX_RESULT_BYTES = 512 * 1024 * 1024
@@ -58,7 +57,7 @@ class Backend(Waiting, Chords, ResultBackend):
         request: Any = None,
         **_: Any,
     ) -> Any:
-        meta = result_meta(self, result, state, traceback, request)
+        meta = self._get_result_meta(result, state, traceback, request)
         meta["task_id"] = task_id
         try:
             encoded = self._encode_meta(meta)

@@ -6,20 +6,10 @@ from kombu.utils.json import JSONEncoder
 
 from celery_workhorse.contracts import json_values
 from celery_workhorse.contracts.instances import open_up
-from celery_workhorse.task import eager, embedded_signatures
 from celery_workhorse.task.base import ContractTask
 from celery_workhorse.task.registry import sync_contracts
-from celery_workhorse.upstream import patches
 
 __all__ = ["ContractTask", "sync_contracts"]
-
-
-def before_any_task(task: Any, **_: Any) -> None:
-    request = task.request
-    if request.is_eager:
-        eager.start(task, request)
-    if request.chain or request.callbacks or request.errbacks or request.chord is not None:
-        embedded_signatures.prepare_follow_ups(task, request)
 
 
 def _as_kombu_encodes(value: Any) -> Any:
@@ -30,4 +20,6 @@ def _as_kombu_encodes(value: Any) -> Any:
 
 
 json_values.converters.extend([_as_kombu_encodes, open_up])
-patches.install(patches.CONTRACTS)
+
+# An import from the layer above, so that no way to reach ContractTask, such as a pickle, misses the patches.
+import celery_workhorse.patches.contracts  # noqa: E402, F401

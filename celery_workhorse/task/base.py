@@ -12,7 +12,7 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Function
 from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.errors import ContractDefinitionError
-from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique
+from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique, flow_option_of
 from celery_workhorse.contracts.headers import ENCRYPTED, ORIGINAL, VERSION
 from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.contracts.task_models import TaskModels
@@ -22,7 +22,6 @@ from celery_workhorse.task.previous_names import names_of, renamed_fields
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
 from celery_workhorse.task.strategies import require_default_strategy
 from celery_workhorse.task.task_errors import RedactedAndExpected, replace_error
-from celery_workhorse.upstream import conditions
 from celery_workhorse.upstream.opt_in import opt_in
 from celery_workhorse.upstream.sending import renew_sender
 
@@ -229,7 +228,7 @@ def refuse_contract_without_base(cls: Any) -> None:
     """Celery takes any option as an attribute, so a forgotten base class would go unnoticed."""
     if not issubclass(cls, ContractTask):
         has_contract = isinstance(getattr(cls, "contract", None), Contract)
-        option = "a contract" if has_contract else f"the option {conditions.flow_option_of(cls)}"
+        option = "a contract" if has_contract else f"the option {flow_option_of(cls)}"
         raise ContractDefinitionError(
             f"{cls.name or cls.__name__} has {option} but is no ContractTask. "
             "Pass base=ContractTask, or give the app task_cls=ContractTask."

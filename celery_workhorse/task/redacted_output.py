@@ -14,7 +14,6 @@ from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS, redact_cal
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
 from celery_workhorse.task.requests import redacted_call, sensitive_of
 from celery_workhorse.upstream.observers import set_reprs
-from celery_workhorse.upstream.reprs import simple_repr
 from celery_workhorse.upstream.running import running_task
 from celery_workhorse.upstream.sending import represent
 
@@ -65,7 +64,7 @@ def result_repr(saferepr: Any, result: Any, maxlen: int | None = None) -> str:
     task = running_task()
     if sensitive := sensitive_of(task.app, task.request):
         result = sensitive.redact_result(result)
-    return simple_repr(result, maxlen) or str(saferepr(result, maxlen))
+    return str(saferepr(result, maxlen))
 
 
 def store_result(

@@ -1,1 +1,1 @@
-"""All uses of Celery's and Kombu's private parts. ``patches.py`` lists what is changed in them."""
+"""Helpers that touch the private parts of Celery and Kombu."""

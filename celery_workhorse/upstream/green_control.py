@@ -8,8 +8,6 @@ from typing import Any
 from celery import bootsteps
 from celery.worker.pidbox import gPidbox
 
-from celery_workhorse.upstream import patches
-
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 1.0
@@ -19,7 +17,6 @@ def keep_listening(consumer: Any) -> None:
     for step in consumer.steps:
         if isinstance(getattr(step, "box", None), gPidbox):
             step.box.loop = functools.partial(_listen, step.box.loop)
-            patches.install(patches.GREEN_WORKER)
 
 
 def _listen(loop: Any, consumer: Any) -> None:

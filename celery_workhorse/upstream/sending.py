@@ -6,7 +6,6 @@ from celery.utils.saferepr import saferepr
 from kombu.serialization import registry
 
 from celery_workhorse.message import ENCRYPTED_TYPE
-from celery_workhorse.upstream.reprs import simple_repr
 
 
 def renew_sender(app: Any) -> None:
@@ -40,5 +39,5 @@ def represent(app: Any, args: Any, kwargs: Any) -> tuple[str, str]:
 
 
 def _repr(app: Any, value: Any, maxlen: int) -> str:
-    # The setting came with Celery 5.7, and is slow to read.
-    return simple_repr(value, maxlen) or str(saferepr(value, maxlen, app.conf.get("task_repr_maxlevels", 3)))
+    # The setting came with Celery 5.7.
+    return str(saferepr(value, maxlen, app.conf.get("task_repr_maxlevels", 3)))

@@ -6,7 +6,6 @@ import json
 import logging
 import pkgutil
 import sys
-import time
 import warnings
 
 import celery
@@ -86,14 +85,12 @@ del TRANSPORT_ALIASES["workhorse"], sys.modules["celery_workhorse.scheme"]
 before = snapshot()
 
 import celery_workhorse  # noqa: E402
-from celery_workhorse.upstream import patches, patching  # noqa: E402
+from celery_workhorse.patches import patching  # noqa: E402
+from tests.upstream import tables  # noqa: E402
 
 import_all(celery_workhorse, skipped=("apps",))
 with celery_workhorse.publish_on(None):
     pass
-# As gevent does.
-time.sleep = lambda seconds: None
-patches.install(patches.GREEN_WORKER)
 
 after = snapshot()
 known = {owner for owner, _ in before}
@@ -105,7 +102,7 @@ changed = {
 }
 
 listed = set()
-for patch in patches.ALL:
+for patch in tables.ALL:
     for target in patch.targets:
         if patch.optional and target.startswith("flower"):
             continue

@@ -19,7 +19,8 @@ from hypothesis import strategies as st
 from kombu import Message
 
 from celery_workhorse import Contract, ContractTask, Version
-from celery_workhorse.upstream import canvas, observers, patching, sending
+from celery_workhorse.patches import patching
+from celery_workhorse.upstream import canvas, observers, sending
 from celery_workhorse.upstream.sending import represent
 from tests.contracts.strategies import seeded
 

@@ -5,8 +5,10 @@ import json
 import subprocess
 import sys
 
-from celery_workhorse.upstream import patches
+import pytest
+
 from tests.support.site import ROOT
+from tests.upstream import tables
 
 
 def output_of(module, *arguments):
@@ -24,7 +26,7 @@ def test_the_table_lists_exactly_what_the_package_changes_in_celery_and_kombu():
 
 def test_every_test_that_the_table_names_exists():
     missing = []
-    for path, name in {tuple(patch.test.split("::")) for patch in patches.ALL}:
+    for path, name in {tuple(patch.test.split("::")) for patch in tables.ALL}:
         module = ast.parse((ROOT / "tests" / path).read_text())
         if name not in [node.name for node in module.body if isinstance(node, ast.FunctionDef)]:
             missing.append(f"{path}::{name}")
@@ -38,10 +40,31 @@ def test_an_unrelated_app_behaves_as_on_stock_celery_and_no_patch_takes_effect_f
     order = patched["seen"]["order of a group"]
     assert order.index("sent [0]") < order.index("made 4")
 
-    for patch in patches.ALL:
+    for patch in tables.ALL:
         if not isinstance(patch.when, str):
-            answers = {target: set(patched["answers"][f"{target} {patch.use}"]) for target in patch.targets}
+            answers = {
+                target: set(patched["answers"][f"{target} {patch.reason}"]) for target in patch.targets
+            }
             if patch.optional:
                 answers = {target: given for target, given in answers.items() if given} or answers
             # An empty set means that unrelated_app.py does not reach the target yet.
             assert answers == {target: {False} for target in answers}
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "from celery_workhorse import Contract",
+        "from celery_workhorse import ContractTask",
+        "import pickle; pickle.loads(b'ccelery_workhorse.task.base\\nContractTask\\n.')",
+    ],
+)
+def test_every_way_to_a_contract_applies_its_patches_and_does_not_load_the_broker(statement):
+    script = f"""
+import sys, celery.result
+assert not hasattr(celery.result.AsyncResult, "duplicate")
+{statement}
+assert celery.result.AsyncResult.duplicate is False
+assert not {{"celery_workhorse.broker", "celery_workhorse.worker"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -4,7 +4,6 @@ With the argument ``patched``, all the patches are applied first, beside an app 
 """
 
 import collections
-import contextlib
 import dataclasses
 import json
 import logging
@@ -17,11 +16,9 @@ import types
 import pydantic
 from celery import Celery, beat, chain, chord, group, signals
 from celery.backends.base import Backend
-from celery.concurrency.asynpool import AsynPool
 from celery.contrib.testing.worker import start_worker
 from celery.worker import state
 from celery.worker.consumer import Connection
-from kombu.asynchronous import Hub
 
 from tests.support import wait_until
 
@@ -39,10 +36,10 @@ def takes_token(token): ...
 
 
 def apply_patches():
-    from celery_workhorse.upstream import patches
+    from celery_workhorse.patches.patching import Patch
 
     def recording(patch, target):
-        given = answers[f"{target} {patch.use}"] = []
+        given = answers[f"{target} {patch.reason}"] = []
 
         def when(*args, **kwargs):
             given.append(bool(patch.when(*args, **kwargs)))
@@ -50,10 +47,11 @@ def apply_patches():
 
         return dataclasses.replace(patch, targets=[target], when=when)
 
-    for table in (patches.CONTRACTS, patches.BROKER, patches.TRANSACTIONS):
-        rows, table[:] = list(table), []
-        for row in rows:
-            table += [row] if isinstance(row.when, str) else [recording(row, each) for each in row.targets]
+    def apply_with_recording(row, apply=Patch.apply):
+        for patch in [row] if isinstance(row.when, str) else [recording(row, each) for each in row.targets]:
+            apply(patch)
+
+    Patch.apply = apply_with_recording
 
     import celery_workhorse.plugin  # noqa: F401
     from celery_workhorse import Contract, ContractTask, Version, publish_on
@@ -179,15 +177,6 @@ def use_with_a_worker(app):
         wait_until(lambda: sum("unregistered" in line for line in seen["log"]) == 2)
 
 
-def use_a_prefork_pool(app):
-    """Its worker has no child processes, so this makes only the part of such a pool that is patched."""
-    pool = AsynPool(0, initargs=(app, "name"), threads=False)
-    with contextlib.closing(Hub()) as hub:
-        pool.register_with_event_loop(hub)
-    seen["pool"].append(pool.on_poll_start.__module__)
-    pool.terminate()
-
-
 class Log(logging.Handler):
     def emit(self, record):
         text = record.getMessage()
@@ -215,12 +204,11 @@ def main():
     app.set_default()
     use_without_a_worker(app)
     use_with_a_worker(app)
-    use_a_prefork_pool(app)
     text = re.sub(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", "ID", json.dumps(seen, default=repr))
     observed = json.loads(text)
     for unordered in ("log", "messages"):
         observed[unordered].sort(key=str)
-    loaded = "celery_workhorse.upstream.patches" in sys.modules
+    loaded = "celery_workhorse.patches" in sys.modules
     print(json.dumps({"seen": observed, "answers": answers, "loaded": loaded}), file=sys.__stdout__)
 
 

@@ -5,7 +5,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 
 from celery_workhorse.contrib.connections import check_django, django_connection
 from celery_workhorse.db import caller_transaction
-from celery_workhorse.upstream import patches
+from celery_workhorse.patches import transactions as transaction_patches
 
 
 class WorkhorseConfig(AppConfig):
@@ -18,7 +18,7 @@ class WorkhorseConfig(AppConfig):
 
     def ready(self) -> None:
         check_django(connections[self.using])
-        patches.install(patches.TRANSACTIONS)
+        transaction_patches.install()
         caller_transaction.default_source = self._connection
 
     def _connection(self) -> caller_transaction.CallerConnection | None:

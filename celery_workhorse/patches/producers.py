@@ -5,6 +5,9 @@ from typing import Any
 
 from kombu import Producer
 
+from celery_workhorse.patches import conditions, patching
+from celery_workhorse.patches.patching import Patch
+
 _IDLE = "_workhorse_idle_producers"
 
 
@@ -34,3 +37,15 @@ class _Borrowed:
         # After an error, Kombu may have left it with a connection that is half closed.
         if error_type is None:
             self._idle.append(self._producer)
+
+
+# A row of two tables: the broker's and that of transactions.
+PATCH = Patch(
+    targets=["celery.app.base:Celery.producer_or_acquire"],
+    how=patching.wrap,
+    use=borrow_producer,
+    when=conditions.workhorse_broker,
+    reason="Ten enqueues that wait in their transactions would empty Kombu's pool, and stop all others. "
+    "That pool also binds its producer to a connection again for each publish.",
+    test="contrib/test_waiting_enqueues.py::test_enqueues_that_wait_in_their_transactions_hold_up_no_other",
+)

@@ -1,4 +1,7 @@
-"""What Celery and Kombu must do differently once tasks can join the caller's transaction."""
+"""The patches that let tasks join the caller's transaction.
+
+The first ``publish_on`` applies them, and so does the Django app.
+"""
 
 from typing import Any
 
@@ -6,6 +9,8 @@ from celery_workhorse.db import caller_transaction
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.url import SCHEME
 from celery_workhorse.message import TaskMessage
+from celery_workhorse.patches import conditions, patching, producers
+from celery_workhorse.patches.patching import Patch
 
 
 def refuse_other_brokers(original: Any, producer: Any, body: Any, *args: Any, **kwargs: Any) -> Any:
@@ -26,3 +31,28 @@ def outside_the_transaction(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
     finally:
         caller_transaction.chosen_source.reset(token)
+
+
+PATCHES = [
+    Patch(
+        targets=["kombu.messaging:Producer.publish"],
+        how=patching.wrap,
+        use=refuse_other_brokers,
+        when=conditions.caller_transaction_possible,
+        reason="A task for another broker cannot join the transaction, and must not leave it unnoticed.",
+        test="contrib/test_transactions.py::test_redis_is_refused_rather_than_published_to",
+    ),
+    Patch(
+        targets=["celery.app.task:Task.retry", "celery.app.task:Task.replace"],
+        how=patching.wrap,
+        use=outside_the_transaction,
+        when=conditions.caller_transaction_possible,
+        reason="Both publish and then raise, which rolls the transaction back and would lose the task.",
+        test="contrib/test_transactions.py::test_a_task_that_rolls_back_around_its_own_follow_up_still_ends",
+    ),
+    producers.PATCH,
+]
+
+
+def install() -> None:
+    patching.install(PATCHES)

@@ -8,12 +8,11 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from celery import Celery
 from celery._state import get_current_task
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.definition import Contract
-from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique
+from celery_workhorse.contracts.flow_options import flow_option_of
 from celery_workhorse.contracts.headers import ENCRYPTED, LABEL, VERSION
 from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS
 from celery_workhorse.db import caller_transaction
@@ -48,16 +47,6 @@ def class_with_contract(cls: Any) -> bool:
     return isinstance(getattr(cls, "contract", None), Contract) or flow_option_of(cls) is not None
 
 
-def flow_option_of(cls: Any) -> str | None:
-    """The name of the option in which a task class has one of our objects."""
-    for name in ("unique", "limits"):
-        given = getattr(cls, name, None)
-        for one in given if isinstance(given, list | tuple) else [given]:
-            if isinstance(one, Unique | Debounce | Concurrency | Rate):
-                return name
-    return None
-
-
 def result_of_repeated_call(result: Any) -> bool:
     repeated = repeated_call.get()
     return repeated is not None and repeated[0] == result.id
@@ -78,12 +67,6 @@ def workhorse_broker(app: Any, /, *_: Any, **__: Any) -> bool:
 def workhorse_producer(producer: Any, /, *_: Any, **__: Any) -> bool:
     connection = producer.connection
     return connection is not None and connection.transport.driver_type == DRIVER
-
-
-def workhorse_pool(pool: Any, /, *_: Any, **__: Any) -> bool:
-    """A prefork pool passes its app to each child, as the first argument."""
-    app = pool._initargs[0] if pool._initargs else None
-    return isinstance(app, Celery) and app.connection_for_read().transport.driver_type == DRIVER
 
 
 def caller_transaction_possible(*_: Any, **__: Any) -> bool:

@@ -1,13 +1,14 @@
-"""What a row of the table in ``patches.py`` holds, and the ways in which a row is applied."""
+"""What a row of a table of patches holds, and the ways in which a row is applied."""
 
 import dataclasses
 import functools
 import pkgutil
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
-from celery_workhorse.upstream import models, versions, wrapping
+from celery_workhorse.upstream import models, wrapping
 
 Condition = Callable[..., bool]
 
@@ -18,37 +19,41 @@ class Patch:
     targets: list[str]
     # One of the functions below. It gets the target's owner, its name, ``use`` and ``when``.
     how: Callable[[Any, str, Any, Condition], None]
-    # Our function or value, as "module:name". A module that starts with a dot is in this package.
-    use: str | None
+    # Our function or value.
+    use: Any
     # A function of conditions.py, or a sentence that says why other apps need no such check.
     when: Condition | str
     reason: str
     # A test that fails without the patch, as "file::function" under tests/.
     test: str
-    # Set if the patch is only for speed. It is then left out on an unknown Celery or Kombu.
-    saves: str | None = None
     # Whether a target is skipped if its module has not been imported, or lacks the attribute.
     optional: bool = False
 
     def apply(self) -> None:
-        if self.saves and not versions.are_known():
-            return
-        use = self.use and resolve(self.use)
         when = _always if isinstance(self.when, str) else self.when
         for target in self.targets:
             if not self.optional or _exists(target):
-                self.how(*locate(target), use, when)
+                self.how(*locate(target), self.use, when)
 
 
-def resolve(name: str) -> Any:
-    return pkgutil.resolve_name(f"celery_workhorse{name}" if name.startswith(".") else name)
+_applied: set[int] = set()
+_lock = threading.RLock()
+
+
+def install(patches: list[Patch]) -> None:
+    """Apply those of the patches that have not been applied yet."""
+    with _lock:
+        for patch in patches:
+            if id(patch) not in _applied:
+                _applied.add(id(patch))
+                patch.apply()
 
 
 def locate(target: str) -> tuple[Any, str]:
     """The module or class that holds the target, and the target's name in it."""
     module, _, path = target.partition(":")
     owner, _, name = path.rpartition(".")
-    return resolve(f"{module}:{owner}"), name
+    return pkgutil.resolve_name(f"{module}:{owner}"), name
 
 
 def _exists(target: str) -> bool:
