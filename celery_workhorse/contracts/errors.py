@@ -4,6 +4,7 @@ A result backend rebuilds an error as ``cls(*error.args)``, so ``args`` holds ev
 No field ever holds a part of a payload or a result.
 """
 
+import traceback
 from collections.abc import Sequence
 from typing import Literal
 
@@ -167,14 +168,10 @@ class RedactedTaskError(_DescribedError):
 
 
 def redact_error(error: BaseException) -> RedactedTaskError:
-    stack = []
-    entry = error.__traceback__
-    while entry is not None:
-        code = entry.tb_frame.f_code
-        stack.append(f'File "{code.co_filename}", line {entry.tb_lineno}, in {code.co_name}')
-        entry = entry.tb_next
     # The innermost frames: a runaway recursion has a thousand.
-    return with_original(RedactedTaskError(type(error).__name__, stack[-50:]), error)
+    entries = traceback.extract_tb(error.__traceback__, limit=-50)
+    stack = [f'File "{entry.filename}", line {entry.lineno}, in {entry.name}' for entry in entries]
+    return with_original(RedactedTaskError(type(error).__name__, stack), error)
 
 
 def with_original(redacted: RedactedTaskError, original: BaseException | None) -> RedactedTaskError:

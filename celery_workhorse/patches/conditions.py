@@ -9,6 +9,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from celery._state import get_current_task
+from celery.concurrency.base import BasePool
+from celery.concurrency.base import logger as pool_logger
+from kombu import Message
+from kombu.utils.encoding import safe_repr
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.definition import Contract
@@ -161,11 +165,15 @@ def settings(settings: Any, /, *_: Any, **__: Any) -> bool:
     return opts_in_now(observers.app_of_settings(settings)) or _signature_has_headers(list(schedule.values()))
 
 
-def logged_message(record: logging.LogRecord) -> bool:
-    """The message may be undecodable, so its text is searched for the name of the header."""
-    dumped = observers.dumped_message(record)
-    return dumped is not None and (
-        dumped.app is None or has_opted_in(dumped.app) or LABEL in repr(dumped.parts)
+def logged_message(owner: Any, /, *args: Any, **kwargs: Any) -> bool:
+    """For a pool or a consumer. The message may be undecodable, so its text is searched for the header."""
+    if isinstance(owner, BasePool) and not pool_logger.isEnabledFor(logging.DEBUG):
+        return False
+    if owner.app is None or has_opted_in(owner.app):
+        return True
+    return any(
+        LABEL in safe_repr((one.headers, one.properties, one.body) if isinstance(one, Message) else one)
+        for one in (*args, *kwargs.values())
     )
 
 

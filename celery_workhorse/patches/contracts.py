@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from celery_workhorse.patches import conditions, patching
+from celery_workhorse.patches import conditions, message_dumps, patching
 from celery_workhorse.patches.patching import Patch
 from celery_workhorse.task import (
     base,
@@ -19,11 +19,13 @@ from celery_workhorse.task import (
     redacted_output,
     sending,
     size_limits,
+    strategies,
     worker,
 )
-from celery_workhorse.upstream import observers, results
+from celery_workhorse.upstream import results
 
 _SECRETS = "system/contracts/test_secrets.py::test_no_observer_sees_the_secret_that_every_handler_gets"
+_DUMPS = "upstream/test_contract_internals.py::test_no_log_line_dumps_a_message"
 _CANARY = "system/encryption/test_canary.py::test_{}_holds_the_secret_only_when_encryption_is_off"
 
 
@@ -33,6 +35,13 @@ def _before_any_task(task: Any, **_: Any) -> None:
         eager.start(task, request)
     if request.chain or request.callbacks or request.errbacks or request.chord is not None:
         embedded_signatures.prepare_follow_ups(task, request)
+
+
+def _build_tracer(original: Any, name: str, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if not kwargs.get("eager"):
+        decryption.decrypt_before_start(task)
+    size_limits.limit_result(task)
+    return original(name, task, *args, **kwargs)
 
 
 PATCHES = [
@@ -135,12 +144,20 @@ PATCHES = [
         test="contrib/test_typed_tasks.py::test_handlers_and_chain_steps_get_the_real_secrets_and_nobody_else_does",
     ),
     Patch(
-        targets=["celery.app.task:Task.start_strategy"],
+        targets=["celery.worker.consumer.consumer:Consumer.update_strategies"],
         how=patching.wrap,
-        use=worker.start_strategy,
+        use=worker.update_strategies,
         when=conditions.owner,
         reason="Checks a worker's contracts as it starts, and defers messages of a version that it lacks.",
         test="system/contracts/test_deploys.py::test_a_newer_version_waits_for_a_worker_that_has_it",
+    ),
+    Patch(
+        targets=["celery.worker.strategy:create_request_cls"],
+        how=patching.wrap,
+        use=strategies.note_default_strategy,
+        when=conditions.traced_task,
+        reason="Shows whether a task's own strategy builds on the default one, which migrations need.",
+        test="task/test_strategies.py::test_a_strategy_that_builds_on_the_default_is_accepted",
     ),
     Patch(
         targets=["celery.app.registry:TaskRegistry.__missing__"],
@@ -173,14 +190,6 @@ PATCHES = [
         when="Only this package uses these names.",
         reason="Celery counts any field of a request that Context lacks as a header, and a retry sends it.",
         test="upstream/test_contract_internals.py::test_reserved_fields_are_no_headers",
-    ),
-    Patch(
-        targets=["celery.signals:worker_init"],
-        how=patching.connect,
-        use=size_limits.limit_results,
-        when=conditions.sender,
-        reason="Applies workhorse_max_result_bytes to tasks that have no contract.",
-        test="system/contracts/test_values.py::test_the_result_setting_covers_plain_tasks",
     ),
     Patch(
         targets=["celery.signals:task_prerun"],
@@ -237,10 +246,24 @@ PATCHES = [
     Patch(
         targets=["celery.concurrency.base:logger", "celery.worker.consumer.consumer:logger"],
         how=patching.add_log_filter,
-        use=observers.remove_message_dump,
-        when=conditions.logged_message,
+        use=message_dumps.remove,
+        when=message_dumps.is_to_hide,
         reason="The pool's debug line, and the errors about unknown or invalid messages, print whole bodies.",
-        test="upstream/test_contract_internals.py::test_no_log_line_dumps_a_message",
+        test=_DUMPS,
+    ),
+    Patch(
+        targets=[
+            "celery.concurrency.base:BasePool.apply_async",
+            "celery.worker.consumer.consumer:Consumer.on_decode_error",
+            "celery.worker.consumer.consumer:Consumer.on_invalid_task",
+            "celery.worker.consumer.consumer:Consumer.on_unknown_message",
+            "celery.worker.consumer.consumer:Consumer.on_unknown_task",
+        ],
+        how=patching.wrap,
+        use=message_dumps.hide_during,
+        when=conditions.logged_message,
+        reason="Tells the filter above which app and message a record is about.",
+        test=_DUMPS,
     ),
     Patch(
         targets=["celery.beat:Scheduler.apply_async"],
@@ -285,9 +308,10 @@ PATCHES = [
     Patch(
         targets=["celery.app.trace:build_tracer", "celery.worker.consumer.consumer:build_tracer"],
         how=patching.wrap,
-        use=decryption.build_tracer,
+        use=_build_tracer,
         when=conditions.traced_task,
-        reason="Decrypts the arguments of a task that has no contract, in the process that runs it.",
+        reason="Decrypts the arguments of a task that has no contract, and limits the size of its result, "
+        "in the process that runs it.",
         test=_CANARY.format("postgresql"),
     ),
     Patch(

@@ -20,7 +20,6 @@ from celery_workhorse.encryption.keyring import read_keyring
 from celery_workhorse.task import decryption, eager_checks, execution, flow_control, instances, sending
 from celery_workhorse.task.previous_names import names_of, renamed_fields
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
-from celery_workhorse.task.strategies import require_default_strategy
 from celery_workhorse.task.task_errors import RedactedAndExpected, replace_error
 from celery_workhorse.upstream.opt_in import opt_in
 from celery_workhorse.upstream.sending import renew_sender
@@ -83,7 +82,6 @@ class ContractTask(Task):
     def _declare(cls, name: str, contract: Contract) -> None:
         if not isinstance(contract, Contract):
             raise ContractDefinitionError(f"The contract of {name} must be a Contract, not {contract!r}.")
-        require_default_strategy(cls, name)
         if cls._checks_function is None:
             cls._checks_function = bool(cls.typing)
         run = cls._function()

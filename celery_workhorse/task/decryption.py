@@ -32,11 +32,9 @@ def decrypted(app: Any, call: Call, task_id: str | None) -> Call:
     return values.decrypt_call(Keyring.of(app), call, task_id, [task.name, *names])
 
 
-def build_tracer(original: Any, name: str, task: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Wraps ``build_tracer``. A task without a contract can get another one's sensitive result."""
-    if not kwargs.get("eager"):
-        surround(type(task), "before_start", _before_start)
-    return original(name, task, *args, **kwargs)
+def decrypt_before_start(task: Any) -> None:
+    """A task without a contract can get another one's sensitive result."""
+    surround(type(task), "before_start", _before_start)
 
 
 def _before_start(before_start: Any, task: Any, args: Any, kwargs: Any) -> Any:

@@ -13,7 +13,6 @@ from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate,
 from celery_workhorse.contracts.pointers import Steps, split_pointer
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.limits import ID_LENGTH, Limit
-from celery_workhorse.task.strategies import own_strategy
 from celery_workhorse.upstream.opt_in import names_this_package
 
 # The attribute of a task class that holds its ``FlowControl``.
@@ -136,10 +135,6 @@ class FlowControl:
 
 def declare(cls: Any, app: Any, name: str, run: Callable[..., Any], function: Function) -> FlowControl:
     flow = FlowControl(name, run, function, cls.unique, cls.limits)
-    if hook := own_strategy(cls):
-        raise ContractDefinitionError(
-            f"{name} has {options_of(flow)}, but {hook} goes round Celery's default strategy."
-        )
     # If no broker is set yet, the first enqueue and the worker's start look again.
     broker = app.conf.broker_transport or app.conf.broker_write_url
     if broker and not (names_this_package(broker) or app.conf.task_always_eager):

@@ -29,13 +29,11 @@ def is_limited(registry: ContractRegistry, name: str) -> bool:
     return name != "celery.chord_unlock" and registry.declared(name) is None
 
 
-def limit_results(sender: Any, **_: Any) -> None:
-    """At ``worker_init``, make each task without a contract check the size of its result."""
-    registry = ContractRegistry.of(sender.app)
-    if registry.limits.result is not None:
-        for name, task in registry.tasks.items():
-            if is_limited(registry, name):
-                surround(type(task), "__call__", _call_within_limit)
+def limit_result(task: Any) -> None:
+    """Make a task without a contract check the size of its result."""
+    registry = ContractRegistry.of(task.app)
+    if registry.limits.result is not None and is_limited(registry, task.name):
+        surround(type(task), "__call__", _call_within_limit)
 
 
 def _call_within_limit(call: Any, task: Any, args: Any, kwargs: Any) -> Any:

@@ -1,71 +1,53 @@
-"""Refuses a contract on a task class whose messages would not pass through ``before_start``.
+"""Stops a worker on which the messages of a task with a contract would not pass through ``before_start``.
 
 Migration, validation and the redaction of errors all happen on the way from Celery's default strategy to
 the task's function. A strategy such as celery-batches' takes the messages and calls the function itself.
+Which kind a task has is seen when the worker starts its strategy.
 """
 
-import inspect
-import types
-from collections.abc import Iterator
 from typing import Any
 
 from celery import Task
-from celery.worker.strategy import default
-from kombu.utils.imports import symbol_by_name
 
 from celery_workhorse.contracts.errors import ContractDefinitionError
+from celery_workhorse.task.flow_control import FLOW_CONTROL, options_of
+from celery_workhorse.task.registry import DECLARED
 
 _HOOKS = ("Strategy", "start_strategy")
+_USES_DEFAULT = "_workhorse_uses_default_strategy"
 
 
-def require_default_strategy(cls: Any, name: str) -> None:
-    if hook := own_strategy(cls):
-        raise ContractDefinitionError(
-            f"{name} has a contract, but {hook} handles its messages without "
-            "Celery's default strategy, so they would run unmigrated and unredacted. Have it pass "
-            "each message to celery.worker.strategy.default, or remove the contract."
-        )
+def note_default_strategy(create_request_cls: Any, base: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps a function that the default strategy calls as it starts, however that strategy was reached."""
+    setattr(task, _USES_DEFAULT, True)
+    return create_request_cls(base, task, *args, **kwargs)
+
+
+def uses_default_strategy(task: Any) -> bool:
+    """Known only in a worker that has started the task's strategy."""
+    return hasattr(task, _USES_DEFAULT)
+
+
+def require_default_strategy(task: Any) -> None:
+    if uses_default_strategy(task):
+        return
+    if getattr(task, DECLARED, None):
+        option, harm = "a contract", "unmigrated and unredacted"
+    elif flow := getattr(task, FLOW_CONTROL, None):
+        option, harm = options_of(flow), "without regard to that option"
+    else:
+        return
+    raise ContractDefinitionError(
+        f"{task.name} has {option}, but {own_strategy(type(task)) or 'its strategy'} did not call Celery's "
+        f"default strategy when the worker started, so its messages would run {harm}. Have it call "
+        "celery.worker.strategy.default and pass each message to the handler that this returns."
+    )
 
 
 def own_strategy(cls: Any) -> str | None:
-    """The name of the attribute by which a task class goes round Celery's default strategy."""
+    """The attribute by which a task class has a strategy of its own, which may build on the default."""
     for hook in _HOOKS:
-        for base in cls.__mro__[: cls.__mro__.index(Task)]:
-            if hook in vars(base) and not _builds_on_default(vars(base)[hook]):
-                return f"{base.__name__}.{hook}"
+        if getattr(cls, hook) != getattr(Task, hook):
+            owner = next(base for base in cls.__mro__ if hook in vars(base))
+            return f"{owner.__name__}.{hook}"
     return None
-
-
-def _builds_on_default(strategy: Any) -> bool:
-    """Whether it is the default strategy, or its code refers to that or to the hook of a base class."""
-    strategy = symbol_by_name(strategy) if isinstance(strategy, str) else strategy
-    strategy = getattr(strategy, "__func__", None) or getattr(strategy, "func", strategy)
-    if strategy is default:
-        return True
-    if inspect.isclass(strategy):
-        methods = [one for base in strategy.__mro__ for one in vars(base).values() if inspect.isfunction(one)]
-        return any(map(_builds_on_default, methods))
-    if not inspect.isfunction(strategy):
-        return False
-    names = set(_names_in(strategy.__code__))
-    values = [strategy.__globals__.get(name) for name in names]
-    values += inspect.getclosurevars(strategy).nonlocals.values()
-    imported_inside = {"celery.worker.strategy", "default"} <= names or Task.Strategy in names
-    by_attribute = "default" in names and (
-        "strategy" in names or any(value is inspect.getmodule(default) for value in values)
-    )
-    return (
-        imported_inside
-        or by_attribute
-        or not names.isdisjoint(_HOOKS)
-        or any(one is default for one in values)
-    )
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _names_in(constant)
-        elif isinstance(constant, str):
-            yield constant

@@ -20,7 +20,7 @@ from celery_workhorse.task import previous_names
 from celery_workhorse.task.flow_receiving import within_limits
 from celery_workhorse.task.redacted_output import fields_of_message
 from celery_workhorse.task.registry import ContractRegistry, database_of
-from celery_workhorse.task.strategies import own_strategy
+from celery_workhorse.task.strategies import require_default_strategy, uses_default_strategy
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +31,15 @@ _DEFERRALS = "contract_deferrals"
 _KEPT_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
 
 
-def start_strategy(original: Any, task: Any, app: Any, consumer: Any, **kwargs: Any) -> Any:
-    """Wraps ``Task.start_strategy``: the worker has connected, and an error here still stops it."""
-    handle = within_limits(task, consumer, original(task, app, consumer, **kwargs))
-    handle = _taking_encrypted(task, consumer, handle)
-    handle = _with_version_check(task, app, consumer, handle)
-    previous_names.add_strategies(consumer, task, handle)
-    return handle
+def update_strategies(original: Any, consumer: Any) -> None:
+    """Wraps ``Consumer.update_strategies``: the worker has connected, and an error here still stops it."""
+    original(consumer)
+    for name, task in consumer.app.tasks.items():
+        require_default_strategy(task)
+        handle = within_limits(task, consumer, consumer.strategies[name])
+        handle = _taking_encrypted(task, consumer, handle)
+        handle = consumer.strategies[name] = _with_version_check(task, consumer.app, consumer, handle)
+        previous_names.add_strategies(consumer, task, handle)
 
 
 def _with_version_check(task: Any, app: Any, consumer: Any, handle: Any) -> Any:
@@ -70,7 +72,7 @@ def _with_version_check(task: Any, app: Any, consumer: Any, handle: Any) -> Any:
 
 def _taking_encrypted(task: Any, consumer: Any, handle: Any) -> Any:
     keyring = Keyring.of(task.app)
-    if own_strategy(type(task)):
+    if not uses_default_strategy(task):
         # Nothing would decrypt its arguments, so Kombu is left to refuse the content type.
         return handle
 

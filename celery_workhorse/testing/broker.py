@@ -9,7 +9,6 @@ from celery_workhorse.db import caller_transaction
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.options import Options
-from celery_workhorse.task import size_limits
 from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.testing import enqueued
 from celery_workhorse.testing import sql as stored
@@ -120,7 +119,6 @@ class Broker:
         __tracebackhide__ = True
         self._require_no_transaction("drain")
         self.app.loader.import_default_modules()
-        size_limits.limit_results(self)
         before = stored.last_dead_letter(self._database)
         delivered: list[Enqueued] = []
         with embedding.inline_worker(self.app, Consumer) as (channel, run):

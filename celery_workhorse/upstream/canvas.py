@@ -9,16 +9,12 @@ from typing import Any
 
 from celery.utils.functional import _regen
 
-_CONTAINERS: tuple[Any, ...] = ([], (), range(0), set(), {}, {}.values(), {}.items())
-_CONTAINER_ITERATORS = tuple(type(iter(sample)) for sample in _CONTAINERS)
-
 
 def is_streaming(members: Any) -> bool:
-    """Whether members are still to come. A generator expression over a list or a range does not count."""
+    """Whether members are still to come. A generator expression counts as the list that it would give."""
     if not isinstance(members, _regen) or members._regen__done:
         return False
-    frame = getattr(members._regen__it, "gi_frame", None)
-    return not (frame and isinstance(frame.f_locals.get(".0"), _CONTAINER_ITERATORS))
+    return getattr(members._regen__it, "__name__", None) != "<genexpr>"
 
 
 def produced(members: Any) -> list[Any]:

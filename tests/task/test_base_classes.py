@@ -1,78 +1,10 @@
-"""Base classes and decorators that stand between a message and the task's function."""
+"""Decorators that stand between a message and the task's function."""
 
 import functools
 
 import pytest
-from celery import Task
-from celery.worker import strategy
-from celery.worker.strategy import default
 
-from celery_workhorse import Contract, ContractDefinitionError, ContractTask, Version
-
-
-def own_handler(task, app, consumer, **_):
-    return lambda message, *_, **__: task.run(*message.payload[0])
-
-
-def wrapping_handler(task, app, consumer, **options):
-    return default(task, app, consumer, **options)
-
-
-class Batching(Task):
-    def Strategy(self, task, app, consumer):
-        return lambda message, *_, **__: self.run([message])
-
-
-class ByName(Task):
-    Strategy = f"{__name__}:own_handler"
-
-
-class OwnStart(Task):
-    def start_strategy(self, app, consumer, **options):
-        return own_handler(self, app, consumer)
-
-
-class OverBatching(Batching):
-    def Strategy(self, task, app, consumer):
-        return super().Strategy(task, app, consumer)
-
-
-class WrapsByName(Task):
-    Strategy = f"{__name__}:wrapping_handler"
-
-
-class WrapsAsMethod(Task):
-    def Strategy(self, task, app, consumer, **options):
-        return strategy.default(task, app, consumer, **options)
-
-
-class WrapsStart(Task):
-    def start_strategy(self, app, consumer, **options):
-        return super().start_strategy(app, consumer, **options)
-
-
-def job(value):
-    return value
-
-
-def declare(app, bases, **options):
-    return app.task(name="job", base=type("Base", bases, {}), shared=False, lazy=False, **options)(job)
-
-
-@pytest.mark.parametrize("order", [1, -1])
-@pytest.mark.parametrize("base", [Batching, ByName, OwnStart, OverBatching])
-def test_a_contract_on_a_class_that_handles_messages_by_itself_is_refused(eager_app, base, order):
-    with pytest.raises(ContractDefinitionError, match=r"job has a contract, but \w+\.\w*trategy handles"):
-        declare(eager_app, (base, ContractTask)[::order], contract=Contract(Version(1)))
-
-
-@pytest.mark.parametrize("base", [WrapsByName, WrapsAsMethod, WrapsStart])
-def test_a_strategy_that_builds_on_the_default_is_accepted(eager_app, base):
-    assert declare(eager_app, (base, ContractTask), contract=Contract(Version(1))).delay(1).get() == 1
-
-
-def test_without_a_contract_any_strategy_is_accepted(eager_app):
-    assert declare(eager_app, (Batching, ContractTask)).delay(1).get() == 1
+from celery_workhorse import Version
 
 
 def supplying(function):

@@ -112,9 +112,10 @@ def test_a_generator_streams_until_its_first_contracted_member(site, define):
     assert site.count("message WHERE task = 'job'") == 0
 
 
-def test_a_plain_group_is_written_in_one_transaction(site, define):
+@pytest.mark.parametrize("source", [list, lambda numbers: slowly(*numbers)])
+def test_a_plain_group_is_written_in_one_transaction(site, define, source):
     _, ok = tasks_of(site.app(), define)
-    group(ok.s(number) for number in range(20)).delay()
+    group(ok.s(number) for number in source(range(20))).delay()
     assert site.query("SELECT count(*), count(DISTINCT xmin::text) FROM workhorse.message") == [(20, 1)]
 
 

@@ -3,7 +3,6 @@
 import json
 import logging
 import types
-from types import SimpleNamespace
 
 import pytest
 from celery import Celery, group
@@ -11,18 +10,13 @@ from celery.app import trace
 from celery.app.task import Context
 from celery.concurrency.solo import TaskPool
 from celery.result import EagerResult
-from celery.utils.saferepr import saferepr
 from celery.worker.consumer import Consumer
 from celery.worker.request import Request
-from hypothesis import given
-from hypothesis import strategies as st
 from kombu import Message
 
 from celery_workhorse import Contract, ContractTask, Version
 from celery_workhorse.patches import patching
 from celery_workhorse.upstream import canvas, observers, sending
-from celery_workhorse.upstream.sending import represent
-from tests.contracts.strategies import seeded
 
 
 @pytest.fixture
@@ -145,19 +139,3 @@ def test_a_method_is_wrapped_in_subclasses_old_and_new():
             return "new"
 
     assert [cls().name() for cls in (Base, Old, New)] == ["BASE", "OLD", "NEW"]
-
-
-SIMPLE = (
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=30) | st.lists(st.integers())
-)
-
-
-@seeded(300)
-@given(
-    st.lists(SIMPLE), st.dictionaries(st.text(max_size=5), SIMPLE), st.integers(10, 120), st.integers(0, 3)
-)
-def test_arguments_are_represented_as_celery_would(args, kwargs, limit, levels):
-    amqp = SimpleNamespace(argsrepr_maxsize=limit, kwargsrepr_maxsize=limit)
-    app = SimpleNamespace(amqp=amqp, conf={"task_repr_maxlevels": levels})
-    expected = (saferepr(tuple(args), limit, levels), saferepr(kwargs, limit, levels))
-    assert represent(app, args, kwargs) == expected

@@ -5,6 +5,7 @@ With the argument ``patched``, all the patches are applied first, beside an app 
 
 import collections
 import dataclasses
+import inspect
 import json
 import logging
 import re
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import threading
 import types
+from unittest import mock
 
 import pydantic
 from celery import Celery, beat, chain, chord, group, signals
@@ -19,6 +21,7 @@ from celery.backends.base import Backend
 from celery.contrib.testing.worker import start_worker
 from celery.worker import state
 from celery.worker.consumer import Connection
+from kombu import Message
 
 from tests.support import wait_until
 
@@ -174,6 +177,11 @@ def use_with_a_worker(app):
             seen["results"].append([result.get(timeout=30, interval=0.01), result.args])
         header = [tasks["echo"].s(1), tasks["echo"].s(2)]
         seen["results"].append(chord(header, tasks["echo"].s()).delay().get(timeout=30, interval=0.01))
+        body = {"task": "echo"}
+        for method in (consumer.on_decode_error, consumer.on_unknown_message, consumer.on_invalid_task):
+            message = Message(json.dumps(body), headers={}, channel=mock.Mock(no_ack_consumers=None))
+            given = {"body": body, "message": message, "exc": ValueError("as asked")}
+            method(**{name: given[name] for name in list(inspect.signature(method).parameters)})
         wait_until(lambda: sum("unregistered" in line for line in seen["log"]) == 2)
 
 
@@ -184,6 +192,8 @@ class Log(logging.Handler):
             seen["log"].append(f"pool line with a request: {'{' in text}")
         elif "unregistered" in text:
             seen["log"].append(text.partition("The full contents of the message headers")[0])
+        elif '{"task": "echo"}' in text or "{'task': 'echo'}" in text:
+            seen["log"].append(f"a dump of a message: {text[:25]}")
         elif "succeeded in" in text:
             seen["log"].append(re.sub(r"in \S+s:", "", text))
 

@@ -113,8 +113,9 @@ def _is_trusted(function: Any) -> bool:
 
 
 def _hides_a_function(function: Any) -> bool:
-    code = getattr(function, "__code__", None)
-    if code is None or _is_trusted(function) or not (code.co_flags & inspect.CO_VARARGS and code.co_freevars):
+    if _is_trusted(function) or not getattr(function, "__closure__", None):
+        return False
+    if not any(p.kind is p.VAR_POSITIONAL for p in inspect.signature(function).parameters.values()):
         return False
     definition = _definition(function)
     return definition is None or bool(_forwarding_calls(definition))
