@@ -40,7 +40,9 @@ WHERE app = $1 AND name = $2 AND last_tick = $3 FOR UPDATE SKIP LOCKED
 """
 
 _RECORD = """
-UPDATE workhorse.beat_entry SET last_tick = $3, task = coalesce($4, task) WHERE app = $1 AND name = $2
+UPDATE workhorse.beat_entry
+SET last_tick = $3, task = coalesce($4, task), changed_at = coalesce($5, changed_at)
+WHERE app = $1 AND name = $2
 """
 
 _MARK_SEEN = """
@@ -73,7 +75,8 @@ class EntryRow(NamedTuple):
     last_tick: datetime
     task: str | None
     times: str
-    changed_at: datetime
+    # No tick is due before this: when the times were changed, or the end of a custom schedule's wait.
+    due_after: datetime
 
 
 def storable(name: str) -> str:
@@ -110,7 +113,9 @@ class BeatEntries:
         return bool(self.database.run(_CHANGE_TIMES, self.app, name, times))
 
     @contextlib.contextmanager
-    def recording(self, row: EntryRow, tick: datetime, task: str | None) -> Iterator[Connection | None]:
+    def recording(
+        self, row: EntryRow, tick: datetime, task: str | None, due_after: datetime | None
+    ) -> Iterator[Connection | None]:
         """The transaction that records a tick. None if another beat has recorded one or is doing so."""
         timeout = min(math.ceil(2000 * self.database.options.deadline_seconds), 2**31 - 1)
         with self.database.transaction() as connection:
@@ -119,7 +124,7 @@ class BeatEntries:
                 return
             yield connection
             # Last, so that it raises if the block has hidden an error that aborted the transaction.
-            connection.run(_RECORD, self.app, row.name, tick, task)
+            connection.run(_RECORD, self.app, row.name, tick, task, due_after)
 
     def mark_seen_and_prune(self, names: Sequence[str], not_due: Sequence[str], now: datetime) -> None:
         self.database.run(_MARK_SEEN, self.app, list(names), list(not_due), now)

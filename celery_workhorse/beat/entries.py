@@ -5,6 +5,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from celery_workhorse.beat import canvases
 from celery_workhorse.beat.beat_entries import BeatEntries, storable
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.task.beat import may_be_sensitive
@@ -28,11 +29,15 @@ def by_stored_name(schedule: Mapping[str, Any]) -> dict[str, Any]:
     entries = {}
     numbers = collections.Counter[str]()
     for name, entry in schedule.items():
-        if str(name).startswith(f"{entry.task}(") and not _may_be_named_by_its_call(entry):
+        if _is_unnamed(str(name), entry) and not _may_be_named_by_its_call(entry):
             numbers[entry.task] += 1
             name = f"{entry.task}(...) #{numbers[entry.task]}"
         entries[storable(str(name))] = entry
     return entries
+
+
+def _is_unnamed(name: str, entry: Any) -> bool:
+    return name.startswith(canvases.default_name(entry) if canvases.is_canvas(entry) else f"{entry.task}(")
 
 
 def _may_be_named_by_its_call(entry: Any) -> bool:

@@ -1,5 +1,6 @@
 """The loop of one beat: enqueue each entry that is due, in the transaction that records its tick."""
 
+import copy
 import dataclasses
 import logging
 import time
@@ -8,9 +9,11 @@ from typing import Any
 
 from celery import beat
 
+from celery_workhorse.beat import canvases
 from celery_workhorse.beat.beat_entries import EntryRow, publishing_on, storable
 from celery_workhorse.beat.entries import by_stored_name, rows_of
-from celery_workhorse.beat.timetables import Due, Timetable, timetable_of, using_clock
+from celery_workhorse.beat.overrides import overriding, using_clock
+from celery_workhorse.beat.timetables import Due, Timetable, timetable_of
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.task.previous_names import names_of
 
@@ -78,6 +81,11 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
             logger.warning("Beat can use the database again.")
         return float(max(0, min((wake_at - self._now()).total_seconds(), self.max_interval)))
 
+    def apply_async(self, entry: Any, producer: Any = None, advance: bool = True, **kwargs: Any) -> Any:
+        if not canvases.is_canvas(entry):
+            return super().apply_async(entry, producer=producer, advance=advance, **kwargs)
+        return canvases.send(self.reserve(entry) if advance else entry)
+
     def _now(self) -> datetime:
         read, at = self._clock_reading
         return read + timedelta(seconds=time.monotonic() - at)
@@ -141,13 +149,13 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
         """False if another beat has taken the tick."""
         assert due.tick is not None
         task = None if due.is_too_late else storable(entry.task)
-        with self._rows.recording(row, due.tick, task) as transaction:
+        with self._rows.recording(row, due.tick, task, due.rest_until) as transaction:
             if transaction is None:
                 return False
             if task is not None:
                 # Celery counts expires and countdown from the app's time.
                 with publishing_on(transaction), using_clock(self.app, self._now):
-                    self.apply_async(entry, advance=False)
+                    self._send(entry, row.name)
         if task is None:
             logger.warning(
                 "The tick of the schedule %r at %s is not sent: it is past beat_cron_starting_deadline.",
@@ -155,7 +163,6 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
                 due.tick,
             )
             return True
-        logger.info("Scheduler: Sending due task %s (%s)", row.name, entry.task)
         if row.task not in (None, task, *names_of(self.app.tasks.get(entry.task))):
             logger.warning(
                 "The schedule %r has sent %s, and before that %s. Unless a deploy has changed it, two apps "
@@ -166,6 +173,29 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
                 self._rows.app,
             )
         return True
+
+    def _send(self, entry: Any, stored_name: str) -> None:
+        """Goes through Celery's ``apply_entry``, which monitors such as Sentry's wrap.
+
+        That method logs the entry's name, which may hold arguments, and swallows the error of the send.
+        """
+        shown, apply_async, errors = copy.copy(entry), self.apply_async, []
+        shown.options = {**entry.options, "headers": dict(entry.options.get("headers") or {})}
+        if not (str(entry.name).isprintable() and storable(str(entry.name)) == stored_name):
+            shown.name = stored_name
+
+        def send(sent: Any, *args: Any, **kwargs: Any) -> Any:
+            sent.name = entry.name
+            try:
+                return apply_async(sent, *args, **kwargs)
+            except Exception as error:
+                errors.append(error)
+                return None
+
+        with overriding(self, "apply_async", send):
+            self.apply_entry(shown)
+        if errors:
+            raise errors[0]
 
     def _retry_later(self, name: str, watch: _Watch, error: BaseException) -> None:
         """The tick stays due, for this beat and for any other."""

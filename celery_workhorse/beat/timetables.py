@@ -1,7 +1,5 @@
 """When each kind of Celery schedule is due, given its row and the database's time."""
 
-import contextlib
-from collections.abc import Callable, Iterator
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple, Protocol
 
@@ -10,6 +8,7 @@ from celery.utils.time import LocalTimezone
 
 from celery_workhorse.beat.beat_entries import EntryRow
 from celery_workhorse.beat.crontab_ticks import CrontabTicks
+from celery_workhorse.beat.overrides import using_clock
 from celery_workhorse.db.errors import ConfigurationError
 
 # A solar event is found by iteration, so a search that starts right at one can find it again.
@@ -26,6 +25,8 @@ class Due(NamedTuple):
     next_check: datetime
     # Whether the tick is to be recorded without being sent.
     is_too_late: bool = False
+    # Until when a custom schedule has asked not to be sent again. It is recorded for the other beats.
+    rest_until: datetime | None = None
 
 
 class Timetable(Protocol):
@@ -55,19 +56,6 @@ def _behaves_as(schedule: Any, kind: Any) -> bool:
     return isinstance(schedule, kind) and all(
         getattr(type(schedule), method, None) is getattr(kind, method, None) for method in methods
     )
-
-
-@contextlib.contextmanager
-def using_clock(owner: Any, clock: Callable[[], datetime]) -> Iterator[None]:
-    """Have an app's or a schedule's ``now()`` read another clock, in the time zone that it has."""
-    zone, own = owner.now().tzinfo, vars(owner).get("now")
-    owner.now = lambda: clock().astimezone(zone)
-    try:
-        yield
-    finally:
-        del owner.now
-        if own is not None:
-            owner.now = own
 
 
 class _Interval:
@@ -105,7 +93,7 @@ class _Crontab:
         self.times = f"{numbers} {'local' if is_local else zone}"
 
     def due(self, row: EntryRow, now: datetime) -> Due:
-        first = self._ticks.first_after(max(row.last_tick, row.changed_at))
+        first = self._ticks.first_after(max(row.last_tick, row.due_after))
         if first > now:
             return Due(None, first)
         tick = self._ticks.last_until(now)
@@ -120,7 +108,7 @@ class _Solar:
         self.times = f"{solar.event} {solar.lat} {solar.lon}"
 
     def due(self, row: EntryRow, now: datetime) -> Due:
-        first = self._first_after(max(row.last_tick + _SOLAR_MARGIN, row.changed_at), now)
+        first = self._first_after(max(row.last_tick + _SOLAR_MARGIN, row.due_after), now)
         return Due(None, first) if first > now else Due(now, self._first_after(now + _SOLAR_MARGIN, now))
 
     def _first_after(self, moment: datetime, now: datetime) -> datetime:
@@ -139,10 +127,12 @@ class _Custom:
 
     def due(self, row: EntryRow, now: datetime) -> Due:
         is_due, wait = self._ask(row.last_tick, now)
-        # One that is due whenever it last ran counts on beat to wait, so all beats share that wait.
-        if is_due and row.task is not None and now < row.last_tick + wait and self._ask(now, now)[0]:
-            return Due(None, row.last_tick + wait)
-        return Due(now if is_due and now > row.last_tick else None, now + wait)
+        # A schedule counts on beat to keep the wait that it asked for at its last tick, so all beats keep it.
+        # A shorter wait in today's answer wins, since a deploy may have changed the schedule.
+        rest_until = min(row.due_after, row.last_tick + wait)
+        if now < rest_until:
+            return Due(None, rest_until)
+        return Due(now if is_due and now > row.last_tick else None, now + wait, rest_until=now + wait)
 
     def _ask(self, last_run_at: datetime, now: datetime) -> tuple[bool, timedelta]:
         schedule = self._schedule

@@ -35,7 +35,35 @@ class Always(BaseSchedule):
         return True, 600
 
 
+class WhileThereIsWork(BaseSchedule):
+    """Due when work has come since the last run, which it does all the time. It asks for 8 seconds' rest."""
+
+    def is_due(self, last_run_at):
+        return self.now() > last_run_at, 8
+
+
+def _report_to_sentry(app):
+    import sentry_sdk
+    from sentry_sdk.integrations.celery import CeleryIntegration
+
+    class Journal(sentry_sdk.Transport):
+        def capture_envelope(self, envelope):
+            for item in envelope.items:
+                if item.type == "check_in":
+                    fields = ("monitor_slug", "status", "check_in_id")
+                    journal.note(app, "check-in", [item.payload.json[field] for field in fields])
+
+    sentry_sdk.init(
+        "http://key@127.0.0.1/1",
+        transport=Journal,
+        auto_enabling_integrations=False,
+        integrations=[CeleryIntegration(monitor_beat_tasks=True)],
+    )
+
+
 def register(app):
+    if app.conf.get("test_sentry"):
+        _report_to_sentry(app)
     app.main = app.conf.get("test_app_name", app.main)
 
     @app.task(name="note")

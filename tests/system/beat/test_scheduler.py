@@ -96,6 +96,26 @@ def test_beats_share_the_wait_of_a_schedule_that_is_always_due(start, step):
     assert [step(*beats, minutes=3) for _ in range(4)] == [[], [], ["a"], []]
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_any_number_of_beats_keep_the_wait_that_a_custom_schedule_asks_for(start, step, count):
+    beats = [start({"a": tasks.WhileThereIsWork()})]
+    assert step(*beats, seconds=8) == ["a"]
+    ticks = []
+    for second in range(1, 33):
+        if second in (3, 5) and count > 1:
+            ticks += step(*beats, seconds=0.5)
+            beats.append(start({"a": tasks.WhileThereIsWork()}))
+            ticks += [second] * len(step(*beats, seconds=0.5))
+        else:
+            ticks += [second] * len(step(*beats, seconds=1))
+    assert ticks == [8, 16, 24, 32]
+
+
+def test_a_deploy_that_shortens_the_wait_of_a_custom_schedule_takes_effect(start, step):
+    assert step(start({"a": tasks.Always()}), minutes=10) == ["a"]
+    assert step(start({"a": tasks.WhileThereIsWork()}), seconds=8) == ["a"]
+
+
 def test_expires_and_countdown_count_from_the_databases_time(site, start, step, clock):
     beat = start({"a": {"task": "note", "schedule": 60, "options": {"expires": 300, "countdown": 100}}})
     step(beat, hours=1)
