@@ -79,7 +79,7 @@ def _json_object(_ctx: click.Context, _parameter: click.Parameter, text: str) ->
 @click.option(
     "--workers-stopped",
     is_flag=True,
-    help="Take Redis's unacknowledged messages even if a worker seems to be connected.",
+    help="Every old worker has exited, so also take from Redis the messages that one may have held.",
 )
 @options.dry_run
 @options.as_json

@@ -17,9 +17,10 @@ from celery_workhorse.operations.verdict import Meter
 # For the reads that Redis cannot limit by size.
 _PAGE = 100
 
+# No connection need show such a worker: Redis's `timeout`, or a proxy, drops those of one that is busy.
 _HELD = (
-    "An old worker may hold it and run it. Stop the old workers, and run this again. Flower and other users "
-    "of remote control look like workers: if no worker of this queue is left, add --workers-stopped."
+    "An old worker may hold it and run it, and Redis cannot tell whether one is alive. Stop the old workers "
+    "of this queue, wait until they have exited, and run this again with --workers-stopped."
 )
 _NO_QUEUE = "Its exchange and routing key lead to no queue, or to several. An old worker can restore it."
 _STRAY = (
@@ -98,8 +99,6 @@ class RedisSource:
         self._named = named
         self._of_app = queues_of(app)
         self._workers_stopped = workers_stopped
-        self._refused = channel.ResponseError
-        self._workers_connected = self._look_for_workers()
 
     def preview(self, tally: Tally, meter: Meter) -> Iterator[list[SourceMessage]]:
         lists = self._find_lists(tally)
@@ -192,7 +191,7 @@ class RedisSource:
     ) -> SourceMessage:
         content = content_of(stored)
         # After the visibility timeout, Redis offers an ETA task again while its worker still holds it.
-        is_held = content and content["headers"].pop("redelivered", None) and self._workers_connected
+        is_held = content and content["headers"].pop("redelivered", None) and not self._workers_stopped
         obstacle = _HELD if is_held else None
         return SourceMessage(tag, queue, uuid.UUID(int=fingerprint), may_be_duplicate, content, obstacle)
 
@@ -204,8 +203,6 @@ class RedisSource:
         with meter("Unacknowledged", total) as progress:
             while True:
                 cursor, entries = self._client.hscan(key, cursor, count=_PAGE)
-                # After the read, so that a worker which has just started and taken one of these is seen.
-                self._workers_connected = self._workers_connected or self._look_for_workers()
                 found = (self._restorable(tag, stored, tally) for tag, stored in entries.items())
                 if page := [entry for entry in found if entry]:
                     yield page
@@ -225,20 +222,8 @@ class RedisSource:
             tally.leave(self._layout.unacked_key, _NO_QUEUE, task_id)
         elif self._named and queue not in self._named:
             pass
-        elif self._workers_connected:
+        elif not self._workers_stopped:
             tally.leave(queue, _HELD, task_id)
         else:
             return _Unacked(tag, queue, self._layout.list_key(queue, priority), json.dumps(payload))
         return None
-
-    def _look_for_workers(self) -> bool:
-        """A worker keeps one connection for BRPOP alone, also while it is too busy to ask for more."""
-        if self._workers_stopped:
-            return False
-        database = str(self._client.connection_pool.connection_kwargs["db"])
-        try:
-            clients = self._client.client_list()
-        except self._refused:
-            # Some hosts forbid the command, and then nobody can tell.
-            return True
-        return any(client["cmd"] == "brpop" and client["db"] == database for client in clients)

@@ -94,19 +94,40 @@ def test_unacknowledged_messages_move_only_once_their_worker_is_gone(from_redis,
     assert "Stop the old workers" in done["reasons"][0]["reason"]
 
     worker.kill()
-    assert move.run("--dry-run")["moved"] == client.hlen("held") == 3
-    assert move.run("mail")["moved"] == 1
-    assert move.run()["moved"] == 2
+    assert move.run("--workers-stopped", "--dry-run")["moved"] == client.hlen("held") == 3
+    assert move.run("--workers-stopped", "mail")["moved"] == 1
+    assert move.run("--workers-stopped")["moved"] == 2
     assert site.query(
         "SELECT task_id, queue, priority, due_at IS NOT NULL FROM workhorse.message WHERE id > 1 ORDER BY id"
     ) == [(later[1], "mail", 0, True), (running, "celery", 0, False), (later[0], "celery", 6, True)]
     assert not client.exists("held", "unacked_index")
 
 
-def test_where_redis_hides_its_clients_the_operator_says_that_the_workers_are_stopped(from_redis, client):
+def test_what_a_worker_holds_is_left_though_redis_has_dropped_its_connections(from_redis, client):
+    move, site = from_redis, from_redis.site
+    tasks = move.old_app().tasks
+    tasks["hold"].delay("running")
+    for number in range(4):
+        tasks["mark"].delay(f"held{number}")
+    move.old_worker("--pool=solo")
+    wait_until(lambda: runs(site))
+    # As after the visibility timeout, when Redis offers a task again that its worker still has.
+    offered_again = json.loads(client.rpop("celery"))
+    offered_again["headers"]["redelivered"] = True
+    client.rpush("celery", json.dumps(offered_again))
+    held = client.hlen("unacked") + 1
+    # As Redis's setting `timeout` does to a worker that is too busy to ask for more.
+    client.client_kill_filter(_type="normal", skipme=True)
+
+    done = move.run(code=1)
+    assert (held, done["left"], done["moved"]) == (2, 2, 3)
+    assert "--workers-stopped" in done["reasons"][0]["reason"]
+
+
+def test_the_old_brokers_password_is_never_shown(from_redis, client):
     sent = from_redis.old_app().tasks["mark"].apply_async(["x"], countdown=3600)
     client.hset("unacked", "tag", json.dumps([json.loads(client.rpop("celery")), "", "celery"]))
-    client.execute_command("ACL", "SETUSER", "mover", "on", ">hunter2", "~*", "+@all", "-client|list")
+    client.execute_command("ACL", "SETUSER", "mover", "on", ">hunter2", "~*", "+@all")
     from_redis.url = from_redis.url.replace("//", "//mover:hunter2@")
     assert "--workers-stopped" in from_redis.run(code=1)["reasons"][0]["reason"]
     done = from_redis.run("--workers-stopped")
