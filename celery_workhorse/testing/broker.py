@@ -13,6 +13,7 @@ from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.testing import enqueued
 from celery_workhorse.testing import sql as stored
 from celery_workhorse.testing.enqueued import Enqueued
+from celery_workhorse.testing.failures import Failures
 from celery_workhorse.upstream import embedding
 from celery_workhorse.worker.consumer import Consumer
 
@@ -47,6 +48,9 @@ class Broker:
             "result_backend_transport_options": {"notify": False},
             "task_always_eager": False,
         }
+        if self.app.conf.get("workhorse_history") == "off":
+            # The history is the one record of a failure that leaves no dead letter and no result.
+            settings["workhorse_history"] = "no_arguments"
         with contextlib.ExitStack() as cleanup:
             # A test database cannot be dropped while it has connections.
             cleanup.callback(Database.close_all)
@@ -119,9 +123,9 @@ class Broker:
         __tracebackhide__ = True
         self._require_no_transaction("drain")
         self.app.loader.import_default_modules()
-        before = stored.last_dead_letter(self._database)
+        failures = Failures(self._database)
         delivered: list[Enqueued] = []
-        with embedding.inline_worker(self.app, Consumer) as (channel, run):
+        with failures.noting_errors(), embedding.inline_worker(self.app, Consumer) as (channel, run):
             while queue := stored.make_next_ready(self._database, scheduled=scheduled):
                 if len(delivered) >= limit:
                     raise AssertionError(
@@ -142,7 +146,6 @@ class Broker:
                         delivered.pop()
                     # Until its ending is written, it holds the slots that the next task may wait for.
                     message.lease.flush_endings(self._database)
-        failures = stored.failures_after(self._database, before)
-        if failures and not allow_failures:
-            raise AssertionError("\n".join(f"{task}[{id}] failed: {cause}" for task, id, cause in failures))
+        if not allow_failures and (described := failures.described()):
+            raise AssertionError("\n".join(described))
         return delivered

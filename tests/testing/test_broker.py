@@ -5,6 +5,7 @@ import threading
 import psycopg
 import pytest
 from celery import Celery, chord, current_app
+from celery.exceptions import Reject
 from kombu import Exchange, Queue
 
 from celery_workhorse import (
@@ -181,3 +182,26 @@ def test_an_assertion_about_what_is_no_task_does_not_pass_in_silence(database_ur
         pytest.raises(ConfigurationError, match="Pass a task or its name"),
     ):
         broker.assert_not_enqueued(print)
+
+
+@pytest.mark.parametrize("history", ["no_arguments", "off"])
+def test_a_failure_that_leaves_no_dead_letter_fails_the_test_too(app, site, history):
+    app.conf.workhorse_history = history
+
+    def fail(error):
+        raise {"value": ValueError("out of stock"), "reject": Reject("never", requeue=False)}[error]
+
+    unkept = app.task(name="unkept", dead_letter=False)(fail)
+    expected = app.task(name="expected", throws=(ValueError,), ignore_result=True)(fail)
+    with Broker(app, site.url) as broker:
+        for send, cause in [
+            (unkept.s("value").delay, "out of stock.*Traceback"),
+            (expected.s("value").delay, "out of stock"),
+            (unkept.s("reject").delay, "never"),
+        ]:
+            with pytest.raises(AssertionError, match=rf"(?s)^\w+\[{send().id}\] failed: .*{cause}"):
+                broker.drain()
+            send()
+            assert len(broker.drain(allow_failures=True)) == 1
+        app.tasks["flaky"].delay(1)
+        assert len(broker.drain()) == 2
