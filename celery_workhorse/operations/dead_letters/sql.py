@@ -76,7 +76,7 @@ ON CONFLICT (group_id) DO UPDATE SET expires_at = greatest(c.expires_at, exclude
 _IS_SHOWN = r"""(
     split_part(left(error, 200), '(', 1) = ANY ({types})
     OR task <> ALL ({tasks})
-      AND (strpos(envelope, 'sensitive') = 0 OR envelope !~ 'sensitive\\" ?: ?\{{ ?\\')
+      AND (strpos(envelope, 'sensitive') = 0 OR envelope !~ E'sensitive\\\\" ?: ?[{{] ?\\\\')
       AND ({keys}::text[] = '{{}}' OR strpos(envelope, '"parent_id":null') > 0 OR NOT EXISTS (
           SELECT FROM unnest({keys}::text[]) key WHERE envelope ~ '"parent_id": ?"'
             AND (envelope ~ '"compression": ?"' OR position(convert_to(key, 'UTF8') IN body) > 0))))"""
