@@ -4,6 +4,7 @@ from datetime import datetime, timedelta, timezone
 import pytest
 from celery import chain
 
+from celery_workhorse import Contract, ContractTask, Version
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.versions import version_references, version_usage
 from tests.support.operating import Console, copy_messages, dead_letter, pretend_worker
@@ -165,3 +166,65 @@ def test_a_version_is_shown_with_its_changes_its_steps_and_all_that_needs_it(sit
     assert (second["migration"], second["downgrade"]) == ("function", "function")
     assert "The payload's size limit goes from 2,000 bytes to the default." in second["changes"]
     assert "The argument 'to' is gone." in console("contracts", "show", "mail.send", 2)
+
+
+def test_a_worker_can_run_a_version_only_if_it_consumes_a_queue_of_the_task(site, app, console):
+    site.worker(MODULE, "--pool=solo", "--queues=reports", release="two")
+    assert [use["workers"] for use in uses(Console(app))] == [[], []]
+    app.tasks["mail.send"].delay("ann")
+    assert [use["workers"] for use in uses(console)] == [[], []]
+    assert console.json("contracts", "show", "mail.send", 2)["usage"]["workers"] == []
+
+    site.query("TRUNCATE workhorse.message")
+    app.tasks["mail.send"].apply_async(["ann"], queue="reports").get(timeout=30)
+    pretend_worker(site, "elsewhere", ["celery"], {"mail.send": [1, 2]})
+    assert uses(console)[1]["workers"] == ["worker1@test"]
+
+
+def order_schema(zip_type="integer", name="address", more=None, **rules):
+    return {
+        "type": "object",
+        "properties": {"to": {"$ref": f"#/$defs/{name}"}, **(more or {})},
+        "$defs": {name: {"properties": {"zip": {"type": zip_type}, "next": {"$ref": f"#/$defs/{name}"}}}},
+        **rules,
+    }
+
+
+NOTE = {"note": {"type": "string"}}
+IS_NEW, HAS_CHANGED = "The argument 'note' is new, and optional.", "The argument 'to' has another schema."
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "changes"),
+    [
+        (order_schema(), order_schema("string", more=NOTE), [HAS_CHANGED, IS_NEW]),
+        (order_schema(), order_schema(name="renamed", more=NOTE), [IS_NEW]),
+        (
+            order_schema(),
+            order_schema(more=NOTE, additionalProperties=False),
+            [IS_NEW, "The rules for the payload as a whole differ."],
+        ),
+        (
+            {"allOf": [{"properties": {"to": {"type": "integer"}}}]},
+            {"allOf": [{"properties": {"to": {"type": "string"}, **NOTE}}]},
+            [HAS_CHANGED, IS_NEW],
+        ),
+        (
+            {"properties": {"to": {"description": "Who"}}, "required": ["to"]},
+            {"properties": {"to": {"description": "Whom"}}, "required": ["to", "note"]},
+            ["The argument 'note' is new, and required."],
+        ),
+    ],
+)
+def test_every_change_of_a_version_is_named_and_nothing_else(site, before, after, changes):
+    app = site.app()
+    contract = Contract(
+        Version(1, payload=before), Version(2, payload=after, migrate=lambda payload: payload)
+    )
+
+    @app.task(name="ship", base=ContractTask, contract=contract)
+    def ship(to=None, note=None): ...
+
+    console = Console(app)
+    console("contracts", "sync")
+    assert console.json("contracts", "show", "ship", 2)["changes"] == changes

@@ -39,14 +39,6 @@ def test_what_the_last_release_stored_is_tried_and_rolled_back_and_then_runs_on_
     assert both.old.call(workload.outcomes, [task_id]) == {task_id: {"sent": "rolled back de True"}}
 
 
-def test_no_version_is_safe_to_retire_while_an_old_worker_could_run_it_unseen(both):
-    both.old.start_worker()
-    console = Console(both.new.app(MODULE))
-    console("migrate")
-    (contract,) = console.json("contracts", "list", "mail")["contracts"]
-    assert "leaves no record" in contract["versions"][0]["needed_because"]
-
-
 def test_the_last_release_reads_a_lock_file_that_has_signatures(both):
     check = f"contracts check --lock '{both.folder / 'contracts.lock'}' --json"
     both.new.call(workload.commands, f"{check} --update")

@@ -111,12 +111,15 @@ def _text(value: Any) -> str:
     return json.dumps(value, sort_keys=True)
 
 
-def same_meaning(first: Any, second: Any) -> bool:
-    """Whether two bundles have the same rules, wherever they define them and whatever they call them."""
-    if _text(first) == _text(second):
+def same_meaning(first: Any, second: Any, only: tuple[Any, Any] | None = None) -> bool:
+    """Whether two bundles have the same rules, wherever they define them and whatever they call them.
+
+    ``only`` is a subschema of each, to compare in the place of the whole.
+    """
+    if only is None and _text(first) == _text(second):
         return True
     left, right = _Rules(first), _Rules(second)
-    waiting = [(first, second)]
+    waiting = [only or (first, second)]
     compared = set()
     while waiting:
         one, other = waiting.pop()

@@ -1,18 +1,15 @@
 """One version of a contract: what it changed, its steps, what is stuck on it, and what still needs it."""
 
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from celery_workhorse.contracts import stored_contract
 from celery_workhorse.contracts.definition import unchanged
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.schemas.compiled import CompiledSchema
-from celery_workhorse.contracts.stored_contract import Document
 from celery_workhorse.db import needs
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.queues import queues
 from celery_workhorse.operations.queues.sql import Blocked
 from celery_workhorse.operations.versions import contracts, version_usage
+from celery_workhorse.operations.versions.changes import changes_between
 
 Step = Literal["function", "unchanged", "none", "unknown"]
 
@@ -66,7 +63,7 @@ def show(admin: Admin, task: str, version: str, *, exact: bool = False) -> Versi
     migration: Step | None = None
     downgrade: Step | None = None
     if previous is not None:
-        changes = list(_changes(policy.documents[previous], document))
+        changes = list(changes_between(policy.documents[previous], document))
         migration, downgrade = "function" if document["migrates"] else "unchanged", "unknown"
         declared = contracts.declared_under(admin, policy)
         if declared is not None and name in declared.versions:
@@ -91,40 +88,3 @@ def show(admin: Admin, task: str, version: str, *, exact: bool = False) -> Versi
 
 def _step(function: Any) -> Step:
     return "none" if function is None else "unchanged" if function is unchanged else "function"
-
-
-def _changes(before: Document, after: Document) -> Iterator[str]:
-    differing = stored_contract.changes(before, after)
-    for kind, noun in (("payload", "argument"), ("result", "result key")):
-        if kind in differing:
-            yield from list(_key_changes(before[kind], after[kind], noun)) or [
-                f"The {kind}'s schema differs."
-            ]
-        if (limit := f"max_{kind}_bytes") in differing:
-            old, new = (f"{one[limit]:,} bytes" if one[limit] else "the default" for one in (before, after))
-            yield f"The {kind}'s size limit goes from {old} to {new}."
-        marked = [set(one["sensitive"].get(kind, ())) for one in (before, after)]
-        if added := sorted(marked[1] - marked[0]):
-            yield f"These keys of the {kind} are now sensitive: {', '.join(added)}."
-    if "parameters" in differing:
-        yield f"The positional parameters are now: {', '.join(after['parameters'] or ['none'])}."
-
-
-def _key_changes(before: Any, after: Any, noun: str) -> Iterator[str]:
-    (old, was_required), (new, required) = (
-        [list(CompiledSchema.of(schema).names_under(keyword)) for keyword in ("properties", "required")]
-        for schema in (before, after)
-    )
-    for name in new:
-        need = "required" if name in required else "optional"
-        if name not in old:
-            yield f"The {noun} {name!r} is new, and {need}."
-        elif (name in required) != (name in was_required):
-            yield f"The {noun} {name!r} is now {need}."
-        if name in old and _schema_of(before, name) != _schema_of(after, name):
-            yield f"The {noun} {name!r} has another schema."
-    yield from (f"The {noun} {name!r} is gone." for name in old if name not in new)
-
-
-def _schema_of(schema: Any, name: str) -> Any:
-    return schema.get("properties", {}).get(name)

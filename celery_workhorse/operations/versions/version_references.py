@@ -118,11 +118,6 @@ SELECT task, contract_version, max(enqueued_at) FROM (
 WHERE enqueued_at > now() - $1::float8 * interval '1 s' AND task IS NOT NULL GROUP BY 1, 2
 """
 
-_WORKERS_WITHOUT_HISTORY = """
-SELECT tasks FROM workhorse.consumer c WHERE tasks IS NOT NULL AND expires_at > now()
-  AND NOT EXISTS (SELECT FROM workhorse.consumer_needs WHERE consumer = c.id)
-"""
-
 
 class Tally(NamedTuple):
     task: str
@@ -196,11 +191,6 @@ def embedding(database: Database, table: Table, samples: Samples) -> Iterator[tu
     )
     rows = fetch(database, table, next(batches([(row_id, size) for row_id, size, _ in found]), []))
     yield from ((row, found[0][2] / len(rows) * 100 / percent) for row in rows)
-
-
-def workers_without_history(database: Database) -> list[dict[str, list[int | str] | None]]:
-    """The tasks of each live worker of release 0.1, which leaves no trace of a task that it has run."""
-    return [tasks for (tasks,) in read(database, _WORKERS_WITHOUT_HISTORY)]
 
 
 def count(database: Database, table: Table) -> int:

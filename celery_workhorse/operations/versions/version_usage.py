@@ -3,7 +3,7 @@
 import collections
 import itertools
 from datetime import datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import version_name
@@ -94,12 +94,21 @@ class Evidence:
         }
         # In the order in which a task moves on, so that one which does so meanwhile is seen in the next.
         self._counts["embedded"], self._originals, self._is_complete = _inside_messages(admin, samples)
+        self._waiting_in: dict[tuple[str, VersionName | None], set[str]] = collections.defaultdict(set)
         for row in version_references.tally(database, dead=True, samples=samples):
+            if row.queue is not None:
+                self._waiting_in[row.task, version_of(row.version)].add(row.queue)
             for kind in ("queued", "scheduled", "dead"):
                 self._counts[kind][row.task, version_of(row.version)] += getattr(row, kind)
-        self._enqueued = _last_enqueued(admin, samples)
+        span = _last_day(admin)
+        self._enqueued = _last_enqueued(admin, samples, span)
+        self._used_queues: dict[str, set[str]] = collections.defaultdict(set)
+        for task, queue in totals_sql.by_key(database, span, {}, ("task", "queue")):
+            self._used_queues[task].add(queue)
+        for (task, _), queues in self._waiting_in.items():
+            self._used_queues[task] |= queues
+        self._app = admin.app
         self._workers = sql.workers(database)
-        self._without_history = version_references.workers_without_history(database)
         self._renamed = contracts.previous_names(database)
 
     def usage(self, policy: Policy, name: VersionName) -> VersionUsage:
@@ -109,7 +118,7 @@ class Evidence:
             name,
             **own,
             total=sum(own.values()),
-            workers=[w.hostname for w in self._workers if name in (w.tasks.get(policy.task) or ())],
+            workers=self._able_workers(policy, name),
             safe_to_retire=not reasons,
             needed_because=next(iter(reasons), None),
             last_enqueued_at=self._last_enqueued(policy, name),
@@ -155,15 +164,24 @@ class Evidence:
             if at := self._last_enqueued(policy, version):
                 subject = "it" if version == name else f"version {version}, which migrates through it,"
                 reasons.append(f"{subject} was enqueued within the last day, at about {moment(at)}")
-        if any(name in (tasks.get(policy.task) or ()) for tasks in self._without_history):
-            reasons.append(
-                "a live worker of celery-workhorse 0.1 has it, and leaves no record of what it runs"
-            )
         return reasons
 
     def names(self, policy: Policy) -> list[str]:
         """The task's own and its previous ones."""
         return [policy.task, *(name for name, task in self._renamed.items() if task == policy.task)]
+
+    def _able_workers(self, policy: Policy, name: VersionName) -> list[str]:
+        """Those that have the version and consume a queue of the task, if anything tells its queues."""
+        queues = (
+            {queue for key in self._keys(policy, name) for queue in self._waiting_in.get(key, ())}
+            or {queue for task in self.names(policy) for queue in self._used_queues.get(task, ())}
+            or _routed_to(self._app, policy.task)
+        )
+        return [
+            worker.hostname
+            for worker in self._workers
+            if name in (worker.tasks.get(policy.task) or ()) and (not queues or queues & set(worker.queues))
+        ]
 
     def _keys(self, policy: Policy, name: VersionName) -> list[tuple[str, VersionName | None]]:
         versions = [name, None] if name == next(iter(policy.documents)) else [name]
@@ -179,15 +197,26 @@ class Evidence:
         )
 
 
+def _routed_to(app: Any, name: str) -> set[str]:
+    """Empty if this process lacks the task, or if its route depends on the call's arguments."""
+    try:
+        queue = getattr(app.tasks[name], "queue", None)
+        return {app.amqp.router.route({"queue": queue} if queue else {}, name)["queue"].name}
+    except Exception:
+        return set()
+
+
+def _last_day(admin: Admin) -> totals_sql.Span:
+    next_minute = (int(totals_sql.now(admin.database)) // 60 + 1) * 60
+    return totals_sql.Span(next_minute - _QUIET_SECONDS, next_minute + 60)
+
+
 def _last_enqueued(
-    admin: Admin, samples: version_references.Samples
+    admin: Admin, samples: version_references.Samples, span: totals_sql.Span
 ) -> dict[tuple[str, VersionName | None], datetime]:
     stored = version_references.last_enqueued(admin.database, _QUIET_SECONDS, samples)
     # The totals have the minute in which a task ended. That is no earlier than it was enqueued.
-    next_minute = (int(totals_sql.now(admin.database)) // 60 + 1) * 60
-    ended = totals_sql.last_ended(
-        admin.database, totals_sql.Span(next_minute - _QUIET_SECONDS, next_minute + 60)
-    )
+    ended = totals_sql.last_ended(admin.database, span)
     latest_last = sorted([*stored.items(), *ended.items()], key=lambda item: item[1])
     return {(task, version_of(version)): at for (task, version), at in latest_last}
 
