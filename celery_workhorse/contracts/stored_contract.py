@@ -9,7 +9,7 @@ from celery_workhorse.contracts.binding import BindingError, Parameters, bind
 from celery_workhorse.contracts.definition import Version, unchanged
 from celery_workhorse.contracts.errors import ContractConflictError, VersionName
 from celery_workhorse.contracts.resolved_contract import Call, Limits, ResolvedContract, VersionSpec, logger
-from celery_workhorse.contracts.schemas.compiled import CompiledSchema, is_standard
+from celery_workhorse.contracts.schemas.compiled import CompiledSchema
 from celery_workhorse.contracts.schemas.keywords import same_meaning
 from celery_workhorse.contracts.sensitive import NOTHING, Sensitive, as_pointer
 
@@ -36,31 +36,15 @@ def document_of(
 
 
 def to_stored(document: Document) -> str:
-    """The JSON text for the database, which processes of release 0.1 read too.
-
-    They refuse a whole contract if one of its schemas is not standard. Such a schema is stored under a
-    second name, and they get an outline of it that allows at least as much.
-    """
-    stored = dict(document)
-    for kind in ("payload", "result"):
-        if not is_standard(document[kind]):
-            stored[f"full_{kind}"] = document[kind]
-            stored[kind] = _outline(CompiledSchema.of(document[kind]))
-    return json.dumps(stored)
+    return json.dumps(document)
 
 
 def from_stored(text: str) -> Document:
+    """Release 0.2 stored some schemas under ``full_payload`` or ``full_result``, beside an outline."""
     document: Document = json.loads(text)
     for kind in ("payload", "result"):
         document[kind] = document.pop(f"full_{kind}", document[kind])
     return document
-
-
-def _outline(schema: CompiledSchema) -> dict[str, Any]:
-    return {
-        "properties": dict.fromkeys(schema.names_under("properties"), True),
-        "required": list(schema.names_under("required")),
-    }
 
 
 @dataclasses.dataclass(frozen=True)

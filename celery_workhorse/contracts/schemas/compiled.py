@@ -168,9 +168,3 @@ def _backtracks(document: Any) -> bool:
 
 def _passed_backtracking_limit(error: jsonschema_rs.ValidationError) -> bool:
     return isinstance(error.kind, jsonschema_rs.ValidationErrorKind.BacktrackLimitExceeded)
-
-
-def is_standard(document: Any) -> bool:
-    """Whether a bundle needs neither our own keywords nor backtracking."""
-    parts = (part for _, part in keywords.subschemas(document, ()) if isinstance(part, dict))
-    return all(keywords.EXTENSIONS.isdisjoint(part) for part in parts) and not _backtracks(document)

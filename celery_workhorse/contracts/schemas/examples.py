@@ -1,6 +1,7 @@
 """A few small values for a schema in jsonschema-rs's canonical form, with no random generator.
 
 They lie at the schema's bounds, where random values seldom fall. The caller must validate them.
+The gate tries these first, because they need no Hypothesis, which is an extra and is slow on large schemas.
 """
 
 import itertools

@@ -1,4 +1,8 @@
-"""Finding the subschema that a reference means, among local files. Nothing is ever fetched."""
+"""Finding the subschema that a reference means, among local files. Nothing is ever fetched.
+
+The ``referencing`` library gives only a target's value. A bundle also needs the target's file and place, for
+its name in ``$defs`` and for errors, and accepts some references that the library refuses.
+"""
 
 import itertools
 import os

@@ -1,6 +1,8 @@
 """YAML as JSON values, by the rules of YAML 1.2, which OpenAPI and JSON Schema tools follow.
 
 PyYAML's own loaders follow YAML 1.1, where ``on`` and ``no`` are booleans and ``2024-01-31`` is a date.
+ruamel.yaml would change stored bundles: it reads ``2024_01`` as a number, and merges keys in another order.
+Its Python parser also refuses a tab after a colon, and its C parser crashes on deep nesting.
 """
 
 import re

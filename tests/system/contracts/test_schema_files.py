@@ -16,7 +16,6 @@ from celery_workhorse import (
     sync_contracts,
     unchanged,
 )
-from celery_workhorse.contracts.schemas.compiled import CompiledSchema, is_standard
 from celery_workhorse.dashboard import create_app
 from celery_workhorse.db.database import Database
 from tests.support.operating import Console, url_only
@@ -91,14 +90,16 @@ def test_a_process_with_no_files_validates_and_redacts_by_the_stored_bundle(site
         assert "4242-4242" not in shown
 
 
-def test_the_last_release_finds_a_standard_schema_that_allows_at_least_as_much(site, folder):
+def test_a_bundle_that_was_stored_beside_an_outline_is_read_whole(site, folder):
     sync_contracts(app_with(site, folder / "order.json"))
     [(document,)] = site.query("SELECT document FROM workhorse.contracts_view")
-    assert not is_standard(document["full_payload"])
-    assert is_standard(document["payload"])
-    outline = CompiledSchema.of(document["payload"])
-    assert outline.violation({"card": {"number": "1"}, "other": 1}) is None
-    assert outline.violation({}).reason == "the key 'card' is required"
+    assert document["payload"]["$defs"]["common.card"]["properties"]["number"] == {"pattern": "^(?!0)"}
+    outline = {"properties": {"card": True, "mail": True}, "required": ["card"]}
+    as_released = {**document, "payload": outline, "full_payload": document["payload"]}
+    site.query("UPDATE workhorse.contract_version SET document = %s", json.dumps(as_released))
+    sync_contracts(app_with(site, folder / "order.json"))
+    with pytest.raises(ContractValidationError, match="number/pattern"):
+        site.app().send_task("order", [{"number": "0"}])
 
 
 def test_the_dashboard_shows_a_change_in_a_sibling_among_many_equal_lines(site, folder):
