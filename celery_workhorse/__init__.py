@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from celery_workhorse.contrib.finishing import finish_on
     from celery_workhorse.contrib.transactions import publish_on
     from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, LeaseLostError, SchemaError
-    from celery_workhorse.task import ContractTask, sync_contracts
+    from celery_workhorse.task import ContractTask, contract_task, sync_contracts
 
 __all__ = [
     "Concurrency",
@@ -50,6 +50,7 @@ __all__ = [
     "Unique",
     "Version",
     "WorkhorseError",
+    "contract_task",
     "finish_on",
     "publish_on",
     "sync_contracts",

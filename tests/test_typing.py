@@ -1,8 +1,16 @@
-"""A user's code under strict mypy, with the celery-types stubs for Celery itself."""
+"""A user's code under mypy and pyright, with and without the celery-types stubs for Celery itself."""
 
+import json
 import re
 import subprocess
 import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support.site import ROOT
 
 SOUND = """
 import dataclasses
@@ -81,10 +89,99 @@ def size(error: SizeLimitError) -> str: return error.max_bytes
 """
 
 
-def test_sound_code_passes_and_each_mistake_is_caught(tmp_path):
-    (tmp_path / "sound.py").write_text(SOUND)
-    (tmp_path / "mistaken.py").write_text(MISTAKEN)
-    command = [sys.executable, "-m", "mypy", "--strict", "--config-file=", "sound.py", "mistaken.py"]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    found = set(re.findall(r"^(\S+):(\d+): error", report, re.MULTILINE))
-    assert found == {("mistaken.py", str(line)) for line in range(2, 8)}, report
+TASKS = """\
+from typing import Any
+
+from celery import Celery
+
+from celery_workhorse import Contract, ContractTask, Version, contract_task
+
+app = Celery("shop")
+
+class Mail(ContractTask):
+    max_retries = 5
+
+@contract_task(app, name="send", base=Mail, contract=Contract(Version(1)))
+def send(to: str, copies: int = 1) -> int:
+    return copies
+
+@contract_task(app, bind=True)
+def export(self: ContractTask, tenant: int, after: str) -> str:
+    return after
+
+@contract_task(acks_late=True)
+def shared(cents: int) -> None: ...
+
+@contract_task
+def bare(cents: int) -> None: ...
+
+@contract_task(app)
+def alert(request: Any, error: Exception, traceback: str, team: str) -> None: ...
+
+copies: int = send.delay("ann", copies=2).get(timeout=1) + send("ann")
+repeated: bool = send.delay("ann").duplicate or send.apply_async(["ann"], countdown=1).duplicate
+text: str = export.delay(1, after="a").get()
+steps = send.s("ann") | export.s("a") | export.s(after="a") | shared.si(1) | bare.s()
+send.s("ann").on_error(alert.s("billing"))
+shared.delay(1), bare.delay(cents=1), send.name, send.delay("ann").id
+
+send.delay(1)  # wrong
+send.delay()  # wrong
+send.delay("ann", copy=2)  # wrong
+send.s(1.5)  # wrong
+send.s("ann", copy=2)  # wrong
+send.si()  # wrong
+send(1)  # wrong
+export.delay("a", "a")  # wrong
+export.delay(export, 1, "a")  # wrong
+export.s(1, 2)  # wrong
+export.s(after=1)  # wrong
+alert.s(7)  # wrong
+shared.delay("1")  # wrong
+bare.delay("1")  # wrong
+number: int = export.delay(1, "a").get()  # wrong
+word: str = send.delay("ann").duplicate  # wrong
+"""
+
+
+def environment(folder, *, stubs):
+    """The tests' packages, with or without the stubs, and this one as if it were installed."""
+    venv.create(folder, symlinks=True)
+    packages = Path(sysconfig.get_path("purelib", vars={"base": folder}))
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if entry.suffix != ".pth" and (stubs or not entry.name.endswith("-stubs")):
+            (packages / entry.name).symlink_to(entry)
+    (packages / "celery_workhorse").symlink_to(ROOT / "celery_workhorse")
+    assert (packages / "celery-stubs").exists() == stubs
+    return folder / "bin" / "python"
+
+
+def run(folder, module, *arguments):
+    command = [sys.executable, "-m", module, *map(str, arguments)]
+    return subprocess.run(command, cwd=folder, env={}, capture_output=True, text=True).stdout
+
+
+def mypy(folder, python, files):
+    options = ["--strict", "--config-file=", "--ignore-missing-imports", f"--python-executable={python}"]
+    report = run(folder, "mypy", *options, *files)
+    found = re.findall(r"^(\S+):(\d+): error", report, re.MULTILINE)
+    return {(name, int(line)) for name, line in found}, report
+
+
+def pyright(folder, python, files):
+    (folder / "pyrightconfig.json").write_text(json.dumps({"typeCheckingMode": "standard"}))
+    report = run(folder, "basedpyright", "--pythonpath", python, *files)
+    found = re.findall(r"(\w+\.py):(\d+):\d+ - error", report)
+    return {(name, int(line)) for name, line in found}, report
+
+
+@pytest.mark.parametrize("stubs", [True, False], ids=["with stubs", "without stubs"])
+@pytest.mark.parametrize("checker", [mypy, pyright])
+def test_sound_code_passes_and_each_mistake_is_caught(tmp_path, checker, stubs):
+    # Without the stubs, Celery's own decorator has no types.
+    files = {"tasks.py": TASKS, "mistaken.py": MISTAKEN, **({"sound.py": SOUND} if stubs else {})}
+    for name, source in files.items():
+        (tmp_path / name).write_text(source)
+    found, report = checker(tmp_path, environment(tmp_path / "environment", stubs=stubs), files)
+    wrong = {("tasks.py", n) for n, line in enumerate(TASKS.splitlines(), 1) if line.endswith("# wrong")}
+    assert found == wrong | {("mistaken.py", line) for line in range(2, 8)}, report

@@ -8,6 +8,7 @@ from celery_workhorse.task import (
     base,
     beat,
     chord_encryption,
+    decorator,
     decryption,
     eager,
     eager_checks,
@@ -52,6 +53,14 @@ PATCHES = [
         when=conditions.class_with_contract,
         reason="Celery takes any task option, so ours would be ignored on another base class.",
         test="task/test_execution.py::test_a_contract_on_another_base_class_or_of_another_type_is_refused",
+    ),
+    Patch(
+        targets=["celery.app.task:Task.bind"],
+        how=patching.after_class_method,
+        use=decorator.bind_annotated,
+        when=conditions.class_with_contract,
+        reason="task_annotations can give a task a contract, but not a base class.",
+        test="task/test_decorator.py::test_an_annotation_gives_any_task_a_contract",
     ),
     Patch(
         targets=["celery.app.amqp:AMQP._create_task_sender"],

@@ -110,6 +110,20 @@ def after_init(owner: Any, name: str, use: Any, when: Condition) -> None:
     setattr(owner, name, __init__)
 
 
+def after_class_method(owner: Any, name: str, use: Any, when: Condition) -> None:
+    """Call ``use`` with the class, each time that the class method has returned."""
+    original = vars(owner)[name].__func__
+
+    @functools.wraps(original)
+    def method(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = original(cls, *args, **kwargs)
+        if when(cls):
+            use(cls)
+        return result
+
+    setattr(owner, name, classmethod(method))
+
+
 def after_subclassing(owner: Any, _name: str, use: Any, when: Condition) -> None:
     """Call ``use`` with each class that is derived from the owner from now on."""
     wrapping.on_subclass(owner, _either(when, use, _nothing))

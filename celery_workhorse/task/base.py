@@ -229,5 +229,5 @@ def refuse_contract_without_base(cls: Any) -> None:
         option = "a contract" if has_contract else f"the option {flow_option_of(cls)}"
         raise ContractDefinitionError(
             f"{cls.name or cls.__name__} has {option} but is no ContractTask. "
-            "Pass base=ContractTask, or give the app task_cls=ContractTask."
+            "Declare it with @contract_task, or add ContractTask to the bases of its class."
         )

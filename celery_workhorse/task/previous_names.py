@@ -40,8 +40,10 @@ def renamed_tasks(app: Any) -> dict[str, Any]:
 
 def advice(app: Any, name: str) -> str:
     """For a message about a name that the app lacks."""
-    base = "" if has_opted_in(app) else "base=ContractTask and "
-    return f"If it was renamed, give the new task {base}{_OPTION}=[{name!r}]."
+    how = (
+        "give the new task" if has_opted_in(app) else "declare the new task with @contract_task, and give it"
+    )
+    return f"If it was renamed, {how} {_OPTION}=[{name!r}]."
 
 
 def task_or_missing(original: Any, tasks: Mapping[str, Any], name: str) -> Any:
