@@ -61,15 +61,29 @@ def breaking_changes(before: Signature, after: Signature) -> list[str]:
     return list(dict.fromkeys(_breaking_changes(_Parts(before), _Parts(after))))
 
 
-def _breaking_changes(old: _Parts, new: _Parts) -> Iterator[str]:
-    # Callers never saw the name of a positional-only parameter, so it may change.
-    renamed = {
+def successors(before: Signature, after: Signature) -> list[tuple[str, str]]:
+    """Pairs of an old parameter and a new one that gets values which the old one got."""
+    old, new = _Parts(before), _Parts(after)
+    renamed = {was: name for name, was in _renamed(old, new).items()}
+    pairs = [(name, name if name in new.named else renamed.get(name, new.options)) for name in old.named]
+    pairs += [(old.options, name) for name in new.keywords if old.options and name not in old.named]
+    every = [*pairs, (old.rest, new.rest), (old.options, new.options)]
+    return [(was, name) for was, name in every if was and name]
+
+
+def _renamed(old: _Parts, new: _Parts) -> dict[str, str]:
+    """Callers never saw the name of a positional-only parameter, so it may change."""
+    return {
         successor.name: parameter.name
         for parameter, successor in zip(old.positional, new.positional, strict=False)
         if parameter.kind is parameter.POSITIONAL_ONLY
         and parameter.name not in new.named
         and successor.name not in old.named
     }
+
+
+def _breaking_changes(old: _Parts, new: _Parts) -> Iterator[str]:
+    renamed = _renamed(old, new)
     places = {renamed.get(p.name, p.name): index for index, p in enumerate(new.positional)}
     for index, parameter in enumerate(old.positional):
         name = parameter.name

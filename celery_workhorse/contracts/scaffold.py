@@ -1,165 +1,194 @@
-"""The source of a first contract, from a function's signature and type hints."""
+"""The source of a contract, from a function's signature and type hints."""
 
-import collections.abc
-import datetime
-import decimal
-import enum
 import inspect
 import json
+import keyword
 import re
-import types
-import typing
-import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from inspect import Parameter
 from typing import Any
 
-from celery_workhorse.contracts import canonical, sources
-from celery_workhorse.contracts.binding import Function
-from celery_workhorse.contracts.errors import Kind
-from celery_workhorse.contracts.json_values import json_view
-
-# Known here, so that the command needs pydantic only for the user's own classes.
-_SIMPLE: dict[object, dict[str, Any]] = {
-    str: {"type": "string"},
-    bytes: {"type": "string"},
-    bool: {"type": "boolean"},
-    int: {"type": "integer"},
-    float: {"type": "number"},
-    type(None): {"type": "null"},
-    decimal.Decimal: {"type": ["string", "number"]},
-    uuid.UUID: {"type": "string", "format": "uuid"},
-    datetime.datetime: {"type": "string", "format": "date-time"},
-    datetime.date: {"type": "string", "format": "date"},
-    datetime.time: {"type": "string", "format": "time"},
-}
-_ARRAYS = (list, tuple, collections.abc.Sequence, collections.abc.Iterable, collections.abc.Collection)
-_OBJECTS = (dict, collections.abc.Mapping, collections.abc.MutableMapping)
+from celery_workhorse.contracts import canonical, hint_changes, hints
+from celery_workhorse.contracts.hint_changes import Parameters
 
 _SOUNDS_SECRET = re.compile("passw|secret|token|credential|(api|private|access)_?key", re.IGNORECASE)
 _WIDTH = 88
+_RESULT = "the result"
+
+# ``contracts check`` refuses a step that still has this.
+UNFINISHED = 'raise NotImplementedError("Complete the lines below, and delete this one.")'
+
+_IMPORT = "from celery_workhorse import Contract, Version"
+_UNENFORCED = ["    # Logs what it would refuse, and lets it pass. Remove this once the log stays quiet."]
+_UNENFORCED += ["    enforce=False,", ")"]
 
 
-def scaffold(task: str, function: Callable[..., Any]) -> str:
-    payload_hints, result_hints = _Hints(function, "payload"), _Hints(function, "result")
-    signature = inspect.signature(function)
-    payload: dict[str, Any] = {"type": "object", "properties": {}, "required": []}
+def first_contract(function: Callable[..., Any], advice: Sequence[str]) -> str:
+    """``advice`` becomes the first comment."""
+    return "\n".join([_IMPORT, "", *_one_version("CONTRACT", function, advice)])
+
+
+def contract_for_change(before: Parameters, function: Callable[..., Any], advice: Sequence[str]) -> str:
+    """Version 1 describes the calls of ``before``, and version 2 those of the function."""
+    after = Parameters(inspect.signature(function), hints.of_parameters(function).schemas)
+    options, notes = _described(function)
+    lines, names = [], []
+    for name, source, target, (start, end) in (
+        ("migrate", before, after, (1, 2)),
+        ("downgrade", after, before, (2, 1)),
+    ):
+        body = list(_step(source, target))
+        names.append(name if body else "unchanged")
+        if body:
+            docstring = f'"""From a call of version {start} to one of version {end}."""'
+            lines += ["", f"def {name}(payload):"]
+            lines += [*(f"    {line}" for line in (docstring, UNFINISHED, *body, "return payload")), ""]
+    # A downgraded call has only keywords, which a worker without the contract passes as they are.
+    by_position = (Parameter.POSITIONAL_ONLY, Parameter.VAR_POSITIONAL)
+    takes_keywords = not any(p.kind in by_position for p in before.signature.parameters.values())
+    current = ["    # The workers of the release before can run these calls. Remove this once they are gone."]
+    return "\n".join(
+        [
+            *[_IMPORT + ", unchanged" * ("unchanged" in names), "", *lines, *[""] * bool(lines)],
+            *_comments([*advice, *notes]),
+            "CONTRACT = Contract(",
+            *_version(1, _options(before)),
+            *_version(2, options, [f"migrate={names[0]}", f"downgrade={names[1]}"]),
+            *([*current, "    current=1,"] if takes_keywords else []),
+            *_UNENFORCED,
+        ]
+    )
+
+
+def module_of_contracts(module: str, functions: Mapping[str, Callable[..., Any]]) -> str:
+    """A first contract for each task, by its name."""
+    lines = [*_comments([f"Contracts for the tasks of {module}."]), "", _IMPORT, ""]
+    entries: dict[str, str] = {}
+    for task, function in functions.items():
+        name = unused_name(task.rpartition(".")[2].upper(), [*entries, "TASK_ANNOTATIONS"])
+        entries[name] = f'    {_source(task)}: {{"contract": {name}}},'
+        lines += [*_one_version(name, function, [f"For {task}."]), ""]
+    return "\n".join([*lines, "TASK_ANNOTATIONS = {", *entries.values(), "}", ""])
+
+
+def package_of_contracts(modules: Sequence[str]) -> str:
+    return "\n".join(
+        [
+            "# Set Celery's task_annotations to TASK_ANNOTATIONS. Celery takes only the first mapping that",
+            "# names a task, so merge any annotations that the app already has into this one.",
+            "",
+            *["from . import (", *(f"    {module}," for module in modules), ")", ""],
+            *["TASK_ANNOTATIONS = {", *(f"    **{module}.TASK_ANNOTATIONS," for module in modules), "}", ""],
+        ]
+    )
+
+
+def unused_name(text: str, taken: Sequence[str]) -> str:
+    name = re.sub(r"[^A-Za-z0-9_]|^(?=[0-9]|$)", "_", text)
+    while name in taken or keyword.iskeyword(name):
+        name += "_"
+    return name
+
+
+def is_unfinished(step: Callable[..., Any] | None) -> bool:
+    try:
+        return step is not None and UNFINISHED.split('"')[1] in inspect.getsource(step)
+    except (OSError, TypeError):
+        return False
+
+
+def _one_version(name: str, function: Callable[..., Any], advice: Sequence[str]) -> list[str]:
+    options, notes = _described(function)
+    return [*_comments([*advice, *notes]), f"{name} = Contract(", *_version(1, options), *_UNENFORCED]
+
+
+def _comments(lines: Sequence[str]) -> list[str]:
+    # A line break in a task's name must not end the comment.
+    return [f"# {line if line.isprintable() else ascii(line)}" for line in lines]
+
+
+def _version(number: int, options: Mapping[str, Any], steps: Sequence[str] = ()) -> list[str]:
+    given = [f"{name}={_source(value, 8, len(name) + 1)}" for name, value in options.items() if value]
+    return ["    Version(", *(f"        {line}," for line in (number, *given, *steps)), "    ),"]
+
+
+def _described(function: Callable[..., Any]) -> tuple[dict[str, Any], list[str]]:
+    """The options of a version, and notes on what they leave open."""
+    signature, found = inspect.signature(function), hints.of_parameters(function)
+    result = hints.of_result(function, _RESULT)
+    options = _options(Parameters(signature, found.schemas), result.schemas.get(_RESULT, {}))
+    causes = {**found.unreadable, **result.unreadable}
+    notes = [
+        f"Anything passes as {name}: {causes.get(name, 'it has no type hint')}."
+        for name in (*signature.parameters, *result.unreadable)
+        if name not in found.schemas
+    ]
+    notes += [
+        f"{name} sounds secret. If it is, list it in sensitive_payload_keys."
+        for name in options["payload"]["properties"]
+        if _SOUNDS_SECRET.search(name) and name not in options["sensitive_payload_keys"]
+    ]
+    return options, notes
+
+
+def _options(parameters: Parameters, result: hints.Document | None = None) -> dict[str, Any]:
+    definitions: hints.Document = {}
+    payload: hints.Document = {"type": "object", "properties": {}, "required": []}
     others: Any = False
-    for name, parameter in signature.parameters.items():
-        schema = payload_hints.describe(name, parameter.annotation, or_null=parameter.default is None)
+    order = []
+    for name, parameter in parameters.signature.parameters.items():
+        schema = hints.move_definitions(parameters.hints.get(name, {}), definitions)
         if parameter.kind is parameter.VAR_KEYWORD:
             others = schema or True
         elif parameter.kind is parameter.VAR_POSITIONAL:
             payload["properties"][name] = {"type": "array", "items": schema}
+            order.append(f"*{name}")
         else:
             payload["properties"][name] = schema
-            if parameter.default is parameter.empty:
-                payload["required"].append(name)
-    payload = payload_hints.finish({**payload, "additionalProperties": others})
-    result = result_hints.finish(result_hints.describe("the result", signature.return_annotation))
-
-    secrets = canonical.secret_keys(payload)
-    options = {
+            payload["required"] += [name] * _is_required(parameter)
+            order += [name] * (parameter.kind is not parameter.KEYWORD_ONLY)
+    payload.update({"additionalProperties": others, **({"$defs": definitions} if definitions else {})})
+    return {
         "payload": payload,
         "result": result,
         # Spelled out, because the function's signature will move on while this version stays.
-        "parameters": list(Function(function).parameters),
-        "sensitive_payload_keys": sorted(secrets),
-        "sensitive_result_keys": sorted(canonical.secret_keys(result) - {""}),
+        "parameters": order,
+        "sensitive_payload_keys": sorted(canonical.secret_keys(payload)),
+        "sensitive_result_keys": sorted(canonical.secret_keys(result or {}) - {""}),
     }
-    notes = payload_hints.notes + result_hints.notes
-    notes += [
-        f"{name} sounds secret. If it is, list it in sensitive_payload_keys."
-        for name in payload["properties"]
-        if _SOUNDS_SECRET.search(name) and name not in secrets
-    ]
-    lines = [
-        "from celery_workhorse import Contract, Version",
-        "",
-        f"# For {task}. Give that task base=ContractTask and contract=CONTRACT.",
-        *(f"# {note}" for note in notes),
-        "CONTRACT = Contract(",
-        "    Version(",
-        "        1,",
-        *(f"        {name}={_source(value, 8, len(name) + 1)}," for name, value in options.items() if value),
-        "    ),",
-        "    # Logs what it would refuse, and lets it pass. Remove this once the log stays quiet.",
-        "    enforce=False,",
-        ")",
-    ]
-    return "\n".join(lines)
 
 
-class _Hints:
-    """Turns the hints of one function into the parts of one schema."""
-
-    def __init__(self, function: Callable[..., Any], kind: Kind) -> None:
-        self.notes: list[str] = []
-        self._kind = kind
-        self._scope = getattr(inspect.unwrap(function), "__globals__", {})
-        self._definitions: dict[str, Any] = {}
-
-    def describe(self, name: str, annotation: Any, *, or_null: bool = False) -> dict[str, Any]:
-        if annotation is inspect.Parameter.empty:
-            self.notes.append(f"Anything passes as {name}: it has no type hint.")
-            return {}
-        try:
-            # One at a time: a name that is imported only for type checking must not spoil the others.
-            holder = types.SimpleNamespace(__annotations__={name: annotation})
-            hint = typing.get_type_hints(holder, self._scope, include_extras=True)[name]
-            schema = self._schema(hint)
-        except Exception as error:  # A hint that is text is run as code.
-            cause = " ".join(str(error).removeprefix("as a type: ").split())
-            self.notes.append(f"Anything passes as {name}: {cause}")
-            return {}
-        return _either([schema, _SIMPLE[type(None)]]) if or_null else schema
-
-    def finish(self, schema: dict[str, Any]) -> dict[str, Any]:
-        return {**schema, "$defs": self._definitions} if self._definitions else schema
-
-    def _schema(self, hint: Any) -> dict[str, Any]:
-        origin, arguments = typing.get_origin(hint) or hint, typing.get_args(hint)
-        if hint is Any or hint is object:
-            return {}
-        if isinstance(hint, typing.NewType):
-            return self._schema(hint.__supertype__)
-        if origin in (typing.Union, types.UnionType):
-            return _either([self._schema(argument) for argument in arguments])
-        if origin is typing.Literal:
-            return {"enum": json_view(arguments)[0]}
-        if isinstance(hint, enum.EnumMeta):
-            members: list[Any] = list(hint)
-            return {"enum": json_view([member.value for member in members])[0]}
-        if origin is tuple and arguments and arguments[-1] is not ...:
-            items = [self._schema(argument) for argument in arguments]
-            return {"type": "array", "prefixItems": items, "minItems": len(items), "maxItems": len(items)}
-        if origin in _ARRAYS:
-            return {"type": "array", **self._under("items", arguments[:1])}
-        if origin in _OBJECTS:
-            return {"type": "object", **self._under("additionalProperties", arguments[1:])}
-        return _SIMPLE.get(origin) or self._by_pydantic(hint)
-
-    def _under(self, keyword: str, hints: tuple[Any, ...]) -> dict[str, Any]:
-        schema = self._schema(hints[0]) if hints else {}
-        return {keyword: schema} if schema else {}
-
-    def _by_pydantic(self, hint: Any) -> dict[str, Any]:
-        # As the item of a list, where even a bare secret has a place.
-        listed, _ = sources.schema_of_type(types.GenericAlias(list, (hint,)), self._kind)
-        prefix = f"{len(self._definitions)}-"
-        listed = json.loads(json.dumps(listed).replace('"#/$defs/', f'"#/$defs/{prefix}'))
-        self._definitions.update({prefix + name: part for name, part in listed.get("$defs", {}).items()})
-        schema: dict[str, Any] = listed.get("items", {})
-        return schema
+def _is_required(parameter: Parameter) -> bool:
+    return parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL
 
 
-def _either(schemas: list[dict[str, Any]]) -> dict[str, Any]:
-    if not all(schemas):
-        return {}
-    if all(list(schema) == ["type"] for schema in schemas):
-        names = [s["type"] if isinstance(s["type"], list) else [s["type"]] for s in schemas]
-        return {"type": list(dict.fromkeys(name for some in names for name in some))}
-    members = [one for s in schemas for one in (s["anyOf"] if list(s) == ["anyOf"] else [s])]
-    return {"anyOf": [member for index, member in enumerate(members) if member not in members[:index]]}
+def _step(source: Parameters, target: Parameters) -> Iterator[str]:
+    """The lines that turn a payload of one into a payload of the other, with ... for what is not known."""
+    old, new = (
+        {name: p for name, p in side.signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
+        for side in (source, target)
+    )
+    renamed = {was: name for was, name in zip(old, new, strict=False) if was not in new and name not in old}
+
+    def if_given(name: str, line: str) -> list[str]:
+        required = name in old and _is_required(old[name])
+        return [line] if required else [f"if {_source(name)} in payload:", f"    {line}"]
+
+    for name in old:
+        if name in renamed:
+            line = f"payload[{_source(renamed[name])}] = payload.pop({_source(name)})  # if it was renamed"
+            yield from if_given(name, line)
+        elif name not in new:
+            yield f"payload.pop({_source(name)}, None)"
+    for name, parameter in new.items():
+        was = old.get(next((was for was in renamed if renamed[was] == name), name))
+        if _is_required(parameter) and not (was and _is_required(was)):
+            yield f"payload.setdefault({_source(name)}, ...)" if was else f"payload[{_source(name)}] = ..."
+    for name, narrowing in hint_changes.changes(source, target):
+        if narrowing and name in new:
+            yield from if_given(name, f"payload[{_source(name)}] = ...  # {narrowing}")
+    if len(old) < len(source.signature.parameters) and len(new) == len(target.signature.parameters):
+        yield f"payload = {{name: payload[name] for name in {_source(list(new))} if name in payload}}"
 
 
 def _source(value: Any, indent: int = 0, lead: int | None = None) -> str:

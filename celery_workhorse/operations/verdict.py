@@ -15,7 +15,7 @@ Meter = Callable[[str, int], AbstractContextManager[Progress]]
 
 
 class Problem(NamedTuple):
-    # edited, dropped, fails, refuted, signature or unlocked.
+    # edited, dropped, fails, queue, refuted, signature, unlocked or unproved.
     kind: str
     task: str
     version: VersionName | None

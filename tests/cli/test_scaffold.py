@@ -1,16 +1,19 @@
 import datetime
 import decimal
 import enum
+import importlib
+import json
 import sys
 import uuid
 from typing import Literal, NewType
 
 import pytest
+from celery import Task
 from pydantic import BaseModel, SecretStr
 
 from celery_workhorse import ContractTask, ContractValidationError
-from celery_workhorse.contracts.scaffold import scaffold
-from tests.support.site import ROOT
+from celery_workhorse.contracts.scaffold import first_contract
+from tests.support.operating import Console
 
 MODULE = __name__
 
@@ -39,8 +42,19 @@ def send(
     return {"sent": len(to)}
 
 
+class Double(Task):
+    name = '2 "odd"\nname'
+
+    def run(self, number: int):
+        return 2 * number
+
+
 def register(app):
     app.task(name="mail.send", bind=True, autoretry_for=(OSError,))(send)
+    app.task(name="other.send", bind=True, base=type("Own", (Task,), {}))(send)
+    app.task(name="loads")(json.loads)
+    # A class of its own for each app, since a class is bound to one.
+    app.register_task(type("Double", (Double,), {"__module__": MODULE}))
 
 
 def contract_in(source):
@@ -70,23 +84,45 @@ def test_the_printed_contract_fits_the_task_and_once_enforced_refuses_a_wrong_ca
     assert site.count("message") == 2
 
 
-def test_the_manual_shows_what_is_printed():
-    def send_email(to: str, api_token: str, copies: int = 1) -> None: ...
+def test_what_is_written_for_all_tasks_imports_and_runs_their_calls_unenforced(site, monkeypatch):
+    console, folder = Console(site.app(MODULE)), site.folder / "written"
+    said = console("contracts", "scaffold", "--all", "--out", folder)
+    assert f"{folder}/tests_cli_test_scaffold.py: 3 tasks" in said
+    assert f"{folder}/json.py: 1 task" in said
+    assert "exists" in console("contracts", "scaffold", "--all", "--out", folder, code=2)
+    assert "either" in console("contracts", "scaffold", "--all", code=2)
 
-    assert scaffold("mail.send", send_email) in (ROOT / "docs" / "adopting.md").read_text("utf-8")
+    monkeypatch.syspath_prepend(site.folder)
+    annotations = importlib.import_module("written").TASK_ANNOTATIONS
+    site.worker(MODULE, "--pool=solo", task_annotations=annotations)
+    tasks = site.app(MODULE, task_annotations=annotations).tasks
+    assert tasks["mail.send"].delay("not a list", "t").get(timeout=30) == {"sent": 10}
+    assert tasks["other.send"].delay(["a"], api_token="t").get(timeout=30) == {"sent": 1}
+    assert tasks['2 "odd"\nname'].delay(2).get(timeout=30) == 4
+    assert tasks["loads"].delay("[1]").get(timeout=30) == [1]
+    assert site.count("contract_version") == 4
+
+
+def test_a_class_is_told_to_keep_its_bases(site):
+    said = Console(site.app(MODULE))("contracts", "scaffold", Double.name)
+    assert "Add ContractTask to the bases of Double" in said
+    assert contract_in(said).versions[0].parameters == ("number",)
 
 
 def test_an_unknown_task_gets_a_suggestion(site):
-    done = site.celery(MODULE, "workhorse", "contracts", "scaffold", "send")
+    done = site.celery(MODULE, "workhorse", "contracts", "scaffold", "mail.sent")
     assert done.returncode == 4
-    assert "no task send. Did you mean mail.send?" in done.stderr
+    assert "no task mail.sent. Did you mean mail.send?" in done.stderr
 
 
 @pytest.mark.parametrize(
     ("hint", "schema"),
     [
         (UserId, {"type": "integer"}),
-        (decimal.Decimal | None, {"type": ["string", "number", "null"]}),
+        (
+            decimal.Decimal | None,
+            {"anyOf": [{"type": ["string", "number"], "format": "decimal"}, {"type": "null"}]},
+        ),
         (uuid.UUID | None, {"anyOf": [{"type": "string", "format": "uuid"}, {"type": "null"}]}),
         (datetime.date, {"type": "string", "format": "date"}),
         (Literal["a", True], {"enum": ["a", True]}),
@@ -102,7 +138,7 @@ def test_usual_hints_need_no_pydantic_and_others_are_left_open_with_a_note(hint,
     def function(value: hint, count: int) -> None: ...
 
     monkeypatch.setitem(sys.modules, "pydantic", None)
-    source = scaffold("task", function)
+    source = first_contract(function, [])
     properties = contract_in(source).versions[0].payload.document["properties"]
     assert properties == {"value": schema, "count": {"type": "integer"}}
     assert ("# Anything passes as value" in source) == (not schema)
@@ -111,7 +147,7 @@ def test_usual_hints_need_no_pydantic_and_others_are_left_open_with_a_note(hint,
 def test_models_and_their_secrets_are_written_out():
     def function(folder: Folder, pin: SecretStr, *more: Folder, **tags: str) -> list[Folder]: ...
 
-    (version,) = contract_in(scaffold("task", function)).versions
+    (version,) = contract_in(first_contract(function, [])).versions
     assert version.parameters == ("folder", "pin", "*more")
     assert {"pin", "/folder/key", "/more/*/key"} <= version.sensitive_payload_keys
     assert "/*/key" in version.sensitive_result_keys

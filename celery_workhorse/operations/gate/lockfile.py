@@ -1,15 +1,13 @@
-"""The contracts and the tasks' parameters as a file to commit, so that CI needs no database."""
+"""The contracts and what each task takes, as a file to commit, so that CI needs no database."""
 
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from inspect import Signature
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import jsonschema
 
-from celery_workhorse.contracts import function_signatures
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.files import read_json
 from celery_workhorse.contracts.headers import version_name
@@ -18,7 +16,8 @@ from celery_workhorse.contracts.schemas.checks import check_bundle
 from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.contracts.stored_contract import Document, Policy
 from celery_workhorse.operations.errors import BadRequest
-from celery_workhorse.operations.gate import locked_signatures, schedules
+from celery_workhorse.operations.gate import locked_tasks, schedules
+from celery_workhorse.operations.gate.locked_tasks import LockedTask
 from celery_workhorse.operations.gate.trial import Trial, without_warnings
 from celery_workhorse.operations.text import counted
 from celery_workhorse.operations.verdict import Problem, Verdict, edits
@@ -46,32 +45,37 @@ _SHAPE = {
     "properties": {
         "format": {"const": _FORMAT},
         "tasks": {"type": "object", "additionalProperties": _VERSIONS},
-        # Release 0.1 does not write this, and passes over it.
+        # A file of an earlier release lacks some of these.
         "signatures": {"type": "object", "additionalProperties": {"type": "string"}},
+        "hints": {
+            "type": "object",
+            "additionalProperties": {"type": "object", "additionalProperties": {"type": "object"}},
+        },
+        "queues": {"type": "object", "additionalProperties": {"type": "string"}},
     },
 }
 
 
-class _Lock(NamedTuple):
+class Lock(NamedTuple):
     policies: dict[str, Policy]
-    signatures: dict[str, Signature]
+    tasks: dict[str, LockedTask]
 
 
 def check(app: object, path: Path, ignored: Sequence[str] = ()) -> Verdict:
-    locked = _read(path)
+    locked = read(path)
     trial = Trial(app, locked.policies, ignored)
-    trial.not_tried += locked_signatures.unseen(trial)
+    present = locked_tasks.declared(trial)
     unrecorded = [
         name
-        for name, signature in locked_signatures.declared(trial).items()
-        if name not in locked.signatures
-        or function_signatures.as_text(locked.signatures[name]) != function_signatures.as_text(signature)
+        for name, task in present.items()
+        if name not in locked.tasks or locked.tasks[name].as_json() != task.as_json()
     ]
-    verdict = _verdict(trial, locked, path)
+    verdict = _verdict(trial, locked, present, path)
     if unrecorded and not verdict.problems:
         note = (
-            f"The present parameters of {counted(len(unrecorded), 'task')}, such as {unrecorded[0]}, are not "
-            f"in {path}, so it does not guard them. Add --update, and commit the file."
+            f"The present parameters, type hints or queues of {counted(len(unrecorded), 'task')}, such as "
+            f"{unrecorded[0]}, are not in {path}, so it does not guard them. "
+            "Add --update, and commit the file."
         )
         verdict = verdict._replace(not_tried=[*verdict.not_tried, note])
     return verdict
@@ -79,7 +83,7 @@ def check(app: object, path: Path, ignored: Sequence[str] = ()) -> Verdict:
 
 def update(app: object, path: Path, ignored: Sequence[str] = ()) -> Verdict:
     """Writes the file, and returns what a check would have said of the old one."""
-    locked = _read(path) if path.exists() else _Lock({}, {})
+    locked = read(path) if path.exists() else Lock({}, {})
     trial = Trial(app, locked.policies, ignored)
     tasks = {}
     for task, policy in _declared(trial).items():
@@ -89,21 +93,23 @@ def update(app: object, path: Path, ignored: Sequence[str] = ()) -> Verdict:
         tasks[task] = {
             str(name): _entry(document, before, name) for name, document in policy.documents.items()
         }
-    signatures = {
-        name: function_signatures.as_text(signature)
-        for name, signature in locked_signatures.declared(trial).items()
-    }
+    present = locked_tasks.declared(trial)
+    entries = {name: task.as_json() for name, task in present.items()}
     # Until the option is removed, queued calls may have these names, and its removal is to be noticed.
     for name, task in sorted(previous_names.renamed_tasks(app).items()):
-        if task.name in signatures:
-            signatures[name] = signatures[task.name]
-    _write(path, {"format": _FORMAT, "tasks": tasks, "signatures": signatures})
-    return _verdict(trial, locked, path)
+        if task.name in entries:
+            entries[name] = entries[task.name]
+    sections = {
+        section: {name: entry[section] for name, entry in entries.items() if entry[section]}
+        for section in locked_tasks.SECTIONS
+    }
+    _write(path, {"format": _FORMAT, "tasks": tasks, **sections})
+    return _verdict(trial, locked, present, path)
 
 
-def _verdict(trial: Trial, locked: _Lock, path: Path) -> Verdict:
+def _verdict(trial: Trial, locked: Lock, present: Mapping[str, LockedTask], path: Path) -> Verdict:
     trial.problems += _differences(trial, locked.policies, path)
-    trial.problems += locked_signatures.differences(trial, locked.signatures, locked.policies, path)
+    trial.problems += locked_tasks.differences(trial, locked.tasks, present, locked.policies, path)
     with without_warnings():
         schedules.try_schedules(trial, offline=True)
     return trial.verdict()
@@ -166,16 +172,16 @@ def _differences(trial: Trial, locked: Mapping[str, Policy], path: Path) -> Iter
                 yield Problem("unlocked", task, name, reason)
 
 
-def _read(path: Path) -> _Lock:
+def read(path: Path) -> Lock:
     try:
         # Given bytes, json also takes the byte order marks and the UTF-16 of Windows' tools.
         data = read_json(path)
         if isinstance(data, dict) and type(data.get("format")) is int and data["format"] > _FORMAT:
             raise BadRequest(f"{path} has format {data['format']}, which needs a later celery-workhorse.")
         jsonschema.validate(data, _SHAPE)
-        return _Lock(
+        return Lock(
             {task: _policy(task, versions) for task, versions in data["tasks"].items()},
-            {task: function_signatures.from_text(text) for task, text in data.get("signatures", {}).items()},
+            {task: LockedTask.from_json(task, data) for task in data.get("signatures", ())},
         )
     except FileNotFoundError:
         raise BadRequest(f"There is no file {path}. Add --update to write it.") from None

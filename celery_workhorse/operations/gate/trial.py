@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from celery_workhorse.contracts import compatibility, resolved_contract
+from celery_workhorse.contracts import compatibility, resolved_contract, scaffold
 from celery_workhorse.contracts.errors import ContractUnavailableError, VersionName, WorkhorseError
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.partial_calls import PartialContract, PendingValue, ValueNeeded
@@ -66,7 +66,7 @@ class Trial:
         )
         self._policies = policies
         self._partial = {task: PartialContract(contract) for task, contract in self.contracts.items()}
-        self._function = functools.cache(lambda name: TaskFunction(self.tasks[name]))
+        self.function = functools.cache(lambda name: TaskFunction(self.tasks[name]))
         self._failed: dict[tuple[str, VersionName | None], dict[str | None, _Affected]] = {}
         self._doubts: collections.Counter[tuple[str, str]] = collections.Counter()
 
@@ -113,7 +113,7 @@ class Trial:
         except WorkhorseError as error:
             reason = None if isinstance(error, ContractUnavailableError) else str(error)
             return Failure(headers.task, headers.version, type(error).__name__, reason)
-        function = self._function(task.name)
+        function = self.function(task.name)
         if problem := function.problem(args, kwargs):
             if contract is not None and contract.sensitive:
                 problem = re.sub(
@@ -151,7 +151,7 @@ class Trial:
             if not self.ignores(task)
             for fit in compatibility.check_unchanged_steps(contract)
         ]
-        problems = [*self.problems, *self._failures()]
+        problems = [*self.problems, *self._unfinished_steps(), *self._failures()]
         not_tried = list(self.not_tried)
         for (task, what), count in sorted(self._doubts.items()):
             noun, rest = what.split(" of ", 1)
@@ -167,6 +167,17 @@ class Trial:
                     f"{fit.to_version}, as migrate=unchanged claims, is undecided. {fit.reason}"
                 )
         return Verdict(problems, self.tried, not_tried, fits)
+
+    def _unfinished_steps(self) -> Iterator[Problem]:
+        for task, contract in self.contracts.items():
+            for name, version in () if self.ignores(task) else contract.versions.items():
+                for option in ("migrate", "downgrade"):
+                    if scaffold.is_unfinished(getattr(version, option)):
+                        reason = (
+                            f"The {option} of version {name} of {task} still raises NotImplementedError, as "
+                            "`contracts scaffold` printed it. Complete it."
+                        )
+                        yield Problem("fails", task, name, reason)
 
     def _failures(self) -> Iterator[Problem]:
         for (task, version), reasons in sorted(self._failed.items(), key=lambda item: str(item[0])):
