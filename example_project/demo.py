@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -53,24 +54,58 @@ def checkout(release: int, *arguments: str) -> str:
     return (done.stdout or done.stderr).partition("\n")[0]
 
 
+def contracts(folder: Path, *arguments: str) -> "subprocess.CompletedProcess[str]":
+    command = [*CELERY, "-A", "shop", "workhorse", "contracts", *arguments]
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+
+
+def break_a_task_without_a_contract(url: str, scratch: Path) -> None:
+    step("2. Release 1 records its tasks in a lock file, and queues a refund. That task has no contract.")
+    lock = ["--lock", str(scratch / "contracts.lock")]
+    expect("exit code", contracts(HERE / "release_1", "check", *lock, "--update").returncode, 0)
+    call = "from shop.refunds import issue_refund; print(issue_refund.delay(7, 5))"
+    task_id = subprocess.check_output([sys.executable, "-c", call], cwd=HERE / "release_1", text=True)
+
+    step("3. The refund's function is changed to take cents for euros. The check refuses that.")
+    changed = shutil.copytree(HERE / "release_1", scratch / "changed", ignore=shutil.ignore_patterns("*.pyc"))
+    refunds = changed / "shop" / "refunds.py"
+    refunds.write_text(refunds.read_text().replace("euros", "cents"))
+    refused = contracts(changed, "check", *lock)
+    show("the check", refused.stdout.strip(), ok=refused.returncode == 1 and "scaffold" in refused.stdout)
+
+    step("4. The command that it names prints a contract. Release 2 has that one, with its steps completed.")
+    _, _, printed = contracts(changed, "scaffold", "refunds.issue", *lock).stdout.partition("\nCONTRACT = ")
+    pasted = (HERE / "release_2" / "shop" / "refund_contract.py").read_text()
+    expect("the same as refund_contract.py", printed == pasted.partition("\nCONTRACT = ")[2], True)
+
+    step("5. The gate tries release 2 on what is queued, and a worker of release 2 runs the old call.")
+    expect("the gate", contracts(HERE / "release_2", "check").stdout.strip(), "Safe to deploy. Tried 1 call.")
+    worker = ["-A", "shop", "worker", "--pool=solo", "--without-mingle"]
+    with running(*worker, cwd=HERE / "release_2", stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
+        result = Celery(backend=url).AsyncResult(task_id.strip()).get(timeout=60)
+    expect("its result", result, "refunded 500 cents for order 7")
+
+
 def enqueue_with_release_1(database: psycopg.Connection[Any]) -> str:
     def orders_and_tasks() -> Any:
-        counts = "SELECT (SELECT count(*) FROM orders), (SELECT count(*) FROM workhorse.message)"
+        counts = "SELECT (SELECT count(*) FROM orders), (SELECT count(task) FROM workhorse.message)"
         return database.execute(counts).fetchone()
 
-    step("2. Release 1 takes an order, and queues its receipt in the same transaction.")
+    step("6. Release 1 takes an order, and queues a receipt, which has a contract, in the same transaction.")
     task_id = checkout(1, "ada@example.com", "1")
-    queued = database.execute("SELECT task_id, task, contract_version FROM workhorse.message").fetchall()
+    queued = database.execute(
+        "SELECT task_id, task, contract_version FROM workhorse.message WHERE task IS NOT NULL"
+    ).fetchall()
     expect("queued (id, task, version)", queued, [(task_id, "receipts.send", "1")])
 
-    step("3. A bad payload is refused in the caller, and nothing is written.")
+    step("7. A bad payload is refused in the caller, and nothing is written.")
     refusal = checkout(1, "not an address", "1")
     show(
         "error", refusal, ok=refusal.startswith("ContractValidationError") and "not an address" not in refusal
     )
     expect("orders and tasks", orders_and_tasks(), (1, 1))
 
-    step("4. An order that rolls back takes its task with it.")
+    step("8. An order that rolls back takes its task with it.")
     refusal = checkout(1, "grace@example.com", "99")
     show("error", refusal, ok=refusal.startswith("CheckViolation"))
     expect("orders and tasks", orders_and_tasks(), (1, 1))
@@ -78,7 +113,7 @@ def enqueue_with_release_1(database: psycopg.Connection[Any]) -> str:
 
 
 def run_with_release_2(database: psycopg.Connection[Any], url: str, task_id: str) -> None:
-    step("5. A worker starts on release 2, whose function has a new argument in the middle.")
+    step("9. A worker starts on release 2, whose function has a new argument in the middle.")
     client = Celery(backend=url)
     worker = ["-A", "shop", "worker", "--concurrency=2", "--without-mingle", "--loglevel=DEBUG"]
     with tempfile.TemporaryFile("w+") as file:
@@ -97,12 +132,12 @@ def run_with_release_2(database: psycopg.Connection[Any], url: str, task_id: str
     )
     expect("a new task", third, ("emmy@example.com", "Ihre Bestellung 4", True))
 
-    step("6. The provider's first answer had no message id. That result was refused, and the task retried.")
+    step("10. The provider's first answer had no message id. That result was refused, and the task retried.")
     retry = next((line.partition("retry: ")[2] for line in log.splitlines() if "retry: " in line), "")
     show("the worker's log", retry, ok="ContractValidationError" in retry and second == first)
     expect("retries", old.retries, 1)
 
-    step("7. The handler got the token and returned another. Nobody else sees either.")
+    step("11. The handler got the token and returned another. Nobody else sees either.")
     expect("stored result", old.result, {"message_id": "mail-2"})
     stored = database.execute(
         "SELECT string_agg(encode(meta, 'escape'), '') FROM workhorse.result"
@@ -113,8 +148,12 @@ def run_with_release_2(database: psycopg.Connection[Any], url: str, task_id: str
 
 
 def show_the_schema_files(database: psycopg.Connection[Any], url: str) -> None:
-    step("8. Version 2 is a draft-07 file. It refers to common.json, which marks a voucher's code as secret.")
-    [(document,)] = database.execute("SELECT document FROM workhorse.contracts_view WHERE deployed")
+    step(
+        "12. Version 2 is a draft-07 file. It refers to common.json, which marks a voucher's code as secret."
+    )
+    [(document,)] = database.execute(
+        "SELECT document FROM workhorse.contracts_view WHERE deployed AND task = 'receipts.send'"
+    )
     expect("stored with it", list(document["payload"]["$defs"]), ["common.email", "common.voucher"])
     refusal = checkout(2, "not an address", "1", "de")
     show("a bad call", refusal, ok="/$defs/common.email/pattern" in refusal)
@@ -127,7 +166,7 @@ def show_the_schema_files(database: psycopg.Connection[Any], url: str) -> None:
 
 
 def kill_a_worker_after_its_commit(database: psycopg.Connection[Any], url: str) -> None:
-    step("9. A task adds points with finish_on. Its worker is killed after the commit, before the ending.")
+    step("13. A task adds points with finish_on. Its worker is killed after the commit, before the ending.")
     result = Celery(broker=url, backend=url).send_task("points.add", ["ada@example.com", 10])
     worker = ["-A", "shop", "worker", "--pool=solo", "--without-mingle"]
     quiet = subprocess.DEVNULL
@@ -160,10 +199,12 @@ def main() -> None:
             version = database.info.server_version // 10000
             show(f"PostgreSQL {version}", url, ok=version >= 15)
             database.execute((HERE / "schema.sql").read_bytes())
+            with tempfile.TemporaryDirectory() as scratch:
+                break_a_task_without_a_contract(url, Path(scratch))
             run_with_release_2(database, url, enqueue_with_release_1(database))
             show_the_schema_files(database, url)
             kill_a_worker_after_its_commit(database, url)
-    step("10. The workers and the database have stopped.")
+    step("14. The workers and the database have stopped.")
     expect("the database's exit code", devdb.returncode, 0)
 
 

@@ -14,6 +14,7 @@ import yaml
 from celery_workhorse import Contract, ContractTask, Version
 from celery_workhorse.db.database import Database
 from tests.support import libpq_url
+from tests.support.getting_started import follow_getting_started
 from tests.support.operating import Console
 from tests.support.site import ROOT
 
@@ -120,6 +121,12 @@ def test_the_production_pages_grants_let_the_app_enqueue(mail, site, sql):
     finally:
         Database.close_all()
         sql.execute("DROP OWNED BY app; DROP ROLE app")
+
+
+@pytest.mark.faults
+def test_getting_started_works_word_for_word(site):
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    follow_getting_started(site.folder, {**os.environ, "PATH": path, "WORKHORSE_URL": site.url})
 
 
 @pytest.mark.faults

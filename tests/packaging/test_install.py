@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.getting_started import follow_getting_started
 from tests.support.site import ROOT, Process
 
 pytestmark = [pytest.mark.packaging, pytest.mark.timeout(600)]
@@ -88,14 +89,4 @@ def test_the_readme_and_getting_started_work_word_for_word(wheel, tmp_path):
             assert shell(call).stdout == "sent to ada@example.com\n"
         assert "s3cret" not in process.wait_for_log("succeeded")
 
-        first, second = blocks("docs/getting-started.md", "python")
-        _, calls, deploy = (block.splitlines() for block in blocks("docs/getting-started.md", "sh"))
-        (folder / "billing.py").write_text(first)
-        bad, good, listing = map(shell, calls)
-        assert "ContractValidationError" in bad.stderr
-        assert good.stdout.strip() in listing.stdout
-        (folder / "billing.py").write_text(first.partition("contract = ")[0] + second)
-        assert shell(deploy[0]).returncode == 0
-        with terminal(deploy[1]) as process:
-            process.wait_for_log("charged 500 EUR")
-        assert "'4242'" not in process.log
+        follow_getting_started(folder, environment)

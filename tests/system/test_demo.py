@@ -32,6 +32,7 @@ def run_demo():
 def test_the_demo_passes(run_demo):
     done = run_demo(ROOT / "example_project")
     assert done.returncode == 0, done.stdout + done.stderr
+    assert "its result: refunded 500 cents for order 7" in done.stdout
     assert "stored result: {'message_id': 'mail-2'}" in done.stdout
     assert "the points, added once: [(10,)]" in done.stdout
     assert "a queued voucher in `tasks show`: {'percent': 10}" in done.stdout

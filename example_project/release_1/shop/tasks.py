@@ -1,4 +1,4 @@
-from celery_workhorse import Contract, ContractTask, Version
+from celery_workhorse import Contract, Version, contract_task
 from shop import mail
 from shop.celery import app
 
@@ -28,6 +28,6 @@ contract = Contract(
 )
 
 
-@app.task(name="receipts.send", base=ContractTask, contract=contract, default_retry_delay=1)
+@contract_task(app, name="receipts.send", contract=contract, default_retry_delay=1)
 def send_receipt(order_id: int, email: str, access_token: str) -> dict[str, str | None]:
     return mail.send(email, f"Your order {order_id}", access_token)

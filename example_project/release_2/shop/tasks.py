@@ -1,7 +1,7 @@
 from pathlib import Path
 from typing import Any
 
-from celery_workhorse import Contract, ContractTask, Version
+from celery_workhorse import Contract, Version, contract_task
 from shop import mail
 from shop.celery import app
 
@@ -43,7 +43,7 @@ contract = Contract(
 
 
 # `language` sits where version 1 had `access_token`. Queued calls still bind by their own names.
-@app.task(name="receipts.send", base=ContractTask, contract=contract, default_retry_delay=1)
+@contract_task(app, name="receipts.send", contract=contract, default_retry_delay=1)
 def send_receipt(
     order_id: int, email: str, language: str, access_token: str, voucher: dict[str, Any] | None
 ) -> dict[str, str | None]:
