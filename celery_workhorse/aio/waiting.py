@@ -10,9 +10,11 @@ from typing import Any
 from celery import exceptions, states
 from celery.result import AsyncResult, ResultSet, assert_will_not_block
 
+from celery_workhorse.db import uncommitted
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.results.shared_watch import SharedWatch
+from celery_workhorse.results.waiting import ids_awaited
 from celery_workhorse.upstream.results import fulfil, known_meta
 from celery_workhorse.upstream.running import running_task
 
@@ -33,6 +35,8 @@ async def get(result: Any, *, timeout: float | None = None, propagate: bool = Tr
     # Celery's flag is for the whole process, and an eager task in another thread also sets it.
     if running_task() is not None:
         assert_will_not_block()
+    if transactions := uncommitted.of_caller(whole_thread=False):
+        await asyncio.to_thread(uncommitted.refuse_wait, transactions, ids_awaited(result))
     own = list(_tasks_in([result]))
     # As in Celery, the error of an earlier step or of a chord's member is raised ahead of its echo.
     earlier = list(_tasks_in(reversed(list(_parents(result))))) if propagate and own else []

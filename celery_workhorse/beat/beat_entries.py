@@ -140,6 +140,7 @@ class _OwnConnection:
 
     connection: Connection
     is_in_transaction = True
+    owner = None
 
     def execute(self, statement: bytes, params: Sequence[Any]) -> list[Row]:
         return self.connection.run(statement.decode(), *params)

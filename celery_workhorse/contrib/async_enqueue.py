@@ -14,6 +14,7 @@ from celery_workhorse.contrib.async_drivers import CANCEL_SECONDS, AsyncCallerCo
 from celery_workhorse.db.caller_transaction import CallerConnection
 from celery_workhorse.db.connection import Row
 from celery_workhorse.db.errors import ConfigurationError
+from celery_workhorse.db.uncommitted import Owner
 
 # Starts the enqueue in a thread: in the transaction on this connection, or with None outside of any.
 Start = Callable[[CallerConnection | None], "asyncio.Future[Any]"]
@@ -37,7 +38,8 @@ class AsyncEnqueue:
 
     is_in_transaction = True
 
-    def __init__(self, caller: AsyncCallerConnection, start: Start) -> None:
+    def __init__(self, caller: AsyncCallerConnection, start: Start, owner: Owner) -> None:
+        self.owner = owner
         self.connection = caller.connection
         self.has_closed_connection = False
         self._caller = caller

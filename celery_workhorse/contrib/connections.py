@@ -58,6 +58,25 @@ def async_connection_source(given: Any) -> AsyncConnectionSource:
     )
 
 
+def sqlalchemy_object(given: Any) -> Any:
+    """The synchronous ``Session`` or ``Connection`` that it is or stands for, if any."""
+    if _is_instance(given, "sqlalchemy.orm", "scoped_session") or _is_instance(
+        given, _SQLALCHEMY_ASYNC, "async_scoped_session"
+    ):
+        given = given()
+    if _is_instance(given, _SQLALCHEMY_ASYNC, "AsyncSession"):
+        return given.sync_session
+    if _is_instance(given, _SQLALCHEMY_ASYNC, "AsyncConnection"):
+        return given.sync_connection
+    is_session = _is_instance(given, "sqlalchemy.orm", "Session")
+    return given if is_session or _is_instance(given, "sqlalchemy.engine", "Connection") else None
+
+
+def is_driver_connection(given: Any) -> bool:
+    is_psycopg = isinstance(given, psycopg.Connection | psycopg.AsyncConnection)
+    return is_psycopg or _is_instance(given, "psycopg2.extensions", "connection")
+
+
 def _is_instance(value: object, module: str, name: str) -> bool:
     """A library that has not been imported cannot have made the value."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))

@@ -12,6 +12,7 @@ from psycopg.adapt import Transformer
 
 from celery_workhorse.db.caller_transaction import CallerConnection
 from celery_workhorse.db.connection import Row
+from celery_workhorse.db.uncommitted import Owner
 
 # Lets the application's framework see a statement fail.
 Guard = Callable[[], contextlib.AbstractContextManager[object]]
@@ -48,6 +49,10 @@ class _Connection:
     @property
     def is_in_transaction(self) -> bool:
         return is_in_transaction(self.connection)
+
+    @property
+    def owner(self) -> Owner:
+        return Owner.current()
 
 
 class _Psycopg(_Connection):

@@ -3,10 +3,8 @@
 import asyncio
 import functools
 import inspect
-import sys
-import threading
-from collections.abc import Callable
-from contextvars import Token
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from celery_workhorse.contrib.async_enqueue import AsyncEnqueue, Start, block_has_ended
@@ -15,10 +13,13 @@ from celery_workhorse.contrib.connections import (
     async_connection_source,
     connection_source,
 )
+from celery_workhorse.contrib.late_enqueues import CommitWatch
 from celery_workhorse.db import caller_transaction
 from celery_workhorse.db.caller_transaction import CallerConnection, ConnectionSource
 from celery_workhorse.db.errors import ConfigurationError, ConnectionLost
+from celery_workhorse.db.uncommitted import Owner
 from celery_workhorse.patches import transactions as transaction_patches
+from celery_workhorse.upstream.anyio_threads import watch_current_call
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -36,7 +37,7 @@ def publish_on(connection: object) -> "_PublishOn":
 class _PublishOn:
     def __init__(self, connection: object) -> None:
         self._connection = connection
-        self._entered: list[tuple[_Block, Token[ConnectionSource | None]]] = []
+        self._entered: list[_Entered] = []
 
     def __call__(self, function: F) -> F:
         """As a decorator, it opens a new block for each call."""
@@ -55,72 +56,110 @@ class _PublishOn:
 
     def __enter__(self) -> None:
         given = self._connection
-        self._enter(_Block() if given is None else _SyncBlock(connection_source(given)))
+        self._enter(_Block() if given is None else _SyncBlock(connection_source(given), given))
 
-    def __exit__(self, *_: object) -> None:
-        self._leave()
+    def __exit__(self, error_type: object, *_: object) -> None:
+        block = self._entered.pop().leave()
+        if block.watch and block.watch.close() and error_type is None:
+            block.watch.check()
 
     async def __aenter__(self) -> None:
         given = self._connection
-        self._enter(_Block() if given is None else AsyncBlock(async_connection_source(given)))
+        self._enter(_Block() if given is None else AsyncBlock(async_connection_source(given), given))
 
     async def __aexit__(self, error_type: object, *_: object) -> None:
-        block = self._leave()
+        block = self._entered.pop().leave()
         if isinstance(block, AsyncBlock):
             await block.end(has_failed=error_type is not None)
 
     def _enter(self, block: "_Block") -> None:
         transaction_patches.install()
-        self._entered.append((block, caller_transaction.chosen_source.set(block)))
+        self._entered.append(_Entered(block))
 
-    def _leave(self) -> "_Block":
-        block, token = self._entered.pop()
-        block.is_open = False
-        try:
-            caller_transaction.chosen_source.reset(token)
-        except ValueError:
-            raise ConfigurationError(
-                "This `publish_on` block ended in another context than it began in, so the enqueues in "
-                "between may not have joined its transaction. That happens in a FastAPI dependency that is "
-                "a plain `def` with `yield`. Open the block in the endpoint."
-            ) from None
+
+class _Entered:
+    """A block from its start to its end. Only contexts hold a synchronous one, so it goes when they do."""
+
+    def __init__(self, block: "_Block") -> None:
+        self._block, self._watch = weakref.ref(block), block.watch
+        self._has_call_returned = watch_current_call()
+        caller_transaction.chosen_source.set(block)
+        if isinstance(block, _SyncBlock):
+            caller_transaction.open_blocks[self] = None
+
+    @property
+    def is_out_of_reach(self) -> bool:
+        # AnyIO's thread may hold on to the context for a moment after the event loop has gone on.
+        return self._block() is None or self._has_call_returned()
+
+    def leave(self) -> "_Block":
+        caller_transaction.open_blocks.pop(self, None)
+        block = self._block()
+        if block is not None:
+            block.is_open = False
+        if block is None or block not in _blocks_around():
+            if self._watch:
+                self._watch.close()
+            raise ConfigurationError(caller_transaction.OUT_OF_REACH)
+        if caller_transaction.chosen_source.get() is block:
+            caller_transaction.chosen_source.set(block.outer)
         return block
+
+
+def _blocks_around() -> Iterator["_Block"]:
+    """The innermost first, whether open or not."""
+    block = caller_transaction.chosen_source.get()
+    while isinstance(block, _Block):
+        yield block
+        block = block.outer
 
 
 class _Block:
     """One block, here of ``publish_on(None)``. Whatever copies the context sees it, also after its end."""
 
-    def __init__(self) -> None:
+    def __init__(self, given: object = None) -> None:
         self.is_open = True
         self.outer = caller_transaction.chosen_source.get()
+        self.owner = Owner.current()
+        self.watch = None if given is None else CommitWatch(given)
+        # The block's own, and those of the blocks around it that are on the same connection.
+        self._watches = [
+            block.watch
+            for block in (self, *_blocks_around())
+            if block.is_open and block.watch and block.watch.given is given
+        ]
 
     def __call__(self) -> CallerConnection | None:
         if self.is_open:
             return self._connection()
-        outer = self.outer or caller_transaction.default_source
-        return outer() if outer else None
+        return (self.outer or caller_transaction.outside_blocks)()
 
     def _connection(self) -> CallerConnection | None:
         return None
 
+    def _before_enqueue(self, connection: Any) -> None:
+        for watch in self._watches:
+            watch.before_enqueue(connection)
+
 
 class _SyncBlock(_Block):
-    def __init__(self, source: ConnectionSource) -> None:
-        super().__init__()
+    def __init__(self, source: ConnectionSource, given: object) -> None:
+        super().__init__(given)
         self._source = source
-        self._owner = _current_thread_or_greenlet()
 
     def _connection(self) -> CallerConnection | None:
-        if _current_thread_or_greenlet() != self._owner:
+        if Owner.current().thread_or_greenlet is not self.owner.thread_or_greenlet:
             raise _copied_context("thread or greenlet")
-        return self._source()
+        if caller := self._source():
+            self._before_enqueue(caller.connection)
+        return caller
 
 
 class AsyncBlock(_Block):
     """Its enqueues take turns, because a connection runs one statement at a time."""
 
-    def __init__(self, source: AsyncConnectionSource) -> None:
-        super().__init__()
+    def __init__(self, source: AsyncConnectionSource, given: object) -> None:
+        super().__init__(given)
         self._source = source
         self._loop = asyncio.get_running_loop()
         self._turn = asyncio.Lock()
@@ -131,9 +170,7 @@ class AsyncBlock(_Block):
     @staticmethod
     def current() -> "AsyncBlock | None":
         """The innermost block that is open, if that is an asynchronous one."""
-        block = caller_transaction.chosen_source.get()
-        while isinstance(block, _Block) and not block.is_open:
-            block = block.outer
+        block = next((block for block in _blocks_around() if block.is_open), None)
         return block if isinstance(block, AsyncBlock) else None
 
     def _connection(self) -> CallerConnection | None:
@@ -153,7 +190,8 @@ class AsyncBlock(_Block):
             if not caller.is_in_transaction:
                 # Each statement would commit by itself, and a cancellation could leave a part of a group.
                 return await start(None)
-            running = self._running = AsyncEnqueue(caller, start)
+            self._before_enqueue(caller.connection)
+            running = self._running = AsyncEnqueue(caller, start, self.owner)
             try:
                 return await running.result()
             finally:
@@ -168,6 +206,8 @@ class AsyncBlock(_Block):
                 await self._turn.acquire()
         finally:
             self._has_ended = True
+            assert self.watch is not None
+            must_check = self.watch.close()
             if self._running is not None:
                 await self._running.stop()
         if self._has_closed_connection and not has_failed:
@@ -176,6 +216,8 @@ class AsyncBlock(_Block):
                 "An enqueue in this `publish_on` block was cancelled and could not be finished, so its "
                 "connection was closed and its whole transaction rolled back."
             )
+        if must_check and not has_failed:
+            await asyncio.to_thread(self.watch.check)
 
 
 def _copied_context(place: str) -> ConfigurationError:
@@ -184,10 +226,3 @@ def _copied_context(place: str) -> ConfigurationError:
         f"This {place} has copied the context of another one's `publish_on` block. Open a block here: "
         "`publish_on(connection)` to join a transaction, `publish_on(None)` not to."
     )
-
-
-def _current_thread_or_greenlet() -> object:
-    greenlet = sys.modules.get("greenlet")
-    current = greenlet.getcurrent() if greenlet else None
-    # A thread's main greenlet counts as the thread, since greenlet may be imported in the middle of a block.
-    return threading.current_thread() if current is None or current.parent is None else current

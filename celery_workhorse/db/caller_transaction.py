@@ -1,11 +1,13 @@
 """Running statements in a transaction that the application has opened on a connection of its own."""
 
 import dataclasses
+import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Protocol
 
+from celery_workhorse.db import uncommitted
 from celery_workhorse.db.connection import Row, qualify
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
@@ -32,6 +34,10 @@ class CallerConnection(Protocol):
     def is_in_transaction(self) -> bool:
         """Without autocommit, the next statement begins one."""
 
+    @property
+    def owner(self) -> uncommitted.Owner | None:
+        """None if the transaction is the package's own."""
+
     def execute(self, statement: bytes, params: Sequence[Any]) -> list[Row]:
         """Run a statement that has ``$n`` placeholders, and keep it out of the application's query log."""
 
@@ -45,7 +51,17 @@ class CallerTransaction:
 
     def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]:
         # Whether to prepare is left to the connection, whose owner knows if there is a pooler.
-        return self.caller.execute(qualify(sql, self.database.options.schema), params)
+        rows = self.caller.execute(qualify(sql, self.database.options.schema), params)
+        if self.database in _checked.get(self.caller.connection, ()):
+            self._note_enqueues()
+        return rows
+
+    def _note_enqueues(self) -> None:
+        caller = self.caller
+        task_ids = uncommitted.take_announced(caller.connection)
+        if task_ids and caller.is_in_transaction and (owner := caller.owner):
+            ((transaction_id,),) = caller.execute(b"SELECT pg_current_xact_id()::text", ())
+            uncommitted.note(caller.connection, self.database, transaction_id, owner, task_ids)
 
 
 ConnectionSource = Callable[[], CallerConnection | None]
@@ -61,9 +77,36 @@ _checked: weakref.WeakKeyDictionary[Any, set[Database]] = weakref.WeakKeyDiction
 _has_schema: weakref.WeakSet[Database] = weakref.WeakSet()
 
 
+class OpenBlock(Protocol):
+    @property
+    def is_out_of_reach(self) -> bool:
+        """Whether the context in which it was entered has been left for good, so that nothing can join it."""
+
+
+# The synchronous ``publish_on`` blocks of this process that have not ended.
+open_blocks: weakref.WeakKeyDictionary[OpenBlock, None] = weakref.WeakKeyDictionary()
+
+if hasattr(os, "register_at_fork"):
+    # A child has none of the other threads, whose blocks would stay open for ever.
+    os.register_at_fork(after_in_child=open_blocks.clear)
+
+OUT_OF_REACH = (
+    "A `publish_on` block was opened in a context that the code inside it does not run in, so no enqueue can "
+    "join its transaction. That happens in a FastAPI dependency that is a plain `def` with `yield`. Open the "
+    "block in the endpoint."
+)
+
+
 def caller_connection() -> CallerConnection | None:
-    source = chosen_source.get() or default_source
-    return source() if source else None
+    return (chosen_source.get() or outside_blocks)()
+
+
+def outside_blocks() -> CallerConnection | None:
+    caller = default_source() if default_source else None
+    # Nothing tells which enqueues such a block was meant for, so all that might be are refused.
+    if caller is None and any((block := one()) and block.is_out_of_reach for one in open_blocks.keyrefs()):
+        raise ConfigurationError(f"{OUT_OF_REACH} This task was not enqueued.")
+    return caller
 
 
 def current_transaction(database: Database, *, if_same: bool = False) -> CallerTransaction | None:

@@ -5,7 +5,7 @@ The first ``publish_on`` applies them, and so does the Django app.
 
 from typing import Any
 
-from celery_workhorse.db import caller_transaction
+from celery_workhorse.db import caller_transaction, uncommitted
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.url import SCHEME
 from celery_workhorse.message import TaskMessage
@@ -13,16 +13,25 @@ from celery_workhorse.patches import conditions, patching, producers
 from celery_workhorse.patches.patching import Patch
 
 
-def refuse_other_brokers(original: Any, producer: Any, body: Any, *args: Any, **kwargs: Any) -> Any:
+def publish_in_transaction(original: Any, producer: Any, body: Any, *args: Any, **kwargs: Any) -> Any:
     """Wraps ``Producer.publish``. Celery would swallow the error of a ``before_task_publish`` receiver."""
-    if "id" in TaskMessage.unsent(kwargs.get("headers"), body).fields:
-        driver = producer.connection.transport.driver_type
-        if f"{driver}://" != SCHEME and caller_transaction.caller_connection():
-            raise ConfigurationError(
-                f"The broker is {driver}, so no task can be a part of the transaction. Use a {SCHEME} "
-                "broker in the same database, or enqueue outside the transaction with `publish_on(None)`."
-            )
-    return original(producer, body, *args, **kwargs)
+    fields = TaskMessage.unsent(kwargs.get("headers"), body).fields
+    caller = caller_transaction.caller_connection() if "id" in fields else None
+    if caller is None:
+        return original(producer, body, *args, **kwargs)
+    driver = producer.connection.transport.driver_type
+    if f"{driver}://" != SCHEME:
+        raise ConfigurationError(
+            f"The broker is {driver}, so no task can be a part of the transaction. Use a {SCHEME} "
+            "broker in the same database, or enqueue outside the transaction with `publish_on(None)`."
+        )
+    uncommitted.announce(caller.connection, str(fields["id"]))
+    published = original(producer, body, *args, **kwargs)
+    if hasattr(producer, "batch"):
+        # From Kombu 5.7 on. A batch that is open around the transaction would write after its commit.
+        with producer.batch() as batch:
+            batch.flush()
+    return published
 
 
 def outside_the_transaction(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -37,9 +46,9 @@ PATCHES = [
     Patch(
         targets=["kombu.messaging:Producer.publish"],
         how=patching.wrap,
-        use=refuse_other_brokers,
+        use=publish_in_transaction,
         when=conditions.caller_transaction_possible,
-        reason="A task for another broker cannot join the transaction, and must not leave it unnoticed.",
+        reason="A task must not leave the transaction unnoticed, for another broker or in a longer batch.",
         test="contrib/test_transactions.py::test_redis_is_refused_rather_than_published_to",
     ),
     Patch(

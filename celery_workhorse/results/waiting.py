@@ -13,7 +13,7 @@ from celery.backends import base
 from celery.result import AsyncResult, ResultSet
 from kombu.utils.compat import detect_environment
 
-from celery_workhorse.db import endings, results
+from celery_workhorse.db import endings, results, uncommitted
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConnectionLost, ConnectionRefused
 from celery_workhorse.results.result_watch import RETRY_SECONDS, ResultWatch
@@ -29,6 +29,27 @@ _INTERVAL_SHARE = 0.1
 
 # How soon the greenlet behind `then` takes up a result that was added while it waited.
 _TAKE_UP_SECONDS = 0.05
+
+
+def ids_awaited(result: Any) -> set[str]:
+    """The tasks that must end before a result is ready: its own, and the earlier ones of its canvas."""
+    found, seen, waiting = set(), set(), [result]
+    while waiting:
+        one = waiting.pop()
+        if one is None or id(one) in seen:
+            continue
+        seen.add(id(one))
+        if isinstance(one, ResultSet):
+            waiting += one.results
+        else:
+            found.add(str(one.id))
+        waiting.append(getattr(one, "parent", None))
+    return found
+
+
+def _refuse_uncommitted(result: Any) -> None:
+    if transactions := uncommitted.of_caller(whole_thread=True):
+        uncommitted.refuse_wait(transactions, ids_awaited(result))
 
 
 class Waiting(base.Backend):
@@ -47,6 +68,7 @@ class Waiting(base.Backend):
         self, result: Any, callback: Any = None, propagate: bool = True, **options: Any
     ) -> Any:
         self._ensure_not_eager()
+        _refuse_uncommitted(result)
         self.remove_pending_result(result)
         meta = self.wait_for(result.id, **options)
         fulfil(result, meta)
@@ -69,6 +91,7 @@ class Waiting(base.Backend):
 
     def iter_native(self, result: Any, **options: Any) -> Iterator[tuple[str, Any]]:
         self._ensure_not_eager()
+        _refuse_uncommitted(result)
         waiting: dict[str, list[Any]] = {}
         for member in result.results:
             if isinstance(member, ResultSet):

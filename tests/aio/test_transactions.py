@@ -10,7 +10,8 @@ import asyncpg
 import psycopg
 import pytest
 from celery import chord, group
-from fastapi.concurrency import contextmanager_in_threadpool
+from celery.exceptions import TimeoutError
+from fastapi import Depends, FastAPI
 from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker
 
 from celery_workhorse import ConfigurationError, ConnectionLost, ContractValidationError, aio, publish_on
@@ -188,11 +189,84 @@ async def test_as_a_decorator_it_covers_all_of_a_coroutine(site, queue, send):
     assert queue.ids == [sent.id]
 
 
-async def test_a_block_in_a_synchronous_dependency_of_fastapi_is_told_where_it_belongs(site):
-    refused = pytest.raises(ConfigurationError, match="in the endpoint")
-    with psycopg.connect(libpq_url(site.url)) as connection, refused:
-        async with contextmanager_in_threadpool(publish_on(connection)):
-            pass
+@pytest.mark.parametrize("path", ["/plain", "/coroutine", "/awaited"])
+async def test_a_block_in_a_plain_dependency_of_fastapi_raises_before_a_task_is_sent(site, echo, queue, path):
+    web, call = FastAPI(), echo.s().set(queue=queue.name)
+
+    def transaction():
+        with psycopg.connect(libpq_url(site.url)) as connection, publish_on(connection):
+            yield
+
+    @web.get("/plain", dependencies=[Depends(transaction)])
+    def plain():
+        call.delay()
+
+    @web.get("/coroutine", dependencies=[Depends(transaction)])
+    async def coroutine():
+        call.delay()
+
+    @web.get("/awaited", dependencies=[Depends(transaction)])
+    async def awaited():
+        await aio.enqueue(call)
+
+    for _ in range(20):
+        with pytest.raises(ConfigurationError, match="in the endpoint"):
+            await request(web, path)
+    assert queue.ids == []
+    assert [call.delay().id] == queue.ids
+
+
+async def test_a_block_in_a_plain_endpoint_of_fastapi_joins_and_disturbs_no_other_request(site, echo, queue):
+    web, call = FastAPI(), echo.s().set(queue=queue.name)
+    is_open, may_end = threading.Event(), threading.Event()
+
+    @web.get("/")
+    def endpoint():
+        with psycopg.connect(libpq_url(site.url)) as connection, publish_on(connection):
+            call.delay()
+            is_open.set()
+            may_end.wait(30)
+
+    serving = asyncio.create_task(request(web, "/"))
+    await until(is_open.is_set)
+    assert [(await aio.enqueue(call)).id] == queue.ids
+    may_end.set()
+    await serving
+    assert len(queue.ids) == 2
+
+
+async def request(web, path):
+    scope = {"type": "http", "method": "GET", "path": path, "query_string": b"", "headers": []}
+    await web(scope, asyncio.Event().wait, lambda _: asyncio.sleep(0))
+
+
+@every_kind
+async def test_a_block_that_ends_with_only_tasks_after_its_commit_raises(site, send, kind):
+    async with connect(kind, site.url) as connection:
+        await execute(connection, "SELECT 1")
+
+        @publish_on(connection)
+        async def commit_and_send():
+            await connection.commit()
+            await send()
+
+        with pytest.raises(ConfigurationError, match="enqueued after a commit"):
+            await commit_and_send()
+
+
+@every_driver
+async def test_awaiting_a_task_of_the_callers_open_transaction_raises(site, send, kind):
+    async with connect(kind, site.url) as connection:
+        async with publish_on(connection):
+            (result,) = await asyncio.gather(send())
+        with pytest.raises(ConfigurationError, match="Commit first"):
+            await aio.get(result, timeout=2)
+        with pytest.raises(TimeoutError):
+            # Another asyncio task may wait for this one's commit.
+            await asyncio.create_task(aio.get(result, timeout=0))
+        await connection.commit()
+        with pytest.raises(TimeoutError):
+            await aio.get(result, timeout=0)
 
 
 async def test_a_task_that_outlives_the_block_enqueues_at_once(site, queue, send):

@@ -12,6 +12,7 @@ import pytest
 import redis
 import sqlalchemy
 from celery import chord, group
+from celery.exceptions import TimeoutError
 from kombu import Exchange, Queue
 from psycopg.adapt import Loader
 from psycopg.rows import dict_row
@@ -380,7 +381,7 @@ def test_a_role_without_rights_is_told_what_to_grant_and_that_is_enough(site, ap
         site.query("GRANT USAGE ON SCHEMA workhorse TO web")
         site.query("GRANT SELECT, INSERT, UPDATE ON ALL TABLES IN SCHEMA workhorse TO web")
         chord([echo.s(1), echo.s(2)], echo.s()).delay()
-    connection.commit()
+        connection.commit()
     assert len(queued(site)) == 2
 
 
@@ -398,6 +399,7 @@ def test_redis_is_refused_rather_than_published_to(site, redis_url, connection, 
 
 
 def test_other_drivers_are_refused_by_name(site, echo, engine):
+    sent = echo.delay()
     sqlite = sqlalchemy.create_engine("sqlite://")
     asynchronous = asyncio.run(psycopg.AsyncConnection.connect(libpq_url(site.url)))
     with sqlite.connect() as connection, Session(sqlite) as session:
@@ -412,7 +414,7 @@ def test_other_drivers_are_refused_by_name(site, echo, engine):
                 echo.delay()
     asyncio.run(asynchronous.close())
     sqlite.dispose()
-    assert queued(site) == []
+    assert queued(site) == [sent.id]
 
 
 def test_a_lost_connection_raises_and_nothing_is_published_around_it(site, echo, connection):
@@ -461,3 +463,125 @@ asyncio.run(main())
 """
     site.python(None, script)
     assert queued(site) == ["sent", "awaited"]
+
+
+def write(connection):
+    statement = "CREATE TEMPORARY TABLE IF NOT EXISTS orders (id integer); INSERT INTO orders VALUES (1)"
+    run(connection, statement)
+
+
+def run(connection, statement):
+    if hasattr(connection, "cursor"):
+        connection.cursor().execute(statement)
+    else:
+        connection.execute(sqlalchemy.text(statement))
+
+
+NEVER_COMMITTED = "enqueued after a commit"
+
+
+@pytest.mark.parametrize("reads", [False, True])
+def test_a_block_that_ends_with_only_tasks_after_its_commit_raises(site, echo, caller, reads):
+    connection, _ = caller
+
+    @publish_on(connection)
+    def send():
+        echo.delay(1)
+        connection.commit()
+        if reads:
+            run(connection, "SELECT FROM pg_class")
+        chord([echo.s()], echo.s()).delay()
+
+    with pytest.raises(ConfigurationError, match=NEVER_COMMITTED):
+        send()
+    assert len(queued(site)) == 1
+    connection.commit()
+    assert len(queued(site)) == 2
+
+
+def test_a_commit_of_what_was_written_before_the_block_counts_too(echo, caller):
+    connection, _ = caller
+
+    @publish_on(connection)
+    def send():
+        connection.commit()
+        echo.delay()
+
+    write(connection)
+    with pytest.raises(ConfigurationError, match=NEVER_COMMITTED):
+        send()
+
+
+def test_a_decorated_function_that_commits_and_then_enqueues_raises(site, echo, engine):
+    with Session(engine) as session:
+
+        @publish_on(session)
+        def place_order():
+            write(session)
+            session.commit()
+            with publish_on(session):
+                echo.delay()
+
+        with pytest.raises(ConfigurationError, match=NEVER_COMMITTED):
+            place_order()
+
+
+def test_a_block_may_end_with_other_writes_open_and_never_hides_an_error(site, echo, caller):
+    connection, _ = caller
+    with publish_on(connection):
+        sent = [echo.delay(1)]
+        connection.commit()
+        sent.append(echo.delay(2))
+        write(connection)
+    with contextlib.suppress(ZeroDivisionError), publish_on(connection):
+        connection.commit()
+        sent.append(echo.delay(3))
+        raise ZeroDivisionError
+    connection.commit()
+    assert queued(site) == [result.id for result in sent]
+
+
+def test_waiting_for_a_task_of_the_callers_open_transaction_raises(site, app, echo, connection):
+    site.worker(MODULE, "--pool=solo")
+    earlier = echo.delay(0)
+    with publish_on(connection):
+        results = [
+            echo.delay(1),
+            (echo.s(2) | echo.s()).delay(),
+            group(echo.s(3), echo.s(4)).delay(),
+            chord([echo.s(5)], echo.s()).delay(),
+            app.AsyncResult(app.send_task("echo", [6]).id),
+        ]
+        assert earlier.get(timeout=30) == 0
+        with pytest.raises(ConfigurationError, match="Commit first"):
+            results[0].get(timeout=2)
+    for wait in (*(result.get for result in results), results[2].join):
+        with pytest.raises(ConfigurationError, match="Commit first"):
+            wait(timeout=2)
+    with ThreadPoolExecutor(1) as pool, pytest.raises(TimeoutError):
+        # Another thread may wait for this one's commit.
+        pool.submit(results[0].get, timeout=0.1).result()
+
+    connection.commit()
+    connection.execute("SELECT pg_current_xact_id()")
+    assert [result.get(timeout=30) for result in results] == [1, 2, [3, 4], [5], 6]
+
+
+def test_every_kind_of_connection_is_known_to_hold_its_tasks_back(echo, caller):
+    connection, savepoint = caller
+    with publish_on(connection), savepoint():
+        result = echo.delay()
+        with pytest.raises(ConfigurationError, match="Commit first"):
+            result.get(timeout=2)
+    connection.commit()
+    with pytest.raises(TimeoutError):
+        result.get(timeout=0.1)
+
+
+def test_a_batch_that_ends_after_the_commit_loses_no_task(site, app, echo, engine):
+    with app.producer_or_acquire() as producer:
+        if not hasattr(producer, "batch"):
+            pytest.skip("Kombu has batches from 5.7 on.")
+        with producer.batch(), Session(engine) as session, session.begin(), publish_on(session):
+            result = echo.apply_async(producer=producer)
+    assert queued(site) == [result.id]
