@@ -15,6 +15,7 @@ from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied, Visitor
 from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.db.database import Database
+from celery_workhorse.task.flow_control import refuse_map
 from celery_workhorse.task.flow_sending import UNIQUE_KEY, key_in_canvas
 from celery_workhorse.task.registry import EMBEDDED_SECONDS, REFUSALS, ContractRegistry
 from celery_workhorse.task.requests import sensitive_of
@@ -60,6 +61,7 @@ def stamp_map_version(
     registry: ContractRegistry, database: Database | None, name: str, kwargs: Mapping[str, Any]
 ) -> Mapping[str, Any]:
     target = signatures.map_target(kwargs)
+    refuse_map(registry.tasks.get(target["task"]))
     if registry.is_plain(target["task"]):
         return kwargs
     stamped = _stamp_version(

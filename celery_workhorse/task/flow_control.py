@@ -7,6 +7,9 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
+from celery import current_task
+
+from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Function
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique
@@ -14,6 +17,7 @@ from celery_workhorse.contracts.pointers import Steps, split_pointer
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.limits import ID_LENGTH, Limit
 from celery_workhorse.upstream.opt_in import names_this_package
+from celery_workhorse.upstream.wrapping import surround
 
 # The attribute of a task class that holds its ``FlowControl``.
 FLOW_CONTROL = "_flow_control"
@@ -147,7 +151,26 @@ def declare(cls: Any, app: Any, name: str, run: Callable[..., Any], function: Fu
                 f"{name} and {first} share the limit {limit.name!r} in their option limits, but do not "
                 "agree on it. Give both the same limit and per, and as many names in by."
             )
+    surround(cls, "__call__", _call_unless_mapped)
     return flow
+
+
+def refuse_map(task: Any) -> None:
+    """``task`` is what a map is to call, or None if this app lacks it."""
+    if flow := getattr(task, FLOW_CONTROL, None):
+        raise ConfigurationError(
+            f"{task.name} has {options_of(flow)}, which map, starmap and chunks would go round: they call "
+            "it many times within one message. Use a group, which sends a message for each call."
+        )
+
+
+def _call_unless_mapped(function: Any, task: Any, args: Any, kwargs: Any) -> Any:
+    """For a map whose producer lacked the task's code."""
+    if current_task and current_task.name in signatures.MAPS:
+        target = signatures.map_target(current_task.request.kwargs)["task"]
+        if task.app.tasks.get(target) is task or target in task.previous_names:
+            refuse_map(task)
+    return function(*args, **kwargs)
 
 
 def options_of(flow: FlowControl) -> str:
