@@ -4,6 +4,7 @@ The receiver gets the values that the sender had, or ``FieldError`` names the fi
 """
 
 import dataclasses
+import enum
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -28,6 +29,17 @@ class Parser(NamedTuple):
 
     model: Any
     validate: Callable[[Any], Any]
+    # True for an annotation such as ``list[Item]``, which Celery itself does not parse.
+    needs_contract: bool = False
+
+    def takes(self, value: Any) -> bool:
+        if not self.needs_contract:
+            return isinstance(value, self.model)
+        try:
+            adapter_of(self.model).validate_python(value, strict=True)
+        except Exception:
+            return False
+        return True
 
 
 def _can_dump(value: object) -> bool:
@@ -104,6 +116,9 @@ class Flattener:
         kind = type(value)
         if kind in SCALARS or len(place.field) > MAX_DEPTH:
             return value
+        if parser is not None and parser.needs_contract and self._holds_instance(value):
+            # As a whole, so that it is read back as the worker will read it.
+            return self._record(value, place, parser)
         if kind is dict or kind is list or kind is tuple:
             return self._container(value, place)
         if is_secret(value):
@@ -120,6 +135,19 @@ class Flattener:
         except Exception:
             # The error may quote the value. Validation refuses the object, by its type's name.
             return value
+
+    def _holds_instance(self, value: Any) -> bool:
+        waiting, seen = [value], set()
+        while waiting:
+            one = waiting.pop()
+            if type(one) in SCALARS or id(one) in seen:
+                continue
+            seen.add(id(one))
+            if is_secret(one) or isinstance(one, enum.Enum) or (is_record(one) and not self.travels(one)):
+                return True
+            if isinstance(one, dict | list | tuple | set | frozenset):
+                waiting += one.values() if isinstance(one, dict) else one
+        return False
 
     def _container(self, value: Any, place: Place) -> Any:
         is_dict = type(value) is dict
@@ -193,7 +221,7 @@ def _loss(
             received = parser.validate(data)
     except Exception as error:
         return loss((*place.field, *_failing_field(error, writer)))
-    lost = differences(value, received, place.field, any_class=True)
+    lost = differences(value, received, place.field, any_class=not (parser and parser.needs_contract))
     return next((loss(field) for field in lost if parser is not None or is_altered(field)), None)
 
 

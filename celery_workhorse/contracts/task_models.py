@@ -24,7 +24,7 @@ class TaskModels:
         self._last = contract.versions[-1].name
         self._celery_parsers = parsers or {}
         self.parsers = {
-            name: Parser(parser.model, functools.partial(self._parse, name))
+            name: parser._replace(validate=functools.partial(self._parse, name))
             for name, parser in self._celery_parsers.items()
         }
         self._layouts: dict[VersionName, Layout] = {}
@@ -101,7 +101,7 @@ class TaskModels:
         root = self.root(version, keys)
         parsed = [name for name in names if name in self.parsers and version == self._last]
         if len(names) > 1:
-            parsed = [name for name in parsed if isinstance(value, self.parsers[name].model)]
+            parsed = [name for name in parsed if self.parsers[name].takes(value)]
         sensitive: list[Steps] = []
         layout: Layout = ()
         for name in names:

@@ -21,7 +21,14 @@ from celery_workhorse.upstream import models
 
 
 def parsers_of(run: Any) -> dict[str, Parser]:
-    return {name: Parser(*parser) for name, parser in models.parsed_arguments(run).items()}
+    """For a task with a contract."""
+    return models.parsed_arguments(run)
+
+
+def parsers_of_task(task: Any) -> dict[str, Parser]:
+    has_contract = getattr(task, DECLARED, None) is not None
+    parsers = parsers_of(getattr(task, "run", None))
+    return {name: parser for name, parser in parsers.items() if has_contract or not parser.needs_contract}
 
 
 def _travels(value: Any) -> bool:
@@ -180,7 +187,7 @@ def _receiving_parsers(task: Any, result: Any) -> Iterator[Parser | None]:
 @functools.lru_cache(maxsize=1024)
 def _first_parser(task: Any) -> Parser | None:
     declared: TaskContract | None = getattr(task, DECLARED, None)
-    parsers = declared.models.parsers if declared else parsers_of(getattr(task, "run", None))
+    parsers = declared.models.parsers if declared else parsers_of_task(task)
     if not parsers:
         return None
     function = declared.function if declared else Function(task.run)

@@ -40,7 +40,7 @@ class TaskFunction:
         self.doubt: str | None = None
         # None if nothing can be said about the arguments.
         self._signature: inspect.Signature | None = None
-        self._parsers = instances.parsers_of(task.run)
+        self._parsers = instances.parsers_of_task(task)
         if hook := own_strategy(type(task)) or _hook_that_changes_arguments(type(task)):
             self.doubt = f"{hook} decides what its function gets"
         else:
@@ -91,7 +91,8 @@ class TaskFunction:
                 try:
                     parser.validate(value)
                 except Exception as error:
-                    return f"{name!r} is not a valid {parser.model.__name__} ({type(error).__name__})"
+                    kind = parser.model if parser.needs_contract else parser.model.__name__
+                    return f"{name!r} is not a valid {kind} ({type(error).__name__})"
         return None
 
 
