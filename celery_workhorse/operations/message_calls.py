@@ -82,6 +82,11 @@ def linked(options: Mapping[str, Any]) -> list[Embedded]:
     return _embedded_in(options, signatures.LINKS)
 
 
+def in_canvas(canvas: signatures.Signature) -> list[Embedded]:
+    """The tasks of a canvas that has not been sent, with their callbacks."""
+    return _embedded_in({"canvas": canvas}, {"canvas": 0})
+
+
 def _embedded_in(holder: Mapping[str, Any], fields: Mapping[str, signatures.Supplied]) -> list[Embedded]:
     found: list[Embedded] = []
     errbacks: set[int] = set()

@@ -149,7 +149,7 @@ PATCHES = [
         how=patching.convert_returned_model,
         use=instances.dump_result,
         when=conditions.app,
-        reason="Celery's own dump of a returned model would give the next step asterisks for its secrets.",
+        reason="Celery parses only bare models, and its dump of a result gives the next step asterisks.",
         test="contrib/test_typed_tasks.py::test_handlers_and_chain_steps_get_the_real_secrets_and_nobody_else_does",
     ),
     Patch(

@@ -6,7 +6,7 @@ import json
 import tracemalloc
 
 import pytest
-from celery import Task
+from celery import Task, chord, group
 from celery.beat import BeatLazyFunc
 from pydantic import BaseModel
 
@@ -181,6 +181,21 @@ def test_a_schedule_that_no_longer_fits_is_named_on_any_broker(site, options, br
 
     said(0, "--lock", site.folder / "lock", "--update", args=["ann", 1])
     assert "'nightly' would fail" in said(1, "--lock", site.folder / "lock", args=["ann"])
+
+
+@pytest.mark.parametrize("options", [dict, with_contract])
+def test_each_task_of_a_scheduled_canvas_is_tried(site, options):
+    def said(code, *arguments):
+        app = app_with(site, lambda to, copies: None, {"beat_schedule": {}}, **options())
+        mail, first = app.tasks["mail"].si(*arguments), app.tasks["echo"].s()
+        for name, canvas in [("a", first | mail), ("b", group(first, mail)), ("c", chord([first], mail))]:
+            app.add_periodic_task(60, canvas, name=name)
+        return check(app, code=code)
+
+    site.app().connection_for_write().ensure_connection().transport.database.run("SELECT 1")
+    said(0, "ann", 1)
+    assert "BeatLazyFunc" in said(0, BeatLazyFunc(pytest.fail), 1)
+    assert said(1, "ann").count("would fail") == 3
 
 
 def test_the_rows_of_django_celery_beat_are_tried(site):

@@ -61,6 +61,10 @@ def try_schedules(trial: Trial, *, offline: bool) -> None:
 
 
 def _failures(trial: Trial, schedule: _Schedule) -> Iterator[Failure | None]:
+    if schedule.task in signatures.CONTAINER_TASKS and schedule.kwargs.keys() & {"tasks", "header"}:
+        canvas = {**schedule._asdict(), "subtask_type": schedule.task.removeprefix("celery.")}
+        yield from _failures_of_embedded(trial, schedule, message_calls.in_canvas(canvas))
+        return
     # Beat calls these as it sends, and they may do anything.
     args = [PendingValue() if isinstance(value, BeatLazyFunc) else value for value in schedule.args]
     kwargs = {k: PendingValue() if isinstance(v, BeatLazyFunc) else v for k, v in schedule.kwargs.items()}
@@ -78,8 +82,22 @@ def _failures(trial: Trial, schedule: _Schedule) -> Iterator[Failure | None]:
             call = call._replace(contract_headers=contract.infer_version(call, schedule.name))
         call = (PartialContract(contract) if is_partial else contract).write(call)
     yield trial.failure(call, is_partial=is_partial)
-    for embedded in [*message_calls.mapped(call), *message_calls.linked(schedule.options)]:
+    inside = [*message_calls.mapped(call), *message_calls.linked(schedule.options)]
+    yield from _failures_of_embedded(trial, schedule, inside)
+
+
+def _failures_of_embedded(
+    trial: Trial, schedule: _Schedule, calls: list[message_calls.Embedded]
+) -> Iterator[Failure | None]:
+    for embedded in calls:
         headers = embedded.call.contract_headers
+        if any(
+            isinstance(one, BeatLazyFunc) for one in (*embedded.call.args, *embedded.call.kwargs.values())
+        ):
+            trial.not_tried.append(
+                f"{headers.task} in the schedule {schedule.name!r}, which has a BeatLazyFunc."
+            )
+            continue
         if inner := trial.contracts.get(headers.task):
             # Beat's send gives a signature without a version the last one.
             embedded = embedded._replace(
