@@ -45,7 +45,7 @@ def from_text(text: str) -> Signature:
     return signature
 
 
-class _Parts:
+class Parts:
     def __init__(self, signature: Signature) -> None:
         every = signature.parameters.values()
         self.positional = [p for p in every if p.kind in _BY_POSITION]
@@ -58,12 +58,12 @@ class _Parts:
 
 def breaking_changes(before: Signature, after: Signature) -> list[str]:
     """Why a call that fitted ``before`` may fail, or give a value to another parameter."""
-    return list(dict.fromkeys(_breaking_changes(_Parts(before), _Parts(after))))
+    return list(dict.fromkeys(_breaking_changes(Parts(before), Parts(after))))
 
 
 def successors(before: Signature, after: Signature) -> list[tuple[str, str]]:
     """Pairs of an old parameter and a new one that gets values which the old one got."""
-    old, new = _Parts(before), _Parts(after)
+    old, new = Parts(before), Parts(after)
     renamed = {was: name for name, was in _renamed(old, new).items()}
     pairs = [(name, name if name in new.named else renamed.get(name, new.options)) for name in old.named]
     pairs += [(old.options, name) for name in new.keywords if old.options and name not in old.named]
@@ -71,7 +71,7 @@ def successors(before: Signature, after: Signature) -> list[tuple[str, str]]:
     return [(was, name) for was, name in every if was and name]
 
 
-def _renamed(old: _Parts, new: _Parts) -> dict[str, str]:
+def _renamed(old: Parts, new: Parts) -> dict[str, str]:
     """Callers never saw the name of a positional-only parameter, so it may change."""
     return {
         successor.name: parameter.name
@@ -82,7 +82,7 @@ def _renamed(old: _Parts, new: _Parts) -> dict[str, str]:
     }
 
 
-def _breaking_changes(old: _Parts, new: _Parts) -> Iterator[str]:
+def _breaking_changes(old: Parts, new: Parts) -> Iterator[str]:
     renamed = _renamed(old, new)
     places = {renamed.get(p.name, p.name): index for index, p in enumerate(new.positional)}
     for index, parameter in enumerate(old.positional):
@@ -117,7 +117,7 @@ def breaking_changes_by_name(
     before: Signature, after: Signature, schema: CompiledSchema | None
 ) -> Iterator[str]:
     """The same for a task with a contract, whose calls are bound by name and have met ``schema``."""
-    old, new = _Parts(before), _Parts(after)
+    old, new = Parts(before), Parts(after)
     schema = schema or CompiledSchema.of(True)
     for name in (*old.named, *filter(None, [old.rest])):
         if not (name in new.named or name == new.rest or new.options or schema.forbids_key(name)):

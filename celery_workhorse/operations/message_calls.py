@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.call_shapes import SHAPE
 from celery_workhorse.contracts.errors import ContractValidationError, DecryptionError
 from celery_workhorse.contracts.headers import KEY_IDS
 from celery_workhorse.contracts.redaction.calls import headers_as_sent
@@ -28,6 +29,8 @@ class Embedded(NamedTuple):
     # How many arguments are yet to be put before its own; None if that is not known.
     supplied: signatures.Supplied
     is_errback: bool = False
+    # What its producer's function takes.
+    stamp: Any = None
 
 
 def decode_message(row: StoredMessage, accept: Accept) -> DecodedMessage:
@@ -67,7 +70,8 @@ def decrypt_message(app: Any, message: DecodedMessage) -> tuple[DecodedMessage, 
 
 def embedded(message: DecodedMessage) -> list[Embedded]:
     try:
-        found = _embedded_in(message.embed, signatures.EMBEDDED) + mapped(message.call)
+        found = _embedded_in(message.embed, signatures.EMBEDDED)
+        found += mapped(message.call, message.stored.headers.get(SHAPE))
         if message.call.contract_headers.task == "celery.chord_unlock":
             found += _embedded_in({"chord": message.call.args[1]}, signatures.EMBEDDED)
     except (ContractValidationError, *decoding.MALFORMED):
@@ -96,8 +100,11 @@ def _embedded_in(holder: Mapping[str, Any], fields: Mapping[str, signatures.Supp
 
     def note(signature: signatures.Signature, supplied: signatures.Supplied) -> signatures.Signature:
         call = signatures.call_of(signature)
-        found.extend([Embedded(call, supplied, id(signature) in errbacks), *mapped(call)])
-        note_errbacks((signature.get("options") or {}).get("link_error"))
+        options = signature.get("options") or {}
+        is_map, stamp = signature["task"] in signatures.MAPS, options.get(SHAPE)
+        found.append(Embedded(call, supplied, id(signature) in errbacks, None if is_map else stamp))
+        found.extend(mapped(call, stamp))
+        note_errbacks(options.get("link_error"))
         return signature
 
     for field, supplied in fields.items():
@@ -108,12 +115,12 @@ def _embedded_in(holder: Mapping[str, Any], fields: Mapping[str, signatures.Supp
     return found
 
 
-def mapped(call: Call) -> list[Embedded]:
+def mapped(call: Call, stamp: Any = None) -> list[Embedded]:
     """The calls that ``map``, ``starmap`` or ``chunks`` will make."""
     if call.contract_headers.task not in signatures.MAPS:
         return []
     contract_headers = signatures.headers_of(signatures.map_target(call.kwargs))
     return [
-        Embedded(Call(contract_headers, args, {}, None, call.encrypted), 0)
+        Embedded(Call(contract_headers, args, {}, None, call.encrypted), 0, stamp=stamp)
         for args in signatures.mapped_calls(call.contract_headers.task, call.kwargs)
     ]
