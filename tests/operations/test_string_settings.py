@@ -11,8 +11,12 @@ MODULE = __name__
 
 def register(app):
     @app.task(name="plain")
-    def plain():
+    def plain(value=None):
         raise ValueError("C:\\orders is full")
+
+    @app.task(name="issue", base=ContractTask, contract=Contract(Version(1, sensitive_result_keys=["pin"])))
+    def issue():
+        return {"pin": "1234"}
 
     @app.task(name="secret", base=ContractTask, contract=Contract(Version(1, sensitive_payload_keys=["pin"])))
     def secret(pin):
@@ -25,7 +29,9 @@ def test_the_commands_answer_alike_without_standard_conforming_strings(site):
     worker = site.worker(MODULE, "--pool=solo")
     failed = app.tasks["plain"].delay()
     app.tasks["secret"].delay("1234")
-    wait_for_dead_letters(site, 2)
+    # Only its message says that it has sensitive keys.
+    (app.tasks["issue"].s() | app.tasks["plain"].s()).delay()
+    wait_for_dead_letters(site, 3)
     worker.stop()
     ((database,),) = site.query("SELECT current_database()")
 
@@ -39,6 +45,7 @@ def test_the_commands_answer_alike_without_standard_conforming_strings(site):
             for words in (
                 "dead list",
                 "dead list --text full",
+                "dead list --text raised",
                 "dead list --error ValueError",
                 f"dead show {failed.id}",
                 f"tasks show {failed.id}",
