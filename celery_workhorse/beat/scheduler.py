@@ -163,6 +163,7 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
                 due.tick,
             )
             return True
+        logger.info("Scheduler: Sending due task %s (%s)", row.name, entry.task)
         if row.task not in (None, task, *names_of(self.app.tasks.get(entry.task))):
             logger.warning(
                 "The schedule %r has sent %s, and before that %s. Unless a deploy has changed it, two apps "
@@ -177,7 +178,8 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
     def _send(self, entry: Any, stored_name: str) -> None:
         """Goes through Celery's ``apply_entry``, which monitors such as Sentry's wrap.
 
-        That method logs the entry's name, which may hold arguments, and swallows the error of the send.
+        Those report the entry's name, which may hold arguments. The method swallows the error of the send,
+        and logs a tick that may yet roll back.
         """
         shown, apply_async, errors = copy.copy(entry), self.apply_async, []
         shown.options = {**entry.options, "headers": dict(entry.options.get("headers") or {})}
@@ -192,8 +194,15 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
                 errors.append(error)
                 return None
 
-        with overriding(self, "apply_async", send):
-            self.apply_entry(shown)
+        def is_not_premature(record: logging.LogRecord) -> bool:
+            return record.funcName != "apply_entry" or record.levelno > logging.INFO
+
+        logger.addFilter(is_not_premature)
+        try:
+            with overriding(self, "apply_async", send):
+                self.apply_entry(shown)
+        finally:
+            logger.removeFilter(is_not_premature)
         if errors:
             raise errors[0]
 
