@@ -21,7 +21,7 @@ from celery_workhorse.contracts.model_layout import layout_of_class
 from celery_workhorse.upstream.wrapping import wrap
 
 # An attribute of a wrapped function: its ``_Parameters``.
-_PARAMETERS = "workhorse_pydantic_parameters"
+_PARAMETERS = "workhorse_pydantic_options"
 
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
