@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 
-.PHONY: demo test schema surface
+.PHONY: demo test surface
 
 demo: .venv/.installed
 	.venv/bin/python example_project/demo.py
@@ -10,9 +10,6 @@ demo: .venv/.installed
 # ARGS goes to pytest.
 test: .venv/.installed
 	.venv/bin/tox -- $(ARGS)
-
-schema: .venv/.installed
-	.venv/bin/python -m tools.schema_sql
 
 surface: .venv/.installed
 	.venv/bin/tox -e tests --notest

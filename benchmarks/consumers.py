@@ -9,13 +9,14 @@ import statistics
 import time
 import uuid
 
+from celery_workhorse.broker.crowding import Crowding
+from celery_workhorse.broker.dead_entries import Floor
+
 from benchmarks.report import Samples, print_ratios
 from benchmarks.rig import Rig
 from benchmarks.scale import fill
 from benchmarks.servers import WAL_BYTES, Postgres
 from benchmarks.tasks import ARGUMENTS, MODULE
-from celery_workhorse.broker.crowding import Crowding
-from celery_workhorse.broker.dead_entries import Floor
 from celery_workhorse.db import claims, endings
 from celery_workhorse.db.connection import wait_for_sockets
 from celery_workhorse.db.database import Database

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol, TypeGuard
 
 from celery_workhorse.db.database import Database
+from celery_workhorse.db.needs import Need
 
 
 class ResultBackend(Protocol):
@@ -22,8 +23,8 @@ class ResultBackend(Protocol):
 class DeferrableMessage(Protocol):
     """A message that our broker has delivered."""
 
-    def defer(self, need: str, limit_seconds: float, *, alike: bool = False) -> bool:
-        """Block it until a worker comes that meets the need, which is one of ``store.needs``.
+    def defer(self, need: Need, limit_seconds: float, *, alike: bool = False) -> bool:
+        """Block it until a worker comes that meets the need.
 
         ``alike`` says that all messages of its task and version have that need. Returns False if it is to be
         ended instead: it is revoked, or it has waited for the limit and no live worker meets the need.
@@ -43,9 +44,6 @@ class LimitableMessage(Protocol):
 
     def block_on_limits(self, keys: str) -> None:
         """Hand it back, to wait until a claim can take a slot of each of these keys."""
-
-    def expect_start(self, rates: Sequence[float], *, soon: bool) -> None:
-        """``rates`` are the periods of its rates. With ``soon`` it is handed back if it has to wait."""
 
 
 # These go by the class's bases. A structural check would evaluate properties, and so parse the URL.

@@ -9,14 +9,13 @@ from amqp.protocol import queue_declare_ok_t
 from kombu.exceptions import ChannelError
 from kombu.transport import base
 
-from celery_workhorse.broker import outbox
+from celery_workhorse.broker import destinations, publishing
 from celery_workhorse.broker.claim_loop import CLAIM_LIMIT
 from celery_workhorse.broker.message import Message
+from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.broker.session import Session
 from celery_workhorse.broker.subscription import Subscription
 from celery_workhorse.db import claims, routing
-from celery_workhorse.db.claims import Wanted
-from celery_workhorse.db.endings import Cause
 from celery_workhorse.db.errors import ConfigurationError
 
 EXCHANGE_TYPES = frozenset({"direct", "topic", "fanout"})
@@ -30,14 +29,14 @@ class Channel(base.StdChannel):
         # Kombu registers on_return callbacks here. An unroutable task becomes a dead letter instead.
         self.events: defaultdict[str, set[Any]] = defaultdict(set)
         self.database = session.database
-        self._sources: dict[str, Subscription] = {}
+        self._subscriptions: dict[str, Subscription] = {}
         session.channels.append(self)
 
     def close(self) -> None:
         session = self.connection
         if session.is_live and self in session.channels:
             session.channels.remove(self)
-            for tag in list(self._sources):
+            for tag in list(self._subscriptions):
                 self.basic_cancel(tag)
             # A worker closes its channels while tasks still run; its lease sees to those.
             if session.profile.tasks is None:
@@ -94,7 +93,7 @@ class Channel(base.StdChannel):
             self._declare(routing.bind, queue, exchange, routing_key or "")
 
     def _declare(self, statement: Callable[..., Any], *arguments: Any) -> Any:
-        return outbox.retry_until_reachable(self.database, lambda: statement(self.database, *arguments))
+        return destinations.retry_until_reachable(self.database, lambda: statement(self.database, *arguments))
 
     def queue_unbind(self, queue: str, exchange: str = "", routing_key: str = "", **_: Any) -> None:
         self.connection.declarations[queue].bindings.discard((exchange, routing_key or ""))
@@ -140,10 +139,10 @@ class Channel(base.StdChannel):
     def basic_publish(
         self, message: Mapping[str, Any], exchange: str = "", routing_key: str = "", **_: Any
     ) -> None:
-        outbox.publish(self.database, message, exchange or "", routing_key or "")
+        publishing.publish(self.database, message, exchange or "", routing_key or "")
 
-    def create_publish_batch(self, max_size: int) -> outbox.ProducerBatch:
-        return outbox.ProducerBatch(self, self.database, max_size)
+    def create_publish_batch(self, max_size: int) -> publishing.ProducerBatch:
+        return publishing.ProducerBatch(self, self.database, max_size)
 
     def basic_qos(self, prefetch_size: int = 0, prefetch_count: int = 0, apply_global: bool = False) -> None:
         self.prefetch_count = prefetch_count
@@ -165,59 +164,57 @@ class Channel(base.StdChannel):
         tag = consumer_tag or str(uuid.uuid4())
         # A no_ack message is gone once it is read, so a lasting queue gives up only what is asked for.
         single = session.declarations[queue].idle_limit is None if no_ack else session.profile.one_at_a_time
-        self._sources[tag] = Subscription(
+        self._subscriptions[tag] = Subscription(
             queue, self, tag, callback, bool(no_ack), 1 if single else CLAIM_LIMIT
         )
-        session.subscribe(self._sources[tag])
+        session.subscribe(self._subscriptions[tag])
         return tag
 
     def basic_cancel(self, consumer_tag: str, **_: Any) -> None:
-        if source := self._sources.pop(consumer_tag, None):
-            self.connection.unsubscribe(source)
+        if subscription := self._subscriptions.pop(consumer_tag, None):
+            self.connection.unsubscribe(subscription)
 
     def basic_get(self, queue: str, no_ack: bool = False, **_: Any) -> Message | None:
         lease = None if no_ack else self.connection.hold_lease()
         if lease:
-            lease.flush_endings(self.database)
-        self.database.run(claims.PEEK, [queue], None)
-        low_first = self.database.options.priority_order == "low_first"
-        wanted = Wanted(lease.id if lease else None, queue, 1, low_first=low_first)
-        while rows := claims.claim(self.database, wanted) or self._claim_limited(wanted):
+            lease.write_endings(self.database)
+        # It makes the scheduled messages ready that are due.
+        self.database.run("SELECT FROM workhorse.peek($1, NULL)", [queue])
+        while rows := self._claim_one(queue, lease.id if lease else None):
             if message := self.connection.admit(self, queue, rows[0], no_ack, ""):
                 return message
         return None
 
-    def _claim_limited(self, wanted: Wanted) -> list[claims.Claimed]:
-        profile = self.connection.profile
-        is_worker = wanted.claimant and profile.tasks is not None
-        return claims.claim_limited(self.database, wanted, profile.hostname) if is_worker else []
+    def _claim_one(self, queue: str, holder: str | None) -> list[claims.Claimed]:
+        database, low_first = self.database, self.database.options.priority_order == "low_first"
+        rows = claims.claim(database, claims.ready(holder, queue, 1, low_first=low_first))
+        if rows or holder is None or self.connection.profile.tasks is None:
+            return rows
+        return claims.claim_limited(database, claims.limited(holder, queue, 1, low_first=low_first))
 
     def basic_ack(self, delivery_tag: int, multiple: bool = False) -> None:
         tags = list(self.unacked) if multiple and delivery_tag in self.unacked else [delivery_tag]
         for tag in tags[: tags.index(delivery_tag) + 1]:
             if message := self.unacked.get(tag):
-                message.finish_plainly("ignored")
+                message.finish_plainly(Event.IGNORED)
 
     def basic_reject(self, delivery_tag: int, requeue: bool = False) -> None:
         if message := self.unacked.get(delivery_tag):
             if requeue:
                 message.hand_back()
             else:
-                message.finish_plainly("rejected", Cause("rejected"))
+                message.finish_plainly(Event.REJECTED)
 
     def basic_recover(self, requeue: bool = True) -> None:
         self.hand_back(list(self.unacked.values()))
 
-    def hand_back(self, messages: Iterable[Message], *, lost: bool = False) -> None:
-        ids: defaultdict[bool, list[int]] = defaultdict(list)
-        for message in messages:
-            if message.lease:
-                ids[message.began].append(message.row.id)
-                # Before the release, after which another thread can claim the same ids for this channel.
-                self.unacked.pop(message.row.id, None)
+    def hand_back(self, messages: Iterable[Message], *, lost: bool = False, unstarted: bool = False) -> None:
+        ids = [message.row.id for message in messages if message.lease]
+        # Before the release, after which another thread can claim the same ids for this channel.
+        for message_id in ids:
+            self.unacked.pop(message_id, None)
         if lease := self.connection.lease:
-            for began, some in ids.items():
-                lease.release(some, lost=lost, unstarted=not began)
+            lease.release(ids, lost=lost, unstarted=unstarted)
         self.wake()
 
     def settled(self, message_id: int) -> None:

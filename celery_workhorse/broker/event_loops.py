@@ -127,8 +127,6 @@ class HubDriver:
 
     def _on_readable(self, claim_loop: ClaimLoop) -> None:
         claim_loop.read()
-        if claim_loop.arrived:
-            claim_loop.pump()
         self._deliver(claim_loop)
 
     def _deliver(self, claim_loop: ClaimLoop) -> None:

@@ -137,8 +137,9 @@ class EndingWriter(_LeaseThread):
 
     def _round(self, leases: list[Lease], *, after_trouble: bool) -> None:
         for lease in leases:
-            if due := lease.overdue_endings():
-                lease.flush_endings(self._connected(), due)
+            # A lease that winds down has no claim loop any more.
+            if due := lease.endings.all() if lease.winding_down else lease.endings.overdue():
+                lease.write_endings(self._connected(), due)
                 self._used_at = time.monotonic()
         if self._connection and (
             self._connection.is_scarce or time.monotonic() > self._used_at + _IDLE_SECONDS

@@ -9,13 +9,15 @@ from typing import Any, Protocol
 
 import kombu.message
 
-from celery_workhorse.broker import envelope
+from celery_workhorse.broker import envelope, outcomes
 from celery_workhorse.broker.lease import Lease, Write
+from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.db import limits, needs
 from celery_workhorse.db.claims import Claimed
 from celery_workhorse.db.database import Database
-from celery_workhorse.db.endings import Cause, EncodedEnding, Ending
+from celery_workhorse.db.endings import EncodedEnding, Ending
 from celery_workhorse.db.errors import ConnectionLost, StatementError
+from celery_workhorse.db.needs import Need
 from celery_workhorse.protocols import DeferrableMessage, LimitableMessage
 
 
@@ -24,7 +26,9 @@ class MessageHolder(Protocol):
 
     database: Database
 
-    def hand_back(self, messages: Iterable["Message"], *, lost: bool = False) -> None: ...
+    def hand_back(
+        self, messages: Iterable["Message"], *, lost: bool = False, unstarted: bool = False
+    ) -> None: ...
 
     def settled(self, message_id: int) -> None: ...
 
@@ -72,10 +76,6 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
         self.tracked = False
         # Set once its task has begun in this process, on a thread or greenlet that will settle it.
         self.runs_here = False
-        # Set once its task may have begun anywhere. With early ack it is then never delivered again.
-        self.began = False
-        # The periods of its task's rates.
-        self.rates: Sequence[float] = ()
 
     @property
     def is_stale(self) -> bool:
@@ -114,25 +114,27 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
         if self.lease is not None:
             self._state = "ACK"
             if ending is None:
-                self.lease.forget(self.row.id)
+                self.lease.held.discard(self.row.id)
             else:
                 self.lease.finish(ending)
-            if self.row.taken_in:
-                self.free_slots()
+            self._sweep_slots()
             self.holder.settled(self.row.id)
 
-    def finish_plainly(self, outcome: str, cause: Cause | None = None) -> None:
+    def finish_plainly(self, event: Event, error: Exception | None = None) -> None:
         """For a consumer that tells nothing of the task: any but a Celery worker, or a custom strategy."""
-        self.finish(Ending(self.row.id, outcome, cause=cause).encode())
+        self.finish(outcomes.decide(Ending(self.row.id), event, error).encode())
 
-    def hand_back(self, *, lost: bool = False) -> None:
-        """With ``lost``, the delivery counts towards ``max_deliveries``."""
+    def hand_back(self, *, lost: bool = False, unstarted: bool = False) -> None:
+        """With ``lost``, the delivery counts towards ``max_deliveries``.
+
+        ``unstarted`` erases its start mark.
+        """
         if self.lease and not self.acknowledged:
             self._state = "REQUEUED"
-            self.holder.hand_back([self], lost=lost)
-            self.free_slots(may_have_begun=lost)
+            self.holder.hand_back([self], lost=lost, unstarted=unstarted)
+            self._sweep_slots()
 
-    def defer(self, need: str, limit_seconds: float, *, alike: bool = False) -> bool:
+    def defer(self, need: Need, limit_seconds: float, *, alike: bool = False) -> bool:
         lease, row = self.lease, self.row
         if lease is None or self.is_revoked or row.expired:
             return False
@@ -148,9 +150,9 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
     def _block(self, statement: Write) -> None:
         assert self.lease is not None
         self._state = "REQUEUED"
-        self.lease.forget(self.row.id)
+        self.lease.held.discard(self.row.id)
         self.lease.write(statement)
-        self.free_slots()
+        self._sweep_slots()
         self.holder.settled(self.row.id)
 
     @property
@@ -169,24 +171,9 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
         wake = lease.database.options.notify and not self.row.deferred_for
         self._block(lambda runner: limits.block(runner, lease.id, message_id, keys, wake=wake))
         # Without notifications, too, this worker is to look for it at once.
-        lease.slots.queues.add(self.queue)
-        lease.slots.sweep_soon()
+        lease.sweeps.queues.add(self.queue)
+        lease.sweeps.add()
 
-    def expect_start(self, rates: Sequence[float], *, soon: bool) -> None:
-        if self.lease and self.row.taken_in:
-            self.rates = rates
-            if soon:
-                self.lease.slots.note_ahead(self.row.id, self.hand_back)
-
-    def note_start(self) -> None:
-        """For a task with a rate, as its process takes it up."""
-        assert self.lease is not None
-        assert self.row.taken_in is not None
-        self.lease.slots.note_start(self.row.id, self.row.taken_in, self.rates)
-        self.holder.wake()
-
-    def free_slots(self, *, may_have_begun: bool = False) -> None:
-        if self.lease and self.row.taken_in:
-            if not (self.began or may_have_begun):
-                self.lease.slots.note_no_start(self.row.id, self.row.taken_in)
-            self.lease.slots.sweep_soon()
+    def _sweep_slots(self) -> None:
+        if self.lease and self.row.slot_keys:
+            self.lease.sweeps.add()

@@ -15,8 +15,8 @@ from celery_workhorse.broker.lease import Lease
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.subscription import ConsumingChannel, Subscription
 from celery_workhorse.broker.worker_profile import WorkerProfile
-from celery_workhorse.db import limits, needs, routing
-from celery_workhorse.db.claims import STARTED, Claimed
+from celery_workhorse.db import limits, routing
+from celery_workhorse.db.claims import Claimed
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConnectionLost
 
@@ -71,7 +71,12 @@ class Session:
         if self.lease is None:
             profile = self.profile
             self.lease = Lease(
-                self.database, profile.hostname, profile.tasks, self._queues(), profile.needs_met
+                self.database,
+                profile.hostname,
+                profile.tasks,
+                self._queues(),
+                profile.needs_met,
+                profile.key_ids,
             )
             heartbeat.keep(self.lease)
             if profile.limits:
@@ -79,26 +84,26 @@ class Session:
                 limits.declare(self.database, self.lease.id, profile.limits, age, wake=wake)
         return self.lease
 
-    def subscribe(self, source: Subscription) -> None:
+    def subscribe(self, subscription: Subscription) -> None:
         if not self.is_live:
             raise ConnectionLost("The connection to PostgreSQL is closed.")
-        (self.claim_loop or self._open_claim_loop()).add(source)
+        (self.claim_loop or self._open_claim_loop()).add(subscription)
         if self.lease:
             self.lease.advertise(self._queues())
-        elif not source.no_ack:
+        elif not subscription.no_ack:
             self.hold_lease()
 
-    def unsubscribe(self, source: Subscription) -> None:
+    def unsubscribe(self, subscription: Subscription) -> None:
         if not (self.is_live and self.claim_loop):
             return
-        self.claim_loop.remove(source)
-        if not self.claim_loop.sources:
+        self.claim_loop.remove(subscription)
+        if not self.claim_loop.subscriptions:
             self._close_claim_loop()
         if self.lease:
             self.lease.advertise(self._queues())
-        if self.declarations[source.queue].auto_delete and source.queue not in self._queues():
-            del self.declarations[source.queue]
-            routing.retire_queue(self.database, source.queue)
+        if self.declarations[subscription.queue].auto_delete and subscription.queue not in self._queues():
+            del self.declarations[subscription.queue]
+            routing.retire_queue(self.database, subscription.queue)
 
     def redeclare(self, queue: str) -> None:
         declared = self.declarations[queue]
@@ -110,23 +115,18 @@ class Session:
         self, channel: ConsumingChannel, queue: str, row: Claimed, no_ack: bool, tag: str
     ) -> Message | None:
         """The message for a claimed row, or None if it is not to be delivered."""
-        if row.blocked_on and row.blocked_on.startswith(needs.PREFIX):
-            # A revoke has made it ready.
-            row = row._replace(blocked_on=None)
         message = Message(channel, queue, row, None if no_ack else self.lease, tag)
         if message.lease:
             message.lease.held.add(row.id)
             channel.unacked[row.id] = message
-            if row.taken_in:
-                message.lease.slots.queues.add(queue)
-            if row.verdict == STARTED:
-                message.lease.starts.note_marked(row.id)
+            if row.slot_keys is not None:
+                message.lease.sweeps.queues.add(queue)
         if row.priority and self.database.options.priority_order is None:
             self._warn_of_priorities()
         if row.blocked_on == "finish_on":
             # It has succeeded already, so nothing may stand in the way of completing it.
             return message
-        if row.blocked_on and self.profile.on_blocked:
+        if row.blocked_on:
             self.profile.on_blocked(message)
             return None
         if row.isolated:
@@ -156,8 +156,8 @@ class Session:
             # With no claims at stake there is nothing to sort out. And a green worker's remote
             # control listens like this, with nobody to restart it.
             claim_loop = self._open_claim_loop()
-            for source in drained.sources:
-                claim_loop.add(source)
+            for subscription in drained.subscriptions:
+                claim_loop.add(subscription)
             event_loops.drain(claim_loop, self.waker, timeout)
 
     def stop_claiming(self, running: Collection[Message]) -> None:
@@ -169,11 +169,7 @@ class Session:
             unacked = [message for channel in self.channels for message in channel.unacked.copy().values()]
             running = [*running, *(message for message in unacked if message.runs_here)]
             # A task from an earlier lease can have the id of a claim that this one has only prefetched.
-            kept = {message.row.id for message in running if message.lease is self.lease}
-            for message in unacked:
-                if message.row.id not in kept:
-                    message.free_slots()
-            self.lease.wind_down(kept)
+            self.lease.wind_down({message.row.id for message in running if message.lease is self.lease})
 
     def close(self) -> None:
         if self.is_live:
@@ -212,7 +208,11 @@ class Session:
             self.claim_loop = None
 
     def _queues(self) -> list[str]:
-        return sorted({source.queue for source in self.claim_loop.sources}) if self.claim_loop else []
+        return (
+            sorted({subscription.queue for subscription in self.claim_loop.subscriptions})
+            if self.claim_loop
+            else []
+        )
 
     @classmethod
     def _warn_of_priorities(cls) -> None:

@@ -1,12 +1,9 @@
 """A queue that a channel consumes."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Protocol
 
-from celery_workhorse.broker.blocked_messages import BlockedMessages
-from celery_workhorse.broker.dead_entries import Floor
 from celery_workhorse.broker.lease import Lease
 from celery_workhorse.broker.message import Message, MessageHolder
 from celery_workhorse.broker.worker_profile import WorkerProfile
@@ -41,22 +38,12 @@ class LoopOwner(Protocol):
     ) -> Message | None: ...
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Subscription:
     queue: str
     channel: ConsumingChannel
     tag: str
     callback: Callable[[Message], object]
     no_ack: bool
+    # The most that one claim may take.
     limit: int
-    # Whether a claim is likely to find something.
-    ready: bool = True
-    # Whether blocked rows wait for a worker to write their endings.
-    awaits_ending: bool = False
-    blocked: BlockedMessages = dataclasses.field(default_factory=BlockedMessages)
-    # Blocked and ready messages take turns, so that neither backlog holds up the other.
-    last_claimed_blocked: bool = False
-    # From when a claim of messages with limits is likely to find something. They take turns too.
-    limited_at: float = math.inf
-    last_claimed_limited: bool = False
-    floor: Floor = dataclasses.field(default_factory=Floor)

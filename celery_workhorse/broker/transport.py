@@ -8,7 +8,7 @@ import psycopg
 from kombu.exceptions import OperationalError
 from kombu.transport import base
 
-from celery_workhorse.broker import outbox
+from celery_workhorse.broker import destinations
 from celery_workhorse.broker.channel import EXCHANGE_TYPES, Channel
 from celery_workhorse.broker.session import Session
 from celery_workhorse.db import outages, url
@@ -56,7 +56,7 @@ class Transport(base.Transport):
 
     def establish_connection(self) -> Session:
         try:
-            outbox.retry_until_reachable(self.database, self.database.check)
+            destinations.retry_until_reachable(self.database, self.database.check)
         except ConnectionLost as error:
             if outages.is_stopping():
                 # Not a connection error to Kombu, which retries a heartbeat or a reply without end.

@@ -5,6 +5,7 @@ from typing import Any, TypeVar, overload
 from celery_workhorse.contracts.sensitive import NOTHING
 from celery_workhorse.contrib.connections import connection_source
 from celery_workhorse.db import caller_transaction, finish_records
+from celery_workhorse.db.endings import current_ending
 from celery_workhorse.db.errors import ConfigurationError, LeaseLostError
 from celery_workhorse.encryption.finish_records import record_of
 from celery_workhorse.encryption.keyring import Keyring
@@ -12,7 +13,6 @@ from celery_workhorse.task import execution
 from celery_workhorse.task.requests import sensitive_of
 from celery_workhorse.upstream.running import running_tasks
 from celery_workhorse.worker.attempt import Attempt
-from celery_workhorse.worker.ending import current_ending
 
 T = TypeVar("T")
 

@@ -8,10 +8,11 @@ from contextvars import ContextVar
 from typing import Any, Protocol
 
 from celery_workhorse.db import uncommitted
-from celery_workhorse.db.connection import Row, qualify
+from celery_workhorse.db.connection import Row
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.identity import identify, is_same_database
+from celery_workhorse.db.sql_files import qualify
 
 # The right is null where the snapshot is older than the schema. The query cannot fail, so a refusal
 # leaves the transaction usable.

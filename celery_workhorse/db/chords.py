@@ -1,9 +1,8 @@
 """Recording each member of a chord, and ending the chord exactly once."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from celery_workhorse.db import caller_transaction, publishing
+from celery_workhorse.db import caller_transaction
 from celery_workhorse.db.connection import Runner
 from celery_workhorse.db.database import Database
 
@@ -23,10 +22,6 @@ SELECT FROM workhorse.chord WHERE group_id = $1 AND state = 'open' AND (
     OR NOT EXISTS (SELECT FROM workhorse.chord_part WHERE group_id = $1 AND task_id = $2))
 """
 
-# With the timeout, a worker that is stopped or cut off before its commit does not keep the chord locked.
-_END = (
-    "SELECT workhorse.end_chord_v2($1, $2, $3), set_config('idle_in_transaction_session_timeout', $4, true)"
-)
 
 # An open chord that has a kept copy was applied again, so the copy is of an earlier run.
 _NOTE_FAILURE = """
@@ -38,7 +33,7 @@ WITH noted AS (
     WHERE group_id = $1 AND state = 'open'
     ON CONFLICT DO NOTHING RETURNING 1
 )
-SELECT workhorse.delete_chords_v2(ARRAY[$3::text]) FROM noted LIMIT 1
+SELECT workhorse.delete_chords(ARRAY[$3::text]) FROM noted LIMIT 1
 """
 
 # It serves only a picture, so it need not wait for the disk.
@@ -49,7 +44,7 @@ ON CONFLICT (group_id) DO UPDATE
 SET expires_at = excluded.expires_at, members = excluded.members, body = excluded.body
 """
 
-# Begins the id under which a failed chord is kept. See end_chord_v2 in schema.sql.
+# Begins the id under which a failed chord is kept. See functions/end_chord.sql.
 KEPT = "failed:"
 
 
@@ -100,23 +95,16 @@ def _producer(database: Database) -> Runner:
 
 
 def begin(database: Database, chord: ChordStart, *, reopen: bool) -> None:
-    _producer(database).run("SELECT FROM workhorse.begin_chord_v2($1, $2, $3, $4, $5)", *chord, reopen)
+    _producer(database).run("SELECT FROM workhorse.begin_chord($1, $2, $3, $4, $5)", *chord, reopen)
 
 
 def set_size(database: Database, size: ChordSize) -> None:
-    _producer(database).run("SELECT FROM workhorse.resize_chord_v2($1, $2, $3, NULL)", *size)
+    _producer(database).run("SELECT FROM workhorse.resize_chord($1, $2, $3, NULL)", *size)
 
 
 def add_member(database: Database, group_id: str, keep_seconds: float, task_id: str) -> None:
-    statement = "SELECT FROM workhorse.resize_chord_v2($1, $2, NULL, $3)"
+    statement = "SELECT FROM workhorse.resize_chord($1, $2, NULL, $3)"
     _producer(database).run(statement, group_id, keep_seconds, task_id)
-
-
-def return_part(database: Database, part: Part) -> str | None:
-    """Returns "join" once every member has returned, and "too_large" once their results are."""
-    statement = "SELECT workhorse.return_chord_part_v2($1, $2, $3, $4, $5, $6, $7)"
-    verdict: str | None = database.run(statement, *part, prepare=True)[0][0]
-    return verdict
 
 
 def note_failure(
@@ -150,10 +138,3 @@ def read_body(database: Database, group_id: str) -> bytes | None:
 def needs(database: Database, group_id: str, task_id: str) -> bool:
     """Whether the chord is open, and lacks either this member's part or only its end."""
     return bool(database.run(_NEEDS, group_id, task_id))
-
-
-def end(database: Database, group_id: str, how: ChordEnd, messages: Sequence[publishing.Outgoing]) -> None:
-    """End the chord and enqueue what follows it, in one transaction; or neither, if it has ended."""
-    with database.transaction() as connection:
-        if connection.run(_END, group_id, how.state, how.seconds, f"{connection.deadline:f}s")[0][0]:
-            publishing.publish_many(connection, messages, wake="always" if database.options.notify else None)

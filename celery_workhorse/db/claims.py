@@ -1,61 +1,44 @@
-"""The statements that take and renew leases, and that claim, start and hand back messages."""
+"""The statements that claim, start and hand back messages."""
 
-import json
-import os
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
-from celery_workhorse.db import limits
-from celery_workhorse.db.connection import Runner, id_array
-
-# Sent without blocking by the consumer's event loop; schema.sql has the arguments and the rows.
-CLAIM = f"SELECT * FROM workhorse.claim_v2({', '.join(f'${n}' for n in range(1, 20))})"
-# For the same turn, if what it claims is blocked. Its first part then claims nothing.
-CLAIM_NEEDING = (
-    f"{CLAIM} UNION ALL SELECT * FROM workhorse.claim_needing_v2($20, $21, $22, $23, $24, $25, $26, $27)"
-)
-# For the same turn, if it is to sweep slots or to claim messages with limits.
-CLAIM_LIMITED = (
-    f"SELECT *, NULL::text[], NULL::bigint FROM ({CLAIM}) turn "
-    "UNION ALL SELECT * FROM workhorse.claim_limited_v3($1, $2, $20, $21, $22, $23, $24, $7 IS NOT NULL)"
-)
-PEEK = "SELECT * FROM workhorse.peek_v4($1, $2)"
-COUNT_CONSUMERS = """
-SELECT queue, (SELECT count(*) FROM workhorse.consumer WHERE queue = ANY (queues) AND expires_at > now())
-FROM unnest($1::text[]) queue
-"""
-LISTEN = "SELECT * FROM workhorse.listen($1)"
+from celery_workhorse.db.connection import Row, Runner, Statement
+from celery_workhorse.db.needs import Need
 
 # A claim takes no further message once it has this many bytes: a sixth of a second on a gigabit link.
-CLAIM_BYTES = 16 * 1024 * 1024
+_CLAIM_BYTES = 16 * 1024 * 1024
 
-STARTED = "started"
-# The verdicts of the rows that are claims.
-CLAIMED = (None, STARTED)
+_READY = f"SELECT * FROM workhorse.claim($1, $2, workhorse.pick_ready($2, $3, {_CLAIM_BYTES}, $4, $5, $6))"
 
-_REGISTER = """
-WITH ended AS (
-    DELETE FROM workhorse.consumer_needs WHERE consumer = ANY (ARRAY(
-        SELECT consumer FROM workhorse.consumer_needs n
-        WHERE NOT EXISTS (SELECT FROM workhorse.consumer WHERE id = n.consumer) FOR UPDATE SKIP LOCKED))
-), met AS (INSERT INTO workhorse.consumer_needs VALUES ($1, $7))
-INSERT INTO workhorse.consumer (id, hostname, pid, queues, tasks, expires_at)
-VALUES ($1, $2, $3, $4, $5, now() + $6::float8 * interval '1 s')
+_NEEDING = f"""
+SELECT * FROM workhorse.claim($1, $2, workhorse.pick_needing($2, $3, {_CLAIM_BYTES}, $4, $5, $6, $7, $8))
 """
 
-_CLAIM_UNROUTABLE = """
-UPDATE workhorse.message SET consumer = $1, claimed_at = now(), due_at = NULL
-WHERE task_id = $2 AND blocked_on = 'unroutable' AND consumer IS NULL
-RETURNING id, NULL, priority, false, 0, false, 0, 0, 0, false, NULL, blocked_on, task, task_id, envelope, body
+_AWAITING_ENDING = f"""
+SELECT * FROM workhorse.claim($1, $2, workhorse.pick_awaiting_ending($2, $3, {_CLAIM_BYTES}, $4))
 """
+
+_LIMITED = f"""
+SELECT sweep_again, claim_again, claimed.*
+FROM workhorse.pick_limited($2, $3, {_CLAIM_BYTES}, $4, $5)
+    LEFT JOIN workhorse.claim($1, $2, all_picked) claimed ON true
+"""
+
+_UNROUTABLE = """
+SELECT * FROM workhorse.claim($1, NULL, ARRAY(
+    SELECT id FROM workhorse.message WHERE task_id = $2 AND blocked_on = 'unroutable' AND consumer IS NULL
+    FOR UPDATE SKIP LOCKED))
+"""
+
+# For a transaction that only claims. A claim that a crash forgets only makes a message come again.
+SKIP_DISK_WAIT = Statement("SELECT set_config('synchronous_commit', 'off', true)")
 
 
 class Claimed(NamedTuple):
-    """A row of ``workhorse.claim_v2``."""
+    """A row of ``workhorse.claim``."""
 
     id: int
-    # Unless it is one of CLAIMED, the row is no claim, and this says why an ending or a start had no effect.
-    verdict: str | None
     priority: int
     redelivered: bool
     losses: int
@@ -72,116 +55,94 @@ class Claimed(NamedTuple):
     task_id: str | None
     envelope: str
     body: bytes
-    # These two only from ``workhorse.claim_limited_v3``.
-    slot_keys: Sequence[str] | None = None
-    taken_in: int | None = None
+    # The keys of which the claim holds a slot. None for a message without limits.
+    slot_keys: Sequence[str] | None
 
 
-class Wanted(NamedTuple):
-    """The arguments of ``workhorse.claim_v2`` that say what to claim."""
+class LimitedClaim(NamedTuple):
+    """The reply to ``limited``."""
 
-    # None deletes the messages as they are read.
-    claimant: str | None = None
-    queue: str | None = None
-    limit: int = 0
-    max_bytes: int = CLAIM_BYTES
-    low_first: bool = False
-    skip_priority: int = 0
-    skip_id: int = 0
-    blocked: bool = False
-    # Among the first ``start_count`` messages, those of these tasks are marked as started.
-    start_tasks: list[str] | None = None
-    start_count: int = 0
+    claimed: list[Claimed]
+    sweep_again: bool
+    claim_again: bool
 
-    @property
-    def limited(self) -> tuple[Any, ...]:
-        """The last arguments of ``CLAIM_LIMITED``."""
-        return self.queue, self.limit, self.max_bytes, self.low_first, self.start_tasks
+    @classmethod
+    def read(cls, rows: list[Row]) -> "LimitedClaim":
+        return cls([Claimed(*row[2:]) for row in rows if row[2] is not None], *rows[0][:2])
 
 
-def claim(runner: Runner, wanted: Wanted) -> list[Claimed]:
-    return [Claimed(*row) for row in runner.run(CLAIM, *[None] * 9, *wanted)]
+def ready(
+    holder: str | None, queue: str, limit: int, *, low_first: bool = False, after: tuple[int, int] = (0, 0)
+) -> Statement:
+    """With no holder the messages are deleted as they are read. ``after`` is a priority and an id."""
+    return Statement(_READY, (holder, queue, limit, low_first, *after))
 
 
-def claim_limited(runner: Runner, wanted: Wanted, worker: str) -> list[Claimed]:
-    """Also sweeps, until no free slot is left."""
+def needing(
+    holder: str | None, queue: str, limit: int, need: Need, priority: int, first_id: int, seconds: float
+) -> Statement:
+    """Only those that have been blocked for ``seconds``."""
+    return Statement(
+        _NEEDING, (holder, queue, limit, need.reason, list(need.value), priority, first_id, seconds)
+    )
+
+
+def awaiting_ending(holder: str | None, queue: str, limit: int, *, has_room: bool) -> Statement:
+    return Statement(_AWAITING_ENDING, (holder, queue, limit, has_room))
+
+
+def limited(
+    holder: str | None, queue: str | None, limit: int, *, low_first: bool = False, wake: bool = False
+) -> Statement:
+    """It first sweeps the slots that have become free. With a limit of 0 it does only that."""
+    return Statement(_LIMITED, (holder, queue, limit, low_first, wake))
+
+
+def is_full(claimed: Sequence[Claimed], limit: int) -> bool:
+    """Whether a claim has stopped at one of its limits, and so may have left more."""
+    return len(claimed) == limit or sum(len(row.body) for row in claimed) >= _CLAIM_BYTES
+
+
+def claim(runner: Runner, statement: Statement) -> list[Claimed]:
+    return [Claimed(*row) for row in runner.run(statement.sql, *statement.params)]
+
+
+def claim_limited(runner: Runner, statement: Statement) -> list[Claimed]:
+    """Repeats a statement from ``limited`` until it has claimed something or no free slot is left."""
     while True:
-        turn = (wanted.claimant, worker, *[None] * 7, *Wanted(), *wanted.limited)
-        rows = [Claimed(*row) for row in runner.run(CLAIM_LIMITED, *turn)]
-        claimed = [row for row in rows if row.verdict in CLAIMED]
-        if claimed or all(row.verdict != limits.SWEEP_AGAIN for row in rows):
-            return claimed
+        reply = LimitedClaim.read(runner.run(statement.sql, *statement.params))
+        if reply.claimed or not reply.sweep_again:
+            return reply.claimed
 
 
 def claim_unroutable(runner: Runner, holder: str, task_id: str | None) -> list[Claimed]:
-    return [Claimed(*row) for row in runner.run(_CLAIM_UNROUTABLE, holder, task_id)]
+    return claim(runner, Statement(_UNROUTABLE, (holder, task_id)))
 
 
 def start(
-    runner: Runner, holder: str, worker: str, ids: Sequence[int], *, early: bool, ago: float = 0
-) -> bool:
-    """Returns False if the holder has lost one of the claims."""
-    statement = "SELECT workhorse.start_v2($1, $2, $3, $4, $5)"
-    started = runner.run(statement, holder, worker, id_array(ids), early, ago, prepare=True)[0][0]
-    return len(started) == len(ids)
+    runner: Runner, holder: str, worker: str, message_id: int, *, early: bool, durable: bool
+) -> Literal["started", "lost", "revoked"]:
+    statement = "SELECT workhorse.start($1, $2, $3, $4, $5)"
+    rows = runner.run(statement, holder, worker, message_id, early, durable, prepare=True)
+    verdict: Literal["started", "lost", "revoked"] = rows[0][0]
+    return verdict
 
 
 def is_held(runner: Runner, holder: str, message_id: int) -> bool:
-    return runner.run("SELECT consumer = $1 FROM workhorse.message WHERE id = $2", holder, message_id) == [
-        (True,)
-    ]
-
-
-def register(
-    runner: Runner,
-    holder: str,
-    hostname: str,
-    queues: Sequence[str],
-    tasks: Mapping[str, Any] | None,
-    seconds: float,
-    needs_met: Collection[str],
-) -> None:
-    runner.run(
-        _REGISTER,
-        holder,
-        hostname,
-        os.getpid(),
-        list(queues),
-        None if tasks is None else json.dumps(tasks),
-        seconds,
-        list(needs_met),
-    )
-
-
-def renew(
-    runner: Runner, holder: str, seconds: float, queues: Sequence[str], *, reap: bool, wake: bool
-) -> tuple[bool, float | None]:
-    """Whether the lease still stood, and the seconds until the next lease of anyone runs out."""
-    statement = "SELECT * FROM workhorse.renew($1, $2, $3, $4, $5)"
-    held, next_expiry_in = runner.run(statement, holder, seconds, list(queues), reap, wake, prepare=True)[0]
-    return held, next_expiry_in
-
-
-def unregister(runner: Runner, holder: str, *, wake: bool) -> None:
-    """End a lease and hand back whatever it still holds."""
-    runner.run(
-        "WITH ended AS (DELETE FROM workhorse.consumer WHERE id = $1) "
-        "SELECT workhorse.release_v2($1, '{}', true, false, false, $2)",
-        holder,
-        wake,
-    )
+    rows = runner.run("SELECT consumer = $1 FROM workhorse.message WHERE id = $2", holder, message_id)
+    return rows == [(True,)]
 
 
 def release(
     runner: Runner, holder: str, ids: Sequence[int], *, lost: bool, unstarted: bool, wake: bool
 ) -> None:
-    statement = "SELECT workhorse.release_v2($1, $2, false, $3, $4, $5)"
-    runner.run(statement, holder, list(ids), lost, unstarted, wake)
+    runner.run(
+        "SELECT workhorse.release($1, $2, false, $3, $4, $5)", holder, list(ids), lost, unstarted, wake
+    )
 
 
 def release_others(runner: Runner, holder: str, kept: Sequence[int], *, wake: bool) -> None:
-    """None of the others has begun to run, even if it is marked as started."""
-    runner.run("SELECT workhorse.release_v2($1, $2, true, false, true, $3)", holder, list(kept), wake)
+    runner.run("SELECT workhorse.release($1, $2, true, false, false, $3)", holder, list(kept), wake)
 
 
 def isolate(runner: Runner, holder: str, message_id: int) -> None:

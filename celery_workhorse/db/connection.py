@@ -5,15 +5,14 @@ loop, so this sends and receives by itself and leaves the conversion of values t
 """
 
 import contextlib
-import functools
 import math
 import os
 import queue
 import re
 import select
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import psycopg
 from psycopg import pq
@@ -21,6 +20,7 @@ from psycopg.adapt import PyFormat, Transformer
 from psycopg.sql import Literal
 
 from celery_workhorse.db.errors import ConnectionLost, ConnectionRefused, StatementError
+from celery_workhorse.db.sql_files import qualify
 
 Row = tuple[Any, ...]
 
@@ -69,17 +69,6 @@ _FORMATS = {bytes: PyFormat.BINARY, **dict.fromkeys((str, int, bool, type(None))
 _OK = (pq.ExecStatus.TUPLES_OK, pq.ExecStatus.COMMAND_OK, pq.ExecStatus.EMPTY_QUERY)
 
 
-@functools.lru_cache(maxsize=512)
-def qualify(sql: str, schema: str) -> bytes:
-    """Statements are written for the schema ``workhorse``; this aims them at the configured one."""
-    return sql.replace("workhorse.", f'"{schema}".').encode()
-
-
-def id_array(ids: Iterable[int]) -> str:
-    """An array of integers as text, which psycopg would take ten times as long to write."""
-    return f"{{{','.join(map(str, ids))}}}"
-
-
 def wait_for_sockets(readers: Sequence[int], writers: Sequence[int], seconds: float) -> list[int]:
     """The descriptors that became ready. Cooperates with gevent and eventlet, which patch ``select``."""
     if not hasattr(select, "poll"):
@@ -92,6 +81,11 @@ def wait_for_sockets(readers: Sequence[int], writers: Sequence[int], seconds: fl
     for fd in writers:
         poller.register(fd, select.POLLIN | select.POLLOUT)
     return [fd for fd, _ in poller.poll(seconds * 1000)]
+
+
+class Statement(NamedTuple):
+    sql: str
+    params: Sequence[Any] = ()
 
 
 class Runner(Protocol):
@@ -137,7 +131,7 @@ class Connection:
         self._pg = self._owner.pgconn
         self._values = Transformer(self._owner)
         self._prepared: dict[bytes, bytes] = {}
-        self._last: pq.abc.PGresult | None = None
+        self._results: list[pq.abc.PGresult] = []
         self.closed = False
         # A pooler invents the process id that it greets with. Behind one, nothing may rely on the
         # session: no prepared statements, no settings, no LISTEN.
@@ -183,8 +177,8 @@ class Connection:
 
     def run(self, sql: str, *params: Any, prepare: bool = False) -> list[Row]:
         """Run one statement. Use ``prepare`` only where the plan does not depend on a table's size."""
-        self.send(sql, params, prepare=prepare)
-        return self.wait()
+        self.send([Statement(sql, params)], prepare=prepare)
+        return self.wait()[-1]
 
     def run_script(self, sql: str) -> None:
         self._guarded(self._pg.send_query, qualify(sql, self.schema))
@@ -211,9 +205,23 @@ class Connection:
         finally:
             self.deadline = usual
 
-    def send(self, sql: str, params: Sequence[Any], *, prepare: bool = False) -> None:
-        """Start a statement; ``receive`` or ``wait`` gives its rows."""
-        command = qualify(sql, self.schema)
+    def send(self, statements: Sequence[Statement], *, prepare: bool = False) -> None:
+        """Start statements, as one transaction and one round trip.
+
+        ``receive`` or ``wait`` gives their rows.
+        """
+        sends = [self._bind(statement, prepare=prepare and self.direct) for statement in statements]
+        if self._prelude and self.is_idle:
+            # After a BEGIN among the statements, the transaction goes on with these settings.
+            sends = [*((self._pg.send_query_params, command, None) for command in self._prelude), *sends]
+        if len(sends) == 1:
+            self._guarded(*sends[0])
+        else:
+            self._guarded(self._send_pipeline, sends)
+
+    def _bind(self, statement: Statement, *, prepare: bool) -> tuple[Any, ...]:
+        """The function of libpq that sends it, and that function's arguments."""
+        command, params = qualify(statement.sql, self.schema), statement.params
         try:
             # No types are declared: the server infers them, so one prepared statement fits all values.
             values = self._values.dump_sequence(params, [_FORMATS.get(type(p)) or _format(p) for p in params])
@@ -221,26 +229,20 @@ class Connection:
             cause = error.reason if isinstance(error, UnicodeEncodeError) else error
             raise StatementError(f"A name or an id cannot be stored as text: {cause}") from None
         formats = self._values.formats
-        if self._prelude and self.is_idle:
-            self._guarded(self._send_after_prelude, command, values, formats)
-            return
-        if not (prepare and self.direct):
-            self._guarded(self._pg.send_query_params, command, values, None, formats, pq.Format.BINARY)
-            return
+        if not prepare:
+            return self._pg.send_query_params, command, values, None, formats, pq.Format.BINARY
         name = self._prepared.get(command)
         if name is None:
             name = b"w%d" % len(self._prepared)
             self._guarded(self._pg.send_prepare, name, command)
             self.wait()
             self._prepared[command] = name
-        self._guarded(self._pg.send_query_prepared, name, values, formats, pq.Format.BINARY)
+        return self._pg.send_query_prepared, name, values, formats, pq.Format.BINARY
 
-    def _send_after_prelude(self, command: bytes, values: Any, formats: Any) -> None:
-        """A pipeline is one transaction and one round trip. After a BEGIN, the transaction goes on."""
+    def _send_pipeline(self, sends: Sequence[tuple[Any, ...]]) -> None:
         self._pg.enter_pipeline_mode()
-        for statement in self._prelude:
-            self._pg.send_query_params(statement, None)
-        self._pg.send_query_params(command, values, None, formats, pq.Format.BINARY)
+        for send, *arguments in sends:
+            send(*arguments)
         self._pg.pipeline_sync()
 
     def _guarded(self, send: Any, *args: Any) -> None:
@@ -253,8 +255,8 @@ class Connection:
             self._abandon(error)
             raise
 
-    def receive(self) -> list[Row] | None:
-        """The rows of the statement in flight, or None while they have not all arrived."""
+    def receive(self) -> list[list[Row]] | None:
+        """The rows of each statement in flight, or None while they have not all arrived."""
         pg = self._pg
         try:
             pg.consume_input()
@@ -272,15 +274,14 @@ class Connection:
                 if result.status == pq.ExecStatus.PIPELINE_SYNC:
                     pg.exit_pipeline_mode()
                     break
-                if self._last is None or self._last.status in _OK:
-                    self._last = result
+                self._results.append(result)
         except BaseException as error:
             self._abandon(error)
             raise
-        result, self._last = self._last, None
-        return [] if result is None else self._rows(result)
+        results, self._results = self._results, []
+        return [self._rows(result) for result in results]
 
-    def wait(self) -> list[Row]:
+    def wait(self) -> list[list[Row]]:
         while True:
             try:
                 self._await_socket()
@@ -288,9 +289,8 @@ class Connection:
                 # Such as a task's time limit: the reply would reach the connection's next user.
                 self.close()
                 raise
-            rows = self.receive()
-            if rows is not None:
-                return rows
+            if (replies := self.receive()) is not None:
+                return replies
 
     def _await_socket(self, *, write: bool = False) -> None:
         readers, writers = ((), (self.fd,)) if write else ((self.fd,), ())

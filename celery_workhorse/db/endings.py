@@ -1,17 +1,18 @@
-"""How a task ended, all that this writes, and the statement that writes it: ``finish_v2`` in schema.sql."""
+"""How a task ended, all that this writes, and the statement that writes it: functions/finish.sql."""
 
 import codecs
 import contextlib
+import copy
 import dataclasses
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from celery_workhorse.db.chords import ChordEnd, ChordSize, ChordStart, Part
-from celery_workhorse.db.connection import Connection, id_array
+from celery_workhorse.db.connection import Statement
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.identity import is_same_database
 from celery_workhorse.db.publishing import Outgoing
@@ -21,12 +22,32 @@ from celery_workhorse.db.results import Result
 _TEXT_LIMIT = 64 * 1024
 _NAME_LIMIT = 1000
 
-_FINISH = "SELECT * FROM workhorse.finish_v2($1, $2, $3, $4, $5, $6, $7)"
+_FINISH = "SELECT * FROM workhorse.finish($1, $2, $3, $4, $5, $6)"
+_APPLY_WRITES = "SELECT NULL, * FROM workhorse.apply_writes($1, $2, $3)"
 
 _to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), default=datetime.isoformat).encode
 
 
-class Cause(NamedTuple):
+class Claim(NamedTuple):
+    """What the process that ends a task must know of its claim and its history row."""
+
+    message_id: int
+    holder: str
+    worker: str
+    history: bool
+    arguments: bytes | None
+
+
+class Refusal(NamedTuple):
+    """Why an ending has had no effect."""
+
+    message_id: int | None
+    # "lost" or "busy", or one of those in functions/check_chords.sql.
+    verdict: str
+    chord: str | None
+
+
+class DeadLetter(NamedTuple):
     """Why a message became a dead letter. Operators read this, so it must hold no sensitive value."""
 
     reason: str
@@ -34,7 +55,7 @@ class Cause(NamedTuple):
     traceback: str | None = None
 
 
-@dataclasses.dataclass(slots=True)
+@dataclasses.dataclass(slots=True, eq=False)
 class Writes:
     """The results, messages and chord parts that are written with an ending."""
 
@@ -48,9 +69,23 @@ class Writes:
     chord_ends: dict[str, ChordEnd] = dataclasses.field(default_factory=dict)
     # For each chord that has a part here: adds what follows the chord. It is told whether it is too large.
     joins: dict[str, Callable[[bool], None]] = dataclasses.field(default_factory=dict)
+    # False for those of a chord's member whose message is on another broker or in another database.
+    ends_message: bool = True
 
     def copy(self) -> "Writes":
-        return Writes(*(getattr(self, field.name).copy() for field in dataclasses.fields(self)))
+        return Writes(*(copy.copy(getattr(self, field.name)) for field in dataclasses.fields(self)))
+
+    def encode(self, data: bytearray) -> dict[str, Any]:
+        """All but the results, as ``workhorse.apply_writes`` reads them. Bytes are appended to ``data``."""
+        lists = {
+            "messages": [_row(message, data) for message in self.messages],
+            "blocked": [_row(message, data) for message in self.blocked],
+            "chords": [_row(chord, data) for chord in self.chords],
+            "chord_sizes": [size._asdict() for size in self.chord_sizes],
+            "parts": [_row(part, data) for part in self.parts],
+            "chord_ends": {group_id: end._asdict() for group_id, end in self.chord_ends.items()},
+        }
+        return {name: value for name, value in lists.items() if value}
 
 
 class EncodedEnding(NamedTuple):
@@ -61,15 +96,17 @@ class EncodedEnding(NamedTuple):
     fields: str
     data: bytes
     durable: bool
+    acked_early: bool
     ended_at: float
 
 
 @dataclasses.dataclass(slots=True)
 class Ending:
     message_id: int
-    outcome: str
-    # False if a crash that forgets this ending would only make the task run again.
-    durable: bool = False
+    # Empty until ``outcomes.decide`` has set it.
+    outcome: str = ""
+    # If so, a crash that forgot this ending would report the task as lost. Any other would only run again.
+    acked_early: bool = False
     history: bool = False
     # Counted from 1. It is 0 for a plain ack, by a consumer that tells nothing of the task.
     attempt: int = 0
@@ -78,7 +115,7 @@ class Ending:
     arguments: bytes | None = None
     run_seconds: float | None = None
     error_type: str | None = None
-    cause: Cause | None = None
+    dead_letter: DeadLetter | None = None
     # Whether the worker knows that the task's finish_on has committed.
     recorded: bool = False
     writes: Writes = dataclasses.field(default_factory=Writes)
@@ -107,19 +144,14 @@ class Ending:
             fields["results"] = [_row(result, data) for result in self.writes.results.values()]
         if not self.is_simple and (more := self._more(data)):
             fields["more"] = more
-        durable = self.durable or bool(self.writes.results or fields.get("more"))
-        return EncodedEnding(self.message_id, _to_json(fields)[1:], bytes(data), durable, self.ended_at)
+        durable = self.acked_early or bool(self.writes.results or fields.get("more"))
+        text = _to_json(fields)[1:]
+        return EncodedEnding(self.message_id, text, bytes(data), durable, self.acked_early, self.ended_at)
 
     def _more(self, data: bytearray) -> dict[str, Any]:
-        writes = self.writes
         more = {
-            "messages": [_row(message, data) for message in writes.messages],
-            "blocked": [_row(message, data) for message in writes.blocked],
-            "chords": [_row(chord, data) for chord in writes.chords],
-            "chord_sizes": [size._asdict() for size in writes.chord_sizes],
-            "parts": [_row(part, data) for part in writes.parts],
-            "chord_ends": {group_id: end._asdict() for group_id, end in writes.chord_ends.items()},
-            "dead_letter": self.cause and [_text(text, _TEXT_LIMIT) for text in self.cause],
+            **self.writes.encode(data),
+            "dead_letter": self.dead_letter and [_text(text, _TEXT_LIMIT) for text in self.dead_letter],
             "recorded": self.recorded,
             # Then the function must look whether the task's finish_on has committed.
             "unsuccessful": self.outcome != "succeeded" and self.attempt > 0,
@@ -152,31 +184,54 @@ def _escape_in_json(error: UnicodeError) -> tuple[str, int]:
 codecs.register_error("workhorse.escape_in_json", _escape_in_json)
 
 
-def statement_arguments(endings: Sequence[EncodedEnding], encoding: str) -> tuple[str, str, bytes, bool]:
-    """The ids, the JSON, the bytes and whether the commit must wait for the disk."""
+def _storable(text: str, encoding: str) -> str:
+    """An error's text may hold what the database's encoding lacks, or a lone surrogate."""
+    return text if text.isascii() else text.encode(encoding, "workhorse.escape_in_json").decode(encoding)
+
+
+def finish_statement(
+    holder: str, worker: str, endings: Sequence[EncodedEnding], encoding: str, *, wake: bool
+) -> Statement:
+    """The one statement that ends messages. Its rows are refusals."""
     now, start = time.monotonic(), 0
     objects = []
     for ending in endings:
         objects.append(f'{{"at":{start},"ago":{now - ending.ended_at:.6f},{ending.fields}')
         start += len(ending.data)
-    text = f"[{','.join(objects)}]"
-    if not text.isascii():
-        # An error's text may hold what the database's encoding lacks, or a lone surrogate.
-        text = text.encode(encoding, "workhorse.escape_in_json").decode(encoding)
-    return (
-        id_array(ending.message_id for ending in endings),
-        text,
-        b"".join([ending.data for ending in endings]),
-        any(ending.durable for ending in endings),
+    text, data = _storable(f"[{','.join(objects)}]", encoding), b"".join([one.data for one in endings])
+    durable = any(ending.durable for ending in endings)
+    return Statement(_FINISH, (holder, worker, text, data, durable, "coalesced" if wake else None))
+
+
+def apply_writes(database: Database, writes: Writes) -> list[Refusal]:
+    """For writes that end no message."""
+    data = bytearray()
+    text = _storable(_to_json(writes.encode(data)), database.encoding)
+    rows = database.run(
+        _APPLY_WRITES, text, bytes(data), "always" if database.options.notify else None, prepare=True
     )
+    return [Refusal._make(row) for row in rows]
 
 
-def finish(
-    runner: Connection | Database, holder: str, worker: str, endings: Sequence[EncodedEnding], *, wake: bool
-) -> list[tuple[int, str, str | None]]:
-    """The message id, the verdict and the chord of each ending that did not take effect."""
-    arguments = statement_arguments(endings, runner.encoding)
-    return runner.run(_FINISH, holder, worker, *arguments, "coalesced" if wake else None, prepare=True)
+def write_and_join(database: Database, own: Writes, write: Callable[[Writes], Sequence[Refusal]]) -> bool:
+    """Write, and join each chord that these writes complete. Returns False if the claim is lost.
+
+    The server refuses writes that would complete a chord and do not say what follows it. The join then adds
+    that, and they are written again. So the chord's end and its body's message share one transaction.
+    """
+    writes = own
+    while refused := write(writes):
+        verdicts = {refusal.chord: refusal.verdict for refusal in refused}
+        if "lost" in verdicts.values():
+            return False
+        if "changed" in verdicts.values():
+            writes = own
+            continue
+        writes = writes.copy()
+        with collecting(Collector(database, writes)):
+            for chord, verdict in verdicts.items():
+                writes.joins[str(chord)](verdict == "too_large")
+    return True
 
 
 @dataclasses.dataclass(slots=True)
@@ -211,21 +266,17 @@ def collecting(new: Collector | None) -> Iterator[None]:
             new.open = False
 
 
-@dataclasses.dataclass(slots=True)
-class RunningClaim:
-    """The claim whose task runs in this thread or greenlet."""
+class CurrentEnding(Protocol):
+    """What a publish and the result backend may know of the task that runs or ends in this thread."""
 
     database: Database
-    holder: str
-    message_id: int
-    task_id: str
+    claim: Claim
+    task_id: Any
+    ending: Ending
     # Whether the task has sent a message under its own id, by some other way than retry() or replace().
-    continued: bool = False
-    # Once the message has been finished here, a hook may store results as any other code does.
-    finished: bool = False
+    continued: bool
+    # Once it is, a hook may store results as any other code does.
+    is_written: bool
 
 
-running_claim: ContextVar[RunningClaim | None] = ContextVar("running_claim", default=None)
-
-# The worker's ``OpenEnding``. It is kept here because the patches, which lie below the worker, look at it.
-current_ending: ContextVar[Any] = ContextVar("current_ending", default=None)
+current_ending: ContextVar[CurrentEnding | None] = ContextVar("current_ending", default=None)

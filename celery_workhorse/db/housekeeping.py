@@ -65,13 +65,12 @@ def store_retention(
 
 def count_attempts(database: Database) -> None:
     with database.transaction() as connection, connection.allowing(_COUNT_SECONDS):
-        connection.run("SELECT FROM workhorse.count_attempts_v2()")
+        connection.run("SELECT FROM workhorse.count_attempts()")
 
 
 def prune_broker(database: Database) -> bool:
     """Delete one batch. Returns True if more rows are due."""
-    # Given no days, tidy_broker leaves the dead letters to prune_v2.
-    return any(database.run("SELECT workhorse.tidy_broker(NULL, $1), workhorse.prune_v2($1)", BATCH)[0])
+    return any(database.run("SELECT workhorse.prune_queues($1), workhorse.prune_history($1)", BATCH)[0])
 
 
 def prune_keys(database: Database) -> bool:
@@ -82,7 +81,7 @@ def prune_keys(database: Database) -> bool:
 
 def prune_results(database: Database) -> bool:
     """Delete one batch. Returns True if more rows are due."""
-    return bool(database.run("SELECT workhorse.tidy_results($1)", BATCH, prepare=True)[0][0])
+    return bool(database.run("SELECT workhorse.prune_results($1)", BATCH, prepare=True)[0][0])
 
 
 def build_indexes_in_background(database: Database) -> None:

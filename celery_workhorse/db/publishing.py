@@ -1,13 +1,10 @@
-"""Writing messages: one at a time, in batches, or in the caller's transaction."""
+"""The statements that write messages: one at a time, many at once, or in the caller's transaction."""
 
-import contextlib
-import dataclasses
 import itertools
 import time
-from collections.abc import Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from datetime import datetime
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from celery_workhorse.db.caller_transaction import CallerTransaction
 from celery_workhorse.db.connection import Runner
@@ -27,7 +24,7 @@ LIMIT_KEYS = "workhorse_limit_keys"
 _CHUNK_MESSAGES = 1000
 _CHUNK_BYTES = 16 * 1024 * 1024
 
-_PUBLISH = "SELECT workhorse.publish_v3($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, NULL)"
+_PUBLISH = "SELECT workhorse.publish($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, NULL)"
 
 _PUBLISH_TRANSIENT = _PUBLISH + ", set_config('synchronous_commit', 'off', true)"
 
@@ -35,27 +32,17 @@ _PUBLISH_TRANSIENT = _PUBLISH + ", set_config('synchronous_commit', 'off', true)
 LOCK_FOR_REPEATS = "pg_advisory_xact_lock_shared(hashtextextended({}, 1))"
 _PUBLISH_LOCKED = f"{_PUBLISH}, {LOCK_FOR_REPEATS.format('$6')}"
 
-# What workhorse.publish_v3 does for the usual task, due now on a named queue, without a function's cost.
-INSERT = f"""
-INSERT INTO workhorse.message (queue, priority, task, task_id, contract_version, envelope, body {{columns}})
-SELECT $1, $2, $3, $4, $5, $6, $7 {{rest}}
-RETURNING CASE WHEN pg_try_advisory_xact_lock(hashtextextended('workhorse.ready' || queue, 0))
-    THEN pg_notify(workhorse.channel(queue), 'ready coalesced') END, {LOCK_FOR_REPEATS.format("task_id")}
-"""
-IS_SELECTED = "$8 = coalesce((SELECT revision FROM workhorse.contract_policy WHERE task = $3), 0)"
-_INSERT_PLAIN = INSERT.format(columns="", rest="")
-_INSERT_SELECTED = INSERT.format(columns="", rest=f"WHERE {IS_SELECTED}")
 
 # The envelopes go as bytes: escaping their quotes for an array of text takes longer than all the rest.
 _PUBLISH_MANY = """
-SELECT workhorse.publish_v3(a, b, c, d, e, f, g, convert_from(h, 'UTF8'), i, j, NULL, $11, NULL)
+SELECT workhorse.publish(a, b, c, d, e, f, g, convert_from(h, 'UTF8'), i, j, NULL, $11, NULL)
 FROM unnest($1::text[], $2::text[], $3::smallint[], $4::timestamptz[], $5::text[], $6::text[],
             $7::text[], $8::bytea[], $9::bytea[], $10::text[]) AS m (a, b, c, d, e, f, g, h, i, j)
 """
 
 
 class Outgoing(NamedTuple):
-    """The first ten arguments of ``workhorse.publish_v3``."""
+    """The first ten arguments of ``workhorse.publish``."""
 
     exchange: str
     routing_key: str
@@ -69,10 +56,6 @@ class Outgoing(NamedTuple):
     limit_keys: str | None = None
 
 
-def suits_insert(message: Outgoing, wake: str | None) -> bool:
-    return wake == "coalesced" and not (message.exchange or message.due_at or message.limit_keys)
-
-
 def publish(
     runner: Runner,
     message: Outgoing,
@@ -82,17 +65,9 @@ def publish(
     durable: bool = True,
 ) -> int:
     """Write one message, and return how many queues got it."""
-    copies: int
-    if not (durable and suits_insert(message, wake)):
-        may_repeat = message.task and isinstance(runner, Database)
-        statement = _PUBLISH_LOCKED if may_repeat else _PUBLISH if durable else _PUBLISH_TRANSIENT
-        copies = runner.run(statement, *message, selection, wake, prepare=True)[0][0]
-    elif selection is None:
-        copies = len(runner.run(_INSERT_PLAIN, *message[1:3], *message[4:9], prepare=True))
-    else:
-        copies = (
-            len(runner.run(_INSERT_SELECTED, *message[1:3], *message[4:9], selection, prepare=True)) or -1
-        )
+    may_repeat = message.task and isinstance(runner, Database)
+    statement = _PUBLISH_LOCKED if may_repeat else _PUBLISH if durable else _PUBLISH_TRANSIENT
+    copies: int = runner.run(statement, *message, selection, wake, prepare=True)[0][0]
     if copies < 0:
         raise StaleSelection(f"The selected contract version of {message.task} has changed.")
     return copies
@@ -106,7 +81,7 @@ def was_published(database: Database, message: Outgoing, first_tried_at: float) 
     """Whether an earlier try has written the task. Without history, it misses one that has run already."""
     with database.transaction() as connection:
         seconds = time.monotonic() - first_tried_at
-        statement = "SELECT workhorse.was_published_v2($1, $2, $3)"
+        statement = "SELECT workhorse.was_published($1, $2, $3)"
         return bool(connection.run(statement, message.task_id, message.envelope, seconds)[0][0])
 
 
@@ -175,58 +150,3 @@ def publish_in_transaction(
         check_selection(transaction.database, messages[0].task, selection)
     counts = iter(publish_many(transaction, every, wake=wake))
     return [sum(itertools.islice(counts, len(some))) for some in copies]
-
-
-class Outbox(Protocol):
-    """Messages that are held back for one database."""
-
-    database: Database
-    messages: list[Outgoing]
-
-    def add(self, message: Outgoing, selection: int | None) -> bool: ...
-
-    def flush(self) -> None: ...
-
-
-@dataclasses.dataclass
-class Batch:
-    outboxes: dict[Database, Outbox] = dataclasses.field(default_factory=dict)
-    # A thread or task that copied the context may outlive the block; it must not add to it then.
-    open: bool = True
-
-    def flush(self) -> None:
-        for outbox in self.outboxes.values():
-            outbox.flush()
-
-
-current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
-
-
-@contextlib.contextmanager
-def collect() -> Iterator[Batch]:
-    """Hold back the tasks that are published inside the block. The caller decides what becomes of them."""
-    collected = Batch()
-    token = current_batch.set(collected)
-    try:
-        yield collected
-    finally:
-        collected.open = False
-        current_batch.reset(token)
-
-
-@contextlib.contextmanager
-def batch() -> Iterator[None]:
-    """Write the tasks that are published inside the block together at its end, or none if it raises."""
-    outer = current_batch.get()
-    if outer is None or not outer.open:
-        with collect() as collected:
-            yield
-        collected.flush()
-        return
-    before = {database: len(outbox.messages) for database, outbox in outer.outboxes.items()}
-    try:
-        yield
-    except BaseException:
-        for database, outbox in outer.outboxes.items():
-            del outbox.messages[before.get(database, 0) :]
-        raise

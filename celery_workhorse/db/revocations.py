@@ -6,13 +6,15 @@ from celery_workhorse.db.connection import Runner
 from celery_workhorse.db.database import Database
 
 # A revoked task is delivered at once, not at its ETA, so that a worker ends its result and its chord.
+# The update reads the insert's rows so that it comes second: the trigger for limits looks for them.
 _REVOKE = """
 WITH recorded AS (
     INSERT INTO workhorse.revocation (task_id) SELECT DISTINCT unnest($1::text[]) ORDER BY 1
-    ON CONFLICT (task_id) DO UPDATE SET revoked_at = now()
+    ON CONFLICT (task_id) DO UPDATE SET revoked_at = now() RETURNING task_id
 )
 UPDATE workhorse.message SET due_at = NULL
-WHERE task_id = ANY ($1) AND due_at IS NOT NULL AND workhorse.awaits_ending(blocked_on) IS NOT TRUE
+WHERE task_id = ANY (ARRAY(SELECT task_id FROM recorded))
+  AND due_at IS NOT NULL AND workhorse.awaits_ending(blocked_on) IS NOT TRUE
 """
 
 _SCAN_DEADLINE_SECONDS = 600

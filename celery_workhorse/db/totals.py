@@ -30,7 +30,7 @@ BOUNDS = (
 # As workhorse.rollup_lengths() has them, in seconds.
 LENGTHS = (600, 3600, 86400)
 
-# As long as workhorse.prune_v2 keeps the minutes.
+# As long as workhorse.prune_history keeps the minutes.
 KEPT_DAYS = 30
 
 # What is added up in a row of totals. An element at a time is twenty times as fast as sum_histograms.

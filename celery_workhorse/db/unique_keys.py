@@ -17,7 +17,7 @@ from celery_workhorse.db.publishing import LOCK_FOR_REPEATS, Outgoing
 UNIQUE = "workhorse_unique"
 
 _PUBLISH = """
-SELECT copies, holder{} FROM workhorse.publish_unique_v3(
+SELECT copies, holder{} FROM workhorse.publish_unique(
     $1::text, $2::text, $3::smallint, $4::timestamptz, $5::text, $6::text, $7::text, $8::text, $9::bytea,
     $10::text, $11::bigint, $12::text, string_to_array($13::text, ' '),
     $14::float8, $15::timestamptz, $16::float8, $17::boolean)
@@ -25,27 +25,15 @@ SELECT copies, holder{} FROM workhorse.publish_unique_v3(
 _PUBLISH_IN_TRANSACTION = _PUBLISH.format("")
 _PUBLISH_LOCKED = _PUBLISH.format(", " + LOCK_FOR_REPEATS.format("$6"))
 
-# The same for the usual task, with a plain INSERT. No row is written if the selection is stale.
-_INSERT = f"""
-WITH taken AS MATERIALIZED (
-    SELECT keys, workhorse.take_keys_v3(keys, $4, $10, $11, false) AS holder
-    FROM (SELECT string_to_array($9, ' '), CASE WHEN $12 THEN set_config('lock_timeout', '200ms', true) END
-          OFFSET 0) given (keys)
-    WHERE $8::bigint IS NULL OR {publishing.IS_SELECTED}
-), inserted AS (
-    {publishing.INSERT.format(columns=", unique_keys", rest=", keys FROM taken WHERE holder IS NULL")}
-)
-SELECT CASE WHEN holder IS NULL THEN 1 END, holder FROM taken
-"""
 
 _DEBOUNCE = """
-SELECT workhorse.debounce_v3(
+SELECT workhorse.debounce(
     string_to_array($1::text, ' '), $2::text, $3::float8, $4::float8, $5::smallint, $6::timestamptz,
     $7::text, $8::text, $9::bytea, $10::text, $11::boolean, $12::boolean)
 """
 
-_START = "SELECT workhorse.start_unique_v3($1, $2, $3)"
-_OPEN_REPEATS = "SELECT workhorse.open_repeats_v3($1, $2)"
+_START = "SELECT workhorse.start_unique($1, $2, $3)"
+_OPEN_REPEATS = "SELECT workhorse.open_repeats($1, $2)"
 
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.25
 
@@ -71,15 +59,11 @@ def publish(
     runner: Runner, message: Outgoing, call: UniqueCall, *, wake: str | None, selection: int | None = None
 ) -> int | None:
     """How many queues got the message, or None if it was a repeat."""
-    times = (call.keep_seconds, call.expires_at)
-    if call.delay is None and publishing.suits_insert(message, wake):
-        rows = _run(runner, _INSERT, *message[1:3], *message[4:9], selection, call.keys, *times)
-    else:
-        statement = _PUBLISH_LOCKED if isinstance(runner, Database) else _PUBLISH_IN_TRANSACTION
-        delay = call.delay and min(call.delay, call.max_wait or call.delay)
-        rows = _run(runner, statement, *message, selection, wake, call.keys, *times, delay)
-    copies: int | None = rows[0][0] if rows else -1
-    call.holder = rows[0][1] if rows else None
+    statement = _PUBLISH_LOCKED if isinstance(runner, Database) else _PUBLISH_IN_TRANSACTION
+    times = (call.keep_seconds, call.expires_at, call.delay and min(call.delay, call.max_wait or call.delay))
+    (row,) = _run(runner, statement, *message, selection, wake, call.keys, *times)
+    copies: int | None = row[0]
+    call.holder = row[1]
     if copies == -1:
         raise StaleSelection(f"The selected contract version of {message.task} has changed.")
     return copies
@@ -145,4 +129,4 @@ def _run(runner: Runner, statement: str, *params: Any) -> list[Row]:
 
 def prune(runner: Runner, batch: int) -> bool:
     """Returns True if more rows are due."""
-    return bool(runner.run("SELECT workhorse.prune_unique_keys_v3($1)", batch)[0][0])
+    return bool(runner.run("SELECT workhorse.prune_unique_keys($1)", batch)[0][0])

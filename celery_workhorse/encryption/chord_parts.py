@@ -41,13 +41,6 @@ def decrypt(app: Any, part: EncryptedResult, task_id: str, body: Any) -> Any:
     return values.decrypt_result(Keyring.of(app), part, task_id)
 
 
-def stored_body(body: Any, has_ciphertexts: bool) -> Any:
-    """A worker of release 0.1 must not find the errbacks, since it would call them without their values."""
-    if not has_ciphertexts:
-        return body
-    options = {"task_id": body["options"].get("task_id")}
-    return {"task": body["task"], "args": (), "kwargs": {}, "options": options, ENCRYPTED: dict(body)}
-
-
 def read_body(stored: Any) -> Any:
+    """In format 2, a body with ciphertexts lies inside a signature that has nothing else."""
     return stored.get(ENCRYPTED, stored)

@@ -42,15 +42,15 @@ class ExistingDatabase(Database):
 
 def schema_problem(connection: Connection) -> tuple[str, str] | None:
     """What is wrong with the schema, and the cure."""
-    installed, latest = schema.installed_version(connection), schema.latest_version()
+    installed = schema.installed(connection)
     cure = "Run `celery workhorse migrate` as the database's owner"
-    if not installed:
+    if not installed.version:
         return (
             f'The schema "{connection.schema}" is not installed in this database.',
             f"{cure}. If the app uses another schema, name it with `celery workhorse --schema NAME`.",
         )
-    if installed < schema.required_version():
-        return f'The schema "{connection.schema}" is behind: at version {installed} of {latest}.', f"{cure}."
+    if installed.is_behind:
+        return f'The schema "{connection.schema}" is behind: it {installed.shortfall}.', f"{cure}."
     return None
 
 

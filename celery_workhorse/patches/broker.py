@@ -2,12 +2,10 @@
 
 import time
 
-from celery_workhorse import plugin
 from celery_workhorse.patches import broker_hooks, chains, conditions, flower_broker, patching, producers
 from celery_workhorse.patches.patching import Patch
-from celery_workhorse.results import propagation
 from celery_workhorse.upstream import opt_in
-from celery_workhorse.worker import consumer, reports
+from celery_workhorse.worker import consumer, lifecycle, reports
 
 _CHECKS_ITS_BROKER = "The function itself returns at once unless the worker has our broker or result backend."
 _ONLY_OUR_STATE = "It changes only this package's own threads and database connections."
@@ -81,47 +79,6 @@ PATCHES = [
         reason="Gives a worker on our broker the consumer that knows leases, deferral and dead letters.",
         test="system/broker/test_dead_letters.py::test_a_task_that_fails_for_good_is_kept",
     ),
-    *(
-        Patch(
-            targets=[f"celery.backends.base:Backend.{report.__name__}"],
-            how=patching.wrap,
-            use=report,
-            when=conditions.task_ending,
-            reason="Makes what Celery reports of an outcome a part of the task's one ending, and passes a "
-            "failure on to all that waits for it.",
-            test="system/endings/test_stale_workers.py::test_a_worker_that_lost_its_lease_changes_nothing",
-        )
-        for report in (
-            reports.mark_as_done,
-            reports.mark_as_failure,
-            reports.mark_as_retry,
-            reports.mark_as_revoked,
-        )
-    ),
-    Patch(
-        targets=["celery.backends.base:Backend.store_result"],
-        how=patching.wrap_with_overrides,
-        use=reports.store_progress,
-        when=conditions.claimed_task,
-        reason="A worker that has lost its claim must not change a task's state in another backend.",
-        test="system/endings/test_stale_workers.py::test_a_worker_that_lost_its_lease_changes_nothing",
-    ),
-    Patch(
-        targets=["celery.backends.base:Backend.chord_error_from_stack"],
-        how=patching.wrap,
-        use=propagation.fail_chord_body,
-        when=conditions.task_ending,
-        reason="Celery fails a chord's body, but not the tasks inside it, nor a chord around it.",
-        test="system/endings/test_canvases.py::test_a_failed_chord_fails_the_chord_around_it",
-    ),
-    Patch(
-        targets=["celery.backends.base:Backend.on_chord_part_return"],
-        how=patching.wrap_with_overrides,
-        use=reports.on_chord_part_return,
-        when=conditions.task_ending,
-        reason="A chord that another backend counts must send its body at once, and not with our ending.",
-        test="system/endings/test_canvases.py::test_every_generated_canvas_ends_on_another_backend",
-    ),
     Patch(
         targets=["celery.canvas:group.apply_async"],
         how=patching.wrap,
@@ -141,38 +98,25 @@ PATCHES = [
     Patch(
         targets=["celery.signals:worker_ready"],
         how=patching.connect,
-        use=plugin.start_housekeeping,
+        use=lifecycle.on_ready,
         when=_CHECKS_ITS_BROKER,
         reason="Prunes expired results and dead letters without beat.",
         test="system/broker/test_housekeeping.py::test_a_worker_prunes_from_its_start_until_its_shutdown",
     ),
     Patch(
-        targets=["celery.signals:worker_shutdown"],
+        targets=["celery.signals:worker_process_init"],
         how=patching.connect,
-        use=plugin.stop_housekeeping,
+        use=lifecycle.on_process_start,
         when=_ONLY_OUR_STATE,
-        reason="Stops the thread that prunes.",
-        test="system/broker/test_housekeeping.py::test_a_worker_prunes_from_its_start_until_its_shutdown",
-    ),
-    Patch(
-        # Not worker_init: with another broker, the plugin is loaded only after that signal.
-        targets=["celery.signals:worker_process_init", "celery.signals:worker_ready"],
-        how=patching.connect,
-        use=plugin.wait_out_outages,
-        when=_ONLY_OUR_STATE,
-        reason="A worker waits for the database through an outage, where a producer gets an error.",
+        reason="A worker's child waits for the database through an outage, where a producer gets an error.",
         test="system/faults/test_outages.py::test_an_outage_of_many_leases_turns_no_finished_task_into_a_failure",
     ),
     Patch(
-        targets=[
-            "celery.signals:worker_ready",
-            "celery.signals:worker_shutting_down",
-            "celery.signals:worker_shutdown",
-        ],
+        targets=["celery.signals:worker_shutting_down", "celery.signals:worker_shutdown"],
         how=patching.connect,
-        use=plugin.note_whether_stopping,
+        use=lifecycle.on_shutdown,
         when=_ONLY_OUR_STATE,
-        reason="A worker that is shutting down gives up waiting for the database.",
+        reason="A worker that is shutting down gives up waiting for the database, and stops pruning.",
         test="system/faults/test_outages.py::test_a_warm_shutdown_during_an_outage_ends_and_the_task_comes_again",
     ),
     Patch(

@@ -23,7 +23,6 @@ from celery_workhorse.db import caller_transaction
 from celery_workhorse.db.endings import current_ending
 from celery_workhorse.db.url import is_workhorse_url
 from celery_workhorse.message import TaskMessage
-from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.upstream import canvas, observers
 from celery_workhorse.upstream.opt_in import DRIVER, has_opted_in, is_known_to_have_opted_in, opts_in_now
 from celery_workhorse.upstream.results import repeated_call
@@ -211,7 +210,3 @@ def _signature_has_headers(value: Any) -> bool:
 def claimed_task(*_: Any, **__: Any) -> bool:
     """A task from our broker runs or ends in this thread."""
     return current_ending.get() is not None
-
-
-def task_ending(backend: Any, /, *_: Any, **__: Any) -> bool:
-    return current_ending.get() is not None or is_our_backend(backend)

@@ -84,15 +84,16 @@ class Backend(Waiting, Chords, ResultBackend):
         return result
 
     def _write(self, result: results.Result) -> None:
-        claim = endings.running_claim.get()
-        if (writes := endings.collected_writes(self.database)) is not None:
+        ending, writes = endings.current_ending.get(), endings.collected_writes(self.database)
+        if writes is not None and writes.ends_message:
             writes.results[result.task_id] = result
         elif (
-            claim is not None
-            and claim.task_id == result.task_id
-            and not claim.finished
-            and is_same_database(claim.database, self.database)
+            ending is not None
+            and str(ending.task_id) == result.task_id
+            and not ending.is_written
+            and is_same_database(ending.database, self.database)
         ):
+            claim = ending.claim
             self._retry_through_outage(
                 lambda: results.store_if_held(self.database, result, claim.holder, claim.message_id)
             )

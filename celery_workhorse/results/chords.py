@@ -15,14 +15,14 @@ from celery.result import ResultSet, allow_join_result
 from kombu.exceptions import EncodeError, OperationalError
 from kombu.utils.encoding import ensure_bytes
 
+from celery_workhorse.broker import publishing
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError
-from celery_workhorse.db import chords, endings, publishing, settings
+from celery_workhorse.db import chords, endings, settings
 from celery_workhorse.db.chords import ChordEnd, ChordSize, ChordStart, OpenChord, Part
 from celery_workhorse.db.database import Database
-from celery_workhorse.db.endings import Collector, Writes
+from celery_workhorse.db.endings import Collector, Refusal, Writes
 from celery_workhorse.db.errors import ConnectionLost, StatementError
-from celery_workhorse.db.identity import is_same_database
 from celery_workhorse.db.outages import retry_through_outage
 from celery_workhorse.encryption import chord_parts
 from celery_workhorse.encryption.values import EncryptedResult
@@ -89,16 +89,18 @@ class Chords(base.Backend):
         if not (request.group and request.id):
             return
         part = self._part(request, state, result)
-        if (writes := endings.collected_writes(self.database)) is not None:
-            writes.parts.append(part)
-            ending = endings.current_ending.get()
-            if state != states.SUCCESS and ending and ending.ending.cause:
-                self._note_failure(part, dead_task_id=str(ending.task_id))
-            writes.joins[part.group_id] = functools.partial(
-                self._join_in_ending, part.group_id, request.chord
-            )
-        elif verdict := self._retry_through_outage(lambda: chords.return_part(self.database, part)):
-            self._join_alone(part.group_id, request.chord, too_large=verdict == "too_large")
+        collected = endings.collected_writes(self.database)
+        writes = Writes(ends_message=False) if collected is None else collected
+        writes.parts.append(part)
+        writes.joins[part.group_id] = functools.partial(self._join, part.group_id, request.chord)
+        ending = endings.current_ending.get()
+        if state != states.SUCCESS and writes.ends_message and ending and ending.ending.dead_letter:
+            self._note_failure(part, dead_task_id=str(ending.task_id))
+        if collected is None:
+            endings.write_and_join(self.database, writes, self._apply)
+
+    def _apply(self, writes: Writes) -> list[Refusal]:
+        return self._retry_through_outage(lambda: endings.apply_writes(self.database, writes))
 
     def _note_failure(self, part: Part, **cause: str) -> None:
         self._retry_through_outage(lambda: chords.note_failure(self.database, part, **cause))
@@ -112,7 +114,6 @@ class Chords(base.Backend):
             # The size of the body's message is known only once it has been compressed.
             max_bytes = None
         encrypted = chord_parts.encrypt(self.app, request, result) if state == states.SUCCESS else None
-        # A worker of release 0.1 reads only a list of one, so it fails the chord over an encrypted part.
         value = ensure_bytes(self.encode(list(encrypted or [self.encode_result(result, state)])))
         return Part(
             str(request.group),
@@ -143,8 +144,11 @@ class Chords(base.Backend):
     def _ended(self, state: str, members: tuple[int, int] | None = None) -> ChordEnd:
         return ChordEnd(state, max(self.expires or 0, _DAY), members)
 
-    def _join_in_ending(self, group_id: str, body: Any, too_large: bool) -> None:
-        """Add the chord's end, and its body or its failure, to the ending of its last member."""
+    def _join(self, group_id: str, body: Any, too_large: bool) -> None:
+        """Add the chord's end, and its body or its failure, to the writes of its last member.
+
+        A body for another broker is sent before the end, so a crash repeats it and cannot lose it.
+        """
         writes = endings.collected_writes(self.database)
         assert writes is not None
         chord = self._read(group_id, with_parts=not too_large)
@@ -169,27 +173,6 @@ class Chords(base.Backend):
                 writes.parts += [
                     part._replace(group_id=kept_id, max_bytes=None) for part in parts if part not in stored
                 ]
-
-    def _join_alone(self, group_id: str, body: Any, *, too_large: bool) -> None:
-        """For a member whose message is on another broker or in another database."""
-        chord = self._read(group_id, with_parts=not too_large)
-        if chord is None:
-            return
-        body = maybe_signature(body, app=self.app)
-        with publishing.collect() as following:
-            state = (
-                self._fail_as_too_large(group_id, body)
-                if too_large
-                else self._call_body(group_id, chord, body)
-            )
-        ours = []
-        for database, outbox in following.outboxes.items():
-            if is_same_database(self.database, database):
-                ours += outbox.messages
-            else:
-                # No transaction spans both. Before the end, so that a crash repeats it and cannot lose it.
-                outbox.flush()
-        self._retry_through_outage(lambda: chords.end(self.database, group_id, self._ended(state), ours))
 
     def _call_body(self, group_id: str, chord: OpenChord, body: Any) -> str:
         self._record_history(group_id, chord, body)
@@ -221,20 +204,20 @@ class Chords(base.Backend):
 
     def _send(self, body: Any, values: list[Any], *, blocked: bool = False) -> None:
         """Enqueue all of the body, or nothing."""
-        writes, sent = endings.collected_writes(self.database), Writes()
-        collector = None if writes is None else Collector(self.database, sent)
-        with endings.collecting(collector), publishing.batch():
+        writes = endings.collected_writes(self.database)
+        assert writes is not None
+        sent = Writes(ends_message=writes.ends_message)
+        with endings.collecting(Collector(self.database, sent)), publishing.batch():
             body.delay(values)
-        if writes is not None:
-            (writes.blocked if blocked else writes.messages).extend(sent.messages)
-            writes.chords += sent.chords
-            writes.chord_sizes += sent.chord_sizes
-            writes.parts += sent.parts
-            writes.joins.update(sent.joins)
+        (writes.blocked if blocked else writes.messages).extend(sent.messages)
+        writes.chords += sent.chords
+        writes.chord_sizes += sent.chord_sizes
+        writes.parts += sent.parts
+        writes.joins.update(sent.joins)
 
     def _fail_as_too_large(self, group_id: str, body: Any) -> str:
         logger.error("Chord %r has failed. %s", group_id, TOO_LARGE)
-        if endings.collected_writes(self.database) is not None:
+        if (writes := endings.collected_writes(self.database)) and writes.ends_message:
             with contextlib.suppress(SizeLimitError):
                 # A worker ends this message without running it, so the body gets a dead letter.
                 self._send(body, [], blocked=True)

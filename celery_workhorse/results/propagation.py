@@ -37,7 +37,7 @@ def end_follow_ups(
 
 
 def fail_chord_body(original: Any, backend: Any, callback: Any, exc: Any = None) -> Any:
-    """Wraps ``Backend.chord_error_from_stack``."""
+    """``original`` is the backend's ``chord_error_from_stack``, which fails only the body's own id."""
     options = dict(callback.options)
     if errbacks := _listed(options.get("link_error")):
         # Celery also links an outer chord's errback here, because its own backends never fail that chord.
@@ -47,7 +47,7 @@ def fail_chord_body(original: Any, backend: Any, callback: Any, exc: Any = None)
     # A chain has no id of its own, and before 5.7 Celery then fails to store the error.
     callback.options["task_id"] = callback.options.get("task_id") or uuid()
     try:
-        info = original(backend, callback, exc)
+        info = original(callback, exc)
     finally:
         callback.options.update({name: options[name] for name in ("chain", "link_error") if name in options})
     if error := exc or getattr(info, "exception", None):

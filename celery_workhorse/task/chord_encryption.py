@@ -32,7 +32,7 @@ def apply_chord(original: Any, backend: Any, header: Any, body: Any, *args: Any,
         # Its callbacks and the rest of its chain have been added since it was stamped.
         stamped = signatures.rewrite(body, version_stamper(registry, registry.database), 1)
         encrypter = Encrypter(keyring, app.conf.result_serializer, registry.resolve)
-        body = chord_parts.stored_body(*encrypter.signature(stamped, 1))
+        body = encrypter.signature(stamped, 1)[0]
     return original(backend, header, body, *args, **kwargs)
 
 

@@ -25,13 +25,10 @@ def within_limits(task: Any, consumer: Any, handle: Callable[..., Any]) -> Calla
         raise needs_our_broker(task.name, options_of(flow))
     if flow is None or not flow.limits:
         return handle
-    rates = [one.limit.per for one in flow.limits if one.limit.per]
 
     def handle_or_block(message: LimitableMessage, *args: Any, **kwargs: Any) -> Any:
         if message.will_run and (keys := _missing_keys(task.app, flow, message)):
             return message.block_on_limits(keys)
-        # Celery's own rate_limit may hold it back for any time.
-        message.expect_start(rates, soon=not task.rate_limit)
         return handle(message, *args, **kwargs)
 
     return handle_or_block

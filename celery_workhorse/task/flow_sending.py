@@ -174,10 +174,10 @@ def _checked_key(task: str, key: object) -> str | None:
 
 def _continues(database: Database | None, message: TaskMessage) -> bool:
     """A retry, a replacement, or a task that an ending sends: a chain's next step, a body or a callback."""
-    claim, running, fields = endings.running_claim.get(), running_task(), message.fields
+    ending, running, fields = endings.current_ending.get(), running_task(), message.fields
     return bool(
         fields.get("retries")
-        or (claim and claim.task_id == fields["id"])
+        or (ending and ending.task_id == fields["id"])
         or (database and endings.collected_writes(database) is not None)
         # Such as celery.chord_unlock, which sends the body of a chord.
         or (running and running.name.startswith("celery."))

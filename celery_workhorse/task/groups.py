@@ -7,12 +7,12 @@ from typing import Any
 from celery import group
 from celery.canvas import maybe_signature
 
+from celery_workhorse.broker import publishing
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.redaction.calls import result_keys
 from celery_workhorse.contracts.sensitive import Keys
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied
-from celery_workhorse.db import publishing
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.protocols import is_our_backend

@@ -62,7 +62,7 @@ def _with_version_check(task: Any, app: Any, consumer: Any, handle: Any) -> Any:
             return handle(message, *args, **kwargs)
         logger.info(
             "This worker has no %s[%s]; deferred for one that has.",
-            need.removeprefix(needs.PREFIX),
+            str(need).removeprefix(needs.PREFIX),
             message.headers.get("id"),
         )
         return None
@@ -95,7 +95,9 @@ def _taking_encrypted(task: Any, consumer: Any, handle: Any) -> Any:
 
 def _require_result_redaction(task: Any) -> None:
     backend = task.backend
-    if not isinstance(backend, Backend) or type(backend).mark_as_done is not Backend.mark_as_done:
+    # This package's own classes pass it on to Celery's.
+    owners = [one for one in type(backend).__mro__ if not one.__module__.startswith("celery_workhorse.")]
+    if next((one for one in owners if "mark_as_done" in vars(one)), None) is not Backend:
         raise ConfigurationError(
             f"{task.name} has sensitive result keys, and {type(backend).__name__} has its own mark_as_done, "
             "which may store them. Override store_result instead, or use another result backend."
@@ -131,7 +133,7 @@ def _awaited_version(registry: ContractRegistry, name: str, message: Any) -> Con
     return contract_headers if contract.must_wait(Call(contract_headers, (), {}, original)) else None
 
 
-def defer(consumer: Any, message: Any, need: str, *, alike: bool = False) -> bool:
+def defer(consumer: Any, message: Any, need: needs.Need, *, alike: bool = False) -> bool:
     """Hand a message back for a worker that meets the need. Returns False if it is to be ended here."""
     if is_deferrable(message):
         return message.defer(need, settings.defer_seconds(consumer.app.conf), alike=alike)

@@ -145,7 +145,7 @@ class Broker:
                     if message.lacked_slots:
                         delivered.pop()
                     # Until its ending is written, it holds the slots that the next task may wait for.
-                    message.lease.flush_endings(self._database)
+                    message.lease.write_endings(self._database)
         if not allow_failures and (described := failures.described()):
             raise AssertionError("\n".join(described))
         return delivered

@@ -42,7 +42,7 @@ RETURNING 1
 
 _EMPTYING = """
 SELECT format('DELETE FROM %I.%I', schemaname, tablename) FROM pg_tables
-WHERE schemaname = $1 AND tablename <> 'schema_migration'
+WHERE schemaname = $1 AND tablename NOT IN ('schema_migration', 'function_revision')
 """
 
 
@@ -97,9 +97,8 @@ def startable(database: Database) -> list[Waiting]:
         while queue := next((row[0] for row in connection.run(_NEXT, False)), None) or _next_limited(
             connection
         ):
-            wanted = claims.Wanted(claimant, queue, 1)
-            if not claims.claim(connection, wanted):
-                claims.claim_limited(connection, wanted, "")
+            if not claims.claim(connection, claims.ready(claimant, queue, 1)):
+                claims.claim_limited(connection, claims.limited(claimant, queue, 1))
         rows = connection.run(_READ.replace("consumer IS NULL", "consumer = $1"), claimant)
         connection.run_script("ROLLBACK TO trial")
     return [Waiting._make(row) for row in rows]

@@ -48,13 +48,6 @@ def withdraw(pool: Any, request: Any) -> None:
     state.task_ready(request)
 
 
-def forget(request: Any) -> None:
-    """``state.task_ready`` goes by the task's id, which a later delivery of the same message has too."""
-    state.reserved_requests.discard(request)
-    if state.requests.get(request.id) is request:
-        del state.requests[request.id]
-
-
 def was_revoked_or_cancelled(request: Any) -> bool:
     """Whether it was revoked or cancelled, so that the error which ended it is no failure."""
     return bool(request._already_revoked or request._already_cancelled)
@@ -84,26 +77,6 @@ def revoked_at(task_id: str) -> float:
 def has_follow_ups(request: Any) -> bool:
     context = request._context
     return bool(context.chain or context.callbacks or context.chord)
-
-
-def keeps_a_slot_for_each_task(consumer: Any) -> bool:
-    """Whether the worker hands a task to its pool only when a process is free for it."""
-    return getattr(consumer.on_task_request, "__name__", None) == "_process_task_sem"
-
-
-def is_full(pool: Any) -> bool:
-    """Celery frees a slot too many for each child that exits, and all of them at a reconnect."""
-    jobs, size = pool._pool._cache, int(pool.num_processes)
-    if not 0 < size <= len(jobs):
-        return False
-    # A job that was cancelled, or whose child has died, stays for a while but will free no slot.
-    return sum(not (job.ready() or job._worker_lost or job._cancelled) for job in list(jobs.values())) >= size
-
-
-def wait_for_next_slot(consumer: Any, request: Any) -> None:
-    """Give up a slot that was one too many, and be the first to get a real one."""
-    worker = consumer.controller
-    worker.semaphore._waiting.appendleft((worker._process_task, (request,), {}))
 
 
 def read_reports(pool: Any, seconds: float) -> None:

@@ -12,27 +12,28 @@ from billiard.einfo import ExceptionWithTraceback
 from celery.app.task import Context
 from celery.exceptions import Ignore, Retry
 
-from celery_workhorse.db import claims, endings, finish_records, outages, unique_keys
+from celery_workhorse.broker.outcomes import Event
+from celery_workhorse.db import claims, endings, finish_records, limits, outages, unique_keys
 from celery_workhorse.db.caller_transaction import CallerTransaction
 from celery_workhorse.db.database import Database
-from celery_workhorse.db.endings import Collector, RunningClaim, Writes
+from celery_workhorse.db.endings import Claim, Collector, Writes
 from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, StatementError
 from celery_workhorse.encryption.finish_records import result_in
 from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.task.flow_control import FLOW_CONTROL
 from celery_workhorse.upstream import tracing
 from celery_workhorse.worker import reports
-from celery_workhorse.worker.ending import Claim, OpenEnding, current_ending
+from celery_workhorse.worker.ending import OpenEnding
 
 logger = logging.getLogger(__name__)
 
 # What an attempt tells the worker's main process, unless that is the ending itself. With None, Celery's
 # handling of the error there decides. An ending goes as a plain tuple, which is quicker to pickle.
-WRITTEN, STALE, ABANDONED = "written", "stale", "abandoned"
+WRITTEN, STALE, ABANDONED, REVOKED = "written", "stale", "abandoned", "revoked"
 Report = tuple[Any, ...] | str | None
 
 # How the main process wants an attempt to be run, as bits, which are cheap to pickle.
-FAST_TRACER, NEEDS_START, IS_WATCHED, HAS_RECORD = 1, 2, 4, 8
+FAST_TRACER, IS_WATCHED, HAS_RECORD = 1, 2, 4
 
 # A larger result is written by the attempt itself, and not copied through the main process.
 _LARGEST_HANDED_OVER = 64 * 1024
@@ -49,29 +50,19 @@ class _Prepared:
     database: Database
     has_hooks: bool
     frees_key: bool
+    rates: list[float]
 
 
-def run_task(
-    claim: tuple[Any, ...],
-    flags: int,
-    name: str,
-    task_id: str,
-    request: Any,
-    *message: Any,
-    on_start: Callable[[], None] | None = None,
-) -> Any:
-    """What the pool runs in place of Celery's tracer. Returns that one's answer, and a ``Report``."""
+def run_task(claim: tuple[Any, ...], flags: int, name: str, task_id: str, request: Any, *message: Any) -> Any:
+    """What the pool runs in place of Celery's tracer.
+
+    Returns the tracer's answer, which is None if the task has not started, and a ``Report``.
+    """
     trace, task = tracing.tracer_and_task(name, fast=bool(flags & FAST_TRACER))
     attempt = Attempt(Claim._make(claim), flags, task, request)
-    if (flags & NEEDS_START and not attempt.start()) or (attempt.frees_key and not attempt.free_key()):
+    if not attempt.start():
         return None, attempt.report()
-    if on_start:
-        on_start()
-    tokens = (
-        current_ending.set(attempt),
-        endings.running_claim.set(attempt.running),
-        endings.collector.set(None),
-    )
+    tokens = endings.current_ending.set(attempt), endings.collector.set(None)
     try:
         answer = trace(name, task_id, request, *message)
         endings.collector.set(None)
@@ -79,9 +70,14 @@ def run_task(
     finally:
         if attempt.collector is not None:
             attempt.collector.open = False
-        current_ending.reset(tokens[0])
-        endings.running_claim.reset(tokens[1])
-        endings.collector.reset(tokens[2])
+        endings.current_ending.reset(tokens[0])
+        endings.collector.reset(tokens[1])
+
+
+def rates_of(task: Any) -> list[float]:
+    """The periods of the task's rate limits."""
+    flow = getattr(task, FLOW_CONTROL, None)
+    return [one.limit.per for one in flow.limits if one.limit.per] if flow else []
 
 
 def _prepared(task: Any, claim: Claim) -> _Prepared:
@@ -94,13 +90,17 @@ def _prepared(task: Any, claim: Claim) -> _Prepared:
         database = task.app.connection_for_read().transport.database
         flow = getattr(task, FLOW_CONTROL, None)
         prepared = task._workhorse_prepared = _Prepared(
-            claim.holder, database, tracing.has_hooks(task), bool(flow and flow.frees_key_at_start)
+            claim.holder,
+            database,
+            tracing.has_hooks(task),
+            bool(flow and flow.frees_key_at_start),
+            rates_of(task),
         )
     return prepared
 
 
 def _around_function(task: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    attempt = current_ending.get()
+    attempt = endings.current_ending.get()
     if not isinstance(attempt, Attempt) or attempt.task is not task:
         return function(*args, **kwargs)
     attempt.depth += 1
@@ -112,45 +112,47 @@ def _around_function(task: Any, function: Callable[..., Any], args: Any, kwargs:
 
 class Attempt(OpenEnding):
     def __init__(self, claim: Claim, flags: int, task: Any, request: Mapping[str, Any]) -> None:
-        prepared = _prepared(task, claim)
-        super().__init__(prepared.database, claim, task, request)
+        prepared = self._prepared = _prepared(task, claim)
+        # This process is alive, so a WorkerLostError too is one that the task has raised itself.
+        super().__init__(prepared.database, claim, task, request, Event.RAISED)
+        reports.attach(task.backend)
         self.flags = flags
-        self.running = RunningClaim(self.database, claim.holder, claim.message_id, str(self.task_id))
+        self._is_revoked = False
         self.has_called = False
         # How many calls of the task's function are under way. Any but the first is a direct call.
         self.depth = 0
         self.collector: Collector | None = None
         # The transaction in which the task has called finish_on, and its id.
         self.transaction: tuple[CallerTransaction, str] | None = None
-        self._has_hooks, self.frees_key = prepared.has_hooks, prepared.frees_key
         self._sent_by_function: Writes | None = None
         self._chain: list[Any] | None = None
         self._began_at = time.monotonic()
-        # Without its ending, a task with early ack would count as lost.
-        self.ending.durable = not task.acks_late
+        self.ending.acked_early = not task.acks_late
 
     def start(self) -> bool:
-        """Record that a task with early ack begins. It must not, unless that has been committed."""
-        claim = self.claim
-        try:
-            self.is_stale = not self.wait_for(
-                lambda: claims.start(
-                    self.database, claim.holder, claim.worker, [claim.message_id], early=True
-                )
-            )
-        except ConnectionLost as error:
-            self.abandon(error)
+        """Mark the task as started. Its function must not be called unless this returns True."""
+        if not self.flags & HAS_RECORD:
+            try:
+                self._mark_as_started()
+            except ConnectionLost as error:
+                self.abandon(error)
         self._began_at = time.monotonic()
-        return not self.is_over
+        return not (self.is_over or self._is_revoked)
 
-    def free_key(self) -> bool:
-        """For ``until="started"``. It waits for every open transaction whose call was taken for a repeat."""
-        try:
-            self.wait_for(lambda: unique_keys.start(self.database, self.claim.message_id))
-        except ConnectionLost as error:
-            self.abandon(error)
-        self._began_at = time.monotonic()
-        return not self.is_over
+    def _mark_as_started(self) -> None:
+        database, (message_id, holder, worker, *_) = self.database, self.claim
+        early, rates = self.ending.acked_early, self._prepared.rates
+        # If a crash forgot the mark, an early-ack task would start twice, and a rate would be passed.
+        durable = early or bool(rates)
+        verdict = self.wait_for(
+            lambda: claims.start(database, holder, worker, message_id, early=early, durable=durable)
+        )
+        self.is_stale, self._is_revoked = verdict == "lost", verdict == "revoked"
+        if verdict == "started" and self._prepared.frees_key:
+            # It waits for every open transaction whose call was taken for a repeat.
+            self.wait_for(lambda: unique_keys.start(database, message_id))
+        if verdict == "started" and rates:
+            self.wait_for(lambda: limits.start_rates(database, holder, message_id, rates))
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         """Run the task's function. Once it has returned, what Celery sends is a part of the ending."""
@@ -218,20 +220,17 @@ class Attempt(OpenEnding):
             connection.rollback()
         return is_open
 
-    def forget_follow_ups(self) -> None:
+    def before_failure(self, error: BaseException) -> None:
+        """Drops what was collected for the task's success."""
         if self.collector is not None:
             self.collector.open = False
             self.ending.writes = self._sent_by_function or Writes()
         if self._chain:
             # Before 5.7, Celery has taken the next step off it by now.
             self.task.request.chain = self._chain
-
-    def fail(self, outcome: str, reason: str, error: BaseException, traceback: str | None) -> None:
         if isinstance(error, ConnectionLost) and outages.is_stopping():
             # The task did not fail: its worker stopped waiting for the database.
             self.abandon(error)
-        # This process is alive, so a WorkerLostError is one that the task has raised itself.
-        super().fail("failed", "failed", error, traceback)
 
     def on_reported(self) -> None:
         if self.collector is not None:
@@ -242,7 +241,7 @@ class Attempt(OpenEnding):
                 self._commit()
             except StatementError:
                 # Celery then reports this error as the task's failure.
-                self.decide("")
+                self.ending.outcome = ""
                 raise
 
     def _can_hand_over(self) -> bool:
@@ -253,7 +252,7 @@ class Attempt(OpenEnding):
         results = self.ending.writes.results
         if not results:
             return True
-        is_watched = self.flags & IS_WATCHED or self._has_hooks or tracing.has_receivers()
+        is_watched = self.flags & IS_WATCHED or self._prepared.has_hooks or tracing.has_receivers()
         return not is_watched and sum(len(result.meta) for result in results.values()) <= _LARGEST_HANDED_OVER
 
     def _commit(self) -> None:
@@ -263,7 +262,6 @@ class Attempt(OpenEnding):
             # Any other ending goes to the main process, which may still have a connection.
             if self.ending.writes.parts:
                 self.abandon(error)
-        self.running.finished = self.is_written
 
     def end(self, error: Any, request: Mapping[str, Any]) -> Report:
         """Once the tracer has returned. It reports no outcome for an error that is no failure."""
@@ -271,11 +269,11 @@ class Attempt(OpenEnding):
             error = error.exc if isinstance(error, ExceptionWithTraceback) else error
             if error is None:
                 # worker_deduplicate_successful_tasks has skipped it.
-                self.decide("succeeded")
+                self.decide(Event.RETURNED)
             elif isinstance(error, Retry):
-                self.decide("retried", error.exc)
-            elif isinstance(error, Ignore) and (self.ending.writes.messages or self.running.continued):
-                self.decide("replaced")
+                self.decide(Event.RETRIED, error.exc)
+            elif isinstance(error, Ignore) and (self.ending.writes.messages or self.continued):
+                self.decide(Event.REPLACED)
             elif isinstance(error, Ignore):
                 reports.end_ignored(self, self.task.backend, Context(request))
             else:
@@ -287,6 +285,8 @@ class Attempt(OpenEnding):
         return self.report()
 
     def report(self) -> Report:
+        if self._is_revoked:
+            return REVOKED
         if self.is_stale:
             logger.warning(
                 "This worker has lost its claim on %s[%s], so its attempt does not count.",

@@ -15,13 +15,14 @@ from celery.worker import consumer, state
 from kombu.exceptions import ContentDisallowed, DecodeError, OperationalError
 
 from celery_workhorse.broker.message import Message
+from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.broker.session import Session
-from celery_workhorse.broker.throughput import Throughput
 from celery_workhorse.broker.transport import DRIVER
 from celery_workhorse.broker.worker_profile import WorkerProfile
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import VERSION, version_name
 from celery_workhorse.db import needs, outages, routing, settings
+from celery_workhorse.db.needs import Need
 from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.protocols import is_our_backend
@@ -34,9 +35,6 @@ logger = logging.getLogger(__name__)
 
 # Reading the children's reports takes moments; this only bounds it if one of them has died.
 _READ_SECONDS = 1.0
-
-# Celery's default. A user who sets less wants a worker to hold few messages, so that one never reads ahead.
-_USUAL_PREFETCH_MULTIPLIER = 4
 
 
 def adapt(sender: Any, **_: Any) -> None:
@@ -69,9 +67,6 @@ class Consumer(consumer.Consumer):
         self._defer_seconds = settings.defer_seconds(self.app.conf)
         self.dead_letter_days = settings.dead_letter_days(self.app.conf)
         self.history = settings.history(self.app.conf)
-        self.starts_in_loop = pools.keeps_a_slot_for_each_task(self)
-        self.reads_ahead = self.prefetch_multiplier >= _USUAL_PREFETCH_MULTIPLIER
-        self.throughput = Throughput()
         self.runs_on_loop = isinstance(self.pool, solo.TaskPool)
         self.forks = isinstance(self.pool, prefork.TaskPool)
         green_control.keep_listening(self)
@@ -98,12 +93,12 @@ class Consumer(consumer.Consumer):
             hostname=self.hostname,
             tasks={name: _versions_of(task) for name, task in tasks.items()},
             needs_met=frozenset(need for name, task in tasks.items() for need in _needs_met_by(name, task))
-            | frozenset(needs.keys_held([*key_ids, ANY_KEY]) if key_ids else ()),
+            | frozenset(map(needs.key, [*key_ids, ANY_KEY] if key_ids else ())),
+            key_ids=key_ids,
             defer_seconds=self._defer_seconds,
             concurrency=self._concurrency,
             one_at_a_time=self.runs_on_loop,
             count_unfinished=lambda: len(state.reserved_requests),
-            throughput=self.throughput,
             limits=flow_control.limits_of(self.app),
             started_at=self._started_at,
             count_processes=self._count_processes,
@@ -175,23 +170,23 @@ class Consumer(consumer.Consumer):
         if message.is_revoked or message.row.expired:
             dead_letters.end_revoked(self, message)
             return
-        dead_letters.fail_and_dead_letter(self, message, "unknown_task", NotRegistered(name))
+        dead_letters.fail_and_dead_letter(self, message, Event.UNKNOWN_TASK, NotRegistered(name))
         signals.task_unknown.send(sender=self, message=message, exc=exc, name=name, id=task_id)
 
     def on_decode_error(self, message: Message, exc: Exception) -> None:
         # The decoder's own words can quote the body.
         cause = exc.args[0] if exc.args and isinstance(exc.args[0], Exception) else exc
         error = DecodeError(f"The message is not valid {message.content_type} ({type(cause).__name__}).")
-        dead_letters.fail_and_dead_letter(self, message, "undecodable", error)
+        dead_letters.fail_and_dead_letter(self, message, Event.UNDECODABLE, error)
 
     def on_invalid_task(self, body: Any, message: Message, exc: Exception) -> None:
         error = exc if isinstance(exc, ContentDisallowed) else InvalidTaskError(str(exc).partition(":")[0])
-        dead_letters.fail_and_dead_letter(self, message, "undecodable", error)
+        dead_letters.fail_and_dead_letter(self, message, Event.UNDECODABLE, error)
         signals.task_rejected.send(sender=self, message=message, exc=exc)
 
     def on_unknown_message(self, body: Any, message: Message) -> None:
         dead_letters.fail_and_dead_letter(
-            self, message, "undecodable", InvalidTaskError("The message is not a task.")
+            self, message, Event.UNDECODABLE, InvalidTaskError("The message is not a task.")
         )
         signals.task_rejected.send(sender=self, message=message, exc=None)
 
@@ -229,7 +224,7 @@ def _versions_of(task: Any) -> list[Any] | None:
     return None if versions is None else [version.name for version in versions]
 
 
-def _needs_met_by(name: str, task: Any) -> Iterator[str]:
+def _needs_met_by(name: str, task: Any) -> Iterator[Need]:
     """The worker meets a need if it would not hand the message back, whether it then runs or fails it."""
     versions = _versions_of(task)
     yield from (needs.task(name, version) for version in (None, *(versions or ())))

@@ -3,87 +3,70 @@
 import contextlib
 import logging
 import uuid
+from collections.abc import Iterator
 from typing import Any
 
 from billiard.exceptions import WorkerLostError
 from celery.app.task import Context
-from celery.exceptions import ChordError, QueueNotFound, TaskRevokedError
+from celery.exceptions import ChordError, QueueNotFound
 
 from celery_workhorse.broker.message import Message
+from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.db import claims, settings
 from celery_workhorse.db.claims import Claimed
 from celery_workhorse.db.database import Database
-from celery_workhorse.db.errors import ConnectionLost, StatementError
+from celery_workhorse.db.endings import Claim
 from celery_workhorse.db.publishing import Outgoing
 from celery_workhorse.message import TaskMessage, UndecodableError, accepted_by
 from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.results.chords import TOO_LARGE
 from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.upstream.running import producing_apps
-from celery_workhorse.worker.ending import Claim, OpenEnding, current_ending
+from celery_workhorse.worker import reports
+from celery_workhorse.worker.ending import OpenEnding
 
 logger = logging.getLogger(__name__)
 
-# The outcome in the history, where it is not "failed".
-_OUTCOMES = {"undecodable": "undecodable", "killed_worker": "worker_lost", "worker_lost": "worker_lost"}
 
-
-def fail_and_dead_letter(consumer: Any, message: Message, reason: str, error: Exception) -> None:
-    lease, row = message.lease, message.row
-    assert lease is not None
+def fail_and_dead_letter(consumer: Any, message: Message, event: Event, error: Exception) -> None:
+    row = message.row
     # A log line may say no more than this of a message whose arguments nobody has checked.
     name = f"{row.task}[{row.task_id}]" if row.task else f"Message {row.id} of queue {message.queue!r}"
     logger.error("%s is now a dead letter: %r", name, error)
-    claim = Claim(row.id, lease.id, lease.hostname, consumer.history.mode != "off", None)
-    ending = _end(consumer.app, lease.database, claim, row, reason, error)
-    if ending.is_abandoned:
-        message.hand_back(lost=True)
-        return
-    message.finish(None)
+    ending = _end_message(consumer, message, event, error)
     if ending.is_written and ending.task_id and consumer.event_dispatcher:
         consumer.event_dispatcher.send("task-failed", uuid=ending.task_id, exception=repr(error))
 
 
 def end_revoked(consumer: Any, message: Message) -> None:
     """For a revoked or expired task that this worker lacks, and so cannot make a request of."""
-    lease, row = message.lease, message.row
-    assert lease is not None
-    reason = "revoked" if message.is_revoked else "expired"
-    claim = Claim(row.id, lease.id, lease.hostname, consumer.history.mode != "off", None)
-    if _end(consumer.app, lease.database, claim, row, reason, TaskRevokedError(reason)).is_abandoned:
-        message.hand_back()
-    else:
-        message.finish(None)
+    _end_message(consumer, message, Event.REVOKED if message.is_revoked else Event.EXPIRED, None)
 
 
 def fail_poison_message(consumer: Any, message: Message, deliveries: int) -> None:
     error = WorkerLostError(f"The process that ran the task died on {deliveries} deliveries.")
-    fail_and_dead_letter(consumer, message, "killed_worker", error)
+    fail_and_dead_letter(consumer, message, Event.PROCESS_DIED, error)
 
 
 def end_blocked(consumer: Any, message: Message) -> None:
     """For a row that was blocked until a worker could write its ending."""
-    reason = str(message.row.blocked_on)
-    fail_and_dead_letter(consumer, message, reason, _error_of_blocked(message.row))
+    fail_and_dead_letter(consumer, message, *_failure_of_blocked(message.row))
 
 
-def _error_of_blocked(row: Claimed) -> Exception:
-    error: Exception
+def _failure_of_blocked(row: Claimed) -> tuple[Event, Exception]:
     if row.blocked_on == "unroutable":
         fields: Any = {}
         with contextlib.suppress(UndecodableError):
             fields = TaskMessage.stored(row.envelope).envelope
-        error = QueueNotFound(
+        return Event.UNROUTABLE, QueueNotFound(
             f"No queue is bound to exchange {fields.get('exchange')!r} for key {fields.get('routing_key')!r}."
         )
-    elif row.blocked_on == "chord_too_large":
-        error = ChordError(TOO_LARGE)
-    else:
-        error = WorkerLostError(
-            "The worker was lost after it had started the task, and with early ack that is not run again."
-        )
-    return error
+    if row.blocked_on == "chord_too_large":
+        return Event.CHORD_TOO_LARGE, ChordError(TOO_LARGE)
+    return Event.WORKER_LOST, WorkerLostError(
+        "The worker was lost after it had started the task, and with early ack that is not run again."
+    )
 
 
 def end_unroutable(database: Database, task: Outgoing) -> None:
@@ -96,44 +79,40 @@ def end_unroutable(database: Database, task: Outgoing) -> None:
     holder, history = str(uuid.uuid4()), settings.history(apps[0].conf).mode != "off"
     try:
         for row in claims.claim_unroutable(database, holder, task.task_id):
-            _end(
-                apps[0],
-                database,
-                Claim(row.id, holder, "", history, None),
-                row,
-                "unroutable",
-                _error_of_blocked(row),
-            )
+            claim = Claim(row.id, holder, "", history, None)
+            with _reported(apps[0], database, claim, row, *_failure_of_blocked(row)) as ending:
+                ending.commit_or_abandon()
     except WorkhorseError as error:
         logger.warning("Could not end %s[%s], so a worker will: %s", task.task, task.task_id, error)
 
 
-def _end(
-    app: Any, database: Database, claim: Claim, row: Claimed, reason: str, error: Exception
-) -> OpenEnding:
-    request = _request_of(app, database, row)
-    ending = OpenEnding(database, claim, app.tasks.get(str(request.task)), vars(request))
-    is_revoked = isinstance(error, TaskRevokedError)
-    token = current_ending.set(ending)
-    try:
-        if request.id and is_revoked:
-            app.backend.mark_as_revoked(request.id, reason, request=request)
-        elif request.id:
-            (ending.task or app).backend.mark_as_failure(request.id, error, request=request)
-    except Exception as failure:
-        logger.error("Could not store the failure of task %s: %s", request.id, type(failure).__name__)
-    try:
-        if is_revoked:
-            ending.decide(reason)
-        else:
-            ending.fail(_OUTCOMES.get(reason, "failed"), reason, error, None)
-        if not ending.is_over:
-            ending.commit()
-    except (ConnectionLost, StatementError) as failure:
-        ending.abandon(failure)
-    finally:
-        current_ending.reset(token)
+def _end_message(consumer: Any, message: Message, event: Event, error: Exception | None) -> OpenEnding:
+    lease = message.lease
+    assert lease is not None
+    claim = Claim(message.row.id, lease.id, lease.hostname, consumer.history.mode != "off", None)
+    with _reported(consumer.app, lease.database, claim, message.row, event, error) as ending:
+        ending.settle(message)
     return ending
+
+
+@contextlib.contextmanager
+def _reported(
+    app: Any, database: Database, claim: Claim, row: Claimed, event: Event, error: Exception | None
+) -> Iterator[OpenEnding]:
+    """The message's ending, once the result backend has been told of it. With no error, it is revoked."""
+    request = _request_of(app, database, row)
+    ending = OpenEnding(database, claim, app.tasks.get(str(request.task)), vars(request), event)
+    ending.decide(event, error)
+    with ending.as_current():
+        try:
+            backend = reports.attach((ending.task or app).backend)
+            if request.id and error is None:
+                backend.mark_as_revoked(request.id, ending.ending.outcome, request=request)
+            elif request.id:
+                backend.mark_as_failure(request.id, error, request=request)
+        except Exception as failure:
+            logger.error("Could not store the failure of task %s: %s", request.id, type(failure).__name__)
+        yield ending
 
 
 def _request_of(app: Any, database: Database, row: Claimed) -> Any:

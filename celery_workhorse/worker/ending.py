@@ -5,18 +5,18 @@ they are collected, and then written together with the message's removal, if the
 """
 
 import contextlib
+import dataclasses
 import logging
-from collections.abc import Callable, Mapping
-from contextvars import ContextVar
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
-from kombu.utils.encoding import safe_repr
-
-from celery_workhorse.contracts.errors import RedactedTaskError
+from celery_workhorse.broker import outcomes
+from celery_workhorse.broker.message import Message
+from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.db import claims, endings
 from celery_workhorse.db.database import Database
-from celery_workhorse.db.endings import Cause, Collector, Ending
-from celery_workhorse.db.errors import ConnectionLost
+from celery_workhorse.db.endings import Claim, Collector, Ending, Refusal, Writes
+from celery_workhorse.db.errors import ConnectionLost, StatementError
 from celery_workhorse.db.outages import retry_through_outage
 
 logger = logging.getLogger(__name__)
@@ -24,27 +24,22 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Claim(NamedTuple):
-    """What the process that ends a task must know of its claim and its history row."""
-
-    message_id: int
-    holder: str
-    worker: str
-    history: bool
-    arguments: bytes | None
-
-
 class OpenEnding:
-    def __init__(self, database: Database, claim: Claim, task: Any, fields: Mapping[str, Any]) -> None:
-        """``task`` is None if this app lacks it. ``fields`` are those of Celery's request."""
+    def __init__(
+        self, database: Database, claim: Claim, task: Any, fields: Mapping[str, Any], failure: Event
+    ) -> None:
+        """``task`` is None if this app lacks it. ``fields`` are those of Celery's request.
+
+        ``failure`` is what has happened if Celery reports a failure, which looks the same for every cause.
+        """
         self.database = database
         self.claim = claim
         self.task = task
         self.task_id = fields.get("id")
+        self.failure = failure
         retries = fields.get("retries")
         self.ending = Ending(
             claim.message_id,
-            "",
             history=claim.history,
             attempt=retries + 1 if type(retries) is int and 0 <= retries < 10**9 else 1,
             parent_id=fields.get("parent_id"),
@@ -60,10 +55,19 @@ class OpenEnding:
         self.ignores_reports = False
         # Whether the task's chord has been told of it.
         self.has_returned_part = False
+        self.continued = False
 
     @property
     def is_over(self) -> bool:
         return self.is_stale or self.is_abandoned or self.is_written
+
+    @contextlib.contextmanager
+    def as_current(self) -> Iterator[None]:
+        token = endings.current_ending.set(self)
+        try:
+            yield
+        finally:
+            endings.current_ending.reset(token)
 
     def collecting(self) -> contextlib.AbstractContextManager[None]:
         return endings.collecting(Collector(self.database, self.ending.writes))
@@ -88,22 +92,11 @@ class OpenEnding:
         )
         self.is_abandoned = True
 
-    def decide(self, outcome: str, error: BaseException | None = None) -> None:
-        self.ending.outcome, self.ending.cause = outcome, None
-        if error is not None:
-            self.ending.error_type = (
-                error.error_type if isinstance(error, RedactedTaskError) else type(error).__name__
-            )
+    def decide(self, event: Event, error: BaseException | None = None, traceback: str | None = None) -> None:
+        outcomes.decide(self.ending, event, error, traceback, self.task)
 
-    def fail(self, outcome: str, reason: str, error: BaseException, traceback: str | None) -> None:
-        """``reason`` is that of the dead letter, unless the task wants none or expects the error."""
-        self.decide(outcome, error)
-        is_expected = self.task is not None and reason == "failed" and isinstance(error, _throws(self.task))
-        if getattr(self.task, "dead_letter", True) and not is_expected:
-            self.ending.cause = Cause(reason, _described(error), traceback)
-
-    def forget_follow_ups(self) -> None:
-        """The task has failed after all, so drop what was collected for its success."""
+    def before_failure(self, error: BaseException) -> None:
+        """Celery is about to report that the task has failed."""
 
     def on_reported(self) -> None:
         """Celery has reported the outcome, and its hooks come next."""
@@ -112,48 +105,48 @@ class OpenEnding:
         """Write the ending now. An error of the server's is raised; an outage is waited out."""
         tries = 0
 
-        def finish() -> list[tuple[int, str, str | None]]:
+        def write_once(writes: Writes) -> list[Refusal]:
             nonlocal tries
             tries += 1
-            wake = self.database.options.notify
-            refused = endings.finish(
-                self.database, self.claim.holder, self.claim.worker, [self.ending.encode()], wake=wake
+            database, claim = self.database, self.claim
+            ending = dataclasses.replace(self.ending, writes=writes).encode()
+            statement = endings.finish_statement(
+                claim.holder, claim.worker, [ending], database.encoding, wake=database.options.notify
             )
-            if refused and refused[0][1] == "busy":
+            refused = [
+                Refusal._make(row) for row in database.run(statement.sql, *statement.params, prepare=True)
+            ]
+            if refused and refused[0].verdict == "busy":
                 raise ConnectionLost(f"The message of task {self.task_id} is locked by another transaction.")
             return refused
 
-        own_writes = self.ending.writes
+        def write(writes: Writes) -> list[Refusal]:
+            nonlocal tries
+            tries = 0
+            return self.wait_for(lambda: write_once(writes))
+
+        has_claim = endings.write_and_join(self.database, self.ending.writes, write)
+        # After a lost reply, it is most likely this very ending that has removed the message.
+        self.is_written = has_claim or tries > 1
+        self.is_stale = not self.is_written
+
+    def commit_or_abandon(self) -> None:
+        """For where no error can be reported any more: the worker's main process, or a producer."""
         try:
-            while refused := self.wait_for(finish):
-                verdicts = {chord: verdict for _, verdict, chord in refused}
-                if "lost" in verdicts.values():
-                    # After a lost reply, it is most likely this very ending that has removed the message.
-                    self.is_stale = tries == 1
-                    break
-                tries = 0
-                if "changed" in verdicts.values():
-                    self.ending.writes = own_writes
-                    continue
-                self.ending.writes = writes = self.ending.writes.copy()
-                with self.collecting():
-                    for chord, verdict in verdicts.items():
-                        writes.joins[str(chord)](verdict == "too_large")
-        except BaseException:
-            self.ending.writes = own_writes
-            raise
-        self.is_written = not self.is_stale
+            if not self.is_over:
+                self.commit()
+        except (ConnectionLost, StatementError) as error:
+            self.abandon(error)
+
+    def settle(self, message: Message) -> None:
+        """Write the ending from the worker's main process, and let go of its message."""
+        self.commit_or_abandon()
+        if self.is_abandoned:
+            message.hand_back(lost=True)
+        else:
+            message.finish(None)
 
 
-def _described(error: BaseException) -> str:
-    """Operators group dead letters by the type that this begins with, which a custom repr may leave out."""
-    name, text = type(error).__name__, safe_repr(error)
-    return text if text.startswith(f"{name}(") else f"{name}({text})"
-
-
-def _throws(task: Any) -> tuple[type, ...]:
-    throws = task.throws or ()
-    return tuple(throws) if isinstance(throws, list | tuple) else (throws,)
-
-
-current_ending: ContextVar[OpenEnding | None] = endings.current_ending
+def current() -> OpenEnding | None:
+    ending = endings.current_ending.get()
+    return ending if isinstance(ending, OpenEnding) else None

@@ -1,29 +1,155 @@
-"""Celery reports an outcome through its result backend's ``mark_as_*`` methods. These wrap them all."""
+"""Celery reports an outcome through its result backend. This mixin makes that a part of the task's ending."""
 
 import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any
 
-from billiard.exceptions import WorkerLostError
 from celery import states
-from celery.backends.base import DisabledBackend
-from celery.exceptions import Reject, TaskRevokedError
+from celery.backends.base import Backend, DisabledBackend
+from celery.exceptions import TaskRevokedError
 from kombu.exceptions import OperationalError
 
+from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.db import endings
 from celery_workhorse.db.errors import ConnectionLost
 from celery_workhorse.db.identity import is_same_database
 from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.results import propagation
 from celery_workhorse.upstream import tracing
-from celery_workhorse.worker.ending import OpenEnding, current_ending
+from celery_workhorse.worker.ending import OpenEnding, current
 
 logger = logging.getLogger(__name__)
 
 
+class EndingReports:
+    """Our own backend is built on it. Any other gets it from ``attach``, in a worker on our broker."""
+
+    @property
+    def _base(self) -> Any:
+        return super()
+
+    def mark_as_done(
+        self,
+        task_id: Any,
+        result: Any,
+        request: Any = None,
+        store_result: bool = True,
+        *more: Any,
+        **options: Any,
+    ) -> None:
+        write = functools.partial(
+            self._base.mark_as_done, task_id, result, request, store_result, *more, **options
+        )
+        if (ending := _ending_of(task_id, request)) is None:
+            write()
+            return
+        if store_result or request.chord:
+            _report(ending, self, write)
+        ending.decide(Event.RETURNED)
+        ending.on_reported()
+
+    def mark_as_failure(
+        self, task_id: Any, exc: Any, traceback: Any = None, request: Any = None, *more: Any, **options: Any
+    ) -> None:
+        def write() -> None:
+            propagation.end_follow_ups(self, request, exc, options.get("state", states.FAILURE), traceback)
+            alone = propagation.without_follow_ups(request)
+            if ending and request.errbacks and not more and options.get("call_errbacks", True):
+                self._base.mark_as_failure(
+                    task_id, exc, traceback, alone, **{**options, "call_errbacks": False}
+                )
+                _call_errbacks(self, alone, exc, traceback)
+            else:
+                self._base.mark_as_failure(task_id, exc, traceback, alone, *more, **options)
+
+        if (ending := _ending_of(task_id, request)) is None:
+            write()
+        elif ending.ending.outcome != "succeeded":
+            # Otherwise a hook has raised after the task's success, which Celery before 5.7 takes for a
+            # failure.
+            ending.before_failure(exc)
+            ending.decide(ending.failure, exc, traceback)
+            _report(ending, self, write, has_effects=bool(request.errbacks))
+            ending.on_reported()
+
+    def mark_as_revoked(
+        self, task_id: Any, reason: str = "", request: Any = None, *more: Any, **options: Any
+    ) -> None:
+        def write() -> None:
+            propagation.end_follow_ups(self, request, TaskRevokedError(reason), states.REVOKED)
+            self._base.mark_as_revoked(
+                task_id, reason, propagation.without_follow_ups(request), *more, **options
+            )
+
+        if (ending := _ending_of(task_id, request)) is None:
+            write()
+        else:
+            ending.decide(Event.EXPIRED if reason == "expired" else Event.REVOKED)
+            _report(ending, self, write)
+
+    def mark_as_retry(
+        self, task_id: Any, exc: Any, traceback: Any = None, request: Any = None, *more: Any, **options: Any
+    ) -> None:
+        write = functools.partial(
+            self._base.mark_as_retry, task_id, exc, traceback, request, *more, **options
+        )
+        if (ending := _ending_of(task_id, request)) is None:
+            write()
+        else:
+            ending.decide(Event.RETRIED, exc)
+            _report(ending, self, write)
+            ending.on_reported()
+
+    def store_result(self, task_id: Any, result: Any, *more: Any, **options: Any) -> Any:
+        """A worker that has lost its claim must not store progress.
+
+        Our own backend checks the claim itself.
+        """
+        ending = current()
+        if ending is not None and task_id == ending.task_id and not ending.ending.outcome:
+            is_unchecked = not _joins(ending, self)
+            if is_unchecked and (ending.is_over or not ending.check_claim()):
+                return result
+        return self._base.store_result(task_id, result, *more, **options)
+
+    def on_chord_part_return(self, request: Any, *more: Any, **options: Any) -> Any:
+        """A chord that is counted elsewhere ends there at once, so its body cannot wait for our ending."""
+        ending = current()
+        if ending is not None and request.id == ending.task_id:
+            ending.has_returned_part = True
+        is_elsewhere = ending is not None and not _joins(ending, self)
+        with endings.collecting(None) if is_elsewhere else contextlib.nullcontext():
+            return self._base.on_chord_part_return(request, *more, **options)
+
+    def chord_error_from_stack(self, callback: Any, exc: Any = None) -> Any:
+        return propagation.fail_chord_body(self._base.chord_error_from_stack, self, callback, exc)
+
+
+def attach(backend: Any) -> Any:
+    """Give a backend the mixin, and return it.
+
+    Celery makes one for each thread, and a task may have its own.
+    """
+    if isinstance(backend, Backend) and not isinstance(backend, EndingReports):
+        backend.__class__ = _with_reports(backend.__class__)
+    return backend
+
+
+@functools.cache
+def _with_reports(base: Any) -> type:
+    def __reduce__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """A pickled ``AsyncResult`` holds its backend, and another process has only the plain class."""
+        restore, (_, *rest) = base.__reduce__(self, *args, **kwargs)
+        return restore, (base, *rest)
+
+    members = {"__module__": base.__module__, "__reduce__": __reduce__}
+    return type(base.__name__, (EndingReports, base), members)
+
+
 def _ending_of(task_id: Any, request: Any) -> OpenEnding | None:
-    ending = current_ending.get()
+    ending = current()
     is_its_report = ending is not None and request is not None and task_id == ending.task_id
     return ending if ending and is_its_report and not ending.ignores_reports else None
 
@@ -35,8 +161,11 @@ def _joins(ending: OpenEnding, backend: Any) -> bool:
     )
 
 
-def _report(ending: OpenEnding, write: Callable[[], object], *, check_claim: bool) -> None:
-    if ending.is_over or (check_claim and not ending.check_claim()):
+def _report(
+    ending: OpenEnding, backend: Any, write: Callable[[], object], *, has_effects: bool = False
+) -> None:
+    """``has_effects`` says that the write does what no transaction can take back."""
+    if ending.is_over or ((has_effects or not _joins(ending, backend)) and not ending.check_claim()):
         return
     ending.ignores_reports = True
     try:
@@ -49,58 +178,6 @@ def _report(ending: OpenEnding, write: Callable[[], object], *, check_claim: boo
         ending.ignores_reports = False
 
 
-def mark_as_done(
-    original: Any,
-    backend: Any,
-    task_id: Any,
-    result: Any,
-    request: Any = None,
-    store_result: bool = True,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    if (ending := _ending_of(task_id, request)) is None:
-        original(backend, task_id, result, request, store_result, *args, **kwargs)
-        return
-    if store_result or request.chord:
-        _report(
-            ending,
-            lambda: original(backend, task_id, result, request, store_result, *args, **kwargs),
-            check_claim=not _joins(ending, backend),
-        )
-    ending.decide("succeeded")
-    ending.on_reported()
-
-
-def mark_as_failure(
-    original: Any,
-    backend: Any,
-    task_id: Any,
-    exc: Any,
-    traceback: Any = None,
-    request: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    def write() -> None:
-        propagation.end_follow_ups(backend, request, exc, kwargs.get("state", states.FAILURE), traceback)
-        alone = propagation.without_follow_ups(request)
-        if ending and request.errbacks and not args and kwargs.get("call_errbacks", True):
-            original(backend, task_id, exc, traceback, alone, **{**kwargs, "call_errbacks": False})
-            _call_errbacks(backend, alone, exc, traceback)
-        else:
-            original(backend, task_id, exc, traceback, alone, *args, **kwargs)
-
-    if (ending := _ending_of(task_id, request)) is None:
-        write()
-    elif ending.ending.outcome != "succeeded":
-        # Otherwise a hook has raised after the task's success, which Celery before 5.7 takes for a failure.
-        ending.forget_follow_ups()
-        ending.fail(*classify(exc), exc, traceback)
-        _report(ending, write, check_claim=bool(request.errbacks) or not _joins(ending, backend))
-        ending.on_reported()
-
-
 def _call_errbacks(backend: Any, request: Any, error: BaseException, traceback: Any) -> None:
     """One that raises, or does not take its arguments, must not keep the ending from being written."""
     try:
@@ -109,54 +186,6 @@ def _call_errbacks(backend: Any, request: Any, error: BaseException, traceback: 
         raise
     except Exception:
         logger.exception("An errback of task %s has failed.", request.id)
-
-
-def classify(error: BaseException) -> tuple[str, str]:
-    """The outcome of a task that has failed with this error, and the reason of its dead letter."""
-    if isinstance(error, Reject):
-        return "rejected", "rejected"
-    return ("worker_lost", "killed_worker") if isinstance(error, WorkerLostError) else ("failed", "failed")
-
-
-def mark_as_revoked(
-    original: Any,
-    backend: Any,
-    task_id: Any,
-    reason: str = "",
-    request: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    def write() -> None:
-        propagation.end_follow_ups(backend, request, TaskRevokedError(reason), states.REVOKED)
-        original(backend, task_id, reason, propagation.without_follow_ups(request), *args, **kwargs)
-
-    if (ending := _ending_of(task_id, request)) is None:
-        write()
-    else:
-        ending.decide("expired" if reason == "expired" else "revoked")
-        _report(ending, write, check_claim=not _joins(ending, backend))
-
-
-def mark_as_retry(
-    original: Any,
-    backend: Any,
-    task_id: Any,
-    exc: Any,
-    traceback: Any = None,
-    request: Any = None,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    def write() -> None:
-        original(backend, task_id, exc, traceback, request, *args, **kwargs)
-
-    if (ending := _ending_of(task_id, request)) is None:
-        write()
-    else:
-        ending.decide("retried", exc)
-        _report(ending, write, check_claim=not _joins(ending, backend))
-        ending.on_reported()
 
 
 def end_ignored(ending: OpenEnding, backend: Any, request: Any) -> None:
@@ -168,34 +197,14 @@ def end_ignored(ending: OpenEnding, backend: Any, request: Any) -> None:
         if request.chord and not ending.has_returned_part:
             backend.on_chord_part_return(request, states.REVOKED, error)
 
-    ending.decide("ignored")
+    ending.decide(Event.IGNORED)
     if request.chain or request.callbacks or request.chord:
-        _report(ending, write, check_claim=not _joins(ending, backend))
-
-
-def store_progress(original: Any, backend: Any, task_id: Any, result: Any, *args: Any, **kwargs: Any) -> Any:
-    """Wraps ``store_result``, for ``update_state`` and STARTED. Our own backend checks the claim itself."""
-    ending = current_ending.get()
-    assert ending is not None
-    is_progress = task_id == ending.task_id and not ending.ending.outcome
-    if is_progress and not _joins(ending, backend) and (ending.is_over or not ending.check_claim()):
-        return result
-    return original(backend, task_id, result, *args, **kwargs)
-
-
-def on_chord_part_return(original: Any, backend: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-    """A chord that is counted elsewhere ends there at once, so its body cannot wait for our transaction."""
-    ending = current_ending.get()
-    if ending is not None and request.id == ending.task_id:
-        ending.has_returned_part = True
-    is_elsewhere = ending is not None and not _joins(ending, backend)
-    with endings.collecting(None) if is_elsewhere else contextlib.nullcontext():
-        return original(backend, request, *args, **kwargs)
+        _report(ending, backend, write)
 
 
 def send_with_ending(original: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Wraps ``Task.retry`` and ``Task.replace``. What they send is enqueued when this attempt ends."""
-    ending = current_ending.get()
+    ending = current()
     if ending is None or ending.is_written or task.request.is_eager or task.request.id != ending.task_id:
         return original(task, *args, **kwargs)
     with ending.collecting():

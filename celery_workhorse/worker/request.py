@@ -10,21 +10,21 @@ from typing import Any
 
 from billiard.einfo import ExceptionInfo, ExceptionWithTraceback
 from billiard.exceptions import Terminated, TimeLimitExceeded, WorkerLostError
-from celery.exceptions import InvalidTaskError, TaskRevokedError
+from celery.exceptions import InvalidTaskError, Reject, TaskRevokedError
 from celery.utils.serialization import get_pickled_exception
 from celery.worker import state
 from celery.worker.request import Request
 from kombu.utils.encoding import safe_repr
 
-from celery_workhorse.broker.lease import Lease
 from celery_workhorse.broker.message import Message
+from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.db import revocations
-from celery_workhorse.db.endings import EncodedEnding
-from celery_workhorse.db.errors import ConnectionLost, StatementError
+from celery_workhorse.db.endings import Claim, EncodedEnding
+from celery_workhorse.db.errors import ConnectionLost
 from celery_workhorse.upstream import pools
 from celery_workhorse.upstream.wrapping import wrap
-from celery_workhorse.worker import attempt, dead_letters, history
-from celery_workhorse.worker.ending import Claim, OpenEnding, current_ending
+from celery_workhorse.worker import attempt, dead_letters, history, reports
+from celery_workhorse.worker.ending import OpenEnding
 
 logger = logging.getLogger(__name__)
 
@@ -63,48 +63,10 @@ class TrackedRequest(Request):
         return self._claim
 
     def _execute(self, pool: Any, **_: Any) -> Any:
-        message = self.message
-        if message.row.taken_in and message.lease:
-            if message.acknowledged:
-                # It has waited too long for a process, and was handed back with its slots.
-                pools.forget(self)
-                raise TaskRevokedError(self.id)
-            message.lease.slots.keep(message.row.id)
         if self.revoked():
             raise TaskRevokedError(self.id)
-        if message.row.blocked_on:
-            return self._submit(pool, attempt.HAS_RECORD)
-        if self.task.acks_late:
-            return self._submit(pool, 0)
-        if not self.consumer.starts_in_loop:
-            return self._submit(pool, attempt.NEEDS_START)
-        assert message.lease is not None
-        if message.lease.starts.use_mark(message.row.id):
-            result = self._submit(pool, 0)
-            # Its mark was its ack. Waiting for the child's answer would make each claim a third smaller.
-            message.holder.settled(message.row.id)
-            return result
-        # A pool slot is kept for it while the loop's next statement marks it as started.
-        message.lease.starts.mark(message.row.id, lambda started: self._on_start(pool, started))
-        return None
-
-    def _on_start(self, pool: Any, started: bool) -> None:
-        if started and pools.is_full(pool):
-            assert self.message.lease is not None
-            self.message.lease.starts.unmark(self.message.row.id)
-            pools.wait_for_next_slot(self.consumer, self)
-            return
-        if started:
-            with contextlib.suppress(TaskRevokedError):
-                self._submit(pool, 0)
-                return
-        else:
-            self.message.finish(None)
-            state.task_ready(self)
-        self.consumer.controller.semaphore.release()
-
-    def _submit(self, pool: Any, flags: int) -> Any:
         task, eventer = self.task, self.eventer
+        flags = attempt.HAS_RECORD if self.message.row.blocked_on else 0
         flags |= attempt.FAST_TRACER if self.app.use_fast_trace_task else 0
         # Whoever hears the event task-succeeded must find the result.
         if eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups):
@@ -138,7 +100,7 @@ class TrackedRequest(Request):
             self._apply_result = None if result is None else weakref.ref(result)
             return result
         pools.withdraw(pool, self)
-        dead_letters.fail_and_dead_letter(self.consumer, self.message, "undecodable", error)
+        dead_letters.fail_and_dead_letter(self.consumer, self.message, Event.UNDECODABLE, error)
         # The one error at which the worker frees the task's place in the pool.
         raise TaskRevokedError(self.id)
 
@@ -147,9 +109,7 @@ class TrackedRequest(Request):
         try:
             if self.id in state.revoked and self.revoked():
                 return None, attempt.WRITTEN
-            return attempt.run_task(
-                *arguments, on_start=self.message.note_start if self.message.rates else None
-            )
+            return attempt.run_task(*arguments)
         except Exception:
             return ExceptionInfo()
 
@@ -160,11 +120,9 @@ class TrackedRequest(Request):
 
     def on_accepted(self, pid: int, time_accepted: float) -> None:
         message = self.message
-        message.began, message.runs_here = True, not self.consumer.forks
-        if self.task.acks_late and message.lease and not message.acknowledged:
-            message.lease.running_since[message.row.id] = time.monotonic()
-        if message.rates and self.consumer.forks:
-            message.note_start()
+        message.runs_here = not self.consumer.forks
+        if message.row.slot_keys and message.lease:
+            message.lease.sweeps.add_for_rates(attempt.rates_of(self.task))
         super().on_accepted(pid, time_accepted)
 
     def revoked(self) -> bool:
@@ -186,6 +144,11 @@ class TrackedRequest(Request):
                 return recorded
         # A revoke for chosen workers is not recorded.
         return pools.revoked_at(self.id) >= message.received_at - message.row.age
+
+    def end_as_revoked(self) -> None:
+        """For a task whose start has found a revoke that this worker had not heard of."""
+        if not self.message.acknowledged:
+            self._announce_revoked("revoked", False, None, False)
 
     def _announce_revoked(self, reason: str, terminated: bool, signum: Any, expired: bool) -> None:
         if self.message.row.expired and not (terminated or self.message.is_revoked):
@@ -229,24 +192,21 @@ class TrackedRequest(Request):
         if self._ending is not None:
             yield
             return
+        reports.attach(self.task.backend)
+        database = self.message.holder.database
         ending = self._ending = OpenEnding(
-            self.message.holder.database, self.claim, self.task, self.request_dict
+            database, self.claim, self.task, self.request_dict, _failure(error)
         )
         # Celery reports some outcomes twice, such as a hard time limit.
         ending.is_stale = has_ended = self.message.acknowledged
         if self.time_start:
             ending.ending.run_seconds = max(0.0, time.time() - self.time_start)
-        token = current_ending.set(ending)
-        try:
-            with contextlib.nullcontext() if has_ended else ending.collecting():
-                yield
-        finally:
-            try:
-                if not has_ended:
-                    self._end(ending, error, traceback)
-            finally:
-                current_ending.reset(token)
-                self._ending = None
+        with ending.as_current(), contextlib.ExitStack() as afterwards:
+            afterwards.callback(setattr, self, "_ending", None)
+            if not has_ended:
+                afterwards.callback(self._end, ending, error, traceback)
+                afterwards.enter_context(ending.collecting())
+            yield
 
     def _end(self, ending: OpenEnding, error: BaseException, traceback: str | None) -> None:
         message, acks_late = self.message, self.task.acks_late
@@ -259,31 +219,23 @@ class TrackedRequest(Request):
             self._requeue(lost=died or isinstance(error, TimeLimitExceeded))
         else:
             if self._announced in ("succeeded", "retried") and not is_half_done:
-                ending.decide(self._announced, None if self._announced == "succeeded" else error)
+                has_succeeded = self._announced == "succeeded"
+                ending.decide(
+                    Event.RETURNED if has_succeeded else Event.RETRIED, None if has_succeeded else error
+                )
             elif ending.ending.outcome in ("", "retried"):
                 self._fail(ending, error, traceback)
-            self._commit(ending)
+            ending.settle(message)
 
     def _fail(self, ending: OpenEnding, error: BaseException, traceback: str | None) -> None:
         """Celery leaves these pending: a cancelled task, and a rejected one that it cannot requeue."""
+        if self._announced == "cancelled":
+            ending.failure = Event.WORKER_LOST
         self.task.backend.mark_as_failure(
             self.id, error, request=self._context, store_result=self.store_errors
         )
-        if self._announced == "cancelled":
-            ending.fail("worker_lost", "worker_lost", error, None)
         if self._announced != "failed":
             self.send_event("task-failed", exception=safe_repr(error), traceback=traceback)
-
-    def _commit(self, ending: OpenEnding) -> None:
-        try:
-            if not ending.is_over:
-                ending.commit()
-        except (ConnectionLost, StatementError) as error:
-            ending.abandon(error)
-        if ending.is_abandoned:
-            self.message.hand_back(lost=True)
-        else:
-            self.message.finish(None)
 
     def _requeue(self, *, lost: bool) -> None:
         message = self.message
@@ -294,25 +246,17 @@ class TrackedRequest(Request):
             message.hand_back(lost=lost)
 
 
+def _failure(error: BaseException) -> Event:
+    if isinstance(error, Reject):
+        return Event.REJECTED
+    return Event.PROCESS_DIED if isinstance(error, WorkerLostError) else Event.RAISED
+
+
 def _info_of(error: BaseException) -> ExceptionInfo:
     try:
         raise error
     except BaseException:
         return ExceptionInfo()
-
-
-def _note_run(request: TrackedRequest, lease: Lease) -> None:
-    """How far ahead the worker marks and claims depends on its latest tasks."""
-    task, message, consumer = request.task, request.message, request.consumer
-    # A task with a rate limit may have to wait, though a process is free.
-    acks_late, may_wait = task.acks_late, task.rate_limit
-    lease.starts.note_run(
-        None if acks_late or may_wait else message.row.task, time.time() - request.time_start
-    )
-    if acks_late and not may_wait and consumer.reads_ahead:
-        consumer.throughput.note_end(message.holder, time.monotonic())
-    else:
-        consumer.throughput.reset()
 
 
 def _take_report(original: Any, request: TrackedRequest, outcome: Any, **options: Any) -> Any:
@@ -327,13 +271,12 @@ def _take_report(original: Any, request: TrackedRequest, outcome: Any, **options
             return None
         return request.on_failure(_info_of(WorkerLostError("The task's greenlet was killed.")))
     answer, report = outcome
-    if report == attempt.ABANDONED:
-        message.began = answer is not None
-        message.hand_back()
+    if report == attempt.REVOKED:
+        request.end_as_revoked()
+    elif report == attempt.ABANDONED:
+        message.hand_back(unstarted=answer is None)
     elif report is not None and not message.acknowledged:
         message.finish(None if isinstance(report, str) else EncodedEnding._make(report))
-    if request.consumer.starts_in_loop and message.lease and request.time_start:
-        _note_run(request, message.lease)
     request._is_stale = report in (attempt.STALE, attempt.ABANDONED)
     if answer is None:
         return state.task_ready(request)

@@ -3,7 +3,7 @@
 import psycopg
 from kombu import Queue
 
-from celery_workhorse.broker import dead_entries
+from celery_workhorse.broker import index_cursor
 from tests.support import libpq_url, wait_until
 
 GONE, SENT = 10_000, 100
@@ -13,8 +13,8 @@ def test_few_claims_read_what_is_gone_and_a_message_that_comes_back_is_still_fou
     connect, sql, database_url, monkeypatch
 ):
     # So that the outcome does not depend on this machine's speed.
-    monkeypatch.setattr(dead_entries, "_SLOW_SECONDS", 0)
-    monkeypatch.setattr(dead_entries, "_PAUSE_FACTOR", 1e6)
+    monkeypatch.setattr(index_cursor, "_SLOW_SECONDS", 0)
+    monkeypatch.setattr(index_cursor, "_PAUSE_FACTOR", 1e6)
     connection, received = connect(poll_seconds=600), []
     producer = connection.Producer()
 

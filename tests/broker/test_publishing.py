@@ -2,8 +2,8 @@ import kombu
 import pytest
 from kombu.exceptions import EncodeError, OperationalError
 
+from celery_workhorse.broker import publishing
 from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError
-from celery_workhorse.db import publishing
 from celery_workhorse.db.errors import ConfigurationError
 
 

@@ -82,9 +82,9 @@ def test_the_exporters_metrics_and_the_charts_outlast_pruning_and_a_redrive(site
     worker.stop()
     redriven = counters(scrape(client))
     assert all(redriven[key] >= number for key, number in counters(before).items())
-    site.query("SELECT workhorse.count_attempts_v2()")
+    site.internal("SELECT workhorse.count_attempts()")
     site.query("UPDATE workhorse.attempt_total SET minute = minute - interval '31 days'")
-    site.query("SELECT workhorse.prune_v2(1000)")
+    site.internal("SELECT workhorse.prune_history(1000)")
     assert site.count("attempt_total") == 0
     assert counters(scrape(client)) == redriven
     assert value(scrape(client), "celery_worker_up", hostname="test") == 0

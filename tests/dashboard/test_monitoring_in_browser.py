@@ -109,7 +109,8 @@ def test_a_version_is_read_and_rolled_back(site, app, browser):
     send = app.tasks["mail.send"]
     send.delay("ann"), dead_letter(site, send.delay("bob")), send.map(["eve"]).delay()
     site.query(
-        "UPDATE workhorse.message SET due_at = 'infinity', blocked_on = 'needs version 2 of mail.send', "
+        "UPDATE workhorse.message SET due_at = 'infinity', "
+        "blocked_on = 'needs version', blocked_value = '{mail.send,2}', "
         "first_deferred_at = now()"
     )
     browser.open("/contracts")

@@ -114,7 +114,8 @@ def test_a_version_is_forgotten_and_synced_again_each_after_a_question(site, app
 def test_a_versions_page_says_what_changed_what_is_stuck_and_what_needs_it(site, app):
     app.tasks["mail.send"].delay("ann")
     site.query(
-        "UPDATE workhorse.message SET due_at = 'infinity', blocked_on = 'needs version 2 of mail.send'"
+        "UPDATE workhorse.message SET due_at = 'infinity', "
+        "blocked_on = 'needs version', blocked_value = '{mail.send,2}'"
     )
     page = text_of(client_of(app).get(VERSION + "2").text)
     for sentence in (

@@ -242,7 +242,10 @@ def test_the_url_that_it_is_given_wins_over_celerys_variables(site, app, tmp_pat
 def test_the_overview_counts_blocked_messages_in_its_totals_and_in_a_queues_depth(site, app, client):
     app.tasks["echo"].delay()
     copy_messages(site, 16)
-    site.query("UPDATE workhorse.message SET due_at = 'infinity', blocked_on = 'needs task echo'")
+    site.query(
+        "UPDATE workhorse.message SET due_at = 'infinity', "
+        "blocked_on = 'needs task', blocked_value = '{echo}'"
+    )
     page = client.get("/").text
     assert "<b>17</b>Blocked" in page
     assert '<span class="value">17</span>' in page.partition('id="depth"')[2].partition("</section>")[0]

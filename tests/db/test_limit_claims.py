@@ -6,11 +6,17 @@ from collections import Counter
 
 import pytest
 
-from celery_workhorse.db import claims, limits, publishing, routing
+from celery_workhorse.db import claims, leases, limits, publishing, routing
+from celery_workhorse.db.connection import Statement
 from celery_workhorse.db.database import Database
 
 # The last is a limit that no live worker has, so it does not apply.
 _TENANT, _CUSTOMER, _ALL, _GONE = (letter * limits.ID_LENGTH for letter in "abcd")
+
+_CLAIM = """
+SELECT claimed.*
+FROM workhorse.pick_limited('q', $2, $3, false, false), workhorse.claim($1, 'q', all_picked) claimed
+"""
 
 
 def fill(database, chance, count):
@@ -34,7 +40,7 @@ def fill(database, chance, count):
 def start_worker(database, slots):
     holder = str(uuid.uuid4())
     routing.declare_queue(database, "q", None, None)
-    claims.register(database, holder, "worker", ["q"], {}, 3600, ())
+    leases.register(database, holder, "worker", ["q"], {}, 3600, ())
     declared = [limits.Limit(limit, limit, count, None) for limit, count in slots.items()]
     limits.declare(database, holder, declared, 0, wake=False)
     return holder
@@ -55,10 +61,10 @@ def test_no_limit_is_passed_no_slot_is_left_unused_and_each_backlog_keeps_its_or
 
     while waiting:
         # A claim may only park or wake backlogs, and the worker then claims again.
-        while database.run("SELECT can_claim OR can_sweep FROM workhorse.peek_limits_v3('q')")[0][0]:
-            wanted = claims.Wanted(holder, "q", chance.choice([1, 4, 30]), chance.choice([25, 10**6]))
-            claimed = claims.claim_limited(database, wanted, "worker")
-            assert len(claimed) <= min(wanted.limit, wanted.max_bytes // 10 + 1)
+        while database.run("SELECT has_limited OR must_sweep FROM workhorse.peek('{q}', NULL)")[0][0]:
+            limit, max_bytes = chance.choice([1, 4, 30]), chance.choice([25, 10**6])
+            claimed = claims.claim(database, Statement(_CLAIM, (holder, limit, max_bytes)))
+            assert len(claimed) <= min(limit, max_bytes // 10 + 1)
             for row in sorted(claimed):
                 assert row.id == next(number for number, alike in waiting.items() if alike == waiting[row.id])
                 running[row.id] = waiting.pop(row.id)
@@ -71,7 +77,7 @@ def test_no_limit_is_passed_no_slot_is_left_unused_and_each_backlog_keeps_its_or
         ):
             database.run("DELETE FROM workhorse.message WHERE id = $1", number)
             del running[number]
-    assert claims.claim_limited(database, claims.Wanted(holder, "q", 1), "worker") == []
+    assert claims.claim_limited(database, claims.limited(holder, "q", 1)) == []
     for table in ("limit_slot", "limit_use", "limit_backlog"):
         assert database.run(f"SELECT * FROM workhorse.{table}") == []
 
@@ -86,5 +92,5 @@ def test_a_claim_empties_the_backlogs_of_one_priority_before_it_takes_from_the_n
         for _ in range(count)
     ]
     publishing.publish_many(database, messages, wake=None)
-    claimed = claims.claim_limited(database, claims.Wanted(holder, "q", 11), "worker")
+    claimed = claims.claim_limited(database, claims.limited(holder, "q", 11))
     assert Counter(row.priority for row in claimed) == {5: 10, 0: 1}

@@ -76,7 +76,7 @@ def test_each_right_that_the_role_lacks_is_named(site, app):
         f"REVOKE INSERT ON workhorse.message FROM {role}; REVOKE DELETE ON workhorse.result FROM {role}"
     )
     assert "DELETE on result; INSERT on message." in findings(console)["rights"]
-    site.query("REVOKE EXECUTE ON FUNCTION workhorse.channel FROM PUBLIC")
+    site.internal("REVOKE EXECUTE ON FUNCTION workhorse.channel FROM PUBLIC")
     assert "EXECUTE on channel" in findings(console)["rights"]
 
 

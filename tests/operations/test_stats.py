@@ -21,7 +21,7 @@ def ended(
 
 
 def housekeeping(site, admin):
-    site.query("SELECT workhorse.count_attempts_v2()")
+    site.internal("SELECT workhorse.count_attempts()")
     while totals.tidy(admin.database):
         pass
 
@@ -34,7 +34,7 @@ def admin(site, app):
 def test_two_versions_are_compared(site, console):
     ended(site, 98, run=0.02)
     ended(site, 2, run=8)
-    site.query("SELECT workhorse.count_attempts_v2()")
+    site.internal("SELECT workhorse.count_attempts()")
     ended(site, 3, version="2", run=2, outcome="failed")
     ended(site, 1, version="2", run=2, queue="other")
     ended(site, 5, version="2", run=2, outcome="retried")
@@ -99,12 +99,12 @@ def test_any_span_has_exactly_its_attempts_however_far_they_are_rolled_up(site, 
 
     add()
     check()
-    site.query("SELECT workhorse.count_attempts_v2()")
+    site.internal("SELECT workhorse.count_attempts()")
     assert totals.tidy(admin.database)
     check()
     # These come late, to periods that are rolled up and to others that are not yet.
     add()
-    site.query("SELECT workhorse.count_attempts_v2()")
+    site.internal("SELECT workhorse.count_attempts()")
     check()
     housekeeping(site, admin)
     check()
@@ -133,6 +133,6 @@ def test_what_is_too_old_is_pruned_and_nothing_else(site, admin):
 
 
 def test_python_and_sql_agree_on_the_buckets_and_the_periods(site, app):
-    assert site.query("SELECT workhorse.histogram_bounds(), workhorse.rollup_lengths()") == [
+    assert site.internal("SELECT workhorse.histogram_bounds(), workhorse.rollup_lengths()") == [
         (list(totals.BOUNDS), list(totals.LENGTHS))
     ]

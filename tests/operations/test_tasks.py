@@ -302,7 +302,8 @@ def test_a_task_is_running_only_while_its_workers_lease_stands(site, app, consol
 def test_a_task_says_why_it_waits(site, app, console):
     now, later, blocked = (app.tasks["echo"].apply_async(countdown=wait).id for wait in (0, 3600, 0))
     site.query(
-        "UPDATE workhorse.message SET due_at = 'infinity', blocked_on = 'needs task echo' WHERE task_id = %s",
+        "UPDATE workhorse.message SET due_at = 'infinity', "
+        "blocked_on = 'needs task', blocked_value = '{echo}' WHERE task_id = %s",
         blocked,
     )
     assert "No live worker consumes its queue." in console("tasks", "show", f" {now}\n")

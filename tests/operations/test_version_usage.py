@@ -118,7 +118,7 @@ def test_a_version_that_was_sent_within_a_day_is_not_safe_even_with_no_history(s
         assert "enqueued within the last day, at about 20" in first["needed_because"]
         assert abs(datetime.fromisoformat(first["last_enqueued_at"]) - before) < timedelta(seconds=90)
         assert "--force" in console("contracts", "forget", "mail.send", 1, code=1)
-        site.query("SELECT workhorse.count_attempts_v2()")
+        site.internal("SELECT workhorse.count_attempts()")
     site.query("UPDATE workhorse.attempt_total SET minute = minute - interval '1 day'")
     assert uses(console)[0]["safe_to_retire"]
     console("contracts", "forget", "mail.send", 1)

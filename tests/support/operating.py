@@ -89,10 +89,18 @@ def wait_for_dead_letters(site, count):
 def pretend_worker(site, name, queues, tasks, seconds=3600):
     """A lease, for tests of what is read from one."""
     site.query(
-        "INSERT INTO workhorse.consumer (id, hostname, pid, queues, tasks, expires_at) "
-        "VALUES (gen_random_uuid(), %s, 1, %s, %s, now() + %s * interval '1 s')",
+        "INSERT INTO workhorse.consumer (id, hostname, pid, queues, tasks, expires_at, needs_met, release, "
+        "function_revision) "
+        "VALUES (gen_random_uuid(), %s, 1, %s, %s, now() + %s * interval '1 s', %s, '{9}', '')",
         name,
         queues,
         json.dumps(tasks),
         seconds,
+        [f"needs task\t{task}" for task in tasks or ()]
+        + [f"needs version\t{task}" for task, versions in (tasks or {}).items() if versions is None]
+        + [
+            f"needs version\t{task}\t{one}"
+            for task, versions in (tasks or {}).items()
+            for one in versions or ()
+        ],
     )

@@ -97,6 +97,13 @@ class Site:
             cursor = connection.execute(statement, params or None)
             return cursor.fetchall() if cursor.description is not None else []
 
+    def internal(self, statement, *params):
+        """As ``query``, for a statement that calls the package's own functions."""
+        # Not at the top: the upgrade tests import this module in processes of earlier releases.
+        from celery_workhorse.db.sql_files import qualify
+
+        return self.query(qualify(statement, "workhorse").decode(), *params)
+
     def count(self, rows, *params):
         """As in ``count("message WHERE queue = %s", name)``."""
         return self.query(f"SELECT count(*) FROM workhorse.{rows}", *params)[0][0]

@@ -44,7 +44,7 @@ SET (state, size, added, returned, result_bytes, header, body, expires_at) = (
 """
 
 _DELETE_UNNEEDED = f"""
-SELECT workhorse.delete_chords_v2(ARRAY(
+SELECT workhorse.delete_chords(ARRAY(
     SELECT id FROM unnest($1::text[]) id
     WHERE starts_with(id, '{KEPT}') AND NOT EXISTS (SELECT FROM workhorse.chord_failure WHERE group_id = id)))
 """

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.db import needs, snapshots
+from celery_workhorse.db import leases, needs, snapshots
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConnectionLost
 from celery_workhorse.encryption.keyring import SETTING, Keyring
@@ -105,7 +105,7 @@ def _unknown_code(admin: Admin) -> Iterator[Finding]:
             if not known or (version is not None and not any(version in versions for versions in known)):
                 unknown.setdefault((row.queue, row.task, version if known else None), []).append(row)
     for (queue, task, version), rows in unknown.items():
-        blocked = [stuck.pop((queue, needs.task(task, version_of(row.version))), None) for row in rows]
+        blocked = [stuck.pop((queue, str(needs.task(task, version_of(row.version)))), None) for row in rows]
         waits = [one.wait_seconds for one in blocked if one]
         # A map is blocked on the task in it, and is tallied under a name of its own.
         total = max(
@@ -139,7 +139,7 @@ def _unknown_code(admin: Admin) -> Iterator[Finding]:
 
 
 def _plain_secrets(admin: Admin) -> Iterator[Finding]:
-    if not (Keyring.of(admin.app) or any(held for _, held in needs.key_ids_by_worker(admin.database))):
+    if not (Keyring.of(admin.app) or any(held for _, held in leases.key_ids_by_worker(admin.database))):
         return
     found = keys.listing(admin, lambda *_: contextlib.nullcontext(int), _SEARCHED_ROWS)
     if any(found.plain):

@@ -8,7 +8,6 @@ from celery_workhorse.db.database import Database
 from celery_workhorse.operations.statements import read
 
 # The messages that should move next: the first of each kind that a live consumer could take or start.
-# Workers of release 0.1 have no row in consumer_needs, and mark no start.
 _HEADS = """
 SELECT queue, id, m.xmin::text,
     date_part('epoch', now() - coalesce(claimed_at, nullif(due_at, 'infinity'), enqueued_at))
@@ -18,10 +17,10 @@ FROM (
     SELECT (array_agg(id ORDER BY due_at))[1] FROM workhorse.message WHERE due_at <= now() GROUP BY queue
     UNION ALL
     SELECT id FROM (
-        SELECT min(id) AS id, blocked_on, queue FROM workhorse.message
-        WHERE due_at = 'infinity' AND blocked_on > 'needs' AND blocked_on < 'needt'
-        GROUP BY blocked_on, queue, priority OFFSET 0
-    ) need WHERE EXISTS (SELECT FROM workhorse.workers_meeting_v2(blocked_on, queue))
+        SELECT min(id) AS id, blocked_on, blocked_value, queue FROM workhorse.message
+        WHERE due_at = 'infinity' AND blocked_on = ANY (workhorse.need_reasons())
+        GROUP BY blocked_on, blocked_value, queue, priority OFFSET 0
+    ) need WHERE workhorse.is_need_met(blocked_on, blocked_value, queue)
     UNION ALL
     -- Those that a limit would let through.
     SELECT min(first_id) FROM workhorse.limit_backlog b
@@ -31,7 +30,6 @@ FROM (
     UNION ALL
     SELECT min(id) FROM workhorse.message
     WHERE consumer IS NOT NULL AND started_at IS NULL AND task IS NOT NULL
-      AND consumer IN (SELECT consumer FROM workhorse.consumer_needs)
     GROUP BY queue
 ) head (id) JOIN workhorse.message m USING (id)
 """

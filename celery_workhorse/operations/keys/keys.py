@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from celery_workhorse.contracts.errors import DecryptionError
-from celery_workhorse.db import audit, contracts, needs
+from celery_workhorse.db import audit, contracts, leases
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.encryption.keyring import SETTING, Keyring
@@ -80,7 +80,7 @@ class Rotation(NamedTuple):
 
 def listing(admin: Admin, meter: Meter, limit: int | None = None) -> Listing:
     """Needs no key. ``limit`` bounds the rows of each kind that are searched."""
-    reader, workers = _reader(admin), needs.key_ids_by_worker(admin.database)
+    reader, workers = _reader(admin), leases.key_ids_by_worker(admin.database)
     by_key: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
     plain: collections.Counter[str] = collections.Counter()
     unreadable: collections.Counter[str] = collections.Counter()
@@ -118,7 +118,7 @@ def rotate(admin: Admin, *, dry_run: bool, meter: Meter) -> Rotation:
     newest = keyring.ids[0]
     # A worker with no keys at all may be one that serves only tasks without secrets.
     if behind := [
-        name for name, held in needs.key_ids_by_worker(admin.database) if held and newest not in held
+        name for name, held in leases.key_ids_by_worker(admin.database) if held and newest not in held
     ]:
         raise Refused(
             f"The worker {behind[0]} lacks the newest key, {newest}, and could not run what is encrypted "

@@ -126,7 +126,7 @@ class RowReader:
         def rotated() -> StoredRow:
             plain = messages.rewrite_signature(body, 1, self._decrypt, self._resolve)
             encrypter = Encrypter(self._keyring, self._app.conf.result_serializer, self._resolve)
-            stored = chord_parts.stored_body(*encrypter.signature(plain, 1))
+            stored = encrypter.signature(plain, 1)[0]
             return row._replace(data=ensure_bytes(self._app.backend.encode(dict(stored))))
 
         return Secrets(

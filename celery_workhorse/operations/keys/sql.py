@@ -49,7 +49,7 @@ _MAY_HOLD_SECRETS = """t.task IS NOT NULL AND (
 _END_WAIT = """, (due_at, blocked_on, deferrals, first_deferred_at) = (
     SELECT CASE WHEN stays THEN due_at END, CASE WHEN stays THEN blocked_on END,
         CASE WHEN stays THEN deferrals ELSE 0 END, CASE WHEN stays THEN first_deferred_at END
-    FROM (SELECT starts_with(blocked_on, 'needs key ') IS NOT TRUE) judged (stays))"""
+    FROM (SELECT blocked_on IS DISTINCT FROM 'needs key') judged (stays))"""
 
 _CALL = "t.task, t.task_id, NULL::bytea"
 _TABLES: dict[Kind, _Table] = {

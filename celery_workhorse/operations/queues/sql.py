@@ -21,18 +21,19 @@ RETURNING 1
 """
 
 _BLOCKED = """
-SELECT queue, blocked_on, messages, greatest(0, date_part('epoch', now() - since)),
-    NOT EXISTS (SELECT FROM workhorse.workers_meeting_v2(blocked_on, queue))
+SELECT queue, workhorse.blocked_text(blocked_on, blocked_value), messages,
+    greatest(0, date_part('epoch', now() - since)),
+    NOT workhorse.is_need_met(blocked_on, blocked_value, queue)
 FROM (
-    SELECT queue, blocked_on, sum(n)::bigint AS messages, min(enqueued_at) AS since
+    SELECT queue, blocked_on, blocked_value, sum(n)::bigint AS messages, min(enqueued_at) AS since
     FROM (
-        SELECT blocked_on, queue, count(*) AS n, min(id) AS id FROM workhorse.message
-        WHERE due_at = 'infinity' AND blocked_on > 'needs' AND blocked_on < 'needt'
-        GROUP BY blocked_on, queue, priority
+        SELECT blocked_on, blocked_value, queue, count(*) AS n, min(id) AS id FROM workhorse.message
+        WHERE due_at = 'infinity' AND blocked_on = ANY (workhorse.need_reasons())
+        GROUP BY blocked_on, blocked_value, queue, priority
     ) level, LATERAL (SELECT enqueued_at FROM workhorse.message m WHERE m.id = level.id LIMIT 1) head
-    GROUP BY queue, blocked_on
+    GROUP BY queue, blocked_on, blocked_value
 ) need
-ORDER BY since, queue, blocked_on
+ORDER BY since, queue, 2
 """
 
 

@@ -23,7 +23,7 @@ WITH counter AS NOT MATERIALIZED (
         CASE WHEN run_bucket IS NULL THEN '{{}}' ELSE array_fill(0::bigint, ARRAY[run_bucket]) || n END,
         CASE WHEN wait_bucket IS NULL THEN '{{}}' ELSE array_fill(0::bigint, ARRAY[wait_bucket]) || n END,
         last_finished_at
-    FROM workhorse.uncounted_by_host_v2()
+    FROM workhorse.uncounted_by_host()
 )
 SELECT task, hostname, queue, outcome, error_type, attempts, run_seconds, wait_seconds,
     run_histogram, wait_histogram

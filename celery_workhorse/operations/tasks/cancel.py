@@ -39,7 +39,7 @@ def cancel_ids(admin: Admin, task_ids: Sequence[str]) -> None:
     with statements.transaction(admin.database) as connection:
         revocations.revoke(connection, task_ids)
         selections.record(admin, connection, "cancel", list(task_ids))
-    # Read again: a claim may have come before the revocation did. A worker looks only as it claims.
+    # Its start would find the revocation too, but this shows a prefetched task as revoked at once.
     if claimed := [row.task_id for row in stored.live(admin.database, task_ids) if row.state == "claimed"]:
         admin.app.control.revoke(claimed)
 

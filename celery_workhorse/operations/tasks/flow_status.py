@@ -1,8 +1,4 @@
-"""Why a message waits for its limits, and whether it holds a unique key. Nothing here returns a key.
-
-``tasks_view`` shows such a message as blocked on "limit". The table's own ``blocked_on`` begins with
-``limits.PREFIX`` and goes on with the keys, which must not be shown.
-"""
+"""Why a message waits for its limits, and whether it holds a unique key. Nothing here returns a key."""
 
 import json
 from collections.abc import Sequence
@@ -42,7 +38,7 @@ ORDER BY w.id, l.id, u.used DESC NULLS LAST
 _UNIQUE = """
 SELECT m.id, bool_or(k.debounced) FROM workhorse.message m,
     LATERAL (SELECT * FROM workhorse.unique_key WHERE key = ANY (m.unique_keys COLLATE "C") OFFSET 0) k
-WHERE m.id = ANY ($1) AND k.task_id = m.task_id AND workhorse.holds_key_v3(k) GROUP BY m.id
+WHERE m.id = ANY ($1) AND k.task_id = m.task_id AND workhorse.holds_key(k) GROUP BY m.id
 """
 
 

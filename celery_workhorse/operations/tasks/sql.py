@@ -52,12 +52,6 @@ SELECT wanted, EXISTS (SELECT FROM workhorse.queue WHERE name = wanted AND pause
 FROM unnest($1::text[]) wanted
 """
 
-# They have no row in consumer_needs.
-_HAS_OLD_WORKER = """
-SELECT FROM workhorse.consumer c WHERE tasks IS NOT NULL AND expires_at > now()
-  AND NOT EXISTS (SELECT FROM workhorse.consumer_needs WHERE consumer = c.id)
-"""
-
 
 class Filter(NamedTuple):
     task: str | None = None
@@ -133,11 +127,6 @@ def content(runner: Runner, message_id: int) -> tuple[str, bytes] | None:
 
 def queue_states(runner: Runner, queues: Sequence[str]) -> dict[str, QueueState]:
     return {row[0]: QueueState(*row[1:]) for row in runner.run(_QUEUES, list(queues))}
-
-
-def has_old_worker(runner: Runner) -> bool:
-    """Whether a worker of release 0.1 is up. Those delete a message as they start it."""
-    return bool(runner.run(_HAS_OLD_WORKER))
 
 
 def result_page(

@@ -124,8 +124,6 @@ def _of_result(admin: Admin, task_id: str, result: Result) -> Task:
     state = task_states.of_result(result.state)
     if state != task_states.UNKNOWN:
         return Task(task_id, result.task, state, finished_at=result.stored_at)
-    if stored.has_old_worker(admin.database):
-        return Task(task_id, result.task, "running")
     waiting = "It has reported its progress, but it has no message, so no worker of this broker runs it."
     return Task(task_id, result.task, state, waiting=waiting)
 

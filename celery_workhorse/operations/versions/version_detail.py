@@ -69,7 +69,7 @@ def show(admin: Admin, task: str, version: str, *, exact: bool = False) -> Versi
         if declared is not None and name in declared.versions:
             downgrade = _step(declared.versions[name].downgrade)
     evidence = version_usage.Evidence(admin, exact=exact)
-    own_needs = {needs.task(one, name) for one in evidence.names(policy)}
+    own_needs = {str(needs.task(one, name)) for one in evidence.names(policy)}
     return VersionDetail(
         task,
         name,

@@ -3,17 +3,14 @@
 import contextlib
 import os
 import signal
-import threading
 
 import pytest
 from celery import chord
 
 from celery_workhorse.broker.lease import Lease
-from celery_workhorse.db import chords, claims
+from celery_workhorse.db import claims
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import Ending
-from celery_workhorse.db.errors import ConnectionLost
-from celery_workhorse.db.options import Options
 from tests.support import wait_until
 from tests.system.broker.tasks import MODULE, open_gate, runs
 from tests.system.faults.helpers import late_ack, wait_until_empty
@@ -49,40 +46,6 @@ def test_a_member_that_dies_while_its_ending_is_written_still_ends_its_chord(sit
     wait_until_empty(site)
 
 
-@pytest.mark.faults
-def test_a_worker_that_stalls_while_ending_a_chord_does_not_keep_it_locked(site):
-    database = Database.at(site.url, Options(lease_seconds=1))
-    chords.set_size(database, chords.ChordSize("group", 60, 1))
-    stalled, resume, errors = threading.Event(), threading.Event(), []
-
-    class Stalling(list):
-        def __iter__(self):
-            stalled.set()
-            resume.wait(60)
-            return super().__iter__()
-
-    def end():
-        try:
-            chords.end(database, "group", chords.ChordEnd("succeeded", 60, None), Stalling([]))
-        except ConnectionLost as error:
-            errors.append(error)
-
-    thread = threading.Thread(target=end)
-    thread.start()
-    try:
-        assert stalled.wait(30)
-        wait_until(
-            lambda: site.count(
-                "chord WHERE ctid IN (SELECT ctid FROM workhorse.chord FOR UPDATE SKIP LOCKED)"
-            )
-        )
-    finally:
-        resume.set()
-        thread.join()
-    assert len(errors) == 1
-    assert site.count("chord WHERE state = 'open'") == 1
-
-
 def test_a_connection_that_is_left_in_a_transaction_is_never_used_again(site):
     """As when a soft time limit strikes right after BEGIN."""
     echo = site.app(MODULE).tasks["echo"]
@@ -96,7 +59,7 @@ def test_a_lease_that_ends_while_an_ending_is_being_written_does_not_hand_that_t
     site.app(MODULE).tasks["echo"].delay()
     database = Database.at(site.url)
     lease = Lease(database, "test", None, ["celery"])
-    (row,) = claims.claim(database, claims.Wanted(lease.id, "celery", 1))
+    (row,) = claims.claim(database, claims.ready(lease.id, "celery", 1))
     lease.finish(Ending(row.id, "succeeded").encode())
 
     class Overtaken:
@@ -106,7 +69,7 @@ def test_a_lease_that_ends_while_an_ending_is_being_written_does_not_hand_that_t
             lease.end()
             return database.run(*statement, **options)
 
-    lease.flush_endings(Overtaken())
+    lease.write_endings(Overtaken())
     assert site.count("message") == 0
 
 
@@ -116,7 +79,7 @@ def test_a_lease_ends_although_another_thread_is_still_writing_its_last_ending(s
     unstarted = echo.delay()
     database = Database.at(site.url)
     lease = Lease(database, "test", None, ["celery"])
-    done, waiting = sorted(claims.claim(database, claims.Wanted(lease.id, "celery", 2)))
+    done, waiting = sorted(claims.claim(database, claims.ready(lease.id, "celery", 2)))
     lease.held.update([done.id, waiting.id])
     lease.wind_down([done.id, waiting.id])
     lease.finish(Ending(done.id, "succeeded").encode())
@@ -137,21 +100,6 @@ def test_a_lease_ends_although_another_thread_is_still_writing_its_last_ending(s
         lease.end()
     assert site.query("SELECT task_id, state FROM workhorse.tasks_view") == [(unstarted.id, "ready")]
     assert site.count("consumer") == 0
-
-
-def test_what_a_last_claim_marks_after_its_lease_has_wound_down_is_not_lost(site):
-    site.app(MODULE).tasks["echo"].delay()
-    database = Database.at(site.url)
-    lease = Lease(database, "test", None, ["celery"])
-    running = -1
-    lease.held.add(running)
-    lease.wind_down([running])
-    lease.maintain(database, reap=False)
-    (row,) = claims.claim(database, claims.Wanted(lease.id, "celery", 1, start_tasks=["echo"], start_count=1))
-    assert row.verdict == claims.STARTED
-
-    lease.end()
-    assert site.query("SELECT state, started_at FROM workhorse.tasks_view") == [("ready", None)]
 
 
 @pytest.mark.faults

@@ -7,7 +7,7 @@ import pytest
 from celery import chord, group
 from kombu.exceptions import OperationalError
 
-from celery_workhorse.db import publishing
+from celery_workhorse.broker import publishing
 from celery_workhorse.embedded import Server
 from tests.support import wait_until
 from tests.support.site import Site

@@ -46,7 +46,7 @@ def open_gate(site, name):
 
 
 def held_keys(site):
-    return site.count("unique_key k WHERE workhorse.holds_key_v3(k)")
+    return site.internal("SELECT count(*) FROM workhorse.unique_key k WHERE workhorse.holds_key(k)")[0][0]
 
 
 def wait_until_no_slot_is_held(site):

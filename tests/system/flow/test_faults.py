@@ -107,7 +107,7 @@ FILLERS = {
     "SELECT 'celery', 'infinity', 'limit other' || n, 'other', n, '{}', ''",
     "limit_backlog": "(first_id, priority, queue, limit_keys, waits_on) "
     "SELECT n, 0, 'celery', 'other' || n, 'other'",
-    "limit_slot": "(message_id, taken_in, free_at, key) SELECT -n, 0, now() + '1 day', 'other' || n",
+    "limit_slot": "(message_id, free_at, key) SELECT -n, now() + '1 day', 'other' || n",
     "limit_use": "SELECT 'other' || n, 1",
     "unique_key": "(key, task_id, check_at, debounced) SELECT n, n, 'infinity', false",
 }

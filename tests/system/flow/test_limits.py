@@ -113,7 +113,7 @@ def test_a_named_limit_is_shared_between_tasks_and_queues_and_each_gets_its_turn
     assert (most_at_once(runs(shared_site, key=key)), len(labels), labels[-1]) == (1, 18, "a")
 
     app.connection_for_write().default_channel.queue_purge("nobody")
-    shared_site.query("SELECT workhorse.prune_backlogs_v3()")
+    shared_site.internal("SELECT workhorse.prune_backlogs()")
     wait_until_no_slot_is_held(shared_site)
 
 

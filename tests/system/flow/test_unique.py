@@ -11,14 +11,14 @@ import pytest
 from celery import chain, chord, group
 
 from celery_workhorse import ConfigurationError, Debounce
-from celery_workhorse.db import claims, housekeeping
+from celery_workhorse.db import claims, housekeeping, leases
 from celery_workhorse.db.database import Database
 from celery_workhorse.encryption.keyring import new_key
 from tests.support import wait_until
 from tests.system.faults.helpers import wait_until_empty
 from tests.system.flow.tasks import MODULE, held_keys, open_gate, runs
 
-HELD = "unique_key k WHERE workhorse.holds_key_v3(k)"
+HELD = "SELECT FROM workhorse.unique_key k WHERE workhorse.holds_key(k)"
 
 _keys = (f"key{number}" for number in itertools.count())
 
@@ -82,13 +82,11 @@ def test_a_retry_keeps_the_key_and_a_revoke_frees_it(shared_site, app, key):
 def test_a_claim_gives_no_key_back_to_a_task_that_will_not_run(site, how, is_claimed_first):
     unique, database, holder = site.app(MODULE).tasks["unique"], Database.at(site.url), str(uuid.uuid4())
     first = unique.apply_async(["key"], expires=3600)
-    claims.register(database, holder, "worker", ["celery"], {}, 3600, ())
+    leases.register(database, holder, "worker", ["celery"], {}, 3600, ())
 
     def claim():
-        wanted = claims.Wanted(holder, "celery", 1, start_tasks=["unique"], start_count=1)
-        assert [(row.task_id, row.verdict) for row in claims.claim(database, wanted)] == [
-            (first.id, claims.STARTED)
-        ]
+        (row,) = claims.claim(database, claims.ready(holder, "celery", 1))
+        claims.start(database, holder, "worker", row.id, early=True, durable=True)
 
     def expire():
         site.query("UPDATE workhorse.unique_key SET expires_at = now()")
@@ -137,7 +135,7 @@ def test_until_started_gives_a_change_during_the_run_a_run_of_its_own(shared_sit
 def test_a_task_that_will_never_run_does_not_swallow_a_new_call(shared_site, app, key):
     unique = app.tasks["unique"]
     expired = unique.apply_async([key], queue="held back", expires=0.001)
-    wait_until(lambda: not shared_site.count(f"{HELD} AND task_id = %s", expired.id))
+    wait_until(lambda: not shared_site.internal(f"{HELD} AND task_id = %s", expired.id))
     running = unique.apply_async((key, None, f"gate:{key}"), expires=3600)
     wait_until(lambda: runs(shared_site, key=key))
     shared_site.query("UPDATE workhorse.unique_key SET expires_at = now() WHERE task_id = %s", running.id)

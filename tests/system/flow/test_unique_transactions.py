@@ -39,7 +39,7 @@ def waiting_for_locks(site):
 
 def waits_for_repeats(site):
     return site.query(
-        "SELECT FROM pg_stat_activity WHERE datname = current_database() AND query ~ 'open_repeats_v[0-9]'"
+        "SELECT FROM pg_stat_activity WHERE datname = current_database() AND query ~ 'open_repeats_[0-9a-f]'"
     )
 
 

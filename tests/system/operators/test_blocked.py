@@ -9,6 +9,7 @@ from celery.exceptions import ChordError, NotRegistered, TaskRevokedError
 
 from celery_workhorse import ContractUnavailableError
 from celery_workhorse.dashboard import create_app
+from celery_workhorse.db.sql_files import qualify
 from tests.support import libpq_url, wait_until
 from tests.support.operating import copy_messages, url_only
 from tests.system.operators.releases import MODULE, received
@@ -129,11 +130,14 @@ def test_a_poll_reads_few_pages_however_many_are_blocked(site, statistics):
     site.app().send_task("renamed")
     site.query("ALTER TABLE workhorse.message SET (autovacuum_enabled = false); ANALYZE")
     copy_messages(site, 10_000)
-    site.query("UPDATE workhorse.message SET due_at = 'infinity', blocked_on = 'needs task renamed'")
+    site.query(
+        "UPDATE workhorse.message SET due_at = 'infinity', "
+        "blocked_on = 'needs task', blocked_value = '{renamed}'"
+    )
     if statistics == "fresh":
         site.query("ANALYZE")
-    poll = "EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT * FROM workhorse.peek_v3('{celery}', 3600)"
+    poll = "EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) SELECT * FROM workhorse.peek('{celery}', 3600)"
     with psycopg.connect(libpq_url(site.url), autocommit=True) as connection:
         # The first poll also reads the catalog, and marks the index entries that are dead.
-        plans = [connection.execute(poll).fetchone()[0][0]["Plan"] for _ in range(2)]
+        plans = [connection.execute(qualify(poll, "workhorse")).fetchone()[0][0]["Plan"] for _ in range(2)]
     assert plans[1]["Shared Hit Blocks"] + plans[1]["Shared Read Blocks"] < 200

@@ -111,7 +111,7 @@ def test_a_version_is_rolled_out_and_back_and_out_again_and_the_old_one_retired(
         assert all("within the last day" in use["needed_because"] for use in first_versions())
         wait_until(
             lambda: (
-                site.query("SELECT workhorse.count_attempts_v2()")
+                site.internal("SELECT workhorse.count_attempts()")
                 and not site.count("uncounted_attempt WHERE contract_version = '1'")
             )
         )

@@ -1,0 +1,114 @@
+-- The one way out of the message table. Ends each message that `holder` still has, with all that its
+-- ending writes. Returns a row only for those that it did not end: 'lost' (the claim is gone), 'busy'
+-- (its row is locked; try again), or a verdict of check_chords.
+CREATE FUNCTION workhorse.finish(holder uuid, worker_name text, endings jsonb,
+    data bytea, durable boolean, wake text)
+RETURNS TABLE(message_id bigint, verdict text, chord text) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET jit = off SET plan_cache_mode = force_generic_plan AS $$
+#variable_conflict use_column
+DECLARE
+    ids bigint[] := ARRAY(SELECT (e -> 'id')::bigint FROM jsonb_array_elements(endings) e);
+    held bigint[];
+    ending record;
+    succeeded_keys text[] COLLATE "C";
+    succeeded_ids text[];
+BEGIN
+    IF NOT durable THEN
+        SET LOCAL synchronous_commit = off;
+    END IF;
+    -- Never waits: a task's open transaction can hold its row, and this may be the worker's event loop.
+    -- The expression keeps the planner off message_claimed, which is full of dead entries.
+    held := ARRAY(
+        SELECT id FROM workhorse.message WHERE id = ANY (ids) AND (consumer = holder) IS TRUE FOR UPDATE SKIP LOCKED);
+    IF cardinality(held) < cardinality(ids) THEN
+        RETURN QUERY
+        SELECT given, CASE WHEN (SELECT consumer FROM workhorse.message WHERE id = given) = holder
+                           THEN 'busy' ELSE 'lost' END, NULL
+        FROM unnest(ids) given WHERE given <> ALL (held);
+    END IF;
+
+    -- The usual ending, a success with at most a result, has no `more`.
+    IF endings @? '$[*].more' THEN
+        FOR ending IN
+            SELECT * FROM jsonb_to_recordset(endings) e (id bigint, at integer, outcome text, more jsonb)
+            WHERE more IS NOT NULL AND id = ANY (held)
+        LOOP
+            IF NOT ending.more ? 'recorded' AND EXISTS (
+                SELECT FROM workhorse.finish_record WHERE message_id = ending.id
+            ) THEN
+                -- Its finish_on has committed, so it has succeeded. Another delivery completes it.
+                PERFORM workhorse.release(holder, ARRAY[ending.id], false, false, false, wake IS NOT NULL);
+                RETURN QUERY SELECT ending.id, 'lost', NULL;
+            ELSE
+                RETURN QUERY
+                SELECT ending.id, c.* FROM workhorse.apply_writes(ending.more, substring(data FROM ending.at + 1), wake) c;
+            END IF;
+            IF FOUND THEN
+                held := array_remove(held, ending.id);
+                CONTINUE;
+            END IF;
+            IF ending.more ? 'recorded' THEN
+                DELETE FROM workhorse.finish_record WHERE message_id = ending.id;
+            END IF;
+            IF ending.more ? 'dead_letter' THEN
+                INSERT INTO workhorse.dead_letter
+                    (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body,
+                     reason, error, traceback)
+                SELECT enqueued_at, priority, queue, task, task_id, contract_version, envelope, body,
+                    ending.more #>> '{dead_letter,0}', ending.more #>> '{dead_letter,1}', ending.more #>> '{dead_letter,2}'
+                FROM workhorse.message WHERE id = ending.id;
+            END IF;
+            IF ending.outcome = 'revoked' THEN
+                -- The revoke has done its work, unless the task was routed to other queues too.
+                DELETE FROM workhorse.revocation r
+                WHERE task_id = (SELECT task_id FROM workhorse.message WHERE id = ending.id)
+                  AND NOT EXISTS (SELECT FROM workhorse.message WHERE task_id = r.task_id AND id <> ending.id);
+            END IF;
+        END LOOP;
+    END IF;
+
+    WITH ended AS (
+        DELETE FROM workhorse.message m
+        USING jsonb_to_recordset(endings) e (
+            id bigint, at integer, ago float8, outcome text, run float8, attempt integer, parent text, root text,
+            error text, history boolean, arguments jsonb)
+        -- On m, or a plan that was made for an empty table reads all of it for each statement.
+        WHERE m.id = e.id AND m.id = ANY (held)
+        RETURNING m.task, m.task_id, m.contract_version, m.queue, m.enqueued_at, m.started_by, m.unique_keys, e.*,
+            statement_timestamp() - e.ago * interval '1 s' AS finished_at,
+            coalesce(statement_timestamp() - (e.ago + e.run) * interval '1 s',
+                     CASE WHEN e.outcome = 'worker_lost' THEN m.started_at END) AS started_at
+    ), recorded AS (
+        INSERT INTO workhorse.attempt
+            (enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue, worker,
+             parent_id, root_id, outcome, error_type, arguments)
+        SELECT enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue,
+            coalesce(started_by, worker_name), parent, root, outcome, error,
+            substring(data FROM at + (arguments -> 0)::integer + 1 FOR (arguments -> 1)::integer)
+        FROM ended WHERE history AND task IS NOT NULL
+    ), counted AS (
+        INSERT INTO workhorse.uncounted_attempt
+        SELECT finished_at, run, CASE WHEN started_at IS NOT NULL THEN greatest(0, date_part('epoch', started_at - enqueued_at)) END,
+            task, coalesce(contract_version, ''), queue, outcome, coalesce(started_by, worker_name), error
+        FROM ended WHERE task IS NOT NULL
+    )
+    SELECT array_agg(key), array_agg(task_id) INTO succeeded_keys, succeeded_ids
+    FROM (SELECT unnest(unique_keys) AS key, task_id FROM ended WHERE unique_keys IS NOT NULL AND outcome = 'succeeded') held;
+    IF succeeded_keys IS NOT NULL THEN
+        -- Not a key whose time is over: an open transaction may have taken that, and this would wait for it.
+        UPDATE workhorse.unique_key SET succeeded = true
+        WHERE key = ANY (succeeded_keys) AND task_id = ANY (succeeded_ids) AND keep_until > clock_timestamp();
+    END IF;
+
+    -- Last, and by id as waiters lock them, so that these locks are short and cannot cross.
+    IF durable THEN
+        PERFORM workhorse.store_result(
+            r.task_id, r.state, r.task, r.attempt, r.seconds, r.content_type,
+            substring(data FROM e.at + (r.meta -> 0)::integer + 1 FOR (r.meta -> 1)::integer))
+        FROM jsonb_to_recordset(endings) e (id bigint, at integer, results jsonb),
+            jsonb_to_recordset(e.results)
+                r (task_id text, state text, task text, attempt integer, seconds float8, content_type text, meta jsonb)
+        WHERE e.id = ANY (held) ORDER BY r.task_id;
+    END IF;
+END $$;

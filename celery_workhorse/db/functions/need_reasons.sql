@@ -1,0 +1,5 @@
+-- The reasons for which a message is blocked until a worker comes that has something. db/needs.py has their values.
+CREATE FUNCTION workhorse.need_reasons()
+RETURNS text[] LANGUAGE sql IMMUTABLE AS $$
+    SELECT ARRAY['needs task', 'needs version', 'needs key']
+$$;

@@ -1,0 +1,19 @@
+-- Marks a claim as started, just before its function is called. Returns 'started', or why the function must not be
+-- called: 'lost' if `holder` no longer has the claim, and 'revoked'. With `early` it is never delivered again.
+CREATE FUNCTION workhorse.start(holder uuid, worker_name text, message_id bigint, early boolean, durable boolean)
+RETURNS text LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
+SET plan_cache_mode = force_generic_plan AS $$
+BEGIN
+    IF NOT durable THEN
+        SET LOCAL synchronous_commit = off;
+    END IF;
+    -- The expression keeps the planner off message_claimed, which is full of dead entries.
+    UPDATE workhorse.message m SET started_at = now(), started_by = worker_name, acked_early = early
+    WHERE id = message_id AND (consumer = holder) IS TRUE
+      AND (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id) IS NOT TRUE;
+    IF FOUND THEN
+        RETURN 'started';
+    END IF;
+    RETURN CASE WHEN (SELECT consumer FROM workhorse.message WHERE id = message_id) = holder THEN 'revoked' ELSE 'lost' END;
+END $$;

@@ -1,0 +1,77 @@
+"""The statements that take, renew and end a lease."""
+
+import json
+import os
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from celery_workhorse.db import sql_files
+from celery_workhorse.db.connection import Runner
+from celery_workhorse.db.needs import Need
+from celery_workhorse.db.schema_scripts import RELEASE
+
+_REGISTER = """
+INSERT INTO workhorse.consumer
+    (id, hostname, pid, queues, tasks, expires_at, needs_met, key_ids, release, function_revision)
+VALUES ($1, $2, $3, $4, $5, now() + $6::float8 * interval '1 s', $7, $8, $9, $10)
+"""
+
+_UNREGISTER = """
+WITH ended AS (DELETE FROM workhorse.consumer WHERE id = $1)
+SELECT workhorse.release($1, '{}', true, false, false, $2)
+"""
+
+_KEY_IDS = """
+SELECT hostname, key_ids FROM workhorse.consumer
+WHERE expires_at > now() AND tasks IS NOT NULL ORDER BY hostname, pid
+"""
+
+
+class Renewal(NamedTuple):
+    held: bool
+    # The seconds until the next lease of anyone runs out.
+    next_expiry_in: float | None
+    # How many live consumers each of the lease's queues has.
+    consumers: Mapping[str, int] | None
+
+
+def register(
+    runner: Runner,
+    holder: str,
+    hostname: str,
+    queues: Sequence[str],
+    tasks: Mapping[str, Any] | None,
+    seconds: float,
+    needs_met: Collection[Need] = (),
+    key_ids: Sequence[str] = (),
+) -> None:
+    runner.run(
+        _REGISTER,
+        holder,
+        hostname,
+        os.getpid(),
+        list(queues),
+        None if tasks is None else json.dumps(tasks),
+        seconds,
+        ["\t".join([need.reason, *need.value]) for need in needs_met],
+        list(key_ids),
+        list(RELEASE),
+        sql_files.revision(),
+    )
+
+
+def renew(
+    runner: Runner, holder: str, seconds: float, queues: Sequence[str], *, reap: bool, wake: bool
+) -> Renewal:
+    statement = "SELECT * FROM workhorse.renew($1, $2, $3, $4, $5)"
+    return Renewal._make(runner.run(statement, holder, seconds, list(queues), reap, wake, prepare=True)[0])
+
+
+def unregister(runner: Runner, holder: str, *, wake: bool) -> None:
+    """End a lease and hand back whatever it still holds."""
+    runner.run(_UNREGISTER, holder, wake)
+
+
+def key_ids_by_worker(runner: Runner) -> list[tuple[str, list[str]]]:
+    """For each live worker, with the key that it encrypts with first."""
+    return [(hostname, key_ids) for hostname, key_ids in runner.run(_KEY_IDS)]

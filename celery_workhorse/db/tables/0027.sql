@@ -1,0 +1,50 @@
+-- Oldest release: 0.3
+-- Older workers cannot stand beside this, since they keep a blocked message's reason and value in one text.
+
+ALTER TABLE workhorse.schema_migration ADD oldest_release integer[];
+
+-- Each set of functions that has been installed. Their names end in its revision.
+CREATE TABLE workhorse.function_revision (
+    revision text PRIMARY KEY,
+    release integer[] NOT NULL,
+    functions text[] NOT NULL,
+    installed_at timestamptz NOT NULL DEFAULT clock_timestamp()
+);
+
+-- Those of the releases before revisions, which their producers still call.
+INSERT INTO workhorse.function_revision SELECT '', '{0,2}', array_agg(proname) FROM pg_proc
+WHERE pronamespace = (SELECT relnamespace FROM pg_class WHERE oid = 'workhorse.message'::regclass)
+  AND EXISTS (SELECT FROM workhorse.schema_migration WHERE version = 1) AND proname = ANY ('{
+    add_histograms, apply_writes_v2, awaiting_ending_v2, awaits_ending, begin_chord_v2, block_v2, channel,
+    check_chords_v2, claim, claim_limited_v3, claim_needing_v2, claim_v2, count_attempts_v2, debounce_v3,
+    delete_chords_v2, end_chord_v2, enforce_limits, error_type, finish_v2, first_needing_v2,
+    free_unique_keys, histogram, holds_key_v3, host_of, is_ready, listen, lock_key, note_starts_v3,
+    open_repeats_v3, peek, peek_limits_v3, peek_v2, peek_v3, peek_v4, prune_backlogs_v3,
+    prune_unique_keys_v3, prune_v2, publish, publish_unique_v3, publish_v2, publish_v3, release, release_v2,
+    renew, resize_chord_v2, retire_queue, return_chord_part, return_chord_part_v2, rolled_up_until,
+    rollup_lengths, route, slice, start_unique_v3, start_v2, store_result, sum_histograms, sweep_slots_v3,
+    sync_limits_v3, take_keys_v3, take_over_key_v3, tidy_broker, tidy_results, uncounted_by_host_v2,
+    wake_backlogs_v3, was_published_v2, watch_results, workers_meeting_v2}')
+HAVING count(*) > 0;
+
+-- With no default, the last two also keep a worker of an earlier release from taking a lease.
+ALTER TABLE workhorse.consumer
+    -- Each is a need's reason and value, with tabs between the parts.
+    ADD needs_met text[] COLLATE "C" NOT NULL DEFAULT '{}',
+    -- Of the worker's encryption keys. It encrypts with the first.
+    ADD key_ids text[] NOT NULL DEFAULT '{}',
+    ADD release integer[] NOT NULL DEFAULT '{0,2}',
+    ADD function_revision text NOT NULL DEFAULT '';
+ALTER TABLE workhorse.consumer ALTER release DROP DEFAULT, ALTER function_revision DROP DEFAULT;
+DROP TABLE workhorse.consumer_needs;
+
+-- `blocked_on` is the reason, and this is what the message waits for: the keys of its limits, or a need's value.
+ALTER TABLE workhorse.message ADD blocked_value text[] COLLATE "C" NOT NULL DEFAULT '{}';
+DROP INDEX IF EXISTS workhorse.message_blocked;
+
+ALTER TABLE workhorse.limit_slot DROP taken_in;
+
+-- A table that is in a publication refuses updates and deletes unless it has a primary key or this.
+ALTER TABLE workhorse.limit_slot REPLICA IDENTITY FULL;
+ALTER TABLE workhorse.limit_backlog REPLICA IDENTITY FULL;
+ALTER TABLE workhorse.uncounted_attempt REPLICA IDENTITY FULL;

@@ -1,0 +1,21 @@
+-- The rest of 0027, which takes as long as there are rows.
+
+ALTER TABLE workhorse.attempt_total REPLICA IDENTITY FULL;
+ALTER TABLE workhorse.attempt_rollup REPLICA IDENTITY FULL;
+ALTER TABLE workhorse.attempt_counter REPLICA IDENTITY FULL;
+
+-- On hashes, because the names together can be longer than an index entry may be.
+DROP INDEX IF EXISTS workhorse.attempt_total_key, workhorse.attempt_counter_key;
+CREATE UNIQUE INDEX attempt_total_key ON workhorse.attempt_total (
+    minute, hashtextextended(task, 0), hashtextextended(contract_version, 0), hashtextextended(queue, 0), outcome);
+CREATE UNIQUE INDEX attempt_counter_key ON workhorse.attempt_counter (
+    hashtextextended(hostname, 0), hashtextextended(task, 0), hashtextextended(queue, 0), outcome,
+    hashtextextended(error_type, 0));
+
+UPDATE workhorse.message SET (blocked_on, blocked_value) = (
+    SELECT 'limit', ARRAY[limit_keys] WHERE blocked_on ^@ 'limit '
+    UNION ALL
+    SELECT part[1], ARRAY[part[2]] FROM regexp_matches(blocked_on, '^(needs task|needs key) (.*)') part
+    UNION ALL
+    SELECT 'needs version', ARRAY[part[2], part[1]] FROM regexp_matches(blocked_on, '^needs version ([^ ]+) of (.*)') part)
+WHERE blocked_on ~ '^(limit |needs (task|key|version [^ ]+ of) )';

@@ -1,0 +1,122 @@
+-- For operators. No view here reads a body, an envelope, a result or an error's text, so a role that may read
+-- only the documented views sees no value that a task was given or returned. A column is only ever added, at the end.
+
+CREATE OR REPLACE VIEW workhorse.attempts_view AS
+SELECT task_id, task, contract_version, queue, worker, attempt, parent_id, root_id,
+    enqueued_at, started_at, finished_at, outcome, error_type
+FROM workhorse.attempt;
+
+CREATE OR REPLACE VIEW workhorse.audit_view AS
+SELECT id, at, actor, action, subject, detail FROM workhorse.audit;
+
+CREATE OR REPLACE VIEW workhorse.contracts_view AS
+SELECT task, v.version, array_position(p.versions, v.version) AS position,
+    v.version = coalesce(p.pinned, p.deployed) AS selected,
+    v.version = p.deployed AS deployed,
+    (v.version = p.pinned) IS TRUE AS pinned,
+    v.document, v.created_at
+FROM workhorse.contract_version v JOIN workhorse.contract_policy p USING (task);
+
+CREATE OR REPLACE VIEW workhorse.dead_letters_view AS
+SELECT id AS letter_id, task_id, task, contract_version, queue, reason,
+    workhorse.error_type(error) AS error_type,
+    enqueued_at, died_at
+FROM workhorse.dead_letter;
+
+-- A backlog is counted in its index. Only the message at the head of each priority is read.
+-- The wait includes that of the messages which need another worker, and of those whose limits are not full.
+CREATE OR REPLACE VIEW workhorse.queues_view AS
+WITH part (queue, ready, scheduled, blocked, claimed, dead, since, shown) AS (
+    SELECT name, 0::bigint, 0::bigint, 0::bigint, 0::bigint, 0::bigint, NULL::timestamptz, idle_limit IS NULL OR paused
+    FROM workhorse.queue
+    UNION ALL
+    SELECT level.queue, level.n, 0, 0, 0, 0, head.enqueued_at, head.task IS NOT NULL
+    FROM (
+        SELECT queue, count(*) AS n, min(id) AS id FROM workhorse.message
+        WHERE consumer IS NULL AND due_at IS NULL GROUP BY queue, priority
+    ) level, LATERAL (SELECT enqueued_at, task FROM workhorse.message m WHERE m.id = level.id LIMIT 1) head
+    UNION ALL
+    SELECT queue, count(*) FILTER (WHERE due_at <= now()),
+        count(*) FILTER (WHERE due_at > now() AND due_at < 'infinity'), count(*) FILTER (WHERE due_at = 'infinity'),
+        0, 0, min(due_at) FILTER (WHERE due_at <= now()), true
+    FROM workhorse.message WHERE due_at IS NOT NULL GROUP BY queue
+    UNION ALL
+    SELECT level.queue, 0, 0, 0, 0, 0, head.enqueued_at, true
+    FROM (
+        SELECT queue, min(id) AS id FROM workhorse.message
+        WHERE due_at = 'infinity' AND blocked_on = ANY (workhorse.need_reasons())
+        GROUP BY blocked_on, blocked_value, queue, priority
+    ) level, LATERAL (SELECT enqueued_at FROM workhorse.message m WHERE m.id = level.id LIMIT 1) head
+    UNION ALL
+    SELECT level.queue, 0, 0, 0, 0, 0, head.enqueued_at, true
+    FROM (
+        SELECT queue, min(first_id) AS id FROM workhorse.limit_backlog WHERE waits_on IS NULL GROUP BY queue
+    ) level, LATERAL (
+        SELECT enqueued_at FROM workhorse.message m WHERE m.id = level.id AND due_at = 'infinity' LIMIT 1) head
+    UNION ALL
+    SELECT queue, 0, 0, 0, count(*), 0, NULL, bool_or(task IS NOT NULL)
+    FROM workhorse.message WHERE consumer IS NOT NULL GROUP BY queue
+    UNION ALL
+    SELECT queue, 0, 0, 0, 0, count(*), NULL, true FROM workhorse.dead_letter GROUP BY queue
+)
+SELECT queue,
+    EXISTS (SELECT FROM workhorse.queue q WHERE q.name = part.queue AND q.paused) AS paused,
+    sum(ready)::bigint AS ready, sum(scheduled)::bigint AS scheduled, sum(claimed)::bigint AS claimed,
+    sum(dead)::bigint AS dead,
+    greatest(0, date_part('epoch', now() - min(since))) AS wait_seconds,
+    (SELECT count(*) FROM workhorse.consumer c WHERE part.queue = ANY (c.queues) AND c.expires_at > now()) AS consumers,
+    sum(blocked)::bigint AS blocked
+FROM part GROUP BY queue
+-- Temporary queues that hold no task serve remote control and events.
+HAVING bool_or(shown);
+
+CREATE OR REPLACE VIEW workhorse.results_view AS
+SELECT task_id, task, state, stored_at, expires_at
+FROM workhorse.result
+WHERE state IS NOT NULL AND (expires_at <= now()) IS NOT TRUE;
+
+-- The uncounted attempts as rows of attempt_total, with a row for each pair of buckets.
+CREATE OR REPLACE VIEW workhorse.uncounted_total AS
+SELECT minute, task, contract_version, queue, outcome, count(*) AS attempts,
+    coalesce(sum(run_seconds), 0) AS run_seconds, coalesce(sum(wait_seconds), 0) AS wait_seconds,
+    workhorse.histogram(run_bucket, count(*)) AS run_histogram,
+    workhorse.histogram(wait_bucket, count(*)) AS wait_histogram
+FROM (
+    SELECT task, contract_version, queue, outcome, run_seconds, wait_seconds,
+        date_bin('1 minute', finished_at, '2000-01-01Z') AS minute,
+        width_bucket(run_seconds, workhorse.histogram_bounds()) AS run_bucket,
+        width_bucket(wait_seconds, workhorse.histogram_bounds()) AS wait_bucket
+    FROM workhorse.uncounted_attempt
+) placed
+GROUP BY minute, task, contract_version, queue, outcome, run_bucket, wait_bucket;
+
+-- A message that has come due is ready, whether or not a worker has been by to notice.
+CREATE OR REPLACE VIEW workhorse.tasks_view AS
+SELECT m.id AS message_id, m.task_id, m.task, m.contract_version, m.queue,
+    CASE WHEN m.consumer IS NOT NULL THEN 'claimed' WHEN m.due_at = 'infinity' THEN 'blocked'
+         WHEN m.due_at > now() THEN 'scheduled' ELSE 'ready' END AS state,
+    m.priority, m.enqueued_at, nullif(m.due_at, 'infinity') AS due_at, m.claimed_at,
+    (SELECT c.hostname FROM workhorse.consumer c WHERE c.id = m.consumer) AS worker,
+    m.deferrals,
+    EXISTS (SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id AND r.revoked_at >= m.enqueued_at) AS cancelled,
+    m.started_at,
+    CASE WHEN m.due_at = 'infinity' THEN workhorse.blocked_text(m.blocked_on, m.blocked_value) END AS blocked_on
+FROM workhorse.message m
+WHERE m.task IS NOT NULL;
+
+CREATE OR REPLACE VIEW workhorse.workers_view AS
+SELECT hostname, pid, started_at, expires_at,
+    -- Without those for remote control and events.
+    ARRAY(SELECT q FROM unnest(queues) q WHERE q NOT LIKE '%.pidbox' AND q NOT LIKE 'celeryev.%' ORDER BY q) AS queues,
+    tasks,
+    (SELECT count(*) FROM workhorse.message m WHERE m.consumer = c.id) AS claimed
+FROM workhorse.consumer c
+WHERE tasks IS NOT NULL AND expires_at > now();
+
+CREATE OR REPLACE VIEW workhorse.stats_view AS
+SELECT minute, task, nullif(contract_version, '') AS contract_version, queue, outcome,
+    sum(attempts)::bigint AS attempts, sum(run_seconds) AS run_seconds, sum(wait_seconds) AS wait_seconds,
+    workhorse.sum_histograms(run_histogram) AS run_histogram,
+    workhorse.sum_histograms(wait_histogram) AS wait_histogram
+FROM (SELECT * FROM workhorse.attempt_total UNION ALL SELECT * FROM workhorse.uncounted_total) total
+GROUP BY minute, task, total.contract_version, queue, outcome;

@@ -1,0 +1,76 @@
+"""What runs beside the tasks in a worker that has our broker or our result backend."""
+
+import functools
+import time
+from typing import Any
+
+from celery_workhorse.broker.transport import Transport
+from celery_workhorse.db import audit, housekeeping, outages, snapshots, totals
+from celery_workhorse.db.database import Database
+from celery_workhorse.protocols import is_our_backend
+from celery_workhorse.worker import history
+
+_HOUSEKEEPER = "_workhorse_housekeeper"
+
+
+def on_process_start(**_: Any) -> None:
+    Database.waits_out_outages = True
+
+
+def on_ready(sender: Any, **_: Any) -> None:
+    """Not a bootstep: with another broker, this package is loaded only after those have been chosen."""
+    on_process_start()
+    outages.set_stopping(False)
+    if housekeeper := _housekeeper_of(sender):
+        setattr(sender.controller, _HOUSEKEEPER, housekeeper)
+        housekeeper.start()
+
+
+def on_shutdown(sender: Any, **_: Any) -> None:
+    """Called for a shutdown's signal, with only the worker's name, and again with the worker."""
+    outages.set_stopping(True)
+    if housekeeper := getattr(sender, _HOUSEKEEPER, None):
+        housekeeper.stop()
+
+
+def _housekeeper_of(consumer: Any) -> housekeeping.Housekeeper | None:
+    app = consumer.app
+    own: list[housekeeping.Job] = []
+    shared: list[housekeeping.Job] = []
+    is_on_duty: housekeeping.Job = bool
+    transport = app.connection_for_read().transport
+    if isinstance(transport, Transport):
+        database = transport.database
+        is_on_duty = functools.partial(housekeeping.is_on_duty, database, consumer.hostname)
+        own.append(_RetentionWriter(database, consumer))
+        shared += [
+            functools.partial(housekeeping.count_attempts, database),
+            functools.partial(housekeeping.prune_broker, database),
+            functools.partial(totals.tidy, database),
+            functools.partial(audit.prune, database),
+            functools.partial(housekeeping.prune_keys, database),
+            functools.partial(history.redact_again, database),
+            snapshots.BlockerWarning(database),
+        ]
+        if database.options.auto_migrate:
+            housekeeping.build_indexes_in_background(database)
+    if is_our_backend(app.backend):
+        # Each worker does this, since those on duty may have another app, with another result backend.
+        own.append(functools.partial(housekeeping.prune_results, app.backend.database))
+    return housekeeping.Housekeeper(own, shared, is_on_duty) if own else None
+
+
+class _RetentionWriter:
+    def __init__(self, database: Database, consumer: Any) -> None:
+        self._database, self._consumer = database, consumer
+        self._stored: tuple[list[str], int] | None = None
+
+    def __call__(self) -> None:
+        consumer = self._consumer
+        queues = list(consumer.app.amqp.queues.consume_from)
+        # Again every minute, to show that the worker is still there.
+        if (now := (queues, int(time.monotonic() // 60))) != self._stored:
+            housekeeping.store_retention(
+                self._database, consumer.hostname, queues, consumer.dead_letter_days, consumer.history
+            )
+            self._stored = now
