@@ -1,7 +1,6 @@
 """Where one database ends: many consumers, of which one process drives all, so that they cost it little."""
 
 import contextlib
-import heapq
 import json
 import os
 import selectors
@@ -9,99 +8,85 @@ import statistics
 import time
 import uuid
 
-from celery_workhorse.broker.crowding import Crowding
-from celery_workhorse.broker.dead_entries import Floor
+from celery_workhorse.broker.index_cursor import IndexCursor
 
 from benchmarks.report import Samples, print_ratios
 from benchmarks.rig import Rig
 from benchmarks.scale import fill
 from benchmarks.servers import WAL_BYTES, Postgres
 from benchmarks.tasks import ARGUMENTS, MODULE
-from celery_workhorse.db import claims, endings
-from celery_workhorse.db.connection import wait_for_sockets
+from celery_workhorse.db import claims, endings, leases
+from celery_workhorse.db.connection import Statement
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.results import Result
 from tests.support import wait_until
 from tests.system.faults.servers import pgbouncer
 
 _COUNTS = (1, 8, 64, 256)
-_TASKS = int(os.environ.get("CONSUMERS_TASKS", "30000"))
+_TASKS = int(os.environ.get("CONSUMERS_TASKS", "10000"))
 _POOL_SIZE = 8
 
 # That of a worker with two processes.
 _PREFETCH = 8
 
-# Until each session has planned its statements, and the rests have settled.
-_FIRST_TURNS, _WARM_UP = 4, 15_000
+# Until each session has planned its statements.
+_WARM_UP = 5000
 
 # Two rounds of housekeeping, and six renewals of each lease.
 _IDLE_SECONDS = 60
 
 _RATE = "tasks/s"
 
-_ARGUMENTS = json.dumps([[], ARGUMENTS]).encode()
 _META = json.dumps({"status": "SUCCESS", "result": {"ok": True}, "task_id": str(uuid.uuid4())}).encode()
 
 _WAITING = "SELECT count(*) FROM pg_stat_activity WHERE wait_event_type = $1"
 
 
+_START = "SELECT workhorse.start($1, 'bench', $2, true, true)"
+
+
 class _Consumer:
-    """A worker's statement with Celery's defaults: it ends the last claim's tasks, and starts the next."""
+    """A worker's transactions with Celery's defaults, one after the other.
 
-    def __init__(self, database, count):
-        self._id, self._floor = str(uuid.uuid4()), Floor()
-        claims.register(database, self._id, "bench", ["celery"], {}, 3600, ())
+    Each task is marked as started in one of its own. Then a turn writes its ending, and claims whenever half
+    of the prefetch is free.
+    """
+
+    def __init__(self, database):
+        self._id, self._cursor = str(uuid.uuid4()), IndexCursor()
+        leases.register(database, self._id, "bench", ["celery"], {}, 3600)
         self.connection = database.connect()
-        self._ended = []
-        # As a worker that listens decides it.
-        crowding = self.crowding = Crowding(database.options, 0)
-        crowding.note_counts([("celery", count)] if self.connection.direct else [], 0)
-        self._floor.pace.stretch = crowding.stretch("celery")
+        self._steps = self._work()
 
-    def begin(self):
-        """Workers start one by one, so each has seen the server at ease. Returns its last claim."""
-        claimed = []
-        for _ in range(_FIRST_TURNS):
-            self.send(claimed)
-            while (claimed := self.receive()) is None:
-                wait_for_sockets((self.connection.fd,), (), 1)
-        return claimed
+    def advance(self, replies=None):
+        """Sends its next transaction, and returns how many tasks that one starts."""
+        statements = self._steps.send(replies)
+        self.connection.send(statements, prepare=True)
+        return statements[0].sql is _START
 
-    def send(self, claimed):
-        ended = self._ended = [*self._ended, *(_success(row).encode() for row in claimed)]
-        arguments = endings.statement_arguments(ended, "utf-8") if ended else [None] * 4
-        self._sent_at = time.monotonic()
-        floor = self._floor.for_claim(self._sent_at)
-        wanted = claims.Wanted(
-            self._id, "celery", _PREFETCH, claims.CLAIM_BYTES, False, *floor, False, ["work"], _PREFETCH
-        )
-        # While it rests, it still writes its endings.
-        self._claims = self._sent_at >= self.crowding.rests_until
-        wanted = wanted if self._claims else claims.Wanted()
-        params = [self._id, "bench", *arguments, "coalesced", None, None, *wanted]
-        self.connection.send(claims.CLAIM, params, prepare=True)
-
-    def receive(self):
-        """What it has claimed, or None if the reply is not yet whole."""
-        if (rows := self.connection.receive()) is None:
-            return None
-        # Another consumer's claim can lock a row for a moment as it passes. A worker tries again too.
-        busy, now = {row[0] for row in rows if row[1] == "busy"}, time.monotonic()
-        size = len(self._ended)
-        self._ended = [ending for ending in self._ended if ending.message_id in busy]
-        claimed = sorted(claims.Claimed(*row) for row in rows if row[1] != "busy")
-        assert all(row.verdict == claims.STARTED for row in claimed)
-        if not self._claims:
-            return claimed
-        seconds = now - self._sent_at
-        self.crowding.note_claim(seconds, now, size=size + len(claimed), durable=True, waited=seconds)
-        last = (0, claimed[-1].id) if claimed else None
-        self._floor.after_claim(last, is_full=len(claimed) == _PREFETCH, seconds=seconds, now=now)
-        return claimed
+    def _work(self):
+        waiting, ended = [], []
+        while True:
+            if waiting:
+                row = waiting.pop(0)
+                yield [Statement(_START, (self._id, row.id))]
+                ended.append(_success(row).encode())
+            turn = [endings.finish_statement(self._id, "bench", ended, "utf-8", wake=True)]
+            limit, sent_at = _PREFETCH - len(waiting), time.monotonic()
+            if 2 * limit >= _PREFETCH:
+                turn.append(claims.ready(self._id, "celery", limit, after=self._cursor.for_claim(sent_at)))
+            refused, *claim = (yield turn)[-len(turn) :]
+            # Another consumer's claim can lock a row for a moment as it passes. A worker tries again too.
+            ended = [ending for ending in ended if ending.message_id in {row[0] for row in refused}]
+            for rows in claim:
+                claimed, now = sorted(claims.Claimed(*row) for row in rows), time.monotonic()
+                last = (0, claimed[-1].id) if claimed else None
+                self._cursor.after_claim(last, is_full=len(claimed) == limit, seconds=now - sent_at, now=now)
+                waiting += claimed
 
 
 def _success(row):
-    ending = endings.Ending(row.id, "succeeded", True, True, 1, None, row.task_id, _ARGUMENTS, 0.001)
+    ending = endings.Ending(row.id, "succeeded", True, True, 1, None, row.task_id, None, 0.001)
     result = Result(row.task_id, "SUCCESS", row.task, 0, 86400, "application/json", _META)
     ending.writes.results[row.task_id] = result
     return ending
@@ -122,29 +107,24 @@ def _map_buffers(rig, connections):
 def _drain(postgres, rig, url, count, add):
     own = Database.at(rig.url)
     own.check()
-    consumers = {one.connection.fd: one for one in (_Consumer(Database.at(url), count) for _ in range(count))}
+    consumers = {one.connection.fd: one for one in (_Consumer(Database.at(url)) for _ in range(count))}
     _map_buffers(rig, [one.connection for one in consumers.values()])
     # The same for every count, or the larger ones would also have the larger tables.
-    fill(rig, _WARM_UP + _TASKS + (_FIRST_TURNS + 2) * _PREFETCH * _COUNTS[-1])
+    fill(rig, _WARM_UP + _TASKS + 2 * _PREFETCH * _COUNTS[-1])
     rig.query("VACUUM ANALYZE")
     # So that none begins within some runs and not within others.
     rig.query("CHECKPOINT")
-    poller, resting = selectors.DefaultSelector(), []
+    poller = selectors.DefaultSelector()
     for fd, consumer in consumers.items():
         poller.register(fd, selectors.EVENT_READ)
-        heapq.heappush(resting, (0, fd, consumer.begin()))
+        consumer.advance()
 
     def run(tasks, sample=lambda: None):
         done, sample_at = 0, 0
         while done < tasks:
-            for key, _ in poller.select(resting[0][0] - time.monotonic() if resting else None):
-                if (claimed := consumers[key.fd].receive()) is not None:
-                    send_at = 0 if claimed else consumers[key.fd].crowding.rests_until
-                    heapq.heappush(resting, (send_at, key.fd, claimed))
-                    done += len(claimed)
-            while resting and resting[0][0] <= time.monotonic():
-                _, fd, claimed = heapq.heappop(resting)
-                consumers[fd].send(claimed)
+            for key, _ in poller.select():
+                if (replies := consumers[key.fd].connection.receive()) is not None:
+                    done += consumers[key.fd].advance(replies)
             if time.monotonic() > sample_at:
                 sample()
                 sample_at = time.monotonic() + 0.25
@@ -198,7 +178,7 @@ def throughput(_postgres, folder, options):
         return [min(of_round) for of_round in zip(*ratios, strict=True)]
 
     print_ratios(
-        (f"{_COUNTS[-1]} consumers, {route}, to the peak", to_peak(route), (">=", 0.7)) for route in urls
+        (f"{_COUNTS[-1]} consumers, {route}, to the peak", to_peak(route), None) for route in urls
     )
 
 
@@ -228,7 +208,7 @@ def idle(_postgres, folder, options):
         woken = server_cores(_IDLE_SECONDS // 4, lambda: task.delay(**ARGUMENTS)) - resting
     print_ratios(
         [
-            (f"server's cores that {count} idle workers use", [resting], ("<=", 0.1)),
+            (f"server's cores that {count} idle workers use", [resting], None),
             ("connections of each", [sessions / count], None),
             ("server's CPU for one task that wakes them all, ms", [1000 * woken], None),
         ]

@@ -19,7 +19,9 @@ from benchmarks.tasks import ARGUMENTS, MODULE
 from celery_workhorse import sync_contracts
 from celery_workhorse.dashboard.formatting import REFRESH_FACTOR, REFRESH_SECONDS
 from celery_workhorse.db import totals
+from celery_workhorse.db.sql_files import qualify
 from tests.support import wait_until
+from celery_workhorse.db.sql_files import qualify
 from tests.support.operating import Console
 
 _SCALE = float(os.environ.get("OPERATING_SCALE", "1"))
@@ -148,7 +150,7 @@ def _fill(rig, app):
         last = chain(app.tasks["stored"].si(**ARGUMENTS) for _ in range(2)).delay()
         rig.query(_MESSAGES, _QUEUED // 2 + 1, _QUEUED)
         run(_DEAD_LETTERS, _DEAD)
-        run(_TOTALS)
+        run(qualify(_TOTALS, "workhorse").decode())
         history.result()
         list(pool.map(run, [definition for _, definition in indexes]))
     while totals.tidy(app.backend.database):

@@ -196,14 +196,14 @@ class Channel(base.StdChannel):
         tags = list(self.unacked) if multiple and delivery_tag in self.unacked else [delivery_tag]
         for tag in tags[: tags.index(delivery_tag) + 1]:
             if message := self.unacked.get(tag):
-                message.finish_plainly(Event.IGNORED)
+                message.end_plainly(Event.IGNORED)
 
     def basic_reject(self, delivery_tag: int, requeue: bool = False) -> None:
         if message := self.unacked.get(delivery_tag):
             if requeue:
                 message.hand_back()
             else:
-                message.finish_plainly(Event.REJECTED)
+                message.end_plainly(Event.REJECTED)
 
     def basic_recover(self, requeue: bool = True) -> None:
         self.hand_back(list(self.unacked.values()))

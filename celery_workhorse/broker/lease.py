@@ -71,8 +71,8 @@ class Lease:
         self._queues = queues
         self.write(lambda runner: self._renew(runner, reap=False))
 
-    def finish(self, ending: EncodedEnding) -> None:
-        """Queue an ending, which the claim loop writes in its next turn."""
+    def queue_ending(self, ending: EncodedEnding) -> None:
+        """The claim loop writes it in its next turn."""
         # In this order, so that no other thread sees a claim as neither held nor ending.
         self.endings.add(ending)
         self.held.discard(ending.message_id)
@@ -113,7 +113,7 @@ class Lease:
             self.write(self._release(ids, lost=lost, unstarted=unstarted))
 
     def wind_down(self, running: Collection[int]) -> None:
-        """Hand back all claims but the running ones, and end once those are finished. Never blocks."""
+        """Hand back all claims but the running ones, and end once those have ended. Never blocks."""
         self.held.intersection_update(running)
         # Held first: a claim that ends in between then shows among the endings.
         kept = [*self.held.copy(), *(ending.message_id for ending in self.endings.all())]

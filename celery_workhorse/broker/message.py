@@ -109,20 +109,20 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
         if not (self.acknowledged or self.tracked):
             self.reject(requeue)
 
-    def finish(self, ending: EncodedEnding | None) -> None:
+    def end(self, ending: EncodedEnding | None) -> None:
         """Leave the ending to the lease. None means that it has been written, or that the claim is lost."""
         if self.lease is not None:
             self._state = "ACK"
             if ending is None:
                 self.lease.held.discard(self.row.id)
             else:
-                self.lease.finish(ending)
+                self.lease.queue_ending(ending)
             self._sweep_slots()
             self.holder.settled(self.row.id)
 
-    def finish_plainly(self, event: Event, error: Exception | None = None) -> None:
+    def end_plainly(self, event: Event, error: Exception | None = None) -> None:
         """For a consumer that tells nothing of the task: any but a Celery worker, or a custom strategy."""
-        self.finish(outcomes.decide(Ending(self.row.id), event, error).encode())
+        self.end(outcomes.decide(Ending(self.row.id), event, error).encode())
 
     def hand_back(self, *, lost: bool = False, unstarted: bool = False) -> None:
         """With ``lost``, the delivery counts towards ``max_deliveries``.

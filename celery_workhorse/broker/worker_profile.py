@@ -16,7 +16,7 @@ from celery_workhorse.db.needs import Need
 
 def _dead_letter_poison(message: Message) -> None:
     error = WorkerLostError(f"Its consumer died on {message.row.losses} deliveries.")
-    message.finish_plainly(Event.PROCESS_DIED, error)
+    message.end_plainly(Event.PROCESS_DIED, error)
 
 
 def _ignore(message: Message) -> None:

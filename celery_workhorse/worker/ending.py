@@ -144,7 +144,7 @@ class OpenEnding:
         if self.is_abandoned:
             message.hand_back(lost=True)
         else:
-            message.finish(None)
+            message.end(None)
 
 
 def current() -> OpenEnding | None:

@@ -276,7 +276,7 @@ def _take_report(original: Any, request: TrackedRequest, outcome: Any, **options
     elif report == attempt.ABANDONED:
         message.hand_back(unstarted=answer is None)
     elif report is not None and not message.acknowledged:
-        message.finish(None if isinstance(report, str) else EncodedEnding._make(report))
+        message.end(None if isinstance(report, str) else EncodedEnding._make(report))
     request._is_stale = report in (attempt.STALE, attempt.ABANDONED)
     if answer is None:
         return state.task_ready(request)

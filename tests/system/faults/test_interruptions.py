@@ -60,7 +60,7 @@ def test_a_lease_that_ends_while_an_ending_is_being_written_does_not_hand_that_t
     database = Database.at(site.url)
     lease = Lease(database, "test", None, ["celery"])
     (row,) = claims.claim(database, claims.ready(lease.id, "celery", 1))
-    lease.finish(Ending(row.id, "succeeded").encode())
+    lease.queue_ending(Ending(row.id, "succeeded").encode())
 
     class Overtaken:
         encoding = database.encoding
@@ -82,7 +82,7 @@ def test_a_lease_ends_although_another_thread_is_still_writing_its_last_ending(s
     done, waiting = sorted(claims.claim(database, claims.ready(lease.id, "celery", 2)))
     lease.held.update([done.id, waiting.id])
     lease.wind_down([done.id, waiting.id])
-    lease.finish(Ending(done.id, "succeeded").encode())
+    lease.queue_ending(Ending(done.id, "succeeded").encode())
 
     with contextlib.closing(database.connect()) as other:
         other.run("BEGIN")
