@@ -8,13 +8,12 @@ import statistics
 import time
 import uuid
 
-from celery_workhorse.broker.index_cursor import IndexCursor
-
 from benchmarks.report import Samples, print_ratios
 from benchmarks.rig import Rig
 from benchmarks.scale import fill
 from benchmarks.servers import WAL_BYTES, Postgres
 from benchmarks.tasks import ARGUMENTS, MODULE
+from celery_workhorse.broker.index_cursor import IndexCursor
 from celery_workhorse.db import claims, endings, leases
 from celery_workhorse.db.connection import Statement
 from celery_workhorse.db.database import Database
@@ -177,9 +176,7 @@ def throughput(_postgres, folder, options):
         ratios = (samples.ratio(_RATE, f"{_COUNTS[-1]}, {route}", f"{count}, {route}") for count in _COUNTS)
         return [min(of_round) for of_round in zip(*ratios, strict=True)]
 
-    print_ratios(
-        (f"{_COUNTS[-1]} consumers, {route}, to the peak", to_peak(route), None) for route in urls
-    )
+    print_ratios((f"{_COUNTS[-1]} consumers, {route}, to the peak", to_peak(route), None) for route in urls)
 
 
 def idle(_postgres, folder, options):

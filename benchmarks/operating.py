@@ -21,7 +21,6 @@ from celery_workhorse.dashboard.formatting import REFRESH_FACTOR, REFRESH_SECOND
 from celery_workhorse.db import totals
 from celery_workhorse.db.sql_files import qualify
 from tests.support import wait_until
-from celery_workhorse.db.sql_files import qualify
 from tests.support.operating import Console
 
 _SCALE = float(os.environ.get("OPERATING_SCALE", "1"))

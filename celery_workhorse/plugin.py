@@ -1,5 +1,7 @@
 """What Celery and Kombu load for a ``workhorse://`` URL."""
 
+import sys
+
 # Importing these two applies the patches, so that the URL alone is enough. A producer needs those for
 # contracts even if it has no task.
 import celery_workhorse.patches.broker
@@ -16,5 +18,9 @@ __all__ = ["Backend", "Transport"]
 class Backend(EndingReports, backend.Backend):
     """The result backend at ``workhorse://``."""
 
+
+# Formats 1 and 2 have these names for two modules: in a pickled AsyncResult, and in a stored failure.
+sys.modules["celery_workhorse.backend.backend"] = sys.modules[__name__]
+sys.modules["celery_workhorse.transport.outbox"] = destinations
 
 destinations.unroutable_handlers.append(dead_letters.end_unroutable)

@@ -26,8 +26,8 @@ def test_a_schema_that_is_missing_or_behind_is_named_and_left_alone(site):
     assert "--schema NAME" in findings(console)["schema"]["cure"]
     assert "not installed" in console("status", code=3)
     console("migrate")
-    site.query("DELETE FROM workhorse.schema_migration WHERE version > 3")
-    assert "behind: at version 3" in findings(console)["schema"]["trouble"]
+    site.query("DELETE FROM workhorse.schema_migration WHERE version > 26")
+    assert "behind: it is at version 26" in findings(console)["schema"]["trouble"]
 
 
 def test_a_queue_that_nothing_consumes_or_that_is_paused_is_named(site, app, console):

@@ -1,7 +1,5 @@
 """A server on which a backslash in an SQL string begins an escape."""
 
-import pytest
-
 from celery_workhorse import Contract, ContractTask, Version
 from celery_workhorse.db.database import Database
 from tests.support.operating import Console, wait_for_dead_letters
@@ -23,7 +21,6 @@ def register(app):
         raise ValueError("C:\\orders is full")
 
 
-@pytest.mark.xfail(strict=True, reason="The SQL function error_type has backslashes in plain strings.")
 def test_the_commands_answer_alike_without_standard_conforming_strings(site):
     app = site.app(MODULE)
     worker = site.worker(MODULE, "--pool=solo")

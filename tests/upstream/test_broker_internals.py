@@ -17,7 +17,7 @@ app = celery.Celery(broker="workhorse://", backend="workhorse://")
 print(app.connection().transport.driver_type, type(app.backend).__module__)
 """
     printed = subprocess.check_output([sys.executable, "-c", script], text=True)
-    assert printed.split() == ["workhorse", "celery_workhorse.results.backend"]
+    assert printed.split() == ["workhorse", "celery_workhorse.plugin"]
 
 
 def test_no_banner_report_or_inspection_shows_the_password(site):

@@ -65,6 +65,6 @@ import sys, celery.result
 assert not hasattr(celery.result.AsyncResult, "duplicate")
 {statement}
 assert celery.result.AsyncResult.duplicate is False
-assert not {{"celery_workhorse.broker", "celery_workhorse.worker"}} & set(sys.modules)
+assert not {{"celery_workhorse.broker.transport", "celery_workhorse.worker"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -145,6 +145,7 @@ CREATE TABLE workhorse.beat_entry (
     -- The times of a crontab or a solar event, in words, as the beat that started last has them.
     times text NOT NULL,
     -- When those times took the place of others. None of them that is earlier counts as missed.
+    -- For a schedule of the user's own class, the end of the wait that it asked for with its last tick.
     changed_at timestamptz NOT NULL DEFAULT '1970-01-01 00:00Z',
     -- When a beat last found that no tick was due.
     checked_at timestamptz NOT NULL,

@@ -89,7 +89,7 @@ def test_a_lease_ends_although_another_thread_is_still_writing_its_last_ending(s
         other.run("SELECT FROM workhorse.message WHERE id = $1 FOR UPDATE", done.id)
 
         class UnlockedAfterOneTry:
-            encoding = database.encoding
+            encoding, options = database.encoding, database.options
 
             def run(self, *statement, **options):
                 rows = database.run(*statement, **options)
