@@ -22,6 +22,7 @@ from benchmarks import (
     operating,
     peers,
     profiles,
+    redaction,
     scale,
     servers,
 )
@@ -31,6 +32,7 @@ PARTS = {
     "network": peers.compare_over_network,
     "contract": contract.cost,
     "encryption": encryption.cost,
+    "redaction": redaction.cost,
     "async": async_code.cost,
     "flow": flow.cost,
     "fairness": flow.fairness,

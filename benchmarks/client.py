@@ -65,6 +65,24 @@ def delay_rates_with_and_without(keys, turns, count):
     return rates
 
 
+def delay_rates_with_and_without_names(arguments, turns, count):
+    """For the plain task: its rate in each turn with no sensitive names, and then with the default ones."""
+    from celery_workhorse.task.registry import ContractRegistry
+
+    def publish():
+        for _ in range(count):
+            task.delay(**arguments)
+
+    task, rates = app.tasks["anything"], [[], []]
+    for _ in range(turns):
+        for column, setting in zip(rates, ([], None), strict=True):
+            app.conf.workhorse_sensitive_keys = setting
+            ContractRegistry.reset(app)
+            task.delay(**arguments)
+            column.append(count / _seconds(publish))
+    return rates
+
+
 def delay_rates_with_new_keys(names, turns, count):
     """For each task, its rate in each turn. No two calls have the same ``order_id``."""
     numbers, rates = itertools.count(time.time_ns()), [[] for _ in names]

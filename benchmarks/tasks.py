@@ -59,6 +59,9 @@ def register(app):
 
         calls.profile_on_signal(app.conf.test_folder)
 
+    @app.task(name="anything", ignore_result=True)
+    def anything(**arguments): ...
+
     def work(order_id, customer, email, amount, currency, express, note, token):
         os.write(stamps, STAMP.pack(time.monotonic()))
         return {"ok": True}

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         WorkhorseError,
     )
     from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique
+    from celery_workhorse.contracts.sensitive_names import SENSITIVE_KEYS
     from celery_workhorse.contracts.sources import Schema
     from celery_workhorse.contrib.finishing import finish_on
     from celery_workhorse.contrib.transactions import publish_on
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from celery_workhorse.task import ContractTask, contract_task, sync_contracts
 
 __all__ = [
+    "SENSITIVE_KEYS",
     "Concurrency",
     "ConfigurationError",
     "ConnectionLost",
@@ -61,6 +63,7 @@ __all__ = [
 _HOMES = (
     "contracts.errors",
     "db.errors",
+    "contracts.sensitive_names",
     "contracts.sources",
     "contracts.definition",
     "contracts.flow_options",

@@ -6,7 +6,7 @@ Protocol 1 has everything in the body, which is a dict.
 
 import contextlib
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import datetime, timezone
 from typing import Any, TypeVar
 
@@ -17,9 +17,6 @@ T = TypeVar("T")
 
 # The serializers that cannot run code, each with its encoding. Kombu reads YAML with safe_load.
 _DATA_ONLY = {"application/json": "utf-8", "application/x-msgpack": "binary", "application/x-yaml": "utf-8"}
-
-# How Celery ends a JSON body that has no embedded signatures.
-BARE_JSON_END = b', {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
 
 # Ends the content type of a message that needs encryption keys. A worker that knows nothing of encryption
 # accepts no such type, so it cannot run the task without its values.
@@ -162,6 +159,11 @@ def plain_type(content_type: Any) -> Any:
     return content_type.removesuffix(ENCRYPTED_TYPE) if isinstance(content_type, str) else content_type
 
 
+def is_plain_data(content_type: Any) -> bool:
+    """Whether it can be decoded without the app."""
+    return content_type in _DATA_ONLY
+
+
 def as_plain_type(message: Any, action: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Let Kombu decode a delivered message by its serializer's type. A requeue still has the full one."""
     content_type = message.content_type
@@ -172,17 +174,20 @@ def as_plain_type(message: Any, action: Callable[..., T], /, *args: Any, **kwarg
         message.content_type = content_type
 
 
+@contextlib.contextmanager
+def replaced_body(message: Any, body: Any) -> Iterator[None]:
+    """A delivered message decodes to this from now on. After the block, a requeue has the bytes that came."""
+    sent, message._decoded_cache = message.body, body
+    message.body = dumps(body, registry.type_to_name[plain_type(message.content_type)])[2]
+    try:
+        yield
+    finally:
+        message.body = sent
+
+
 def may_be_protocol_1(properties: Mapping[str, Any]) -> bool:
     """False for events and remote control, whose bodies then need not be decoded."""
     return "reply_to" in properties
-
-
-def bare_json_call(content_type: str, body: Any, max_bytes: int) -> bytes | None:
-    """The JSON text of [args, kwargs], cut from a short body without decoding it. None for any other body."""
-    length = len(body) - len(BARE_JSON_END)
-    if length < max_bytes and content_type == "application/json" and body.endswith(BARE_JSON_END):
-        return bytes(body[:length]) + b"]"
-    return None
 
 
 def accepted_by(app: Any) -> Accept:

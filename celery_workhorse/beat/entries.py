@@ -46,4 +46,6 @@ def _may_be_named_by_its_call(entry: Any) -> bool:
         json.dumps([entry.args, entry.kwargs])
     except (TypeError, ValueError):
         return False
-    return not ((entry.args or entry.kwargs) and may_be_sensitive(entry.app, entry.task))
+    return not (
+        (entry.args or entry.kwargs) and may_be_sensitive(entry.app, entry.task, entry.args, entry.kwargs)
+    )

@@ -24,6 +24,12 @@ ORIGINAL = "contract_original"
 ENCRYPTED = "contract_encrypted"
 # A header of a message that only a worker with encryption keys may take: the ids of those that it uses.
 KEY_IDS = "contract_key_ids"
+# A property of a message that came from another broker, perhaps before any contract was stored.
+IMPORTED = "workhorse_imported"
+# What a message holds in the place of an encrypted value.
+PLACEHOLDER = "<encrypted>"
+# A header from a producer that has the task's function: its positional parameters, with commas between them.
+ARGUMENT_NAMES = "workhorse_parameters"
 
 _MAX_HEADER_CHARACTERS = 65536
 _INTEGER = re.compile("[0-9]{1,18}")
@@ -56,6 +62,8 @@ class ContractHeaders:
     result_version: VersionName | None = None
     # Set only on a signature that belongs to work that was already accepted, and so keeps its version.
     continues: bool = False
+    # For a call without a contract, the parameters of its function. They serve redaction alone.
+    argument_names: Parameters | None = None
 
     @functools.cached_property
     def fields(self) -> Mapping[str, Any]:
@@ -73,6 +81,15 @@ class ContractHeaders:
             {key: value for key, value in data.items() if value is not None}, separators=(",", ":")
         )
         return {LABEL: text} if self.version is None else {VERSION: self.version, LABEL: text}
+
+    @functools.cached_property
+    def are_worth_sending(self) -> bool:
+        """Whether the ``fields`` would tell a reader anything."""
+        return self.version is not None or bool(self.sensitive.to_json())
+
+    @property
+    def positional_names(self) -> Parameters | None:
+        return self.parameters if self.argument_names is None else self.argument_names
 
     def replace(self, **changes: Any) -> "ContractHeaders":
         return _cached_replace(self, **changes)
@@ -95,6 +112,9 @@ class ContractHeaders:
         headers = _combine(task, version, text) if readable else None
         if headers is None:
             raise ContractValidationError(task, version, "payload", "", f"its {LABEL} is malformed")
+        names = fields.get(ARGUMENT_NAMES) if fields else None
+        if isinstance(names, str) and len(names) <= _MAX_HEADER_CHARACTERS:
+            return headers.replace(argument_names=tuple(names.split(",")))
         return headers
 
 

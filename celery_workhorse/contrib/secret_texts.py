@@ -1,21 +1,17 @@
 """The sensitive values that a task was given, and how to take them out of text that it has written."""
 
-import json
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, ClassVar
-from urllib.parse import quote, quote_plus
 
-from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
+from celery_workhorse.contracts.redaction.texts import Texts, strings_in
+from celery_workhorse.task.call_secrets import secrets_of
 from celery_workhorse.task.requests import redacted_call, sensitive_of
 
 FILTERED = "[Filtered]"
 
 # A shorter secret would match unrelated text all over, so it is replaced only where it stands alone.
 _MIN_PART_LENGTH = 6
-
-# A smaller number is more likely a line number or a count than the secret.
-_MIN_NUMBER_LENGTH = 6
 
 
 class SensitiveCall:
@@ -31,7 +27,8 @@ class SensitiveCall:
     @classmethod
     def of(cls, task: Any) -> "SensitiveCall | None":
         """For the task's current request."""
-        if not sensitive_of(task.app, task.request):
+        secrets = secrets_of(task.app, task.request)
+        if not (secrets.has_match or secrets.hides_arguments or sensitive_of(task.app, task.request)):
             return None
         return cls._live.setdefault(id(task.request), cls(task))
 
@@ -41,6 +38,11 @@ class SensitiveCall:
         return [call for reference in cls._live.valuerefs() if (call := reference())]
 
     @property
+    def has_marked_keys(self) -> bool:
+        """Whether a contract has marked any, and not only a name or the app's own reprs."""
+        return bool(sensitive_of(self.task.app, self.request))
+
+    @property
     def secrets(self) -> set[str]:
         if self._secrets is not None:
             return self._secrets
@@ -48,46 +50,12 @@ class SensitiveCall:
         attempt = request.workhorse_attempt
         # The call as it was sent counts too, because a migration may have changed a value.
         real = [request.args, request.kwargs, attempt and [attempt.call.args, attempt.call.kwargs]]
-        hidden = set(_texts_in(real)) - set(_texts_in(redacted_call(self.task.app, request)))
-        secrets = {spelling for text in hidden if text for spelling in _spellings(text)}
+        hidden = set(strings_in(real)) - set(strings_in(redacted_call(self.task.app, request)))
+        secrets = set((Texts.of(hidden) | secrets_of(self.task.app, request).texts).spellings)
         if attempt:
             # Until then, decryption and migration can still change them.
             self._secrets = secrets
         return secrets
-
-
-def _texts_in(value: Any) -> Iterator[str]:
-    """Each value in it, as it would be printed."""
-    pending, seen = [value], {}
-    while pending:
-        item = pending.pop()
-        if id(item) in seen or item is None or isinstance(item, bool):
-            continue
-        seen[id(item)] = item
-        if isinstance(item, Mapping):
-            pending += item.values()
-        elif isinstance(item, list | tuple | set | frozenset):
-            pending += item
-        elif isinstance(item, bytes):
-            yield from (item.decode(errors="replace"), repr(item)[2:-1])
-        elif isinstance(item, str):
-            yield item
-        elif isinstance(item, int | float):
-            yield from [str(item)] * (len(str(item)) >= _MIN_NUMBER_LENGTH)
-        else:
-            yield str(item)
-            try:
-                pending.append(json_view(item)[0])
-            except (NotJSON, TooLarge):
-                pending.append(getattr(item, "__dict__", None))
-
-
-def _spellings(text: str) -> set[str]:
-    """As it looks in a repr, in JSON and in a URL, and each line by itself."""
-    raw = text.encode(errors="replace")
-    lines = (line for line in text.splitlines() if len(line) >= _MIN_PART_LENGTH)
-    escaped = (repr(text), json.dumps(text), json.dumps(text, ensure_ascii=False))
-    return {text, *(one[1:-1] for one in escaped), quote(raw), quote(raw, ""), quote_plus(raw), *lines}
 
 
 def without(secrets: Iterable[str], value: Any, *, keep: Collection[str] = ()) -> Any:

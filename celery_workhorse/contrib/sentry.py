@@ -13,6 +13,7 @@ from celery_workhorse.contracts.errors import DecryptionError
 from celery_workhorse.contrib.secret_texts import FILTERED, SensitiveCall, without
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.encryption.keyring import key_texts
+from celery_workhorse.task.call_secrets import secrets_of
 from celery_workhorse.task.registry import DECLARED
 from celery_workhorse.task.requests import redacted_call
 from celery_workhorse.upstream.running import configured_apps, running_tasks
@@ -86,7 +87,7 @@ def before_send(event: Event, hint: object) -> Event:
         if all_may_hold_secrets or (frame.get("module") or "").startswith(_MESSAGE_HANDLERS):
             frame.pop("vars", None)
     _redact_job(fields.get("extra", {}).get("celery-job"), running, calls)
-    if calls:
+    if any(call.has_marked_keys for call in calls):
         # An error that the handler reports to Sentry itself has not been replaced by a RedactedTaskError.
         for error in errors:
             if not _is_ours(error):
@@ -189,7 +190,10 @@ def _redact_job(job: Any, running: list[Any], calls: list[SensitiveCall]) -> Non
         return
     name = job.get("task_name")
     if call := next((call for call in calls if call.task.name == name), None):
-        job["args"], job["kwargs"] = represent(call.task.app, *redacted_call(call.task.app, call.request))
+        app = call.task.app
+        is_hidden = secrets_of(app, call.request).hides_arguments
+        shown = (FILTERED, FILTERED) if is_hidden else represent(app, *redacted_call(app, call.request))
+        job["args"], job["kwargs"] = shown
     elif calls or not any(task.name == name for task in running):
         # The sensitive keys of this job are unknown, for example because its request has ended.
         job["args"] = job["kwargs"] = FILTERED

@@ -61,6 +61,13 @@ def is_empty(runner: Runner) -> bool:
     return runner.run("SELECT max(id) FROM workhorse.attempt")[0][0] is None
 
 
+def has_worker_for(runner: Runner, task: str) -> bool:
+    """Whether a worker has the task. It has then stored the task's contract, if there is one."""
+    return bool(
+        runner.run("SELECT EXISTS (SELECT FROM workhorse.consumer WHERE tasks::jsonb ? $1)", task)[0][0]
+    )
+
+
 def attempts_by_id(runner: Runner, ids: Sequence[int]) -> list[Attempt]:
     """Newest first."""
     rows = runner.run(f"{_ATTEMPTS} WHERE id = ANY ($1) ORDER BY id DESC", list(ids))

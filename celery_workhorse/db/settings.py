@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from celery_workhorse.contracts.sensitive_names import DEFAULT_PATTERNS, Patterns, pattern_problem
 from celery_workhorse.db.errors import ConfigurationError
 
 # A century keeps the arithmetic inside the range of PostgreSQL's timestamps.
@@ -20,18 +21,34 @@ def dead_letter_days(conf: Mapping[str, Any]) -> float | None:
     return _number(conf, "workhorse_dead_letter_days", 14, _LONGEST_DAYS) or None
 
 
+def sensitive_keys(conf: Mapping[str, Any]) -> Patterns:
+    patterns = conf.get("workhorse_sensitive_keys")
+    if patterns is None:
+        return DEFAULT_PATTERNS
+    if not isinstance(patterns, list | tuple | set | frozenset):
+        raise ConfigurationError(
+            "The setting workhorse_sensitive_keys must be a list of patterns, "
+            f'such as [*SENSITIVE_KEYS, "iban"], not {patterns!r}.'
+        )
+    for pattern in patterns:
+        if problem := pattern_problem(pattern):
+            raise ConfigurationError(f"The setting workhorse_sensitive_keys has {pattern!r}, but {problem}.")
+    return frozenset(patterns)
+
+
 class History(NamedTuple):
-    # "full", "no_arguments" or "off".
+    # "declared", "full", "no_arguments" or "off".
     mode: str
     days: float
     rows: int
 
 
 def history(conf: Mapping[str, Any]) -> History:
-    mode = conf.get("workhorse_history", "full")
-    if mode not in ("full", "no_arguments", "off"):
+    mode = conf.get("workhorse_history", "declared")
+    if mode not in ("declared", "full", "no_arguments", "off"):
         raise ConfigurationError(
-            f'The setting workhorse_history must be "full", "no_arguments" or "off", not {mode!r}.'
+            'The setting workhorse_history must be "declared", "full", "no_arguments" or "off", '
+            f"not {mode!r}."
         )
     days = _number(conf, "workhorse_history_days", 3, _LONGEST_DAYS)
     return History(mode, days, int(_number(conf, "workhorse_history_rows", 5_000_000, 10**15)))

@@ -85,12 +85,13 @@ class Encrypter:
     def message(self, content: Content, task_id: str) -> tuple[Content, str | None]:
         """Also returns the header that lists its key ids, or None if any worker may take the message."""
         call, embedded = content
+        call = call._replace(contract_headers=self._resolve(call.contract_headers))
         is_one_call = not (any(embedded.values()) or call.contract_headers.task in WRAPPER_TASKS)
         if is_one_call and self._keyring.ids and not call.encrypted:
             # The usual message, which needs no walk.
             call = values.encrypt_call(self._keyring, call, task_id, self._serializer)
             return Content(call, embedded), self._keyring.ids[0] if call.encrypted else None
-        content = rewrite_calls(content, task_id, self._call, self._resolve)
+        content = rewrite_calls(Content(call, embedded), task_id, self._call, self._resolve)
         # Its worker will send the next task, and has to be able to encrypt the result for that.
         passes_on = self._has_sensitive_keys and any(map(content.embedded.get, signatures.EMBEDDED))
         needs_keys = self._has_ciphertexts or (passes_on and self._keyring)

@@ -43,7 +43,8 @@ def _has_arguments(container: Signature) -> bool:
 
 
 def _has_sensitive_first_task(container: Signature, resolve: HeaderResolver) -> bool:
-    return any(resolve(signatures.headers_of(task)).sensitive for task in signatures.first_tasks(container))
+    first = (resolve(signatures.headers_of(task)).sensitive for task in signatures.first_tasks(container))
+    return any(sensitive or sensitive.names for sensitive in first)
 
 
 def _emptied(container: Signature) -> Signature:

@@ -10,14 +10,13 @@ from typing import Any, NamedTuple
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import DecryptionError
+from celery_workhorse.contracts.headers import PLACEHOLDER
 from celery_workhorse.contracts.pointers import Steps, pointer, split_pointer
 from celery_workhorse.contracts.redaction import sensitive_places
 from celery_workhorse.contracts.redaction.calls import HeaderResolver, headers_as_sent
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.sensitive import Keys
 from celery_workhorse.encryption.keyring import Keyring, Owner
-
-PLACEHOLDER = "<encrypted>"
 
 Ciphertexts = dict[str, str]
 
@@ -50,7 +49,9 @@ def encrypt_call(
 ) -> Call:
     """What is encrypted already stays as it is, so that only its own task's worker ever decrypts it."""
     if supplied == 0 and not call.encrypted and (whole := sensitive_places.whole_arguments(call)) is not None:
-        return _encrypt_arguments(keyring, call, whole, task_id, serializer) if whole else call
+        covered = {place for _, place in whole}
+        if covered.issuperset(pointer(place[:2]) for place in sensitive_places.by_names(call, resolve)):
+            return _encrypt_arguments(keyring, call, whole, task_id, serializer) if whole else call
     places = plain_places(call, supplied, resolve)
     kept = _not_overridden(call) if call.encrypted else {}
     if not (places or call.encrypted):
@@ -77,12 +78,12 @@ def decrypt_call(keyring: Keyring, call: Call, task_id: str | None, other_names:
     return Call(call.contract_headers, parts["args"], parts["kwargs"], parts["original"])
 
 
-def require_every_ciphertext(call: Call) -> None:
+def require_every_ciphertext(call: Call, resolve: HeaderResolver = headers_as_sent) -> None:
     """For a message that says it is encrypted: no handler may get a placeholder for its value."""
     parts = sensitive_places.parts_of(call)
     if not isinstance(call.encrypted or {}, dict):
         call = call._replace(encrypted=None)
-    for place in plain_places(call, 0, headers_as_sent):
+    for place in plain_places(call._replace(contract_headers=resolve(call.contract_headers)), 0, resolve):
         if _is_placeholder(sensitive_places.value_at(parts, place)):
             raise DecryptionError(call.contract_headers.task, "Its ciphertext is missing from the message.")
 

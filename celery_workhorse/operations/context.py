@@ -6,6 +6,7 @@ from typing import Any
 
 from celery import Celery
 
+from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.redaction.calls import HeaderResolver, stored_resolver
 from celery_workhorse.db import audit, contracts
 from celery_workhorse.db.database import Database
@@ -13,6 +14,7 @@ from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.identity import is_same_database
 from celery_workhorse.db.url import SCHEME, is_workhorse_url
 from celery_workhorse.operations.statements import ExistingDatabase
+from celery_workhorse.task.registry import ContractRegistry
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,4 +51,13 @@ class Admin:
     def header_resolver(self) -> HeaderResolver:
         """For one read only: a key may be marked sensitive at any time."""
         policies = functools.cache(functools.partial(contracts.read, self.database))
-        return stored_resolver(policies, contracts.previous_names(self.database))
+        stored = stored_resolver(policies, contracts.previous_names(self.database))
+        registry = ContractRegistry.of(self.app)
+
+        def resolve(headers: ContractHeaders) -> ContractHeaders:
+            # The code may have a contract that no worker has stored yet.
+            declared = registry.declared(headers.task)
+            headers = registry.with_names(registry.if_renamed(stored(headers)))
+            return headers.with_sensitive(declared.sensitive) if declared else headers
+
+        return resolve

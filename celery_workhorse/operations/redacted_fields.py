@@ -2,8 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
-from datetime import datetime
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from celery import states
@@ -11,40 +10,55 @@ from celery import states
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import BindingError, bind
 from celery_workhorse.contracts.errors import ContractValidationError
-from celery_workhorse.contracts.headers import VERSION, ContractHeaders
+from celery_workhorse.contracts.headers import ARGUMENT_NAMES, IMPORTED, LABEL, VERSION, ContractHeaders
 from celery_workhorse.contracts.pointers import split_pointer
+from celery_workhorse.contracts.redaction import by_key, by_name
 from celery_workhorse.contracts.redaction.calls import (
     WRAPPER_TASKS,
+    for_own_arguments,
     redact_call,
     redact_message,
     redact_signature,
 )
+from celery_workhorse.contracts.redaction.secrets import NO_SECRETS, Secrets
+from celery_workhorse.contracts.redaction.texts import NO_TEXTS
 from celery_workhorse.contracts.sensitive import Sensitive, as_pointer
+from celery_workhorse.contracts.sensitive_names import names_matching
 from celery_workhorse.db import contracts, history
 from celery_workhorse.db.history import Attempt
 from celery_workhorse.message import TaskMessage, UndecodableError, decode
 from celery_workhorse.operations import decoding
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.decoding import is_id
-from celery_workhorse.operations.stored_rows import Content, Result, WithheldErrors
+from celery_workhorse.operations.redacted_outcomes import (
+    Failure,
+    Outcome,
+    blank_outcome,
+    failure_of,
+    marked_if_cut,
+    noted_secrets,
+    outcome_of,
+    without_secrets,
+)
+from celery_workhorse.operations.stored_rows import Content, Result
 from celery_workhorse.operations.text import as_json, as_written
-
-# Their text is this package's or Celery's own, and quotes no value.
-_VALUE_FREE_ERRORS = {
-    *("ContractConflictError", "ContractUnavailableError", "ContractValidationError", "MigrationError"),
-    *("NotRegistered", "RedactedTaskError", "SizeLimitError", "TimeLimitExceeded", "WorkerLostError"),
-    "DecryptionError",
-}
+from celery_workhorse.task import reprs
+from celery_workhorse.task.registry import ContractRegistry
 
 # Not the others: an app's own header can hold a token that no contract names.
 _HEADERS = ("retries", "eta", "expires", "root_id", "parent_id", "group", "origin")
 
 _FOLLOWERS = {"chain": "chain", "chord": "chord", "callbacks": "callback", "errbacks": "errback"}
 
-# A worker cuts a dead letter's error and traceback to this length.
-_STORED_CHARACTERS = 64 * 1024
+_HIDDEN_BY_APP = "The app hides them, with reprs of its own."
+_NO_WORKER_YET = "It was imported, and no worker has said yet which keys of its task are sensitive."
 
-_NAME = re.compile(r"[A-Za-z_][\w-]*", re.ASCII)
+_UNNAMED = "unnamed arguments"
+_HIDE_UNNAMED = Sensitive(names=frozenset([_UNNAMED]))
+
+_MOST_HIDDEN_NAMES = 20
+
+_FAILED_MEMBER = re.compile(r"\AChordError\(.Dependency (\S+) raised ")
 
 
 class Follower(NamedTuple):
@@ -66,29 +80,16 @@ class Call(NamedTuple):
     followers: list[Follower]
 
 
-class Outcome(NamedTuple):
-    state: str
-    stored_at: datetime
-    value: Any
-    hidden_keys: list[str]
-    unreadable: str | None
-    error: str | None
-    traceback: str | None
-
-
-class Failure(NamedTuple):
-    error: str | None
-    traceback: str | None
-
-
 class Reader:
     """Reads the values of one task. Make a new one for each read: a key may be marked at any time."""
 
-    def __init__(self, admin: Admin, task_id: str) -> None:
-        self._admin, self._task_id = admin, task_id
+    def __init__(self, admin: Admin, task_id: str, read_result: Callable[[str], Result | None]) -> None:
+        self._admin, self._task_id, self._read_result = admin, task_id, read_result
         self._stored = admin.header_resolver()
         # The keys that were found in the task's arguments, of those that its parent's contract has marked.
         self._inherited = Sensitive()
+        # What the call that has been read hides in the task's result and error.
+        self._secrets = NO_SECRETS
 
     def call(self, task: str | None, envelope: str, body: bytes) -> Call:
         contract_headers = self._headers_of(task, envelope)
@@ -108,15 +109,37 @@ class Reader:
                 None, None, _payload_keys(contract_headers), str(error), decoding.showable(headers), []
             )
         self._inherit(message.fields.get("parent_id"), parts[0], parts[1])
+        why_hidden = self._why_hidden(contract_headers, message)
+        seen = self._resolve(contract_headers)
+        self._secrets = Secrets.of_call(seen, *parts[:2], self._resolve, hidden=bool(why_hidden))
         shown = redact_message(task, message.headers, parts, self._resolve)
         followers = [
             _follower(kind, signature)
             for field, kind in _FOLLOWERS.items()
             for signature in _tasks_in(shown["embedded"].get(field), backwards=field == "chain")
         ]
+        if why_hidden:
+            return Call(None, None, _payload_keys(seen), why_hidden, decoding.showable(headers), followers)
         payload, args = _named(contract_headers, shown["args"], shown["kwargs"])
-        hidden = _payload_keys(self._resolve(contract_headers))
-        return Call(payload, args, hidden, None, decoding.showable(headers), followers)
+        return Call(
+            payload, args, _hidden_keys(seen, *parts[:2]), None, decoding.showable(headers), followers
+        )
+
+    def _why_hidden(self, contract_headers: ContractHeaders, message: TaskMessage) -> str | None:
+        """The reason why none of the call's arguments may be shown."""
+        admin, task = self._admin, contract_headers.task
+        if reprs.are_own(admin.app, message.headers, contract_headers, *message.parts[:2]):
+            return _HIDDEN_BY_APP
+        properties = message.envelope.get("properties")
+        if not (isinstance(properties, dict) and properties.get(IMPORTED)) or LABEL in message.headers:
+            return None
+        is_known = (
+            ARGUMENT_NAMES in message.headers
+            or (task in ContractRegistry.of(admin.app).tasks and task not in WRAPPER_TASKS)
+            or contracts.read(admin.database, task)
+            or history.has_worker_for(admin.database, task)
+        )
+        return None if is_known else _NO_WORKER_YET
 
     def extended_call(self, result: Result) -> Call | None:
         """The arguments that ``result_extended`` keeps beside a result."""
@@ -124,7 +147,11 @@ class Reader:
             meta = decoding.result_of(result.content_type, result.meta)
             if result.task and (meta.get("args") is not None or meta.get("kwargs") is not None):
                 self._inherit(meta.get("parent_id"), meta.get("args"), meta.get("kwargs"))
-                return self._bare_call(result.task, None, meta.get("args"), meta.get("kwargs"))
+                self._secrets = noted_secrets(meta)
+                if self._secrets.hides_arguments:
+                    return Call(None, None, [], _HIDDEN_BY_APP, {}, [])
+                fields = {ARGUMENT_NAMES: meta.get(ARGUMENT_NAMES)}
+                return self._bare_call(result.task, fields, meta.get("args"), meta.get("kwargs"))
         return None
 
     def recorded_call(self, attempt: Attempt) -> Call | None:
@@ -140,7 +167,11 @@ class Reader:
         """A later step's own arguments. They are not named, as a result may yet be put before them."""
         with contextlib.suppress(ContractValidationError, *decoding.MALFORMED):
             shown = redact_signature(signature, self._resolve)
-            hidden = _payload_keys(self._resolve(signatures.headers_of(signature)))
+            call = signatures.call_of(signature)
+            own = for_own_arguments(self._resolve(call.contract_headers), len(call.args), None)
+            hidden = _hidden_keys(own, call.args, call.kwargs)
+            if any((signature.get("options") or {}).get(field) is not None for field in reprs.FIELDS):
+                return Call(None, None, [], _HIDDEN_BY_APP, {}, [])
             return Call(
                 decoding.showable(shown["kwargs"]), decoding.showable(shown["args"]), hidden, None, {}, []
             )
@@ -148,24 +179,54 @@ class Reader:
 
     def outcome(self, task: str | None, envelope: str | None, result: Result) -> Outcome:
         """Read the call first: an error may quote a key that was found there."""
-        return _outcome(result, self._headers_of(task, envelope))
+        try:
+            meta = decoding.result_of(result.content_type, result.meta)
+            secrets = self._secrets.joined(noted_secrets(meta))
+        except UndecodableError as error:
+            return blank_outcome(result, self._headers_of(task, envelope))._replace(unreadable=str(error))
+        if not self._inherited and result.state not in states.EXCEPTION_STATES:
+            # A step may return what it was given, and the history may not have kept that.
+            self._inherit(meta.get("parent_id"), [meta.get("result")], {})
+        outcome = outcome_of(result, meta, self._headers_of(task, envelope), secrets)
+        if member := _FAILED_MEMBER.search(outcome.error or ""):
+            return self._as_of_member(outcome, member[1])
+        return outcome
+
+    def _as_of_member(self, outcome: Outcome, member_id: str) -> Outcome:
+        """A chord's error quotes its member's, and only the member's own result says what to cut out."""
+        if member := self._read_result(member_id):
+            with contextlib.suppress(UndecodableError):
+                secrets = noted_secrets(decoding.result_of(member.content_type, member.meta))
+                return outcome._replace(
+                    error=secrets.cut(outcome.error), traceback=secrets.cut(outcome.traceback)
+                )
+        return outcome._replace(error=f"ChordError; its member {member_id} has failed.", traceback=None)
 
     def failure(self, task: str | None, letter: Content) -> Failure:
         """Read the call first, as for ``outcome``."""
-        error, traceback = _failure(letter.error, letter.traceback, self._headers_of(task, letter.envelope))
-        error = _marked_if_cut(error)
-        return Failure(error and as_written(error), _marked_if_cut(traceback))
+        error, traceback = failure_of(letter.error, letter.traceback, self._headers_of(task, letter.envelope))
+        error, traceback = without_secrets(self._secrets, marked_if_cut(error), marked_if_cut(traceback))
+        return Failure(error and as_written(error), traceback)
 
     def passed_on(self, outcome: Outcome, failed_tasks: Iterable[str]) -> Outcome:
         """A step that never ran has the error of one before it, which may quote that task's keys."""
         shown = Failure(outcome.error, outcome.traceback)
         for task in failed_tasks:
-            if (failure := _failure(*shown, self._headers_of(task, None))) != shown:
+            if (failure := failure_of(*shown, self._headers_of(task, None))) != shown:
                 return outcome._replace(**failure._asdict())
         return outcome
 
     def _resolve(self, contract_headers: ContractHeaders) -> ContractHeaders:
-        return self._stored(contract_headers).with_sensitive(self._inherited)
+        resolved = self._stored(contract_headers).with_sensitive(self._inherited)
+        names = resolved.positional_names or ()
+        if (
+            not resolved.sensitive.names
+            or resolved.task in WRAPPER_TASKS
+            or (names and names[-1].startswith("*"))
+        ):
+            return resolved
+        # An argument that nothing names could have any name.
+        return resolved.replace(argument_names=(*names, f"*{_UNNAMED}")).with_sensitive(_HIDE_UNNAMED)
 
     def _headers_of(self, task: str | None, envelope: str | None) -> ContractHeaders | None:
         """None if there is no telling which keys are sensitive."""
@@ -177,9 +238,12 @@ class Reader:
 
     def _bare_call(self, task: str, fields: dict[str, Any] | None, args: Any, kwargs: Any) -> Call:
         contract_headers = self._resolve(ContractHeaders.read(task, fields))
+        args, kwargs = args or (), kwargs or {}
+        self._secrets = self._secrets.joined(Secrets.of_call(contract_headers, args, kwargs, self._resolve))
+        hidden = _hidden_keys(contract_headers, args, kwargs)
         args, kwargs = redact_call(task, fields, args, kwargs, self._resolve)
         payload, args = _named(contract_headers, list(args), dict(kwargs))
-        return Call(payload, args, _payload_keys(contract_headers), None, {}, [])
+        return Call(payload, args, hidden, None, {}, [])
 
     def _inherit(self, parent_id: object, args: Any, kwargs: Any) -> None:
         """An argument may be another task's result, with keys that were marked after it was passed on."""
@@ -196,80 +260,9 @@ class Reader:
         found = (
             key
             for key in marked
-            if as_json(Sensitive(inherited=frozenset([key])).redact_call(None, values, {})[0])
-            != as_json(values)
+            if as_json(by_key.remove_inherited(frozenset([key]), values)) != as_json(values)
         )
         self._inherited = Sensitive(inherited=frozenset(found))
-
-
-def withheld_errors(admin: Admin) -> WithheldErrors:
-    """The rule of ``_failure``, for a search in the database."""
-    policies = [policy for policy in contracts.read_all(admin.database) if policy.sensitive]
-    tasks = [policy.task for policy in policies]
-    tasks += [name for name, task in contracts.previous_names(admin.database).items() if task in tasks]
-    steps = (split_pointer(as_pointer(key)) for policy in policies for key in policy.sensitive.result)
-    # A key with no name that a body is sure to spell out, such as /0, is taken to be in every one.
-    names = {next((step for step in reversed(key) if _NAME.fullmatch(step)), "") for key in steps}
-    return WithheldErrors([*tasks, *WRAPPER_TASKS], sorted(names), sorted(_VALUE_FREE_ERRORS))
-
-
-def _marked_if_cut(text: str | None) -> str | None:
-    return (
-        text if text is None or len(text) < _STORED_CHARACTERS else f"{text}… (cut: the rest was not stored)"
-    )
-
-
-def _outcome(result: Result, contract_headers: ContractHeaders | None) -> Outcome:
-    """Stored results are redacted already, but not of keys that were marked later."""
-    hidden = sorted(contract_headers.sensitive.result) if contract_headers else []
-    blank = Outcome(result.state, result.stored_at, None, hidden, None, None, None)
-    try:
-        meta = decoding.result_of(result.content_type, result.meta)
-    except UndecodableError as error:
-        return blank._replace(unreadable=str(error))
-    value = meta.get("result")
-    if result.state in states.EXCEPTION_STATES:
-        error_text, traceback = _failure(_error_text(value), meta.get("traceback"), contract_headers)
-        return blank._replace(error=error_text and as_written(error_text), traceback=traceback)
-    if contract_headers is None:
-        return blank._replace(unreadable="There is no telling which of its keys are sensitive.")
-    redact = (
-        contract_headers.sensitive.redact_result
-        if result.state == states.SUCCESS
-        else contract_headers.sensitive.redact_progress
-    )
-    # A step may return the result that it was given.
-    (value,), _ = Sensitive(inherited=contract_headers.sensitive.inherited).redact_call(None, [value], {})
-    return blank._replace(value=decoding.showable(redact(value)))
-
-
-def _failure(error: str | None, traceback: object, contract_headers: ContractHeaders | None) -> Failure:
-    """A worker that did not know of a sensitive key, or knew of none yet, stored the error as it was."""
-    whole = Failure(error, traceback if isinstance(traceback, str) else None)
-    if error is None or (
-        contract_headers is not None
-        and not contract_headers.sensitive
-        and contract_headers.task not in WRAPPER_TASKS
-    ):
-        return whole
-    kind = re.match(r"(\w+)[(;]", error, re.ASCII)
-    if kind and kind[1] in _VALUE_FREE_ERRORS:
-        # The traceback of any other may go on to the error that caused it.
-        return whole if kind[1] == "RedactedTaskError" else Failure(error, None)
-    return Failure(
-        f"{kind[1] if kind else 'An error'}; its text is withheld, as it may quote a sensitive key.", None
-    )
-
-
-def _error_text(stored: Any) -> str | None:
-    if not isinstance(stored, dict):
-        return None
-    message = stored.get("exc_message")
-    parts = list(message) if isinstance(message, list | tuple) else [message]
-    kind = str(stored.get("exc_type"))
-    # The rest is the stack, which the traceback has.
-    parts = parts[:1] if kind == "RedactedTaskError" else parts
-    return f"{kind}({', '.join(map(repr, decoding.showable(parts)))})"
 
 
 def _payload_keys(contract_headers: ContractHeaders | None) -> list[str]:
@@ -278,6 +271,28 @@ def _payload_keys(contract_headers: ContractHeaders | None) -> list[str]:
         if contract_headers
         else []
     )
+
+
+def _hidden_keys(contract_headers: ContractHeaders, args: Any, kwargs: Any) -> list[str]:
+    """Those that a contract marks, and the arguments that are hidden by their own names or by one inside."""
+    hidden = set(_payload_keys(contract_headers))
+    if (
+        contract_headers.task not in WRAPPER_TASKS
+        and isinstance(args, list | tuple)
+        and isinstance(kwargs, dict)
+    ):
+        names = names_matching(contract_headers.sensitive.names)
+        marked = {split_pointer(as_pointer(key))[-1] for key in hidden}
+        found = set()
+        for name, value in (
+            *by_name.named_arguments(contract_headers.positional_names, args),
+            *kwargs.items(),
+        ):
+            for _, nearest in by_name.Remover(names, NO_TEXTS).places(name, value, ()):
+                # The key of a dict may be data itself.
+                found.add(str(nearest if str(nearest).replace("-", "_").isidentifier() else name))
+        hidden.update(sorted(found - marked)[:_MOST_HIDDEN_NAMES])
+    return sorted(hidden)
 
 
 def _named(

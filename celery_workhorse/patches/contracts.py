@@ -7,6 +7,7 @@ from celery_workhorse.patches.patching import Patch
 from celery_workhorse.task import (
     base,
     beat,
+    call_secrets,
     chord_encryption,
     decorator,
     decryption,
@@ -27,6 +28,7 @@ from celery_workhorse.upstream import results
 
 _SECRETS = "system/contracts/test_secrets.py::test_no_observer_sees_the_secret_that_every_handler_gets"
 _DUMPS = "upstream/test_contract_internals.py::test_no_log_line_dumps_a_message"
+_PLAIN = "system/secrets/test_canary.py::test_no_observer_sees_a_secret_that_has_a_usual_name"
 _CANARY = "system/encryption/test_canary.py::test_{}_holds_the_secret_only_when_encryption_is_off"
 
 
@@ -34,6 +36,7 @@ def _before_any_task(task: Any, **_: Any) -> None:
     request = task.request
     if request.is_eager:
         eager.start(task, request)
+    call_secrets.note_secrets(task, request)
     if request.chain or request.callbacks or request.errbacks or request.chord is not None:
         embedded_signatures.prepare_follow_ups(task, request)
 
@@ -192,7 +195,9 @@ PATCHES = [
             "celery.app.task:Context.workhorse_attempt",
             "celery.app.task:Context.workhorse_mapping",
             "celery.app.task:Context.workhorse_measured",
+            "celery.app.task:Context.workhorse_parameters",
             "celery.app.task:Context.workhorse_redacted",
+            "celery.app.task:Context.workhorse_reprs",
         ],
         how=patching.assign,
         use=None,
@@ -205,7 +210,8 @@ PATCHES = [
         how=patching.connect,
         use=_before_any_task,
         when=conditions.task_request,
-        reason="Passes a task's sensitive result keys on to the tasks that will get its result.",
+        reason="Notes a call's secrets before its task can change its arguments, and passes the sensitive "
+        "keys of its result on to the tasks that will get that.",
         test=_SECRETS,
     ),
     Patch(
@@ -251,6 +257,22 @@ PATCHES = [
         when=conditions.running_task,
         reason="Redacts the result in a task's success log line and its task-succeeded event.",
         test=_SECRETS,
+    ),
+    Patch(
+        targets=["celery.app.trace:logger", "celery.backends.base:logger"],
+        how=patching.add_log_filter,
+        use=call_secrets.cut_log_record,
+        when=conditions.running_task,
+        reason="Cuts a call's secrets out of the error in its log lines, and in those about its errbacks.",
+        test=_PLAIN,
+    ),
+    Patch(
+        targets=["celery.worker.request:Request.send_event"],
+        how=patching.wrap,
+        use=call_secrets.send_event,
+        when=conditions.incoming_request,
+        reason="Cuts a call's secrets out of the error in its task-failed and task-retried events.",
+        test=_PLAIN,
     ),
     Patch(
         targets=["celery.concurrency.base:logger", "celery.worker.consumer.consumer:logger"],

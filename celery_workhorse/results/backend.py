@@ -8,6 +8,7 @@ from celery.result import result_from_tuple
 from kombu.exceptions import EncodeError
 from kombu.utils.encoding import ensure_bytes
 
+from celery_workhorse.contracts.redaction.secrets import add_note
 from celery_workhorse.db import endings, housekeeping, results
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConnectionLost, ConnectionRefused
@@ -59,6 +60,7 @@ class Backend(Waiting, Chords, ResultBackend):
     ) -> Any:
         meta = self._get_result_meta(result, state, traceback, request)
         meta["task_id"] = task_id
+        add_note(meta, request)
         try:
             encoded = self._encode_meta(meta)
         except EncodeError:

@@ -185,7 +185,8 @@ class Chords(base.Backend):
             return self._fail_as_too_large(group_id, body)
         except Exception as error:
             failure = error if isinstance(error, ChordError) else ChordError(f"Callback error: {error!r}")
-            logger.error("Chord %r raised: %r", group_id, failure)
+            # Not the error of a member, which may quote a secret that only that member's worker knew of.
+            logger.error("Chord %r has failed: %s", group_id, str(failure).partition(" raised ")[0])
             self.chord_error_from_stack(body, failure)
             return "failed"
         return "succeeded"

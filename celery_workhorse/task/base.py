@@ -14,10 +14,12 @@ from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique, flow_option_of
 from celery_workhorse.contracts.headers import ENCRYPTED, ORIGINAL, VERSION
+from celery_workhorse.contracts.redaction.by_key import remove_from_progress
 from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.contracts.task_models import TaskModels
+from celery_workhorse.db import settings
 from celery_workhorse.encryption.keyring import read_keyring
-from celery_workhorse.task import decryption, eager_checks, execution, flow_control, instances, sending
+from celery_workhorse.task import decryption, eager_checks, execution, flow_control, instances, reprs, sending
 from celery_workhorse.task.previous_names import names_of, renamed_fields
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
 from celery_workhorse.task.task_errors import RedactedAndExpected, replace_error
@@ -53,8 +55,9 @@ class ContractTask(Task):
             run, declared = cls._function(), cls._declared_contract
             function = declared.function if declared else Function(run)
             cls._flow_control = flow_control.declare(cls, app, name, run, function)
-        # A malformed key stops any process as it loads its tasks.
+        # A malformed key or pattern stops any process as it loads its tasks.
         read_keyring(app.conf)
+        settings.sensitive_keys(app.conf)
         opt_in(app)
         renew_sender(app)
         return app
@@ -120,8 +123,8 @@ class ContractTask(Task):
             options.update(renamed_fields(self, options))
         if contract is not None and contract.sensitive.payload:
             options = {
-                "argsrepr": sending.REPR_PLACEHOLDER,
-                "kwargsrepr": sending.REPR_PLACEHOLDER,
+                "argsrepr": reprs.PLACEHOLDER,
+                "kwargsrepr": reprs.PLACEHOLDER,
                 **options,
             }
         if contract is not None and not instances.only_scalars(args, kwargs):
@@ -205,7 +208,7 @@ class ContractTask(Task):
     def send_event(self, type_: str, retry: bool = True, retry_policy: Any = None, **fields: Any) -> Any:
         with self._request_with_headers():
             if sensitive := sensitive_of(self.app, self.request):
-                fields = sensitive.redact_progress(fields)
+                fields = remove_from_progress(sensitive, fields)
         return super().send_event(type_, retry, retry_policy, **fields)
 
     @contextlib.contextmanager

@@ -8,9 +8,11 @@ from celery.canvas import Signature
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractConflictError
-from celery_workhorse.contracts.headers import VERSION
+from celery_workhorse.contracts.headers import VERSION, ContractHeaders
 from celery_workhorse.contracts.json_values import NotJSON, TooLarge, json_view
-from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS
+from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS, named_secrets
+from celery_workhorse.db.errors import ConfigurationError
+from celery_workhorse.db.settings import sensitive_keys
 from celery_workhorse.task import previous_names
 from celery_workhorse.task.redacted_output import hides_arguments
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
@@ -23,6 +25,11 @@ logger = logging.getLogger(__name__)
 def sync_at_start(sender: Any, **_: Any) -> None:
     """Store the app's contracts at ``beat_init``. A conflict fails only the schedules of its own task."""
     registry = ContractRegistry.of(sender.app)
+    try:
+        sensitive_keys(sender.app.conf)
+    except ConfigurationError as error:
+        # Celery would log an ordinary error from a receiver, and start a beat that can send nothing.
+        raise SystemExit(f"{type(error).__name__}: {error}") from None
     for contract in registry.all_declared():
         try:
             registry.selection(registry.database, contract.task)
@@ -64,17 +71,18 @@ def _is_same_call(configured: Mapping[str, Any], entry: Any) -> bool:
         return bool(written[0] == entry.task)
 
 
-def may_be_sensitive(app: Any, task: str) -> bool:
+def may_be_sensitive(app: Any, task: str, args: Any, kwargs: Any) -> bool:
     registry = ContractRegistry.of(app)
     contract = registry.declared(task)
-    if contract is None:
-        return task in WRAPPER_TASKS or not registry.is_plain(task)
-    return bool(contract.sensitive.payload)
+    if contract is None and (task in WRAPPER_TASKS or not registry.is_plain(task)):
+        return True
+    has_match = named_secrets(registry.resolve(ContractHeaders(task)), args or (), kwargs or {})
+    return bool(has_match or (contract and contract.sensitive.payload))
 
 
 def entry_repr(original: Any, entry: Any) -> str:
     """Beat logs its whole schedule. An entry's version may be unknown, so none of its arguments is shown."""
-    if may_be_sensitive(entry.app, entry.task):
+    if may_be_sensitive(entry.app, entry.task, entry.args, entry.kwargs):
         return f"<{type(entry).__name__}: {entry.name} {entry.task}(...) {entry.schedule}>"
     return str(original(entry))
 
@@ -91,7 +99,8 @@ def settings_table(original: Any, settings: Any, with_defaults: bool = False, ce
 def _redacted_entry(app: Any, entry: Any) -> Any:
     if not isinstance(entry, Mapping):
         return entry
-    hidden = ("args", "kwargs") if may_be_sensitive(app, str(entry.get("task"))) else ()
+    is_sensitive = may_be_sensitive(app, str(entry.get("task")), entry.get("args"), entry.get("kwargs"))
+    hidden = ("args", "kwargs") if is_sensitive else ()
     shown = {field: value for field, value in entry.items() if field not in hidden}
     if isinstance(options := shown.get("options"), Mapping):
         shown["options"] = {name: "..." if name in signatures.LINKS else options[name] for name in options}

@@ -1,17 +1,22 @@
 """Decrypts a task's arguments in the process that runs it, just before it does."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from celery.canvas import maybe_signature
+from celery.exceptions import InvalidTaskError
 
 from celery_workhorse.contracts import signatures
-from celery_workhorse.contracts.errors import DecryptionError
+from celery_workhorse.contracts.errors import ContractValidationError, DecryptionError
 from celery_workhorse.contracts.headers import ENCRYPTED
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.encryption import values
 from celery_workhorse.encryption.keyring import SETTING, Keyring
+from celery_workhorse.encryption.messages import Content, content_of
+from celery_workhorse.message import TaskMessage, UndecodableError, replaced_body
 from celery_workhorse.task import previous_names
+from celery_workhorse.task.call_secrets import note_secrets
+from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.task.requests import call_of
 from celery_workhorse.upstream.wrapping import surround
 
@@ -55,12 +60,25 @@ def decrypt_request(task: Any) -> Call | None:
         call = decrypted(task.app, sent, str(request.id))
         request.args[:], request.contract_original = call.args, call.original
         request.kwargs.update(call.kwargs)
+        note_secrets(task, request)
     else:
-        values.require_every_ciphertext(sent)
+        values.require_every_ciphertext(sent, ContractRegistry.of(task.app).with_names)
         if not Keyring.of(task.app):
             raise DecryptionError(task.name, f"This worker has no {SETTING} to encrypt what it passes on.")
     request.contract_encrypted = request.contract_key_ids = None
     return call
+
+
+def with_decrypted_body(app: Any, message: Any, action: Callable[[], Any]) -> Any:
+    """For a task class with a strategy of its own, which takes the arguments from the message itself."""
+    received = TaskMessage.received(message)
+    try:
+        call, embedded = content_of(message.headers["task"], received)
+        call = decrypted(app, call, str(message.headers["id"]))
+    except (ContractValidationError, DecryptionError, UndecodableError) as error:
+        raise InvalidTaskError(str(error)) from None
+    with replaced_body(message, list(Content(call, embedded).body)):
+        return action()
 
 
 def decrypted_signature(signature: Any) -> Any:

@@ -8,7 +8,9 @@ from celery.result import EagerResult
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.headers import ContractHeaders
-from celery_workhorse.contracts.sensitive import Keys, Sensitive, remove
+from celery_workhorse.contracts.redaction.by_key import remove
+from celery_workhorse.contracts.sensitive import Keys, Sensitive
+from celery_workhorse.task.call_secrets import secrets_of
 from celery_workhorse.task.requests import fields_of, redacted_call, sensitive_of
 from celery_workhorse.upstream.canvas import set_eager_value
 from celery_workhorse.upstream.sending import represent
@@ -66,9 +68,9 @@ def start(task: Any, request: Any) -> None:
         )
         vars(request).update(headers.fields)
     sensitive = sensitive_of(task.app, request)
-    if sensitive is None:
+    if sensitive is None and not secrets_of(task.app, request).has_match:
         return
     request.argsrepr, request.kwargsrepr = represent(task.app, *redacted_call(task.app, request))
-    if sensitive.result:
+    if sensitive and sensitive.result:
         run.keys[request.id] = sensitive.result | run.keys.get(request.id, frozenset())
         run.all_keys |= sensitive.result

@@ -14,6 +14,7 @@ from kombu import serialization
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError, MigrationError, SizeLimitError
 from celery_workhorse.contracts.headers import LABEL
+from celery_workhorse.contracts.redaction.by_key import remove_from_result
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.task_contract import MigratedCall, TaskContract
 from celery_workhorse.task import previous_names
@@ -114,7 +115,7 @@ def _attempt(function: Any, task: Any, attempt: Attempt) -> Any:
     else:
         if attempt.is_eager and not task.request.ignore_result and task.app.conf.result_backend:
             # Raises what a worker's result backend would.
-            stored = attempt.call.contract_headers.sensitive.redact_result(result)
+            stored = remove_from_result(attempt.call.contract_headers.sensitive, result)
             serialization.dumps(stored, task.app.conf.result_serializer)
         return result
     if attempt.retry is not None:

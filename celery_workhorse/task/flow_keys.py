@@ -81,10 +81,10 @@ def unique_keys(app: Any, flow: FlowControl, names: Sequence[str], payload: Payl
     )
 
 
-def explicit_keys(names: Sequence[str], key: str, *, debounced: bool) -> str:
-    """Never keyed, because the SQL function ``enqueue`` must come to the same."""
-    texts = (f"{name}\0{key}" + "\0" * debounced for name in names)
-    return joined([[_plain_digest(text)[:_UNIQUE_LENGTH] for text in texts]])
+def explicit_keys(app: Any, names: Sequence[str], key: str, *, debounced: bool) -> str:
+    """Without encryption keys, the SQL function ``enqueue`` comes to the same."""
+    texts, keyring = (f"{name}\0{key}" + "\0" * debounced for name in names), Keyring.of(app)
+    return joined([[digest[:_UNIQUE_LENGTH] for digest in _digests(keyring, text)] for text in texts])
 
 
 def _digests(keyring: Keyring, text: str) -> list[str]:

@@ -140,7 +140,9 @@ class Publisher:
         flow = self._flow
         option = flow.unique if flow else None
         if self._key:
-            keys = flow_keys.explicit_keys(self._names, self._key, debounced=isinstance(option, Debounce))
+            keys = flow_keys.explicit_keys(
+                self._app, self._names, self._key, debounced=isinstance(option, Debounce)
+            )
         else:
             assert flow is not None
             assert payload is not None

@@ -10,12 +10,24 @@ from kombu.utils.functional import reprcall
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.headers import LABEL, VERSION, ContractHeaders
-from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS, redact_call, redact_with_headers
-from celery_workhorse.task.registry import DECLARED, ContractRegistry
+from celery_workhorse.contracts.redaction import by_key
+from celery_workhorse.contracts.redaction.calls import (
+    WRAPPER_TASKS,
+    for_own_arguments,
+    named_secrets,
+    redact_call,
+    redact_with_headers,
+)
+from celery_workhorse.contracts.redaction.secrets import NOTE
+from celery_workhorse.contracts.sensitive import Sensitive
+from celery_workhorse.db import settings
+from celery_workhorse.protocols import is_our_backend
+from celery_workhorse.task import reprs
+from celery_workhorse.task.call_secrets import noted_secrets, running_secrets, secrets_of
+from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.task.requests import redacted_call, sensitive_of
 from celery_workhorse.upstream.observers import set_reprs
 from celery_workhorse.upstream.running import running_task
-from celery_workhorse.upstream.sending import represent
 
 
 def fields_of_message(message: Any) -> Mapping[str, Any]:
@@ -29,30 +41,35 @@ def fields_of_message(message: Any) -> Mapping[str, Any]:
 
 def redact_request(request: Any) -> None:
     """Complete the contract headers in the worker's main process, which has read the stored contract."""
-    message = request.message
+    message, own_fields = request.message, request.request_dict
     name, fields = request.type, fields_of_message(message)
-    if not (LABEL in fields or name in WRAPPER_TASKS or getattr(request.task, DECLARED, None)):
-        return
-    resolve = ContractRegistry.of(request.app).resolve
+    registry = ContractRegistry.of(request.app)
     try:
         sent = ContractHeaders.read(name, fields)
     except ContractValidationError:
-        request.request_dict.update({field: fields.get(field) for field in (VERSION, LABEL)})
-        set_reprs(request, "()", "{}")
+        own_fields.update({field: fields.get(field) for field in (VERSION, LABEL)})
+        set_reprs(request, reprs.headers_for(request.app, (), {}))
         return
-    contract_headers = resolve(sent)
-    if contract_headers.version is not None or contract_headers.sensitive:
-        request.request_dict.update(contract_headers.fields)
-    redacted_by_producer = fields is message.headers and sent.sensitive.covers(contract_headers.sensitive)
-    if name in WRAPPER_TASKS or not redacted_by_producer:
-        shown = redact_with_headers(contract_headers, request.args, request.kwargs, resolve)
-        set_reprs(request, *represent(request.app, *shown))
+    completed = registry.with_contract(sent)
+    if completed.are_worth_sending:
+        own_fields.update(completed.fields)
+    seen, args, kwargs = registry.with_names(completed), request.args, request.kwargs
+    was_checked = reprs.CHECKSUM in own_fields
+    are_own = reprs.are_own(request.app, own_fields, seen, args, kwargs)
+    if are_own and was_checked:
+        return
+    redacted_by_producer = fields is message.headers and sent.sensitive.covers(completed.sensitive)
+    if name in WRAPPER_TASKS or not redacted_by_producer or named_secrets(seen, args, kwargs):
+        shown = redact_with_headers(seen, args, kwargs, registry.resolve)
+        set_reprs(request, reprs.rewritten(request.app, shown, own=are_own))
+    elif not was_checked:
+        own_fields[reprs.CHECKSUM] = reprs.OWN if are_own else reprs.checksum(own_fields)
 
 
 def request_info(original: Any, request: Any, safe: bool = False) -> Any:
     """Wraps ``Request.info``, which is what ``inspect`` reports about a task."""
     info = original(request, safe)
-    if not safe and (LABEL in request.request_dict or request.type in WRAPPER_TASKS):
+    if not safe:
         resolve = ContractRegistry.of(request.app).resolve
         args, kwargs = redact_call(request.type, request.request_dict, request.args, request.kwargs, resolve)
         info.update(args=list(args), kwargs=kwargs)
@@ -63,8 +80,10 @@ def result_repr(saferepr: Any, result: Any, maxlen: int | None = None) -> str:
     """The tracer makes one repr of a result, for both its log line and the ``task-succeeded`` event."""
     task = running_task()
     if sensitive := sensitive_of(task.app, task.request):
-        result = sensitive.redact_result(result)
-    return str(saferepr(result, maxlen))
+        result = by_key.remove_from_result(sensitive, result)
+    secrets = secrets_of(task.app, task.request)
+    # An object's own repr may quote a secret too.
+    return secrets.texts.cut(str(saferepr(secrets.redact(result), maxlen)))
 
 
 def store_result(
@@ -78,17 +97,29 @@ def store_result(
     **options: Any,
 ) -> Any:
     # A subclass's method is wrapped as well as its base's, so the request may have been redacted already.
-    sensitive = None if getattr(request, "workhorse_redacted", None) else sensitive_of(backend.app, request)
-    if sensitive is not None:
-        if state == states.SUCCESS:
-            result = sensitive.redact_result(result)
-        elif not isinstance(result, BaseException):
-            result = sensitive.redact_progress(result)
-        args, kwargs = redacted_call(backend.app, request)
+    if not hasattr(request, "__dict__") or getattr(request, "workhorse_redacted", None):
+        return original(backend, task_id, result, state, traceback=traceback, request=request, **options)
+    sensitive, secrets = sensitive_of(backend.app, request), secrets_of(backend.app, request)
+    if sensitive and state == states.SUCCESS:
+        result = by_key.remove_from_result(sensitive, result)
+    elif sensitive and not isinstance(result, BaseException):
+        result = by_key.remove_from_progress(sensitive, result)
+    changes: dict[str, Any] = {}
+    is_running = noted_secrets(request) is not None
+    if sensitive is not None or secrets.has_match or (not is_running and getattr(request, "task", None)):
+        changes.update(redacted_call(backend.app, request)._asdict())
+    if secrets.hides_arguments and is_our_backend(backend):
+        changes.update(args=(), kwargs={})
+    if not is_running:
+        # A step that a failure has cut off gets the error of the task that is ending.
+        secrets = secrets._replace(texts=secrets.texts | running_secrets().texts)
+    if note := secrets.note_on([result, traceback, getattr(result, "args", None) if secrets.texts else None]):
+        changes[NOTE] = note
+    if changes:
         fields = vars(request)
         # This copies the request at a tenth of the cost of copy.copy.
         request = object.__new__(type(request))
-        vars(request).update(fields, args=args, kwargs=kwargs, workhorse_redacted=True)
+        vars(request).update(fields, **changes, workhorse_redacted=True)
     return original(backend, task_id, result, state, traceback=traceback, request=request, **options)
 
 
@@ -112,9 +143,15 @@ def signature_repr(original: Any, signature: Any, /, *args: Any, **kwargs: Any) 
 def hides_arguments(app: Any, signature: signatures.Signature) -> bool:
     """Whether the repr of a task's signature, or of a map, may leave something out."""
     try:
-        if signature["task"] in signatures.MAPS:
-            signature = signatures.map_target(signature["kwargs"])
-        return bool(_with_declared_contract(app, signatures.headers_of(signature)).sensitive)
+        args, kwargs = signature.get("args") or (), signature.get("kwargs") or {}
+        is_map = signature["task"] in signatures.MAPS
+        if is_map:
+            # Searching the items of a generator would use it up.
+            args = [kwargs["it"] if type(kwargs["it"]) in (list, tuple) else None]
+            signature, kwargs = signatures.map_target(kwargs), {}
+        headers = _with_declared_contract(app, signatures.headers_of(signature))
+        own = for_own_arguments(headers, len(args), 0 if signature.get("immutable") and not is_map else None)
+        return bool(headers.sensitive or named_secrets(own, args, kwargs))
     except (ContractValidationError, KeyError):
         return signature["task"] not in signatures.MAPS
 
@@ -126,4 +163,11 @@ def _with_declared_contract(app: Any, contract_headers: ContractHeaders) -> Cont
         if contract_headers.version is None and app.finalized
         else None
     )
-    return contract_headers if contract is None else contract.complete(contract_headers)
+    if contract is not None:
+        contract_headers = contract.complete(contract_headers)
+    if contract_headers.positional_names is None and app.finalized:
+        names = ContractRegistry.of(app).parameters_of(contract_headers.task)
+        contract_headers = contract_headers.replace(argument_names=names)
+    # Not the registry's, which would keep them, and the app may still be changing its settings.
+    patterns = settings.sensitive_keys(app.conf if app.configured else {})
+    return contract_headers.with_sensitive(Sensitive(names=patterns))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from celery_workhorse.contracts import stored_contract
+from celery_workhorse.contracts.binding import Function, Parameters
 from celery_workhorse.contracts.definition import is_size_limit
 from celery_workhorse.contracts.errors import (
     ContractUnavailableError,
@@ -14,11 +15,13 @@ from celery_workhorse.contracts.errors import (
     SizeLimitError,
 )
 from celery_workhorse.contracts.headers import ContractHeaders
+from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS
 from celery_workhorse.contracts.resolved_contract import Limits, ResolvedContract
 from celery_workhorse.contracts.sensitive import Sensitive
+from celery_workhorse.contracts.sensitive_names import Names, names_matching
 from celery_workhorse.contracts.stored_contract import Policy, StoredContract
 from celery_workhorse.contracts.task_contract import TaskContract
-from celery_workhorse.db import audit, contracts
+from celery_workhorse.db import audit, contracts, settings
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.outages import retry_through_outage
@@ -57,6 +60,7 @@ class ContractRegistry:
         self._tasks: Mapping[str, Any] | None = None
         self._declared: dict[Any, TaskContract] = {}
         self._selections: dict[tuple[Database, str], Selection] = {}
+        self._parameters: dict[str, Parameters | None] = {}
         # How many tasks the app had when this was made, and the sensitive keys under their previous names.
         self._renamed: tuple[int, dict[str, Sensitive]] = (0, {})
 
@@ -77,6 +81,28 @@ class ContractRegistry:
     @functools.cached_property
     def limits(self) -> Limits:
         return Limits(self._limit("workhorse_max_payload_bytes"), self._limit("workhorse_max_result_bytes"))
+
+    @functools.cached_property
+    def by_name(self) -> Sensitive:
+        """What ``workhorse_sensitive_keys`` hides in every task."""
+        return Sensitive(names=settings.sensitive_keys(self.app.conf))
+
+    @functools.cached_property
+    def names(self) -> Names:
+        return names_matching(self.by_name.names)
+
+    def parameters_of(self, name: str) -> Parameters | None:
+        """Those of the task's function, if this process has it."""
+        try:
+            return self._parameters[name]
+        except KeyError:
+            if name in WRAPPER_TASKS or (task := self.tasks.get(name)) is None:
+                return None
+        try:
+            parameters = Function(task.run).parameters
+        except (TypeError, ValueError):
+            parameters = None
+        return self._parameters.setdefault(name, parameters)
 
     def _limit(self, setting: str) -> int | None:
         limit: int | None = self.app.conf.get(setting)
@@ -116,9 +142,18 @@ class ContractRegistry:
         return [contract for name in sorted(self.tasks) if (contract := self.declared(name))]
 
     def resolve(self, contract_headers: ContractHeaders) -> ContractHeaders:
-        """A received message's contract headers, completed from the contract in the code."""
+        """A received message's contract headers, completed from the app's code and settings."""
+        return self.with_names(self.with_contract(contract_headers))
+
+    def with_contract(self, contract_headers: ContractHeaders) -> ContractHeaders:
         contract = self.declared(contract_headers.task)
         return self.if_renamed(contract_headers) if contract is None else contract.as_sent(contract_headers)
+
+    def with_names(self, contract_headers: ContractHeaders) -> ContractHeaders:
+        """Adds the app's patterns, and the names of the arguments that they are matched against."""
+        if contract_headers.positional_names is None and (names := self.parameters_of(contract_headers.task)):
+            contract_headers = contract_headers.replace(argument_names=names)
+        return contract_headers.with_sensitive(self.by_name)
 
     def if_renamed(self, contract_headers: ContractHeaders) -> ContractHeaders:
         """A call under a previous name has the secrets of the task that will run it."""

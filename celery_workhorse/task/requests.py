@@ -6,7 +6,13 @@ from typing import Any
 
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.headers import LABEL, ORIGINAL, VERSION, ContractHeaders
-from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS, RedactedCall, redact_call, result_keys
+from celery_workhorse.contracts.redaction.calls import (
+    WRAPPER_TASKS,
+    RedactedCall,
+    redact_call,
+    redact_with_headers,
+    result_keys,
+)
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.sensitive import NOTHING, Sensitive
 from celery_workhorse.contracts.task_contract import MigratedCall, TaskContract
@@ -64,7 +70,7 @@ def sensitive_of(app: Any, request: Any) -> Sensitive | None:
     if contract is None and LABEL not in fields and name not in WRAPPER_TASKS:
         return None
     try:
-        contract_headers = registry.resolve(ContractHeaders.read(name, fields))
+        contract_headers = registry.with_contract(ContractHeaders.read(name, fields))
         keys = result_keys(contract_headers, getattr(request, "kwargs", None) or {}, registry.resolve)
     except ContractValidationError:
         return contract.sensitive if contract else NOTHING
@@ -75,11 +81,10 @@ def redacted_call(app: Any, request: Any) -> RedactedCall:
     attempt: Attempt | None = getattr(request, "workhorse_attempt", None)
     args, kwargs = getattr(request, "args", None) or (), getattr(request, "kwargs", None) or {}
     if attempt is not None:
-        return RedactedCall(
-            *attempt.call.contract_headers.sensitive.redact_call(
-                attempt.contract.function.parameters, args, kwargs
-            )
+        migrated = attempt.call.contract_headers.replace(
+            parameters=attempt.contract.function.parameters, argument_names=None
         )
+        return redact_with_headers(ContractRegistry.of(app).with_names(migrated), args, kwargs)
     # To fail the rest of a chain, Celery makes requests of its signatures, which may still lack arguments.
     supplied = 0 if getattr(request, "immutable", True) else None
     return redact_call(

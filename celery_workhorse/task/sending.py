@@ -8,8 +8,21 @@ from celery import current_task
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.contracts.headers import ENCRYPTED, KEY_IDS, LABEL, ORIGINAL, VERSION, ContractHeaders
-from celery_workhorse.contracts.redaction.calls import WRAPPER_TASKS, redact_with_headers
+from celery_workhorse.contracts.headers import (
+    ARGUMENT_NAMES,
+    ENCRYPTED,
+    KEY_IDS,
+    LABEL,
+    ORIGINAL,
+    VERSION,
+    ContractHeaders,
+)
+from celery_workhorse.contracts.redaction.by_name import secrets_in_call
+from celery_workhorse.contracts.redaction.calls import (
+    WRAPPER_TASKS,
+    redact_call,
+)
+from celery_workhorse.contracts.redaction.secrets import NO_SECRETS
 from celery_workhorse.contracts.resolved_contract import Call, ResolvedContract
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError, StaleSelection
@@ -17,17 +30,16 @@ from celery_workhorse.db.publishing import SELECTION, TASK_FIELDS
 from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.encryption.messages import Content, Encrypter
 from celery_workhorse.message import TaskMessage
-from celery_workhorse.task import embedded_signatures, flow_sending, size_limits
+from celery_workhorse.task import embedded_signatures, flow_sending, outgoing_secrets, reprs, size_limits
+from celery_workhorse.task.call_secrets import running_secrets
 from celery_workhorse.task.flow_control import FLOW_CONTROL
 from celery_workhorse.task.flow_sending import UNIQUE_KEY
 from celery_workhorse.task.registry import ContractRegistry, database_of
 from celery_workhorse.task.requests import call_of
+from celery_workhorse.upstream.running import running_task
 from celery_workhorse.upstream.sending import marked_serializer, represent
 
-# Given as argsrepr, it spares Celery the repr that would be thrown away here.
-REPR_PLACEHOLDER = "..."
-
-OWN_FIELDS = (VERSION, LABEL, ORIGINAL, ENCRYPTED, KEY_IDS)
+OWN_FIELDS = (VERSION, LABEL, ORIGINAL, ENCRYPTED, KEY_IDS, ARGUMENT_NAMES, reprs.CHECKSUM)
 
 # Each further try needs another change of policy within one round trip.
 _STALE_TRIES = 10
@@ -65,9 +77,16 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
         if registry.selection(database, name).contract is not None:
             raise ConfigurationError(f"{name} has a contract, which needs task_protocol = 2.")
         identity = {TASK_FIELDS: unsent.fields} if database else {}
+        if event := message.sent_event:
+            shown = redact_call(name, None, *unsent.parts[:2], registry.resolve)
+            event.update(zip(("args", "kwargs"), represent(app, *shown), strict=True))
         return publish(producer, name, message, **without_own_fields(options), **identity)
     args, kwargs, embed = unsent.parts
     extra_headers = options.get("headers") or ()
+    serializer = options.get("serializer") or app.conf.task_serializer
+    is_opaque = serializer != "json" and outgoing_secrets.hides_the_body(serializer, producer)
+    running = NO_SECRETS if running_task() is None else running_secrets()
+    parameters = registry.parameters_of(name)
     if registry.is_plain(name) and not (
         LABEL in options
         or VERSION in options
@@ -77,7 +96,13 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
         or any(embed.values())
         or name in WRAPPER_TASKS
         or registry.limits.payload
+        or is_opaque
+        or running is not NO_SECRETS
+        or secrets_in_call(registry.names, parameters, args, kwargs)
     ):
+        message.headers.update(reprs.for_sending(app, message, options))
+        if args and parameters:
+            message.headers[ARGUMENT_NAMES] = ",".join(parameters)
         return publish(producer, name, message, **options)
 
     database = database_of(producer.connection)
@@ -91,10 +116,11 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
             # A worker without keys passes ciphertexts on too: with the errbacks of a task that it fails.
             nonlocal has_ciphertexts
             has_ciphertexts = has_ciphertexts or ENCRYPTED in (signature.get("options") or ())
-            return stamp_version(signature, supplied)
+            return outgoing_secrets.with_passed_secrets(
+                registry, running, stamp_version(signature, supplied), supplied
+            )
 
         embed = signatures.rewrite_embedded(embed, visit)
-    serializer = options.get("serializer") or app.conf.task_serializer
     passed_on = without_own_fields(options)
     if extra_headers:
         passed_on["headers"] = without_own_fields(options["headers"])
@@ -103,6 +129,9 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
         written, revision = prepare(registry, database, call, options)
         if name not in registry.tasks:
             written = written._replace(contract_headers=registry.if_renamed(written.contract_headers))
+        written = written._replace(
+            contract_headers=outgoing_secrets.headers_with_secrets(registry, running, written)
+        )
         if revision is not None:
             passed_on[SELECTION] = revision
         content, key_ids = Content(written, embed), None
@@ -110,7 +139,9 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
             encrypter = Encrypter(keyring, serializer, registry.resolve)
             content, key_ids = encrypter.message(content, str(message.headers["id"]))
             passed_on["serializer"] = serializer if key_ids is None else marked_serializer(serializer)
-        outgoing = _rebuild(registry, message, written, content.body, options)
+        outgoing = outgoing_secrets.redacted_message(
+            registry, message, written, content.body, options, is_opaque
+        )
         if key_ids is not None:
             outgoing.headers[KEY_IDS] = key_ids
         try:
@@ -203,26 +234,3 @@ def _scheduled(contract: ResolvedContract, call: Call, options: Mapping[str, Any
             contract_headers=ContractHeaders.read(contract.task, {VERSION: schedule.version})
         )
     return call._replace(contract_headers=contract.infer_version(call, schedule.name))
-
-
-def _rebuild(
-    registry: ContractRegistry, message: Any, call: Call, body: Any, options: Mapping[str, Any]
-) -> Any:
-    contract_headers = call.contract_headers
-    headers = dict(message.headers)
-    if contract_headers.version is not None or contract_headers.sensitive:
-        headers.update(contract_headers.fields)
-    event = message.sent_event
-    hidden = (
-        contract_headers.sensitive.payload
-        or contract_headers.sensitive.inherited
-        or contract_headers.task in WRAPPER_TASKS
-    )
-    if hidden or options.get("argsrepr") is REPR_PLACEHOLDER or options.get("kwargsrepr") is REPR_PLACEHOLDER:
-        shown = redact_with_headers(contract_headers, call.args, call.kwargs, registry.resolve)
-        for header, text in zip(("argsrepr", "kwargsrepr"), represent(registry.app, *shown), strict=True):
-            # A caller's own repr is kept, unless it is empty: Celery would then fall back on the values.
-            if not options.get(header) or options[header] is REPR_PLACEHOLDER:
-                headers[header] = text
-        event = event and {**event, "args": headers["argsrepr"], "kwargs": headers["kwargsrepr"]}
-    return type(message)(headers, dict(message.properties), body, event)

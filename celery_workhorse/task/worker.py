@@ -1,5 +1,6 @@
 """A worker's main process: the checks at its start, and handing back what is meant for newer code."""
 
+import functools
 import logging
 import random
 from typing import Any
@@ -17,6 +18,7 @@ from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
 from celery_workhorse.message import TaskMessage, UndecodableError, as_plain_type
 from celery_workhorse.protocols import is_deferrable
 from celery_workhorse.task import previous_names
+from celery_workhorse.task.decryption import with_decrypted_body
 from celery_workhorse.task.flow_receiving import within_limits
 from celery_workhorse.task.redacted_output import fields_of_message
 from celery_workhorse.task.registry import ContractRegistry, database_of
@@ -44,7 +46,7 @@ def update_strategies(original: Any, consumer: Any) -> None:
 
 def _with_version_check(task: Any, app: Any, consumer: Any, handle: Any) -> Any:
     registry = ContractRegistry.of(app)
-    _ = registry.limits  # A bad setting stops the worker now, not at its first task.
+    _ = registry.limits, registry.names  # A bad setting stops the worker now, not at its first task.
     if registry.declared(task.name) is not None:
         contract = registry.selection(database_of(consumer.connection), task.name).contract
         if contract is not None and contract.sensitive.result:
@@ -72,9 +74,8 @@ def _with_version_check(task: Any, app: Any, consumer: Any, handle: Any) -> Any:
 
 def _taking_encrypted(task: Any, consumer: Any, handle: Any) -> Any:
     keyring = Keyring.of(task.app)
-    if not uses_default_strategy(task):
-        # Nothing would decrypt its arguments, so Kombu is left to refuse the content type.
-        return handle
+    # Such a task passes through no before_start, where the others are decrypted.
+    has_own_strategy = not uses_default_strategy(task)
 
     def handle_encrypted(message: Any, *args: Any, **kwargs: Any) -> Any:
         if KEY_IDS not in message.headers:
@@ -88,7 +89,8 @@ def _taking_encrypted(task: Any, consumer: Any, handle: Any) -> Any:
                 message.headers.get("id"),
             )
             return None
-        return as_plain_type(message, handle, message, *args, **kwargs)
+        take = functools.partial(as_plain_type, message, handle, message, *args, **kwargs)
+        return with_decrypted_body(task.app, message, take) if has_own_strategy else take()
 
     return handle_encrypted
 

@@ -1,15 +1,16 @@
 """The places where Celery shows a task's arguments, and has no option to hide them."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from celery import _state
 from celery.worker.request import Request
 
 
-def set_reprs(request: Request, argsrepr: str, kwargsrepr: str) -> None:
+def set_reprs(request: Request, headers: Mapping[str, Any]) -> None:
     """Set the text that the log lines and events of a received task show for its arguments."""
-    request._argsrepr, request._kwargsrepr = argsrepr, kwargsrepr
-    request.request_dict.update(argsrepr=argsrepr, kwargsrepr=kwargsrepr)
+    request._argsrepr, request._kwargsrepr = headers["argsrepr"], headers["kwargsrepr"]
+    request.request_dict.update(headers)
 
 
 def app_of_settings(settings: Any) -> Any:

@@ -2,10 +2,13 @@
 
 from typing import Any
 
+from celery.app import amqp as celery_amqp
 from celery.utils.saferepr import saferepr
 from kombu.serialization import registry
 
 from celery_workhorse.message import ENCRYPTED_TYPE
+
+_USUAL_LENGTH = 1024
 
 
 def renew_sender(app: Any) -> None:
@@ -36,6 +39,26 @@ def represent(app: Any, args: Any, kwargs: Any) -> tuple[str, str]:
         _repr(app, tuple(args), amqp.argsrepr_maxsize) if args else "()",
         _repr(app, kwargs, amqp.kwargsrepr_maxsize) if kwargs else "{}",
     )
+
+
+def usual_reprs(app: Any, args: Any, kwargs: Any) -> tuple[str, str]:
+    """As Celery would write them if the app had changed nothing."""
+    return _repr(app, args or (), _USUAL_LENGTH), _repr(app, kwargs or {}, _USUAL_LENGTH)
+
+
+def may_build_own_reprs(amqp: Any) -> bool:
+    """Whether the app has changed how Celery builds a message, or has shortened its reprs."""
+    create = getattr(amqp.create_task_message, "__func__", None)
+    return (
+        getattr(create, "__globals__", None) is not vars(celery_amqp)
+        or celery_amqp.saferepr is not saferepr
+        or min(amqp.argsrepr_maxsize, amqp.kwargsrepr_maxsize) < _USUAL_LENGTH
+    )
+
+
+def content_type_of(serializer: str) -> str | None:
+    codec = registry._encoders.get(serializer)
+    return str(codec.content_type) if codec else None
 
 
 def _repr(app: Any, value: Any, maxlen: int) -> str:

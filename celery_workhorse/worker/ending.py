@@ -18,6 +18,7 @@ from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import Claim, Collector, Ending, Refusal, Writes
 from celery_workhorse.db.errors import ConnectionLost, StatementError
 from celery_workhorse.db.outages import retry_through_outage
+from celery_workhorse.task.call_secrets import letter_without_secrets
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class OpenEnding:
         self.database = database
         self.claim = claim
         self.task = task
+        self._fields = fields
         self.task_id = fields.get("id")
         self.failure = failure
         retries = fields.get("retries")
@@ -94,6 +96,8 @@ class OpenEnding:
 
     def decide(self, event: Event, error: BaseException | None = None, traceback: str | None = None) -> None:
         outcomes.decide(self.ending, event, error, traceback, self.task)
+        if letter := self.ending.dead_letter:
+            self.ending.dead_letter = letter_without_secrets(self.task, self._fields, letter)
 
     def before_failure(self, error: BaseException) -> None:
         """Celery is about to report that the task has failed."""

@@ -1,24 +1,26 @@
 """The arguments that a history row keeps: redacted, and cut to size so that they can be redacted again."""
 
+import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Mapping
 from typing import Any
 
-from celery_workhorse.broker.message import Message
-from celery_workhorse.contracts.headers import LABEL, VERSION
+from celery_workhorse.contracts.binding import BindingError, bind
+from celery_workhorse.contracts.errors import ContractValidationError
+from celery_workhorse.contracts.headers import VERSION, ContractHeaders
 from celery_workhorse.contracts.json_values import NotJSON, key_text, simplify
 from celery_workhorse.contracts.redaction.calls import (
     WRAPPER_TASKS,
-    headers_as_sent,
+    RedactedCall,
     redact_call,
     stored_resolver,
 )
 from celery_workhorse.db import contracts, history, housekeeping
 from celery_workhorse.db.database import Database
-from celery_workhorse.message import bare_json_call, decode
-from celery_workhorse.task.registry import ContractRegistry
+from celery_workhorse.message import UndecodableError, decode, plain_type
+from celery_workhorse.task import reprs
+from celery_workhorse.task.registry import DECLARED, ContractRegistry
 
 MAX_BYTES = 1024
 
@@ -31,15 +33,21 @@ _DEPTH = 6
 _to_json = json.JSONEncoder(separators=(",", ":")).encode
 
 
-def arguments_of(app: Any, message: Message, fields: Mapping[str, Any]) -> bytes | None:
-    """``fields`` are those of the task's request, with its complete contract headers."""
-    name = fields["task"]
-    if name in WRAPPER_TASKS or _has_own_reprs(message):
+def arguments_of(request: Any, mode: str) -> bytes | None:
+    """For a worker's ``Request``, by the value of ``workhorse_history``."""
+    name, fields, message = request.type, request.request_dict, request.message
+    has_contract = VERSION in fields or getattr(request.task, DECLARED, None) is not None
+    if not (mode == "full" or (mode == "declared" and has_contract)) or name in WRAPPER_TASKS:
         return None
-    if LABEL not in fields and (whole := bare_json_call(message.content_type, message.body, MAX_BYTES)):
-        return whole
-    resolve = headers_as_sent if LABEL in fields else ContractRegistry.of(app).resolve
+    if reprs.are_own_in_worker(request) or not _is_plain_data(message):
+        return None
+    resolve = ContractRegistry.of(request.app).resolve
     shown = redact_call(name, fields, fields["args"], fields["kwargs"], resolve)
+    if not has_contract:
+        # A reader cannot tell that an argument is harmless unless it has its name.
+        with contextlib.suppress(BindingError, ContractValidationError):
+            names = resolve(ContractHeaders.read(name, fields)).positional_names
+            shown = RedactedCall((), bind(names, *shown))
     if len(message.body) <= MAX_BYTES and message.content_type.startswith("application/json"):
         # Nothing needs to be cut, unless it was compressed or holds a value such as a date.
         try:
@@ -50,12 +58,16 @@ def arguments_of(app: Any, message: Message, fields: Mapping[str, Any]) -> bytes
     return _encode(*shown)
 
 
-def _has_own_reprs(message: Message) -> bool:
-    """A caller passes argsrepr or kwargsrepr to keep the arguments out of sight."""
-    properties, headers = message.properties, message.headers
-    return any(
-        properties.get(name) and properties[name] == headers.get(name) for name in ("argsrepr", "kwargsrepr")
-    )
+def _is_plain_data(message: Any) -> bool:
+    """Whether the commands could decode it. An app's own serializer may be there to encrypt."""
+    content_type = plain_type(message.content_type)
+    if content_type == "application/json" and message.body[:1] in (b"[", "["):
+        return True
+    try:
+        decode(message.body, content_type, None, None, None)
+    except UndecodableError:
+        return False
+    return True
 
 
 def _encode(args: Any, kwargs: Any) -> bytes | None:

@@ -17,10 +17,13 @@ from celery_workhorse.db.errors import ConnectionLost
 from celery_workhorse.db.identity import is_same_database
 from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.results import propagation
+from celery_workhorse.task.call_secrets import cut_log_record
 from celery_workhorse.upstream import tracing
 from celery_workhorse.worker.ending import OpenEnding, current
 
 logger = logging.getLogger(__name__)
+# The traceback of an errback's error goes on to that of its task.
+logger.addFilter(cut_log_record)
 
 
 class EndingReports:

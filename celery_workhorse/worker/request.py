@@ -58,7 +58,7 @@ class TrackedRequest(Request):
             message, mode = self.message, self.consumer.history.mode
             assert message.lease is not None
             message.tracked = True
-            arguments = history.arguments_of(self.app, message, self.request_dict) if mode == "full" else None
+            arguments = history.arguments_of(self, mode)
             self._claim = Claim(message.row.id, message.lease.id, self.hostname, mode != "off", arguments)
         return self._claim
 

@@ -80,6 +80,9 @@ async def cancel(task):
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
+    # Until its caller next yields, asyncio holds the error that it has thrown into it, and the error's
+    # traceback holds every frame of the cancelled task.
+    await asyncio.sleep(0)
 
 
 @contextlib.contextmanager

@@ -134,7 +134,8 @@ async def test_a_cancelled_wait_leaves_nothing_behind(shared_site, app):
     await until(lambda: shared_site.count("result WHERE task_id = ANY (%s) AND waiters <> '{}'", ids) == 2)
     while tasks:
         await cancel(tasks.pop())
-    await until(lambda: not is_waiting_thread_alive())
+    # Without a turn of the loop, so that the outcome does not depend on how soon the thread ends.
+    wait_until(lambda: not is_waiting_thread_alive())
 
     rows = shared_site.query("SELECT state, waiters FROM workhorse.result WHERE task_id = ANY (%s)", ids)
     assert rows == [("STARTED", [])]

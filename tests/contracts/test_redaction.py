@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from celery_workhorse import Contract, ContractDefinitionError, Version, WorkhorseError, unchanged
 from celery_workhorse.contracts.binding import Function
 from celery_workhorse.contracts.headers import ContractHeaders
+from celery_workhorse.contracts.redaction.by_key import remove, remove_from_call
 from celery_workhorse.contracts.redaction.calls import (
     redact_call,
     redact_message,
@@ -15,7 +16,7 @@ from celery_workhorse.contracts.redaction.calls import (
     stored_resolver,
 )
 from celery_workhorse.contracts.resolved_contract import Call
-from celery_workhorse.contracts.sensitive import Sensitive, remove
+from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.contracts.task_contract import TaskContract
 from tests.contracts.strategies import NAMES, VALUES, seeded
 
@@ -55,15 +56,15 @@ def test_keys_are_removed_and_nothing_else(keys, value, shown):
 
 
 def test_arguments_after_a_removed_one_are_shown_by_name():
-    assert LOGIN.sensitive.redact_call(LOGIN.parameters, ("ann", "secret", "shop"), {}) == (
+    assert remove_from_call(LOGIN.sensitive, LOGIN.parameters, ("ann", "secret", "shop"), {}) == (
         ("ann",),
         {"site": "shop"},
     )
 
 
 def test_arguments_without_names_are_not_shown():
-    assert LOGIN.sensitive.redact_call(None, ("secret",), {"site": "shop"}) == ((), {"site": "shop"})
-    assert LOGIN.sensitive.redact_call(("user",), ("ann", "secret"), {}) == (("ann",), {})
+    assert remove_from_call(LOGIN.sensitive, None, ("secret",), {"site": "shop"}) == ((), {"site": "shop"})
+    assert remove_from_call(LOGIN.sensitive, ("user",), ("ann", "secret"), {}) == (("ann",), {})
 
 
 def test_a_message_is_redacted_by_its_own_labels_with_all_that_it_embeds():

@@ -30,8 +30,8 @@ from celery_workhorse.contracts import canonical
 from celery_workhorse.contracts.definition import Version
 from celery_workhorse.contracts.errors import ContractDefinitionError
 from celery_workhorse.contracts.json_values import json_view
+from celery_workhorse.contracts.redaction.by_key import remove
 from celery_workhorse.contracts.schemas.keywords import essence, same_meaning
-from celery_workhorse.contracts.sensitive import remove
 
 
 def accepts(source, value, kind="payload"):

@@ -143,6 +143,10 @@ def register(app):
     def inherits(session):
         raise KeyError("in the next step")
 
+    @app.task(name="plain")
+    def plain(user, config):
+        raise ValueError(f"{user} was refused with {config.pop('password')}")
+
     @contracted("open", [])
     def without_secrets(user, pin):
         raise ValueError(f"{user} was refused with {pin}")

@@ -50,6 +50,13 @@ def test_before_send_keeps_the_events_and_takes_out_only_the_secret(site):
     assert "1234" in error["stacktrace"]["frames"][-1]["vars"]["pin"]
 
 
+def test_a_secret_that_is_known_by_its_name_is_cut_out_of_an_error_that_keeps_its_text(site):
+    events = events_of(site, "sentry", lambda tasks: [tasks["plain"].s("ada", {"password": CANARY})])
+    assert events[0]["exception"]["values"][-1]["value"] == "ada was refused with [Filtered]"
+    assert "ada" in events[0]["extra"]["celery-job"]["args"]
+    assert CANARY not in json.dumps(events)
+
+
 @pytest.mark.parametrize(("observer", "leaks"), [("sentry", False), ("bare sentry", True)])
 def test_an_enqueue_that_fails_in_the_caller_shows_no_locals(site, observer, leaks):
     script = """

@@ -11,6 +11,7 @@ from kombu.serialization import dumps, loads
 
 from celery_workhorse import DecryptionError
 from celery_workhorse.contracts.headers import ContractHeaders
+from celery_workhorse.contracts.redaction.by_key import remove_from_call
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.sensitive import Sensitive
 from celery_workhorse.encryption import values
@@ -71,10 +72,10 @@ def test_what_redaction_hides_is_encrypted_and_comes_back(args, kwargs, payload,
 
     assert repr(call) == before
     assert list(values.decrypt_call(KEYRING, stored, "id")[1:3]) == transmitted([args, kwargs])
-    shown = leaves(Sensitive(payload).redact_call(parameters, args, {})) | leaves(
-        Sensitive(payload).redact_call(parameters, (), kwargs)
+    shown = leaves(remove_from_call(Sensitive(payload), parameters, args, {})) | leaves(
+        remove_from_call(Sensitive(payload), parameters, (), kwargs)
     )
-    shown &= leaves(Sensitive(inherited=inherited).redact_call(parameters, args, kwargs))
+    shown &= leaves(remove_from_call(Sensitive(inherited=inherited), parameters, args, kwargs))
     assert leaves(stored) <= shown
     # A dict with a key that is no string is encrypted whole, if any of it is.
     if "1: " not in before:

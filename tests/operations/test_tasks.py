@@ -136,6 +136,7 @@ def test_a_key_inside_a_registered_type_is_hidden_and_its_decoder_is_not_run(sit
 
 
 def test_a_key_that_is_marked_later_is_hidden_in_what_was_stored_before(site):
+    site.settings.update(workhorse_sensitive_keys=[])
     careless = site.app(MODULE, marked=False)
     failed, done = (careless.tasks["mail.send"].delay("ann", "hunter2") for _ in range(2))
     dead_letter(site, failed, error="ValueError('Cannot sign in with hunter2')")

@@ -35,7 +35,7 @@ class Console:
         # With colour, click strips no escape sequence, as on a terminal.
         done = CliRunner().invoke(workhorse, arguments, obj=context, catch_exceptions=False, color=True)
         self.transcript += done.output
-        assert done.exit_code == code, done.output
+        assert done.exit_code == code or (code is None and "Usage:" not in done.output), done.output
         return done
 
 

@@ -150,7 +150,7 @@ def test_a_callers_own_repr_is_kept_and_a_signatures_repr_is_redacted(site, defi
     job.apply_async(["ann", "secret"], argsrepr="(hidden)", kwargsrepr="")
     assert [(h["argsrepr"], h["kwargsrepr"]) for h in headers_of(site)] == [
         ("('ann',)", "{}"),
-        ("(hidden)", "{}"),
+        ("(hidden)", "{...}"),
     ]
     assert repr(job.s("ann", "secret") | job.s("secret")) == "job('ann') | job()"
 

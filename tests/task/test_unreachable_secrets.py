@@ -9,6 +9,7 @@ import sentry_sdk
 
 from celery_workhorse import RedactedTaskError, Version
 from celery_workhorse.contracts.errors import redact_error
+from celery_workhorse.contracts.redaction.by_key import remove_from_result
 from celery_workhorse.contracts.sensitive import Sensitive
 from tests.support import wait_until
 from tests.task.observed_tasks import MODULE, Envelope
@@ -68,7 +69,7 @@ def test_no_observer_sees_a_secret_inside_text_or_the_original_of_an_error(site)
     ],
 )
 def test_a_result_loses_only_the_text_that_holds_a_key(key, result, shown):
-    assert Sensitive(result=frozenset([key])).redact_result(result) == shown
+    assert remove_from_result(Sensitive(result=frozenset([key])), result) == shown
 
 
 def test_a_result_loses_any_text_at_a_place_that_its_schema_says_is_text(eager_app, define):

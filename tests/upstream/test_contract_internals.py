@@ -86,7 +86,7 @@ def test_reserved_fields_are_no_headers(app):
 
 def test_a_request_shows_the_reprs_that_it_is_given(app):
     request = Request(message_of(app), app=app)
-    observers.set_reprs(request, "(a)", "{k}")
+    observers.set_reprs(request, {"argsrepr": "(a)", "kwargsrepr": "{k}"})
     assert (request.argsrepr, request.kwargsrepr) == ("(a)", "{k}")
     shown = f"{request!r} {request.info(safe=True)}"
     assert ("(a)" in shown, "secret" in shown) == (True, False)

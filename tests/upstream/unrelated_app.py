@@ -124,6 +124,8 @@ def use_without_a_worker(app):
         chain(echo.s(1), echo.s()).apply().get(),
         chord([echo.s(1), echo.s(2)], echo.s()).apply().get(),
     ]
+    # Only Celery 5.7 logs there that an errback has failed.
+    logging.getLogger("celery.backends.base").error("As for an errback.")
     app.backend.mark_as_revoked("revoked", "as asked")
     app.backend.mark_as_failure("failed", ValueError("as asked"))
     body = echo.s().set(task_id="body")

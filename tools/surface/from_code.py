@@ -30,6 +30,10 @@ MODULES = {
 
 # Any other string in the source that is spelt like a setting, and is no metric, is taken for a setting.
 _NOT_SETTINGS = {
+    "workhorse_hidden",
+    "workhorse_imported",
+    "workhorse_parameters",
+    "workhorse_reprs",
     "workhorse_attempt",
     "workhorse_csrf",
     "workhorse_limit_keys",

@@ -1,5 +1,6 @@
 """What an observer may see of a message. Runs no validator and no migration, and never raises."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -8,7 +9,10 @@ from celery_workhorse.contracts.binding import Parameters
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.contracts.headers import ENCRYPTED, ORIGINAL, ContractHeaders
 from celery_workhorse.contracts.pointers import split_pointer
-from celery_workhorse.contracts.sensitive import as_pointer, in_each_item
+from celery_workhorse.contracts.redaction import by_key, by_name
+from celery_workhorse.contracts.redaction.texts import Texts, strings_in
+from celery_workhorse.contracts.sensitive import Sensitive, as_pointer, in_each_item
+from celery_workhorse.contracts.sensitive_names import names_matching
 from celery_workhorse.contracts.stored_contract import Policy
 
 # Adds to a label what the observer knows itself, from its code or from the stored documents.
@@ -72,9 +76,7 @@ def redact_call(
     try:
         contract_headers = resolve(ContractHeaders.read(task, fields))
         if supplied != 0:
-            contract_headers = contract_headers.replace(
-                parameters=own_parameters(contract_headers, len(args or ()), supplied)
-            )
+            contract_headers = for_own_arguments(contract_headers, len(args or ()), supplied)
     except _MALFORMED:
         return RedactedCall((), {})
     return redact_with_headers(contract_headers, args, kwargs, resolve)
@@ -89,7 +91,23 @@ def redact_with_headers(
         return RedactedCall((), {})
 
 
-def own_parameters(
+def for_own_arguments(
+    contract_headers: ContractHeaders, count: int, supplied: signatures.Supplied
+) -> ContractHeaders:
+    """The headers of a partial signature, with the names of the arguments that it has so far."""
+    names = contract_headers.positional_names
+    if names and supplied is not None:
+        names = names[supplied:] or tuple(name for name in names if name.startswith("*"))
+    elif names and (count < len(names) or names[-1].startswith("*")):
+        # Each of them may be the one whose name matches.
+        matches = filter(names_matching(contract_headers.sensitive.names).match, names)
+        names = next(((f"*{name.removeprefix('*')}",) for name in matches), names)
+    return contract_headers.replace(
+        parameters=_own_parameters(contract_headers, count, supplied), argument_names=names
+    )
+
+
+def _own_parameters(
     contract_headers: ContractHeaders, count: int, supplied: signatures.Supplied
 ) -> Parameters | None:
     """The names of a partial signature's own arguments. None if a secret could be among them unnoticed."""
@@ -155,14 +173,47 @@ def result_keys(contract_headers: ContractHeaders, kwargs: Any, resolve: HeaderR
     return keys
 
 
+def named_secrets(
+    contract_headers: ContractHeaders, args: Any, kwargs: Any, resolve: HeaderResolver = headers_as_sent
+) -> list[Any]:
+    """The values in a call that are secret by their names."""
+    task, patterns = contract_headers.task, contract_headers.sensitive.names
+    if not (patterns and isinstance(args, list | tuple) and isinstance(kwargs, Mapping)):
+        return []
+    if task not in WRAPPER_TASKS:
+        return by_name.secrets_in_call(
+            names_matching(patterns), contract_headers.positional_names, args, kwargs
+        )
+    with contextlib.suppress(*_MALFORMED):
+        if task in signatures.MAPS:
+            target = map_target_headers(contract_headers, kwargs, resolve)
+            calls = signatures.mapped_calls(task, kwargs)
+            return [secret for call in calls for secret in named_secrets(target, call, {})]
+    return []
+
+
+def map_target_headers(
+    contract_headers: ContractHeaders, kwargs: Any, resolve: HeaderResolver
+) -> ContractHeaders:
+    target = resolve(signatures.headers_of(signatures.map_target(kwargs)))
+    if target.positional_names is None:
+        # A map has no positional arguments of its own, so its message names those of its task.
+        target = target.replace(argument_names=contract_headers.argument_names)
+    return target.with_sensitive(Sensitive(names=contract_headers.sensitive.names))
+
+
+def remover_of(contract_headers: ContractHeaders, secrets: list[Any]) -> by_name.Remover:
+    return by_name.Remover(names_matching(contract_headers.sensitive.names), Texts.of(strings_in(secrets)))
+
+
 def _call(contract_headers: ContractHeaders, args: Any, kwargs: Any, resolve: HeaderResolver) -> RedactedCall:
     if not (isinstance(args, list | tuple) and isinstance(kwargs, Mapping)):
         return RedactedCall((), {})
     if contract_headers.task in signatures.MAPS:
-        target = resolve(signatures.headers_of(signatures.map_target(kwargs)))
-        if target.sensitive:
+        target = map_target_headers(contract_headers, kwargs, resolve)
+        if target.sensitive or named_secrets(contract_headers, args, kwargs, resolve):
             calls = signatures.mapped_calls(contract_headers.task, kwargs)
-            items = [list(target.sensitive.redact_call(target.parameters, call, {})) for call in calls]
+            items = [list(_call(target, call, {}, resolve)) for call in calls]
             return RedactedCall(
                 (), {**kwargs, "task": redact_signature(kwargs["task"], resolve), "it": items}
             )
@@ -173,7 +224,10 @@ def _call(contract_headers: ContractHeaders, args: Any, kwargs: Any, resolve: He
         return RedactedCall((), redact_signature(canvas, resolve)["kwargs"])
     elif contract_headers.task == "celery.chord_unlock":
         args = (args[0], redact_signature(args[1], resolve, 1), *args[2:])
-    return RedactedCall(*contract_headers.sensitive.redact_call(contract_headers.parameters, args, kwargs))
+    shown = by_key.remove_from_call(contract_headers.sensitive, contract_headers.parameters, args, kwargs)
+    if secrets := named_secrets(contract_headers, args, kwargs, resolve):
+        shown = remover_of(contract_headers, secrets).call(contract_headers.positional_names, *shown)
+    return RedactedCall(*shown)
 
 
 def _without_shared_arguments(value: Any) -> Any:

@@ -9,9 +9,17 @@ from celery_workhorse.contracts.binding import Parameters
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.json_values import MAX_DEPTH, NotJSON, has_text_keys, key_text, simplify
 from celery_workhorse.contracts.pointers import Steps, pointer
-from celery_workhorse.contracts.redaction.calls import HeaderResolver, own_parameters
+from celery_workhorse.contracts.redaction.by_key import text_holds_key
+from celery_workhorse.contracts.redaction.by_name import named_arguments
+from celery_workhorse.contracts.redaction.calls import (
+    HeaderResolver,
+    for_own_arguments,
+    map_target_headers,
+    named_secrets,
+    remover_of,
+)
 from celery_workhorse.contracts.resolved_contract import Call
-from celery_workhorse.contracts.sensitive import Keys, KeyTree, Sensitive, key_tree, text_holds_key
+from celery_workhorse.contracts.sensitive import Keys, KeyTree, Sensitive, key_tree
 
 
 def parts_of(call: Call) -> dict[str, Any]:
@@ -22,21 +30,47 @@ def parts_of(call: Call) -> dict[str, Any]:
 def in_call(call: Call, supplied: signatures.Supplied, resolve: HeaderResolver) -> list[Steps]:
     """Positional arguments count from the end, because Celery puts a parent's result in front of them."""
     headers, args, kwargs = call.contract_headers, call.args, call.kwargs
-    found: list[Steps] = []
+    if supplied != 0:
+        headers = for_own_arguments(headers, len(args), supplied)
+    found = by_names(call._replace(contract_headers=headers), resolve)
     if headers.task in signatures.MAPS:
         _in_map(resolve(signatures.headers_of(signatures.map_target(kwargs))), call, found)
     sensitive = headers.sensitive
     if not (sensitive.payload or sensitive.inherited):
         return found
     if args:
-        names = headers.parameters if supplied == 0 else own_parameters(headers, len(args), supplied)
         places = [("args", str(index)) for index in range(-len(args), 0)]
-        _in_positional(sensitive, names, args, places, found)
+        _in_positional(sensitive, headers.parameters, args, places, found)
     if kwargs:
         _in_named(sensitive, kwargs, ("kwargs",), found)
     if isinstance(call.original, dict) and "payload" in call.original:
         _in_named(sensitive, call.original["payload"], ("original", "payload"), found)
     return found
+
+
+def by_names(call: Call, resolve: HeaderResolver) -> list[Steps]:
+    """The places of the values that are secret by their names, and of the strings that quote one."""
+    headers, args, kwargs = call.contract_headers, call.args, call.kwargs
+    original = call.original.get("payload") if isinstance(call.original, dict) else None
+    secrets = named_secrets(headers, args, kwargs, resolve)
+    if original:
+        secrets += named_secrets(headers, (), original)
+    if not secrets:
+        return []
+    values: list[tuple[str | None, Any, Steps]] = []
+    if headers.task in signatures.MAPS:
+        headers = map_target_headers(headers, kwargs, resolve)
+        for index, item in enumerate(signatures.mapped_calls(call.contract_headers.task, kwargs)):
+            for position, (name, value) in enumerate(named_arguments(headers.positional_names, item)):
+                inner = () if call.contract_headers.task == "celery.map" else (str(position),)
+                values.append((name, value, ("kwargs", "it", str(index), *inner)))
+    else:
+        for index, (name, value) in enumerate(named_arguments(headers.positional_names, args), -len(args)):
+            values.append((name, value, ("args", str(index))))
+        values += [(name, value, ("kwargs", name)) for name, value in kwargs.items()]
+        values.append((None, original, ("original", "payload")))
+    remover = remover_of(headers, secrets)
+    return [place for value in values for place, _ in remover.places(*value)]
 
 
 def whole_arguments(call: Call) -> list[tuple[Any, str]] | None:
@@ -133,7 +167,7 @@ def _in_inherited(keys: Keys, value: Any, place: Steps, found: list[Steps]) -> N
 def _find(
     value: Any, trees: list[KeyTree], any_text: bool, named: bool, place: Steps, found: list[Steps]
 ) -> None:
-    """Finds what ``sensitive.remove`` removes. Its arguments are explained there."""
+    """Finds what ``by_key.remove`` removes. Its arguments are explained there."""
     kind = type(value)
     if value is None or kind in (int, float, bool):
         return

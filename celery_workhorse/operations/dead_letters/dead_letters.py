@@ -9,7 +9,7 @@ from typing import NamedTuple
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import version_name
 from celery_workhorse.db.connection import Connection
-from celery_workhorse.operations import paging, redacted_fields, scans, selections, statements
+from celery_workhorse.operations import paging, redacted_outcomes, scans, selections, statements
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters import failed_chords_sql
 from celery_workhorse.operations.dead_letters import sql as stored
@@ -81,7 +81,7 @@ def with_ids(ids: Sequence[str]) -> Filter:
 
 def rows_of(admin: Admin, chosen: Filter) -> scans.Rows:
     selections.check_filters(chosen._asdict(), reason=REASONS)
-    return chosen.rows(redacted_fields.withheld_errors(admin) if chosen.text is not None else None)
+    return chosen.rows(redacted_outcomes.withheld_errors(admin) if chosen.text is not None else None)
 
 
 def page(admin: Admin, chosen: Filter, position: paging.Position) -> Page:

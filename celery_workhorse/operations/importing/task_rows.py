@@ -7,6 +7,7 @@ from kombu.exceptions import EncodeError
 
 from celery_workhorse.broker import envelope
 from celery_workhorse.contracts.errors import SizeLimitError
+from celery_workhorse.contracts.headers import IMPORTED
 from celery_workhorse.db.publishing import TASK_FIELDS, Outgoing
 from celery_workhorse.db.url import is_workhorse_url
 from celery_workhorse.message import NeedsAppError, TaskMessage, UndecodableError, accepted_by, plain_type
@@ -85,6 +86,7 @@ class TaskRows:
             chords.add(_CHORD_UNLOCK)
         if fields is not call.headers:
             content = {**content, "properties": {**content["properties"], TASK_FIELDS: fields}}
+        content = {**content, "properties": {**content["properties"], IMPORTED: True}}
         # Straight to its queue: the old broker has done the routing.
         return _Row(envelope.pack(content, "", queue), chords)
 

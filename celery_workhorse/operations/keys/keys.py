@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from celery_workhorse.contracts.errors import DecryptionError
-from celery_workhorse.db import audit, contracts, leases
+from celery_workhorse.db import audit, leases
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.encryption.keyring import SETTING, Keyring
-from celery_workhorse.message import BARE_JSON_END, UndecodableError
+from celery_workhorse.message import UndecodableError
 from celery_workhorse.operations import statements
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.redrive import NAMED, SkippedMessage
@@ -20,7 +20,6 @@ from celery_workhorse.operations.keys.row_secrets import RowReader
 from celery_workhorse.operations.keys.sql import Kind, StoredRow
 from celery_workhorse.operations.text import counted
 from celery_workhorse.operations.verdict import Meter
-from celery_workhorse.task.registry import ContractRegistry
 
 # In the order in which a value can move, so that one that moves during a scan is met again.
 _KINDS: tuple[Kind, ...] = ("finish_records", "chord_parts", "chord_bodies", "messages", "dead_letters")
@@ -195,15 +194,10 @@ def _database(admin: Admin, kind: Kind) -> Database:
 def _batches(
     admin: Admin, meter: Meter, label: str, limit: int | None = None
 ) -> Iterator[tuple[Kind, list[StoredRow]]]:
-    tasks = [policy.task for policy in contracts.read_all(admin.database) if policy.sensitive]
-    tasks += [name for name, task in contracts.previous_names(admin.database).items() if task in tasks]
-    registry = ContractRegistry.of(admin.app)
-    tasks += [one.task for one in registry.all_declared() if one.sensitive]
-    tasks += registry.sensitive_by_previous_name()
     with meter(label, sum(sql.count(_database(admin, kind), kind) for kind in _KINDS)) as progress:
         for kind in _KINDS:
             seen = 0
-            for rows in sql.batches(_database(admin, kind), kind, tasks, BARE_JSON_END):
+            for rows in sql.batches(_database(admin, kind), kind):
                 yield kind, rows
                 progress(len(rows))
                 if limit is not None and (seen := seen + len(rows)) >= limit:

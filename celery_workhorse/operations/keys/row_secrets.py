@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from kombu.serialization import registry
@@ -32,9 +32,9 @@ from celery_workhorse.message import (
 from celery_workhorse.operations import decoding
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.keys.sql import Kind, StoredRow
+from celery_workhorse.task import reprs
 from celery_workhorse.task.decryption import decrypted
 from celery_workhorse.task.registry import ContractRegistry
-from celery_workhorse.upstream.sending import represent
 
 
 class Secrets(NamedTuple):
@@ -101,11 +101,12 @@ class RowReader:
             plain = messages.rewrite_calls(
                 self._content(row, as_the_app), task_id, self._decrypt, self._resolve
             )
-            headers = {}
+            headers: Mapping[str, Any] = {}
             if has_plain:
                 # A producer without this package wrote the reprs from the real values.
                 shown = redact_with_headers(*plain.call[:3], self._resolve)
-                headers = dict(zip(("argsrepr", "kwargsrepr"), represent(self._app, *shown), strict=True))
+                own = reprs.are_own(self._app, as_the_app.headers, *plain.call[:3])
+                headers = reprs.rewritten(self._app, shown, own=own)
             envelope, body = messages.encode(self._keyring, as_the_app, plain, headers, self._resolve)
             return row._replace(description=envelope, data=body)
 

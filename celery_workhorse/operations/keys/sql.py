@@ -40,10 +40,8 @@ class _Table(NamedTuple):
     also_set: str = ""
 
 
-# $1 lists the tasks that have sensitive keys, and $2 is the end of a body that has nothing embedded.
-_MAY_HOLD_SECRETS = """t.task IS NOT NULL AND (
-    t.task = ANY ($1::text[]) OR starts_with(t.task, 'celery.') OR strpos(t.envelope, 'sensitive') > 0
-    OR substring(t.body FROM octet_length(t.body) - octet_length($2::bytea) + 1) <> $2)"""
+# Any call may have a key whose name makes it secret.
+_MAY_HOLD_SECRETS = "t.task IS NOT NULL"
 
 # A message that has waited for its old key goes back to the queue.
 _END_WAIT = """, (due_at, blocked_on, deferrals, first_deferred_at) = (
@@ -108,7 +106,7 @@ def count(database: Database, kind: Kind) -> int:
     return int(statements.read(database, f"SELECT count(*) FROM workhorse.{_TABLES[kind].name}")[0][0])
 
 
-def batches(database: Database, kind: Kind, tasks: list[str], bare_end: bytes) -> Iterator[list[StoredRow]]:
+def batches(database: Database, kind: Kind) -> Iterator[list[StoredRow]]:
     """Up to the row that is the last one now. No snapshot is held between two batches."""
     table = _TABLES[kind]
     key = ", ".join(f"t.{column}" for column in table.key)
@@ -118,7 +116,7 @@ def batches(database: Database, kind: Kind, tasks: list[str], bare_end: bytes) -
     )
     after = None
     while last:
-        where = statements.Where([table.condition], [tasks, bare_end] if "$1" in table.condition else [])
+        where = statements.Where([table.condition], [])
         for sign, bound in (("<=", last[0]), (">", after)):
             if bound is not None:
                 where.conditions.append(f"({key}) {sign} ({', '.join(map(where.param, bound))})")

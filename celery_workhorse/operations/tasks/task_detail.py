@@ -12,6 +12,7 @@ from celery_workhorse.operations.dead_letters import dead_letters, failed_chords
 from celery_workhorse.operations.dead_letters import sql as stored_letters
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
 from celery_workhorse.operations.errors import NotFound
+from celery_workhorse.operations.redacted_outcomes import Outcome
 from celery_workhorse.operations.stored_rows import Result
 from celery_workhorse.operations.tasks import canvas_search, task_states, tasks
 from celery_workhorse.operations.tasks import sql as stored
@@ -49,7 +50,7 @@ class TaskDetail(NamedTuple):
     task: Task
     call: redacted_fields.Call | None
     dead_letter: DeadLetterInfo | None
-    result: redacted_fields.Outcome | None
+    result: Outcome | None
     # Those that have ended, oldest first.
     attempts: list[Attempt]
     # None for a task that stands alone.
@@ -83,9 +84,13 @@ def show_dead(admin: Admin, task_id: str, *, search_all: bool = False) -> TaskDe
     return detail
 
 
+def _reader(admin: Admin, task_id: str) -> redacted_fields.Reader:
+    return redacted_fields.Reader(admin, task_id, lambda other: stored.result(admin.results, other))
+
+
 def _recorded(admin: Admin, task_id: str) -> TaskDetail | None:
     """Reads in the order in which a task moves, so that one which moves meanwhile is not missed."""
-    reader = redacted_fields.Reader(admin, task_id)
+    reader = _reader(admin, task_id)
     task = call = dead_letter = envelope = None
     for row in stored.live(admin.database, [task_id])[-1:]:
         if content := stored.content(admin.database, row.message_id):
@@ -139,7 +144,7 @@ def _placed_in_canvas(
     if not (causes or history.is_empty(admin.database)):
         # It has no attempt, so the error may be any task's: nothing links a chain whose dead letter is gone.
         causes = [policy.task for policy in contracts.read_all(admin.database) if policy.sensitive]
-    found = found._replace(result=redacted_fields.Reader(admin, task_id).passed_on(found.result, causes))
+    found = found._replace(result=_reader(admin, task_id).passed_on(found.result, causes))
     if not (ended and task_id in search.signatures):
         return found
     unsent = _pending(admin, task_id, search.signatures[task_id], search.canvas)
@@ -168,6 +173,4 @@ def _pending(admin: Admin, task_id: str, signature: Signature, canvas: Canvas) -
     queue = options.get("queue") if isinstance(options.get("queue"), str) else None
     version = version_name(options.get(VERSION))
     task = Task(task_id, signature["task"], task_states.PENDING, version, queue, waiting=waiting)
-    return TaskDetail(
-        task, redacted_fields.Reader(admin, task_id).unsent_call(signature), None, None, [], None
-    )
+    return TaskDetail(task, _reader(admin, task_id).unsent_call(signature), None, None, [], None)

@@ -18,8 +18,8 @@ from celery_workhorse.message import accepted_by
 from celery_workhorse.operations import message_calls
 from celery_workhorse.operations.errors import Refused
 from celery_workhorse.operations.stored_rows import StoredMessage
+from celery_workhorse.task import reprs
 from celery_workhorse.task.registry import ContractRegistry
-from celery_workhorse.upstream.sending import represent
 
 _NEEDS_RESULT = "It holds a later step whose downgrade needs the result of a task that has not run."
 
@@ -60,10 +60,15 @@ class MessageDowngrader:
             )
         self._refuse_maps(call)
         if self._concerns(call):
+            registry = ContractRegistry.of(self._app)
+            own = reprs.are_own(
+                self._app, message.stored.headers, registry.resolve(call.contract_headers), *call[1:3]
+            )
             call = self._whole(call)
-            shown = redact_call(row.task, call.contract_headers.fields, call.args, call.kwargs)
-            reprs = dict(zip(("argsrepr", "kwargsrepr"), represent(self._app, *shown), strict=True))
-            headers = {**call.contract_headers.fields, **reprs}
+            shown = redact_call(
+                row.task, call.contract_headers.fields, call.args, call.kwargs, registry.with_names
+            )
+            headers = {**call.contract_headers.fields, **reprs.rewritten(self._app, shown, own=own)}
             row = row._replace(version=str(call.contract_headers.version))
         resolve = ContractRegistry.of(self._app).resolve
         content = messages.Content(call, embed)

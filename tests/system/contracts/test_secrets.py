@@ -170,6 +170,7 @@ def test_no_observer_sees_the_secret_that_every_handler_gets(site):
 
 
 def test_every_observer_sees_the_secret_once_its_keys_are_unmarked(site):
+    site.settings.update(workhorse_sensitive_keys=[])
     seen = run_workload(site, marked=False)
     assert excerpts(seen).keys() == seen.keys()
 

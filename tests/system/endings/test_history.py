@@ -18,6 +18,7 @@ def stored_text(site):
 
 
 def test_an_attempt_records_who_ran_what_and_when(site):
+    site.settings.update(workhorse_history="full")
     worker, app = site.worker(MODULE, test_marked=True), site.app(MODULE, test_marked=True)
     last = (app.tasks["nap"].si("nap", 0.2) | app.tasks["log_in"].si("nobody", "canary")).delay()
     wait_until_ended(site, last.id)
@@ -48,11 +49,12 @@ def test_an_attempt_records_who_ran_what_and_when(site):
 
     site.query("DELETE FROM workhorse.result")
     shown = url_only(site).json("tasks", "show", first_id)
-    assert (shown["task"]["state"], shown["call"]["args"]) == ("succeeded", ["nap", 0.2])
+    assert (shown["task"]["state"], [*shown["call"]["payload"].values()]) == ("succeeded", ["nap", 0.2])
     assert [attempt["worker"] for attempt in shown["attempts"]] == [worker.hostname]
 
 
 def test_a_key_that_is_marked_later_is_hidden_and_then_removed(site):
+    site.settings.update(workhorse_sensitive_keys=[])
     worker = site.worker(MODULE)
     results = [
         site.app(MODULE).tasks["log_in"].delay(*args, **kwargs)
@@ -71,19 +73,21 @@ def test_a_key_that_is_marked_later_is_hidden_and_then_removed(site):
 
 
 def test_long_arguments_are_cut_and_those_behind_a_callers_own_repr_are_left_out(site):
-    site.worker(MODULE)
+    site.worker(MODULE, workhorse_history="full")
     echo = site.app(MODULE).tasks["echo"]
     long = echo.delay({"text": "é" * 100_000, "items": list(range(10_000))})
     hidden = echo.apply_async(["canary"], argsrepr="(...)")
     wait_until_empty(site)
 
-    (shown,) = url_only(site).json("tasks", "show", long.id)["call"]["args"]
+    (shown,) = url_only(site).json("tasks", "show", long.id)["call"]["payload"].values()
     assert (shown["text"][-2:], shown["items"][:2], shown["items"][-1]) == ("é…", [0, 1], "…")
     assert site.count("attempt WHERE octet_length(arguments) <= 1024") == 1
     assert site.count("attempt WHERE task_id = %s AND arguments IS NULL", hidden.id) == 1
 
 
-@pytest.mark.parametrize(("mode", "rows"), [("no_arguments", [(None,)]), ("off", [])])
+@pytest.mark.parametrize(
+    ("mode", "rows"), [("declared", [(None,)]), ("no_arguments", [(None,)]), ("off", [])]
+)
 def test_the_setting_keeps_less_but_the_totals_stay(site, mode, rows):
     site.worker(MODULE, workhorse_history=mode)
     site.app(MODULE).tasks["echo"].delay(1).get(timeout=20)
@@ -94,7 +98,7 @@ def test_the_setting_keeps_less_but_the_totals_stay(site, mode, rows):
 def test_a_wrong_setting_stops_the_worker_before_it_claims(site):
     site.app(MODULE).tasks["echo"].delay()
     done = site.celery(MODULE, "worker", "--pool=solo", workhorse_history=True)
-    assert 'workhorse_history must be "full", "no_arguments" or "off"' in done.stdout + done.stderr
+    assert 'workhorse_history must be "declared", "full"' in done.stdout + done.stderr
     assert site.count("message WHERE consumer IS NULL") == 1
 
 

@@ -15,6 +15,7 @@ from tests.system.operators.releases import MODULE, mend
 
 @pytest.fixture(scope="module")
 def site(shared_site):
+    shared_site.settings.update(workhorse_sensitive_keys=[])
     shared_site.worker(MODULE, "--pool=solo", marked=False)
     return shared_site
 

@@ -34,7 +34,8 @@ def commands(group=workhorse, path=()):
 
 def workload(site, marked):
     """Returns the ids of tasks in every state."""
-    site.settings.update(marked=marked, result_extended=True)
+    # Without the default names, so that only the contract hides the token.
+    site.settings.update(marked=marked, result_extended=True, workhorse_sensitive_keys=[])
     worker = site.worker(MODULE, "--pool=solo")
     app = site.app(MODULE)
     send, log = app.tasks["mail.send"], app.tasks["mail.log"]
@@ -158,6 +159,7 @@ def test_a_secret_is_shown_only_when_no_contract_marks_it(site, marked):
 
 @pytest.mark.parametrize("discarded", [False, True])
 def test_a_key_marked_later_is_hidden_in_the_error_that_a_failure_gave_the_steps_after_it(site, discarded):
+    site.settings.update(workhorse_sensitive_keys=[])
     site.worker(MODULE, "--pool=solo", marked=False)
     app, console = site.app(MODULE, marked=False), url_only(site)
     send, echo = app.tasks["mail.send"], app.tasks["echo"]
