@@ -23,11 +23,12 @@ class ResultBackend(Protocol):
 class DeferrableMessage(Protocol):
     """A message that our broker has delivered."""
 
-    def defer(self, need: Need, limit_seconds: float, *, alike: bool = False) -> bool:
+    def defer(self, need: Need, limit_seconds: float, *, alike: bool | str = False) -> bool:
         """Block it until a worker comes that meets the need.
 
-        ``alike`` says that all messages of its task and version have that need. Returns False if it is to be
-        ended instead: it is revoked, or it has waited for the limit and no live worker meets the need.
+        ``alike`` says that all messages of its task and version have that need, or those of them that have
+        a header with this value. Returns False if it is to be ended instead: it is revoked, or it has waited
+        for the limit and no live worker meets the need.
         """
 
 

@@ -134,7 +134,7 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
             self.holder.hand_back([self], lost=lost, unstarted=unstarted)
             self._sweep_slots()
 
-    def defer(self, need: Need, limit_seconds: float, *, alike: bool = False) -> bool:
+    def defer(self, need: Need, limit_seconds: float, *, alike: bool | str = False) -> bool:
         lease, row = self.lease, self.row
         if lease is None or self.is_revoked or row.expired:
             return False

@@ -4,6 +4,7 @@ Such a message is blocked until a worker that has it claims it.
 """
 
 import hashlib
+import json
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -32,7 +33,12 @@ class Need(NamedTuple):
         return f"{self.reason} {' of '.join(reversed(self.value))}"
 
     def is_among(self, met: Collection["Need"]) -> bool:
-        return self in met or Need(self.reason, self.value[:1]) in met
+        """As functions/is_need_met.sql has it."""
+        return (self in met or Need(self.reason, self.value[:1]) in met) and self.excepted() not in met
+
+    def excepted(self) -> "Need":
+        """What a worker lists if it meets the needs of this reason and task, but not this one."""
+        return Need(f"not {self.reason}", self.value)
 
 
 def task(name: str, version: VersionName | None = None) -> Need:
@@ -44,6 +50,11 @@ def task(name: str, version: VersionName | None = None) -> Need:
 def any_version(name: str) -> Need:
     """No message has this need. A worker that meets it meets those for all versions of the task."""
     return Need("needs version", (_fit(name),))
+
+
+def of_function(kind: str, task: str, name: str | None) -> Need:
+    """The kinds are in contracts/call_shapes.py."""
+    return Need(f"{PREFIX}{kind}", (_fit(task),) if name is None else (_fit(task), _fit(name)))
 
 
 def key(key_id: str) -> Need:
@@ -63,6 +74,7 @@ def is_met(runner: Runner, need: Need, queue: str) -> bool:
     )
 
 
-def block(runner: Runner, holder: str, message_id: int, need: Need, *, alike: bool, wake: bool) -> None:
+def block(runner: Runner, holder: str, message_id: int, need: Need, *, alike: bool | str, wake: bool) -> None:
+    text = json.dumps(alike) if isinstance(alike, str) else "" if alike else None
     statement = "SELECT workhorse.block($1, $2, $3, $4, $5, $6)"
-    runner.run(statement, holder, message_id, need.reason, list(need.value), alike, wake, prepare=True)
+    runner.run(statement, holder, message_id, need.reason, list(need.value), text, wake, prepare=True)

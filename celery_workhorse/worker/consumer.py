@@ -28,7 +28,7 @@ from celery_workhorse.message import TaskMessage
 from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.task import flow_control, previous_names
 from celery_workhorse.upstream import green_control, pools
-from celery_workhorse.worker import dead_letters
+from celery_workhorse.worker import dead_letters, other_releases
 from celery_workhorse.worker.request import TrackedRequest
 
 logger = logging.getLogger(__name__)
@@ -111,6 +111,7 @@ class Consumer(consumer.Consumer):
         if not self._sessions:
             # Commands for an earlier worker of this name, such as a shutdown, are not for this one.
             routing.purge_queue(session.database, self.app.control.mailbox.get_queue(self.hostname).name)
+            other_releases.record_parameters(session.database, self.app)
         self._sessions = [old for old in self._sessions if old.lease and not old.lease.over] + [session]
         return connection
 
@@ -197,7 +198,9 @@ class Consumer(consumer.Consumer):
             if message.row.redelivered and self.app.conf.worker_deduplicate_successful_tasks:
                 self._undo_half_a_success(TaskMessage.received(message))
             try:
-                handle(message)
+                met = self._sessions[-1].profile.needs_met
+                if not other_releases.takes_over(self, message, met, self._defer_seconds):
+                    handle(message)
             except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
                 # A body that decodes, but not to a call. Celery would end the worker over it.
                 if message.acknowledged or pools.knows_request(message):
@@ -230,6 +233,7 @@ def _needs_met_by(name: str, task: Any) -> Iterator[Need]:
     yield from (needs.task(name, version) for version in (None, *(versions or ())))
     if versions is None or task.contract.on_newer != "defer":
         yield needs.any_version(name)
+    yield from other_releases.needs_met_by(name, task)
 
 
 def _version_of(message: Message) -> VersionName | None:

@@ -35,6 +35,7 @@ _NOT_SETTINGS = {
     "workhorse_parameters",
     "workhorse_reprs",
     "workhorse_attempt",
+    "workhorse_call",
     "workhorse_csrf",
     "workhorse_limit_keys",
     "workhorse_mapping",

@@ -1,6 +1,7 @@
--- Blocks a message that `holder` has claimed. With `alike`, also those of the same task and version among the
--- next ready ones. So a backlog is set aside a thousand at a time, and is not delivered one by one.
-CREATE FUNCTION workhorse.block(holder uuid, message_id bigint, reason text, value text[], alike boolean,
+-- Blocks a message that `holder` has claimed. Unless `alike` is null, also those of the next ready ones that have
+-- the same task and version, and that text in their envelope. So a backlog is set aside a thousand at a time, and is
+-- not delivered one by one.
+CREATE FUNCTION workhorse.block(holder uuid, message_id bigint, reason text, value text[], alike text,
     wake boolean)
 RETURNS void LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
@@ -22,14 +23,15 @@ BEGIN
     IF NOT FOUND THEN
         RETURN;
     END IF;
-    IF alike THEN
+    IF alike IS NOT NULL THEN
         others := ARRAY(
             SELECT id FROM (
-                SELECT id, task, task_id, contract_version FROM workhorse.message
+                SELECT id, task, task_id, contract_version, envelope FROM workhorse.message
                 WHERE queue = own.queue AND consumer IS NULL AND due_at IS NULL AND priority <= own.priority
                   AND (priority, id) > (own.priority, message_id)
                 ORDER BY priority, id LIMIT 1000) next
             WHERE task = own.task AND contract_version IS NOT DISTINCT FROM own.contract_version
+              AND (alike = '' OR strpos(envelope, alike) > 0)
               -- Any worker can end a revoked one.
               AND (SELECT true FROM workhorse.revocation r WHERE r.task_id = next.task_id) IS NULL);
         -- The expression keeps the planner on the primary key.

@@ -42,6 +42,12 @@ DROP TABLE workhorse.consumer_needs;
 ALTER TABLE workhorse.message ADD blocked_value text[] COLLATE "C" NOT NULL DEFAULT '{}';
 DROP INDEX IF EXISTS workhorse.message_blocked;
 
+-- Each task's parameters, as the worker that started last has them.
+CREATE TABLE workhorse.task_parameters (
+    task text PRIMARY KEY,
+    parameters text NOT NULL
+);
+
 ALTER TABLE workhorse.limit_slot DROP taken_in;
 
 -- A table that is in a publication refuses updates and deletes unless it has a primary key or this.
