@@ -169,6 +169,12 @@ def forget(ctx: click.Context, task: str, version: str, force: bool) -> None:
 )
 @click.option("--update", is_flag=True, help="With --lock: write the file from the code.")
 @click.option(
+    "--baseline",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="The running release's lock file, by which to judge the stored calls that cannot be tried.",
+)
+@click.option(
     "--ignore",
     multiple=True,
     metavar="PATTERN",
@@ -177,17 +183,26 @@ def forget(ctx: click.Context, task: str, version: str, force: bool) -> None:
 @options.as_json
 @click.pass_context
 def check(
-    ctx: click.Context, lock: Path | None, update: bool, ignore: tuple[str, ...], as_json: bool
+    ctx: click.Context,
+    lock: Path | None,
+    update: bool,
+    baseline: Path | None,
+    ignore: tuple[str, ...],
+    as_json: bool,
 ) -> None:
     """Check before a deploy. Exits 1 if this code would break a contract, a stored task or a schedule."""
     if update and not lock:
         raise click.UsageError("--update goes with --lock FILE.")
     app = app_of(ctx)
+    if baseline and (lock or not is_workhorse_url(app.conf.broker_write_url)):
+        raise click.UsageError(
+            "--baseline is for the calls in a workhorse:// broker, and does not go with --lock."
+        )
     if lock is not None:
         verdict = (lockfile.update if update else lockfile.check)(app, lock, ignore)
         passed = f"The contracts and the tasks' parameters match {lock}."
     elif is_workhorse_url(app.conf.broker_write_url):
-        verdict = gate.check(admin_of(ctx), ignore, output.progress)
+        verdict = gate.check(admin_of(ctx), ignore, output.progress, baseline)
         passed = f"Safe to deploy. Tried {counted(verdict.tried, 'call')}."
     else:
         verdict = gate.check_without_database(app, ignore)
@@ -215,6 +230,8 @@ def _print_verdict(verdict: Verdict, passed: str) -> None:
             output.print_line(f"  As in: {' '.join(problem.ids)}")
     if not verdict.problems:
         output.print_line(passed)
+    elif all(problem.kind == "unproved" for problem in verdict.problems):
+        output.print_line(f"Not proved. Tried {counted(verdict.tried, 'call')}.")
     for fit in verdict.unchanged:
         if fit.verdict == "proved":
             output.print_line(

@@ -155,9 +155,10 @@ def test_it_sees_through_what_passes_the_arguments_on_and_lists_what_may_not(sit
     check(app_with(site, atomic()(lambda self, to, tenant: None), autoretry_for=[OSError], bind=True), code=0)
     check(app_with(site, lambda to: None, base=InContext), code=1)
 
-    said = check(app_with(site, with_session(lambda session, to, tenant: None)), code=0)
+    said = check(app_with(site, with_session(lambda session, to, tenant: None)), code=1)
+    assert "Not proved. Tried 0 calls." in said
     assert "Could not try:\n  1 call of mail, because a decorator may change its arguments" in said
-    assert "WithTenant.__call__" in check(app_with(site, lambda to: None, base=WithTenant), code=0)
+    assert "WithTenant.__call__" in check(app_with(site, lambda to: None, base=WithTenant), code=1)
 
 
 @pytest.mark.parametrize("options", [dict, with_contract])

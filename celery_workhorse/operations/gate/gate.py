@@ -2,17 +2,21 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
+from celery_workhorse.contracts.call_shapes import SHAPE
+from celery_workhorse.contracts.function_signatures import from_text
+from celery_workhorse.contracts.signatures import MAPS
 from celery_workhorse.contracts.stored_contract import Policy
 from celery_workhorse.contracts.task_contract import TaskContract
-from celery_workhorse.db import contracts
+from celery_workhorse.db import contracts, task_parameters
 from celery_workhorse.message import Accept, UndecodableError, accepted_by
 from celery_workhorse.operations import message_calls
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
-from celery_workhorse.operations.gate import schedules
-from celery_workhorse.operations.gate.trial import Failure, Trial, without_warnings
+from celery_workhorse.operations.gate import lockfile, proof, schedules
+from celery_workhorse.operations.gate.trial import Failure, Trial, Untried, without_warnings
 from celery_workhorse.operations.stored_rows import StoredMessage
 from celery_workhorse.operations.text import command
 from celery_workhorse.operations.verdict import Meter, Problem, Verdict, edits
@@ -25,9 +29,19 @@ _CALL_ERROR = re.compile(
     r"|\d+ validation errors? for "
 )
 
+_GIVE_KEYS = "Run the check with the keys that the new workers will have."
 
-def check(admin: Admin, ignored: Sequence[str], meter: Meter) -> Verdict:
-    """Writes nothing. ``ignored`` has patterns for the tasks of other apps that share the database."""
+
+def check(admin: Admin, ignored: Sequence[str], meter: Meter, baseline: Path | None = None) -> Verdict:
+    """Writes nothing. ``ignored`` has patterns for the tasks of other apps that share the database.
+
+    ``baseline`` is the running release's lock file, which goes before what the workers have recorded.
+    """
+    earlier = {task: from_text(text) for task, text in task_parameters.read_all(admin.database).items()}
+    if baseline is not None:
+        earlier.update(
+            {name: task.parameters.signature for name, task in lockfile.read(baseline).tasks.items()}
+        )
     policies = {policy.task: policy for policy in contracts.read_all(admin.database)}
     trial = Trial(admin.app, policies, ignored)
     for name, policy in policies.items():
@@ -44,7 +58,10 @@ def check(admin: Admin, ignored: Sequence[str], meter: Meter) -> Verdict:
                 for row in batch:
                     _try_message(trial, row, accept, is_dead=table == "dead_letter")
                 progress(len(batch))
-        schedules.try_schedules(trial, offline=False)
+        schedules.try_stored(trial, offline=False)
+        trial.problems += proof.problems(trial, earlier, policies)
+        # These were written for this code, so they need no proof.
+        schedules.try_in_code(trial, offline=False)
     return trial.verdict()
 
 
@@ -56,7 +73,8 @@ def check_without_database(app: Any, ignored: Sequence[str]) -> Verdict:
         "Use --lock FILE to find the changes that could break one."
     )
     with without_warnings():
-        schedules.try_schedules(trial, offline=False)
+        schedules.try_in_code(trial, offline=False)
+        schedules.try_stored(trial, offline=False)
     return trial.verdict()
 
 
@@ -79,16 +97,16 @@ def _try_message(trial: Trial, row: StoredMessage, accept: Accept, *, is_dead: b
         reason = f"A message of {row.task} cannot be read. {error}" if row.task in trial.tasks else None
         own = None if trial.ignores(row.task) else Failure(row.task, version_of(row.version), "", reason)
     else:
-        own = trial.failure(message.call)
+        is_map = row.task in MAPS
+        own = trial.failure(message.call, shape=None if is_map else message.stored.headers.get(SHAPE))
         for problem in () if trial.ignores(row.task) else errors:
             if problem.missing_key:
-                trial.doubt(
-                    f"call of {{}}, because this app lacks the key {problem.missing_key}", problem.task
-                )
+                what = f"call of {{}}, because this app lacks the key {problem.missing_key}"
+                trial.untried[Untried(problem.task, None, what, obstacle=_GIVE_KEYS)] += 1
             else:
                 own = own or Failure(row.task, version_of(row.version), "DecryptionError", str(problem))
     if own and is_dead and _died_of(row, own):
-        trial.doubt("dead letter of {} that could not be run before this release either", row.task)
+        trial.remark("dead letter of {} that could not be run before this release either", row.task)
     elif own:
         trial.note(own, "dead letter" if is_dead else "queued call", row.task_id)
     for embedded in inside:

@@ -111,7 +111,8 @@ def _verdict(trial: Trial, locked: Lock, present: Mapping[str, LockedTask], path
     trial.problems += _differences(trial, locked.policies, path)
     trial.problems += locked_tasks.differences(trial, locked.tasks, present, locked.policies, path)
     with without_warnings():
-        schedules.try_schedules(trial, offline=True)
+        schedules.try_in_code(trial, offline=True)
+        schedules.try_stored(trial, offline=True)
     return trial.verdict()
 
 

@@ -30,9 +30,17 @@ class _Schedule(NamedTuple):
     in_code: bool
 
 
-def try_schedules(trial: Trial, *, offline: bool) -> None:
+def try_in_code(trial: Trial, *, offline: bool) -> None:
+    _try(trial, _in_code(trial), offline)
+
+
+def try_stored(trial: Trial, *, offline: bool) -> None:
+    _try(trial, _in_django(trial, offline), offline)
+
+
+def _try(trial: Trial, schedules: Iterator[_Schedule], offline: bool) -> None:
     """``offline`` asks no database, and lets a task that this app lacks pass for another app's."""
-    for schedule in (*_in_code(trial), *_in_django(trial, offline)):
+    for schedule in schedules:
         if trial.ignores(schedule.task):
             continue
         try:

@@ -11,18 +11,21 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from celery_workhorse.contracts import compatibility, resolved_contract, scaffold
+from celery_workhorse.contracts import call_shapes, compatibility, resolved_contract, scaffold
+from celery_workhorse.contracts.call_shapes import SHAPE
 from celery_workhorse.contracts.errors import ContractUnavailableError, VersionName, WorkhorseError
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.partial_calls import PartialContract, PendingValue, ValueNeeded
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.stored_contract import Policy
+from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.operations.gate.task_function import TaskFunction
 from celery_workhorse.operations.message_calls import Embedded
 from celery_workhorse.operations.text import command, counted
 from celery_workhorse.operations.verdict import Problem, Verdict
 from celery_workhorse.operations.versions.contracts import declared_by
 from celery_workhorse.task import previous_names
+from celery_workhorse.task.call_shapes import header, lack_of
 from celery_workhorse.upstream import errbacks
 
 _EXAMPLES = 5
@@ -40,6 +43,21 @@ class Failure(NamedTuple):
     error: str
     # None if the code lacks the task or the version.
     reason: str | None
+
+
+class Untried(NamedTuple):
+    """Calls that could not be put through all of a worker's steps."""
+
+    task: str
+    version: VersionName | None
+    # Begins with a noun, and has {} for the task.
+    what: str
+    # Why they are not safe even if the task is unchanged.
+    obstacle: str | None = None
+
+    def described(self, count: int) -> str:
+        noun, rest = self.what.split(" of ", 1)
+        return f"{counted(count, noun)} of {rest.replace('{}', self.task, 1)}"
 
 
 @dataclasses.dataclass
@@ -68,7 +86,9 @@ class Trial:
         self._partial = {task: PartialContract(contract) for task, contract in self.contracts.items()}
         self.function = functools.cache(lambda name: TaskFunction(self.tasks[name]))
         self._failed: dict[tuple[str, VersionName | None], dict[str | None, _Affected]] = {}
-        self._doubts: collections.Counter[tuple[str, str]] = collections.Counter()
+        # Those that need a proof, and those of which only a part is left open.
+        self.untried: collections.Counter[Untried] = collections.Counter()
+        self._remarks: collections.Counter[Untried] = collections.Counter()
 
     def failure_of_embedded(self, embedded: Embedded) -> Failure | None:
         call, task = embedded.call, self.tasks.get(embedded.call.contract_headers.task)
@@ -76,53 +96,97 @@ class Trial:
             if task and errbacks.is_called_directly(task, call.args, call.kwargs):
                 return self.failure(call._replace(args=[None, None, None, *call.args]), supplied=3)
             return self.failure(call._replace(args=[_PENDING, *call.args]), is_partial=True)
-        if embedded.supplied == 0 or task is None:
+        if task is None:
             return self.failure(call)
+        name, version = call.contract_headers.task, call.contract_headers.version
         if embedded.supplied is None:
-            failure = self.failure(call, is_partial=True)
-            self.doubt("step of {}, whose canvas supplies arguments that are not known yet", task.name)
-            return failure if failure and failure.reason is None else None
-        failure = self.failure(call._replace(args=[_PENDING, *call.args]), is_partial=True)
-        if failure is None and task.name in self.contracts:
-            self.doubt("step of {}, in the argument that an earlier task has yet to return", task.name)
+            if self.ignores(name):
+                return None
+            contract = self.contracts.get(task.name)
+            if version is not None and not self._has_version(contract, call):
+                return Failure(name, version, ContractUnavailableError.__name__, None)
+            what = "step of {}, whose canvas has yet to supply arguments"
+            self.untried[Untried(name, version, what)] += 1
+            return None
+        call = call._replace(args=[*[_PENDING] * embedded.supplied, *call.args])
+        shape = embedded.stamp and header({}, name, version, call.args, call.kwargs, embedded.stamp)
+        tried = self.tried
+        failure = self.failure(call, is_partial=bool(embedded.supplied), shape=(shape or {}).get(SHAPE))
+        if failure is None and embedded.supplied and task.name in self.contracts and self.tried > tried:
+            self.remark("step of {}, in the argument that an earlier task has yet to return", task.name)
         return failure
 
-    def failure(self, call: Call, *, supplied: int = 0, is_partial: bool = False) -> Failure | None:
-        """``supplied`` is for an errback. A call that ``is_partial`` may hold a ``PendingValue``."""
+    def _has_version(self, contract: TaskContract | None, call: Call) -> bool:
+        if contract is None:
+            return self._is_only_version(call.contract_headers)
+        try:
+            contract.version_to_run(call, contract.as_sent(call.contract_headers))
+        except ContractUnavailableError:
+            return False
+        return True
+
+    def failure(
+        self, call: Call, *, supplied: int = 0, is_partial: bool = False, shape: object = None
+    ) -> Failure | None:
+        """``supplied`` is for an errback. A call that ``is_partial`` may hold a ``PendingValue``.
+
+        ``shape`` is the header by which a worker sees that the call was meant for another function.
+        """
         headers = call.contract_headers
         if self.ignores(headers.task):
             return None
         task = self.tasks.get(headers.task)
         if task is None:
             return Failure(headers.task, headers.version, "NotRegistered", None)
-        self.tried += not call.encrypted
+        function, failure = self.function(task.name), None
+        try:
+            failure = self._failure(task, call, supplied, is_partial)
+        except ValueNeeded:
+            what = "step of {}, in a migration that needs an earlier task's result"
+            self.untried[Untried(headers.task, headers.version, what)] += 1
+            return None
+        if call.encrypted and failure is None:
+            # The caller knows which key is missing.
+            return None
+        sent = call_shapes.read(shape, headers.version)
+        lack = None if failure or sent is None else lack_of(task, sent, headers.version, lambda: call)
+        if lack and lack.kind == call_shapes.MODEL:
+            # The models have been tried above, without the values that do not exist yet.
+            lack = None
+        waits = (
+            lack and f"A worker would set it aside, since it needs the {lack.kind} {lack.name or task.name}."
+        )
+        if function.doubt and failure is None:
+            what = f"call of {{}}, because {function.doubt}"
+            self.untried[Untried(headers.task, headers.version, what, obstacle=waits or None)] += 1
+            return None
+        self.tried += 1
+        return Failure(headers.task, headers.version, "TypeError", waits) if waits else failure
+
+    def _failure(self, task: Any, call: Call, supplied: int, is_partial: bool) -> Failure | None:
+        headers = call.contract_headers
         contract = (self._partial if is_partial else self.contracts).get(task.name)
         args, kwargs = call.args, call.kwargs
         try:
-            if contract is not None and call.encrypted:
+            if contract is None and headers.version is not None and not self._is_only_version(headers):
+                raise ContractUnavailableError(headers.task, headers.version)
+            if call.encrypted:
                 # Without its values, only its version can be tried.
-                contract.version_to_run(call, contract.as_sent(headers))
+                if contract is not None:
+                    contract.version_to_run(call, contract.as_sent(headers))
                 return None
             if contract is not None:
                 args, kwargs = contract.arguments_for(contract.accept(call, supplied))
-            elif headers.version is not None and not self._is_only_version(headers):
-                raise ContractUnavailableError(headers.task, headers.version)
-        except ValueNeeded:
-            self.doubt("step of {}, in a migration that needs an earlier task's result", task.name)
-            return None
         except WorkhorseError as error:
             reason = None if isinstance(error, ContractUnavailableError) else str(error)
             return Failure(headers.task, headers.version, type(error).__name__, reason)
-        function = self.function(task.name)
-        if problem := function.problem(args, kwargs):
+        if problem := self.function(task.name).problem(args, kwargs):
             if contract is not None and contract.sensitive:
                 problem = re.sub(
                     "'(.*)'", lambda key: key[0] if contract.can_name(key[1]) else "(hidden)", problem
                 )
             reason = f"The function of {task.name} does not take the arguments: {problem}."
             return Failure(headers.task, headers.version, "TypeError", reason)
-        if function.doubt:
-            self.doubt(f"call of {{}}, because {function.doubt}", task.name)
         return None
 
     def _is_only_version(self, headers: ContractHeaders) -> bool:
@@ -130,9 +194,9 @@ class Trial:
         policy = self._policies.get(headers.task)
         return policy is not None and list(policy.documents) == [headers.version]
 
-    def doubt(self, what: str, task: str) -> None:
-        """``what`` begins with a noun, and has {} for the task."""
-        self._doubts[task, what] += 1
+    def remark(self, what: str, task: str) -> None:
+        """For something that the verdict does not cover, and that needs no proof."""
+        self._remarks[Untried(task, None, what)] += 1
 
     def note(self, failure: Failure, holder: str, task_id: str | None = None) -> None:
         reasons = self._failed.setdefault((failure.task, failure.version), {})
@@ -153,9 +217,8 @@ class Trial:
         ]
         problems = [*self.problems, *self._unfinished_steps(), *self._failures()]
         not_tried = list(self.not_tried)
-        for (task, what), count in sorted(self._doubts.items()):
-            noun, rest = what.split(" of ", 1)
-            not_tried.append(f"{counted(count, noun)} of {rest.replace('{}', task, 1)}.")
+        for untried, count in sorted((self.untried + self._remarks).items(), key=str):
+            not_tried.append(f"{untried.described(count)}.")
         for fit in fits:
             if fit.verdict == "refuted" and self.contracts[fit.task].enforce:
                 problems.append(Problem("refuted", fit.task, fit.to_version, _refutation(fit)))

@@ -61,7 +61,8 @@ def test_the_gate_migrates_the_real_values(site):
 @pytest.mark.parametrize("held", [[], [OLD_KEY]])
 def test_without_the_key_the_gate_says_what_it_could_not_try_and_still_finds_a_dropped_task(site, held):
     send_three_ways(app_with(site))
-    verdict = Console(app_with(site, lambda payload: payload, held=held)).json("contracts", "check")
+    verdict = Console(app_with(site, lambda payload: payload, held=held)).json("contracts", "check", code=1)
+    assert ({problem["kind"] for problem in verdict["problems"]}, verdict["tried"]) == ({"unproved"}, 1)
     assert [line.partition(" the key ")[0] for line in verdict["not_tried"]] == [
         "1 call of celery.map of pay, because this app lacks",
         "2 calls of pay, because this app lacks",

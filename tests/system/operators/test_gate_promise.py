@@ -26,7 +26,7 @@ def test_what_the_gate_passes_runs_and_what_runs_is_not_called_broken(site):
     results = [generated_changes.send(old, case) for case in cases]
 
     console = Console(site.app(MODULE, release="new"))
-    verdict = console.json("contracts", "check", code=1)
+    verdict = console.json("contracts", "check", "--baseline", lock, code=1)
     found, found_by_lock = (
         by_case(verdict),
         by_case(console.json("contracts", "check", "--lock", lock, code=1)),
