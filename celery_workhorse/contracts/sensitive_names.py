@@ -53,6 +53,8 @@ class Names:
         expressions = [_expression(pattern, number) for number, pattern in enumerate(sorted(patterns))]
         self._match = re.compile("|".join(expressions) or "(?!)").match
         self.are_off = not patterns
+        # Then also an argument whose name is unknown matches.
+        self.match_all = patterns >= EVERY_NAME
         # Names that are known not to match, so that all the keys of a dict take one set operation.
         self.harmless: set[object] = set()
         self._matching: set[object] = set()
@@ -64,7 +66,7 @@ class Names:
             return True
         text = name.decode(errors="replace") if isinstance(name, bytes) else name
         if not isinstance(text, str):
-            return False
+            return self.match_all
         words = "_".join(filter(None, _WORD_BREAK.split(text))).casefold()
         matches = self._match(f"_{words[::-1]}_") is not None
         if len(text) <= _LONGEST_PATTERN:

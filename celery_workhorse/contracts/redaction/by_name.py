@@ -30,6 +30,8 @@ def secrets_in_call(
     found: list[Any] = []
     if names.are_off:
         return found
+    if names.match_all:
+        return [*args, *kwargs.values()]
     if (
         args
         and parameters

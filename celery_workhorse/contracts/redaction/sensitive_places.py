@@ -68,7 +68,8 @@ def by_names(call: Call, resolve: HeaderResolver) -> list[Steps]:
         for index, (name, value) in enumerate(named_arguments(headers.positional_names, args), -len(args)):
             values.append((name, value, ("args", str(index))))
         values += [(name, value, ("kwargs", name)) for name, value in kwargs.items()]
-        values.append((None, original, ("original", "payload")))
+        if original:
+            values.append((None, original, ("original", "payload")))
     remover = remover_of(headers, secrets)
     return [place for value in values for place, _ in remover.places(*value)]
 

@@ -11,11 +11,12 @@ from celery.app.amqp import AMQP
 from celery_workhorse import SENSITIVE_KEYS
 from celery_workhorse.encryption.keyring import new_key
 from tests.support import wait_until
-from tests.support.operating import Console, url_only
+from tests.support.operating import Console, dead_letter, url_only
 from tests.system.contracts.journal import noted
 from tests.system.secrets.tasks import CANARY, HARMLESS, MODULE
 from tests.system.secrets.test_canary import (
     SECRET,
+    by_every_route,
     every_table,
     ids_in,
     leaks,
@@ -115,6 +116,37 @@ def test_the_call_of_a_producer_without_this_package_is_shown_as_far_as_its_name
     assert (bare["args"], bare["hidden_keys"]) == ([], ["unnamed arguments"])
     assert (known["args"], known["hidden_keys"]) == (["ann"], ["password"])
     assert bare["payload"]["how"]["pair"] == known["payload"]["how"]["pair"] == [1.5, HARMLESS]
+
+
+def test_what_an_earlier_release_has_stored_is_hidden_from_a_command_that_has_only_the_url(site):
+    app, console = site.app(MODULE), url_only(site)
+    failed = publish_as_stock_celery(app, "login", ["ann", SECRET], {"how": HARMLESS})
+    error = ValueError(f"{HARMLESS} gave {SECRET}")
+    dead_letter(site, failed, error=repr(error))
+    app.backend.mark_as_failure(failed.id, error, traceback=str(error))
+    site.worker(MODULE, "--pool=solo")
+    done = app.tasks["audit"].delay("ann", "")
+    wait_until_idle(site)
+    kept = json.dumps([["ann", SECRET], {"how": HARMLESS, "note": {"token": f"t-{CANARY}"}}])
+    site.query("UPDATE workhorse.attempt SET arguments = %s", kept.encode())
+
+    shown = {result.id: str(console.json("tasks", "show", result.id)) for result in (failed, done)}
+    assert leaks(shown) == {}
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("pool", ["threads", "gevent"])
+def test_every_route_works_with_every_argument_encrypted(site, pool):
+    site.settings.update(workhorse_sensitive_keys=["*"], **KEYS)
+    app = site.app(MODULE)
+    results, failed = by_every_route(site, app), by_every_route(site, app, "fails")
+    assert HARMLESS not in every_table(site)["message"]
+    worker = site.worker(MODULE, f"--pool={pool}")
+    wait_until_idle(site)
+    assert {result.state for result in results} == {"SUCCESS"}
+    assert {result.state for result in failed} == {"FAILURE"}
+    assert {secret for _, secret in noted(site, "got")} == {SECRET}
+    assert CANARY not in worker.wait_for_log("[hidden] gave [hidden]")
 
 
 def test_a_task_without_a_contract_hides_what_its_parent_did(site):
