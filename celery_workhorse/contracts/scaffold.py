@@ -168,7 +168,11 @@ def _step(source: Parameters, target: Parameters) -> Iterator[str]:
         {name: p for name, p in side.signature.parameters.items() if p.kind is not p.VAR_KEYWORD}
         for side in (source, target)
     )
-    renamed = {was: name for was, name in zip(old, new, strict=False) if was not in new and name not in old}
+    renamed = {
+        was: name
+        for was, name in zip(old, new, strict=False)
+        if was not in new and name not in old and old[was].kind is new[name].kind
+    }
 
     def if_given(name: str, line: str) -> list[str]:
         required = name in old and _is_required(old[name])
