@@ -38,7 +38,7 @@ FROM unnest($1::bigint[], $2::bytea[]) new (id, arguments) WHERE a.id = new.id
 """
 
 
-class Attempt(NamedTuple):
+class RecordedAttempt(NamedTuple):
     task: str
     contract_version: str | None
     queue: str
@@ -54,7 +54,7 @@ class Attempt(NamedTuple):
     parent_id: str | None
 
 
-_ATTEMPTS = f"SELECT {', '.join(Attempt._fields)} FROM workhorse.attempt"
+_ATTEMPTS = f"SELECT {', '.join(RecordedAttempt._fields)} FROM workhorse.attempt"
 
 
 def is_empty(runner: Runner) -> bool:
@@ -68,17 +68,17 @@ def has_worker_for(runner: Runner, task: str) -> bool:
     )
 
 
-def attempts_by_id(runner: Runner, ids: Sequence[int]) -> list[Attempt]:
+def attempts_by_id(runner: Runner, ids: Sequence[int]) -> list[RecordedAttempt]:
     """Newest first."""
     rows = runner.run(f"{_ATTEMPTS} WHERE id = ANY ($1) ORDER BY id DESC", list(ids))
-    return [Attempt._make(row) for row in rows]
+    return [RecordedAttempt._make(row) for row in rows]
 
 
-def attempts_of(runner: Runner, task_id: str, limit: int) -> list[Attempt]:
+def attempts_of(runner: Runner, task_id: str, limit: int) -> list[RecordedAttempt]:
     """The latest ones, oldest first."""
     # The expression keeps the planner from walking the primary key.
     statement = f"{_ATTEMPTS} WHERE task_id = $1 ORDER BY id + 0 DESC LIMIT $2"
-    return [Attempt._make(row) for row in reversed(runner.run(statement, task_id, limit))]
+    return [RecordedAttempt._make(row) for row in reversed(runner.run(statement, task_id, limit))]
 
 
 def next_to_redact(transaction: Connection, batch: int) -> list[tuple[int, str, str | None, bytes]] | None:

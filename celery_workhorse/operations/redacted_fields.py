@@ -25,7 +25,7 @@ from celery_workhorse.contracts.redaction.texts import NO_TEXTS
 from celery_workhorse.contracts.sensitive import Sensitive, as_pointer
 from celery_workhorse.contracts.sensitive_names import names_matching
 from celery_workhorse.db import contracts, history
-from celery_workhorse.db.history import Attempt
+from celery_workhorse.db.history import RecordedAttempt
 from celery_workhorse.message import TaskMessage, UndecodableError, decode
 from celery_workhorse.operations import decoding
 from celery_workhorse.operations.context import Admin
@@ -154,7 +154,7 @@ class Reader:
                 return self._bare_call(result.task, fields, meta.get("args"), meta.get("kwargs"))
         return None
 
-    def recorded_call(self, attempt: Attempt) -> Call | None:
+    def recorded_call(self, attempt: RecordedAttempt) -> Call | None:
         """The arguments in the history. They may have keys that were marked a moment ago."""
         with contextlib.suppress(UndecodableError):
             if attempt.arguments:

@@ -34,7 +34,7 @@ class DeadLetterInfo(NamedTuple):
     chord_is_kept: bool
 
 
-class Attempt(NamedTuple):
+class ShownAttempt(NamedTuple):
     attempt: int
     worker: str | None
     enqueued_at: datetime
@@ -52,7 +52,7 @@ class TaskDetail(NamedTuple):
     dead_letter: DeadLetterInfo | None
     result: Outcome | None
     # Those that have ended, oldest first.
-    attempts: list[Attempt]
+    attempts: list[ShownAttempt]
     # None for a task that stands alone.
     canvas: Canvas | None
 
@@ -120,7 +120,9 @@ def _recorded(admin: Admin, task_id: str) -> TaskDetail | None:
         if result is None:
             return None
         task, call = _of_result(admin, task_id, result), reader.extended_call(result)
-    shown = [Attempt._make(getattr(attempt, name) for name in Attempt._fields) for attempt in attempts]
+    shown = [
+        ShownAttempt._make(getattr(attempt, name) for name in ShownAttempt._fields) for attempt in attempts
+    ]
     outcome = reader.outcome(task.task, envelope, result) if result else None
     return TaskDetail(task, call, dead_letter, outcome, shown, None)
 

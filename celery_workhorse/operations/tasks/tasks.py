@@ -114,7 +114,7 @@ def live(admin: Admin, rows: Sequence[stored.LiveTask]) -> list[Task]:
     ]
 
 
-def ended(last: history.Attempt) -> Task:
+def ended(last: history.RecordedAttempt) -> Task:
     return Task(
         last.task_id,
         last.task,
