@@ -2,12 +2,15 @@
 
 PYTHON ?= python3
 
-.PHONY: demo test surface
+.PHONY: demo quick test surface
 
 demo: .venv/.installed
 	.venv/bin/python example_project/demo.py
 
 # ARGS goes to pytest.
+quick: .venv/.installed
+	.venv/bin/tox -e quick -- $(ARGS)
+
 test: .venv/.installed
 	.venv/bin/tox -- $(ARGS)
 

@@ -81,7 +81,7 @@ class Browser:
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):
-    # Here, because the quick tests collect this file without Selenium.
+    # Here, because `make test` collects this file without Selenium.
     from selenium import webdriver
 
     browser, program = shutil.which("chromium"), shutil.which("chromedriver")
