@@ -27,7 +27,9 @@ def test_everything_public_is_listed(found):
 def test_the_listing_holds_all_of_the_last_release(release, database_url):
     released = surface.collect(database_url, release.environment)
     assert "python celery_workhorse.Contract" in released
-    assert sorted(released - surface.read()) == []
+    # The changelog says so, and tests/upgrade/ shows that stored failures still raise these classes.
+    moved = {line.replace("celery_workhorse.store.errors", "celery_workhorse.db.errors") for line in released}
+    assert sorted(moved - surface.read()) == []
 
 
 def test_every_module_of_the_reference_is_read():

@@ -1,4 +1,4 @@
-"""Builds the last release from git, so that processes can run it beside the work tree's code."""
+"""Builds the last release, or an earlier one, from git, so that processes can run it."""
 
 import os
 import shutil
@@ -10,8 +10,19 @@ from typing import NamedTuple
 
 from tests.support.site import ROOT
 
-COMMIT = "83057bd189297b5efa8496318369eef1953aa026"
-VERSION = "0.1.0"
+
+class Released(NamedTuple):
+    version: str
+    commit: str
+    schema_version: int
+
+
+# Every release whose stored data must still open, oldest first.
+RELEASES = [
+    Released("0.1.0", "83057bd189297b5efa8496318369eef1953aa026", 4),
+    Released("0.2.0", "1d037313d60979ec92bfdb483bd53fd6ab37d2fe", 26),
+]
+LAST = RELEASES[-1]
 
 
 class NotInCheckout(Exception):
@@ -19,6 +30,7 @@ class NotInCheckout(Exception):
 
 
 class Release(NamedTuple):
+    released: Released
     # The commit's files.
     source: Path
     # Its wheel, unpacked. The libraries that it needs are those of the tests' environment.
@@ -32,16 +44,13 @@ class Release(NamedTuple):
         """
         return {"PYTHONPATH": f"{self.installed}{os.pathsep}{ROOT}"}
 
-    @property
-    def schema_migrations(self):
-        return sorted(self.installed.glob("celery_workhorse/store/migrations/*.sql"))
 
-
-def build(folder, checkout=ROOT):
-    _require_commit(checkout)
-    release = Release(folder / "source", folder / "installed")
+def build(folder, released=LAST, checkout=ROOT):
+    commit = released.commit
+    _require_commit(released, checkout)
+    release = Release(released, folder / "source", folder / "installed")
     # Without line-ending conversion, whatever the user's settings.
-    archive = ["git", "-c", "core.autocrlf=false", "archive", "--output", folder / "source.zip", COMMIT]
+    archive = ["git", "-c", "core.autocrlf=false", "archive", "--output", folder / "source.zip", commit]
     subprocess.run(archive, cwd=checkout, check=True)
     shutil.unpack_archive(folder / "source.zip", release.source)
     make_wheel = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={folder}"]
@@ -53,7 +62,7 @@ def build(folder, checkout=ROOT):
     return release
 
 
-def _require_commit(checkout):
+def _require_commit(released, checkout):
     def git(*arguments):
         return subprocess.run(["git", *arguments], cwd=checkout, capture_output=True, text=True)
 
@@ -61,12 +70,13 @@ def _require_commit(checkout):
         cause = "git is not on the PATH. Install it"
     elif not (checkout / ".git").exists():
         cause = f"{checkout} is not a git checkout. Get the project with `git clone`"
-    elif (found := git("cat-file", "-e", f"{COMMIT}^{{commit}}")).returncode == 0:
+    elif (found := git("cat-file", "-e", f"{released.commit}^{{commit}}")).returncode == 0:
         return
     elif git("rev-parse", "--is-shallow-repository").stdout.strip() == "true":
         cause = "this clone is shallow. Run `git fetch --unshallow`"
     else:
         cause = f"git cannot read it ({found.stderr.strip()}). Fetch the project's whole history"
     raise NotInCheckout(
-        f"The last release is built from commit {COMMIT[:7]}, but {cause}, and run the tests again."
+        f"Release {released.version} is built from commit {released.commit[:7]}, but {cause}, "
+        "and run the tests again."
     )

@@ -12,7 +12,6 @@ from pathlib import Path
 import click
 
 import celery_workhorse
-from celery_workhorse.db.options import Options
 
 PACKAGE = celery_workhorse.__name__
 
@@ -49,8 +48,21 @@ _NOT_SETTINGS = {
     "workhorse_unique",
 }
 
+_IN_LAST_RELEASE = {
+    "db.options": "store.options",
+    "operations.importing.report": "admin.importing.report",
+    "operations.text": "admin.text",
+}
+
 _SPECIAL_METHODS = {"__call__", "__enter__", "__exit__", "__aenter__", "__aexit__"}
 _ENTRY_POINT_GROUPS = ("celery.commands", "celery.result_backends", "pytest11")
+
+
+def internal(name):
+    """A module of this code, or its counterpart in the last release."""
+    if not importlib.util.find_spec(f"{PACKAGE}.db"):
+        name = _IN_LAST_RELEASE[name]
+    return importlib.import_module(f"{PACKAGE}.{name}")
 
 
 def python_names():
@@ -142,6 +154,7 @@ def settings(metrics):
 
 
 def transport_options():
+    Options = internal("db.options").Options
     for field in dataclasses.fields(Options):
         yield f"transport-option {field.name}"
         yield f"transport-option {field.name}: defaults to {getattr(Options(), field.name)!r}"

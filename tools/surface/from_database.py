@@ -80,9 +80,7 @@ def app_in_use(url):
         run(app, "contracts pin job 1")
         while not connection.execute(
             "SELECT FROM workhorse.dead_letters_view dead, workhorse.tasks_view live "
-            "WHERE dead.task_id = 'failed' AND live.task_id = 'blocked' "
-            # In release 0.1, a message that waits for another worker is scheduled.
-            "AND state IN ('blocked', 'scheduled')"
+            "WHERE dead.task_id = 'failed' AND live.task_id = 'blocked' AND state = 'blocked'"
         ).rowcount:
             time.sleep(0.02)
         yield app
@@ -117,12 +115,9 @@ def json_fields(app):
 
 def _import_report():
     """The command itself needs an old broker, which not every machine has."""
-    from celery_workhorse.operations.importing.report import Tally
-    from celery_workhorse.operations.text import as_json
-
-    tally = Tally()
+    tally = from_code.internal("operations.importing.report").Tally()
     tally.leave("queue", "reason")
-    return json.loads(as_json(tally.report("source")))
+    return json.loads(from_code.internal("operations.text").as_json(tally.report("source")))
 
 
 def _paths(value, path=""):
