@@ -9,7 +9,7 @@ import celery_workhorse.task  # noqa: F401
 from celery_workhorse.broker import destinations
 from celery_workhorse.broker.transport import Transport
 from celery_workhorse.results import backend
-from celery_workhorse.worker import dead_letters
+from celery_workhorse.worker import dead_letters, lifecycle
 from celery_workhorse.worker.reports import EndingReports
 
 __all__ = ["Backend", "Transport"]
@@ -24,3 +24,4 @@ sys.modules["celery_workhorse.backend.backend"] = sys.modules[__name__]
 sys.modules["celery_workhorse.transport.outbox"] = destinations
 
 destinations.unroutable_handlers.append(dead_letters.end_unroutable)
+lifecycle.notice_spawned_child()

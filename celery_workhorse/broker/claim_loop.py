@@ -55,6 +55,8 @@ class ClaimLoop:
         self._linger_until = math.inf
         # Claimed, and not yet delivered.
         self.arrived: deque[tuple[Subscription, Message]] = deque()
+        # Any thread may set this, to make Celery connect again before the worker claims more.
+        self.failure: ConnectionLost | None = None
         self._connection = session.database.connect()
 
     @property
@@ -106,6 +108,8 @@ class ClaimLoop:
         """Start the next poll or turn, if one is due."""
         now = self._pumped_at = time.monotonic()
         lease = self._session.lease
+        if self.failure is not None:
+            raise self.failure
         if lease and not lease.is_valid(now):
             raise ConnectionLost("The lease ran out, so other workers may have taken this one's claims.")
         if self.is_busy and now >= self._reply_by:

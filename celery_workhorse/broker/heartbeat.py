@@ -8,6 +8,7 @@ import time
 from typing import ClassVar
 
 from celery_workhorse.broker.lease import Lease
+from celery_workhorse.broker.other_leases import OtherLeases
 from celery_workhorse.db.connection import Connection
 from celery_workhorse.db.database import Database
 from celery_workhorse.upstream.threads import native
@@ -17,7 +18,7 @@ logger = logging.getLogger(__name__)
 # A round with nothing due runs no query. Two rounds bound the wait of an ending while the loop is busy.
 _ROUND_SECONDS = 0.1
 
-# Well inside the half lease that the others wait after an outage, and no flood for a starting server.
+# Well inside the time that the others wait after an outage, and no flood for a starting server.
 _RETRY_SECONDS = 0.25
 
 _IDLE_SECONDS = 1.0
@@ -116,16 +117,17 @@ class _LeaseThread(abc.ABC):
 class LeaseRenewer(_LeaseThread):
     duty = "renew the lease"
 
-    _reap_from = 0.0
+    def __init__(self, database: Database) -> None:
+        self._others = OtherLeases()
+        super().__init__(database)
 
     def _round(self, leases: list[Lease], *, after_trouble: bool) -> None:
         before, connection = self._connection, self._connected()
-        if after_trouble or before not in (None, connection):
-            # What cut this consumer off may have cut the others off too: give them time to return.
-            self._reap_from = time.monotonic() + self._database.options.lease_seconds / 2
+        if after_trouble or before is not connection:
+            self._others.forget()
         # The newest first: it is the one that claims, whatever trouble an older one is in.
         for lease in reversed(leases):
-            lease.maintain(connection, reap=time.monotonic() >= self._reap_from)
+            lease.maintain(connection, self._others)
 
 
 class EndingWriter(_LeaseThread):

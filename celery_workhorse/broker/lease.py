@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
+from celery_workhorse.broker.other_leases import OtherLeases, renewal_seconds
 from celery_workhorse.broker.pending_endings import PendingEndings
 from celery_workhorse.broker.slot_sweeps import SlotSweeps
 from celery_workhorse.db import claims, leases, limits
@@ -21,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 Write = Callable[[Runner], object]
 
-# An overdue lease that may not be reaped yet is looked at again after this long.
+# The leases of many others that run out together are not looked at one by one.
 _SHORTEST_RENEWAL_SECONDS = 0.2
 
 # For how long, and how often, the end of a lease tries again an ending whose message is locked.
@@ -69,7 +70,7 @@ class Lease:
 
     def advertise(self, queues: list[str]) -> None:
         self._queues = queues
-        self.write(lambda runner: self._renew(runner, reap=False))
+        self.write(self._renew)
 
     def queue_ending(self, ending: EncodedEnding) -> None:
         """The claim loop writes it in its next turn."""
@@ -120,7 +121,7 @@ class Lease:
         self._queues = []
         self._owed.append(lambda runner: claims.release_others(runner, self.id, kept, wake=self._wake))
         self._owed.append(self._sweep)
-        self._owed.append(lambda runner: self._renew(runner, reap=False))
+        self._owed.append(self._renew)
         self.winding_down = True
 
     def end(self) -> None:
@@ -141,10 +142,14 @@ class Lease:
         except (ConnectionLost, StatementError) as error:
             logger.warning("Could not end the lease, so its claims return when it runs out: %s", error)
 
-    def maintain(self, runner: Runner, *, reap: bool) -> None:
+    def maintain(self, runner: Runner, others: OtherLeases) -> None:
         """One round of the thread that renews the lease. No commit in it waits for the disk or a standby."""
-        if time.monotonic() >= self._renew_at:
-            self._renew(runner, reap=reap)
+        if (started := time.monotonic()) >= self._renew_at:
+            run_out, look_at = others.update(self._renew(runner), time.monotonic())
+            for other in run_out:
+                leases.reap(runner, other, wake=self._wake)
+            renew_at = min(started + renewal_seconds(self.database.options.lease_seconds), look_at)
+            self._renew_at = max(renew_at, started + _SHORTEST_RENEWAL_SECONDS)
         self._catch_up(runner)
 
     def _catch_up(self, runner: Runner) -> None:
@@ -177,15 +182,17 @@ class Lease:
         self.over = True
         self._sweep(runner)
 
-    def _renew(self, runner: Runner, *, reap: bool) -> None:
-        seconds, started = self.database.options.lease_seconds, time.monotonic()
-        renewal = leases.renew(runner, self.id, seconds, self._queues, reap=reap, wake=self._wake)
-        if not renewal.held:
+    def _renew(self, runner: Runner) -> list[leases.SeenLease]:
+        """Returns the leases of all other consumers."""
+        started = time.monotonic()
+        renewal = leases.renew(runner, self.id, self._queues)
+        if renewal.held:
+            self._valid_until, self.consumers = (
+                started + self.database.options.lease_seconds,
+                renewal.consumers,
+            )
+        else:
             self.over = True
             # It may have claimed more since it was reaped.
             self._unregister(runner)
-            return
-        self._valid_until, self.consumers = started + seconds, renewal.consumers or {}
-        # Renewing is also what reaps, so be there when another consumer's lease runs out.
-        pause = seconds / 3 if renewal.next_expiry_in is None else min(seconds / 3, renewal.next_expiry_in)
-        self._renew_at = started + max(pause, _SHORTEST_RENEWAL_SECONDS)
+        return renewal.others

@@ -160,6 +160,13 @@ class Session:
                 claim_loop.add(subscription)
             event_loops.drain(claim_loop, self.waker, timeout)
 
+    def start_over(self, error: ConnectionLost) -> None:
+        """Claim no more until a new connection has been made, with a new login."""
+        self.database.close()
+        if self.claim_loop and self.waker:
+            self.claim_loop.failure = error
+            self.waker.wake()
+
     def stop_claiming(self, running: Collection[Message]) -> None:
         """Hand back all claims but the running ones. The lease lasts until those are settled."""
         self.detach()

@@ -6,7 +6,6 @@ loop, so this sends and receives by itself and leaves the conversion of values t
 
 import contextlib
 import math
-import os
 import queue
 import re
 import select
@@ -19,36 +18,26 @@ from psycopg import pq
 from psycopg.adapt import PyFormat, Transformer
 from psycopg.sql import Literal
 
-from celery_workhorse.db.errors import ConnectionLost, ConnectionRefused, StatementError
+from celery_workhorse.db import login
+from celery_workhorse.db.errors import ConnectionLost, StatementError
 from celery_workhorse.db.sql_files import qualify
 
 Row = tuple[Any, ...]
 
 T = TypeVar("T")
 
-_DEFAULTS = {
-    "fallback_application_name": "celery-workhorse",
-    # Finds a dead peer on a connection that only listens, where no deadline is running.
-    "keepalives_idle": "30",
-    "keepalives_interval": "10",
-    "keepalives_count": "3",
-}
 
 # What passes: connection trouble, a full disk, no memory, too many connections, shutdown,
 # a server that has become read-only, and a transaction that was ended for standing idle.
 _LOST = ("08", "53100", "53200", "53300", "57P", "25006", "25P03")
 
-# libpq gives no SQLSTATE for a failed connect. In another language, these count as an outage.
-_REFUSED = re.compile(
-    r"FATAL: +(?:(?:database|role) .* does not exist|no such (?:database|user)|permission denied"
-    r"|no pg_hba.conf entry|.*authentication failed)"
-)
 
 _ROLE_OPTION = re.compile(r"(?:^| )-c ?role=((?:\\.|[^ \\])+)")
 
 # The last column is how many more connections this role could open. A pooler keeps its own count.
 _GREETING = """
-SELECT pg_backend_pid(), current_setting('transaction_isolation') = 'read committed', (
+SELECT pg_backend_pid(), current_setting('transaction_isolation') = 'read committed',
+    current_setting('transaction_read_only')::boolean, (
     SELECT least(
         nullif(r.rolconnlimit, -1) - count(*) FILTER (WHERE a.usesysid = r.oid),
         nullif(d.datconnlimit, -1) - count(*) FILTER (WHERE a.datid = d.oid),
@@ -110,24 +99,32 @@ def new_queue() -> Queue[Any]:
 class Connection:
     """In autocommit, for one user at a time. Closes itself whenever its state is in doubt."""
 
-    def __init__(self, parameters: Mapping[str, str], schema: str, deadline: float) -> None:
-        self._parameters = parameters
+    def __init__(
+        self,
+        parameters: Mapping[str, str],
+        schema: str,
+        deadline: float,
+        password: login.PasswordSource | None = None,
+    ) -> None:
+        self._parameters, self._password = parameters, password
         self.schema = schema
         self.deadline = deadline
-        settings: dict[str, Any] = {**_DEFAULTS, **parameters, "client_encoding": "utf8"}
-        if "PGTARGETSESSIONATTRS" not in os.environ:
-            settings.setdefault("target_session_attrs", "read-write")
-        if "PGCONNECT_TIMEOUT" not in os.environ:
-            settings.setdefault("connect_timeout", math.ceil(min(deadline, 5)))
+        errors = []
+        for settings in login.attempts(parameters, deadline, password):
+            try:
+                self._open(settings)
+            except (psycopg.OperationalError, ConnectionLost) as error:
+                errors.append(str(error))
+            else:
+                return
+        raise login.failure(errors)
+
+    def _open(self, settings: dict[str, Any]) -> None:
         # A pooler refuses or drops a role among the options, so it is set by a statement.
         role = _ROLE_OPTION.search(settings.get("options", ""))
         if role and (options := _ROLE_OPTION.sub("", settings.pop("options")).strip()):
             settings["options"] = options
-        try:
-            self._owner = psycopg.connect(autocommit=True, **settings)
-        except psycopg.OperationalError as error:
-            kind = ConnectionRefused if _REFUSED.search(str(error)) else ConnectionLost
-            raise kind(f"Cannot connect to PostgreSQL: {error}") from None
+        self._owner = psycopg.connect(autocommit=True, **settings)
         self._pg = self._owner.pgconn
         self._values = Transformer(self._owner)
         self._prepared: dict[bytes, bytes] = {}
@@ -141,7 +138,11 @@ class Connection:
         server_encoding = self._pg.parameter_status(b"server_encoding") or b"UTF8"
         # The Python codec of what the database can store. Every encoding holds ASCII.
         self.encoding = "utf-8" if server_encoding == b"UTF8" else "ascii"
-        backend_pid, is_read_committed, free_slots = self.run(_GREETING)[0]
+        backend_pid, is_read_committed, is_read_only, free_slots = self.run(_GREETING)[0]
+        if is_read_only and login.wants_writes(self._parameters):
+            where = self._owner.info.host
+            self.close()
+            raise ConnectionLost(f'the server at "{where}" is read-only')
         self.direct = backend_pid == self._pg.backend_pid
         self.is_scarce = self.direct and free_slots < _SPARE_SLOTS
         self._configure(role and re.sub(r"\\(.)", r"\1", role[1]), is_read_committed=is_read_committed)
@@ -156,7 +157,7 @@ class Connection:
             raise
 
     def another(self) -> "Connection":
-        return Connection(self._parameters, self.schema, self.deadline)
+        return Connection(self._parameters, self.schema, self.deadline, self._password)
 
     def _configure(self, role: str | None, *, is_read_committed: bool) -> None:
         if not self.direct:

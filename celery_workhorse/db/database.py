@@ -60,6 +60,11 @@ class Database:
         return math.inf if self.waits_out_outages else 0.0
 
     @property
+    def result_outage_seconds(self) -> float:
+        """How long a wait for a result goes on in an outage: enough for a restart or a failover."""
+        return math.inf if self.waits_out_outages else max(60.0, 4 * self.options.lease_seconds)
+
+    @property
     def encoding(self) -> str:
         if self._encoding is None:
             self.check()
@@ -67,13 +72,13 @@ class Database:
 
     def connect(self, deadline: float | None = None, *, check_schema: bool = True) -> Connection:
         """A connection outside the pool, for listening or for long statements. The caller closes it."""
-        started = time.monotonic()
-        # A shutdown has a dozen farewells to write, and must not sit out a timeout for each.
+        started, options = time.monotonic(), self.options
+        # A shutdown runs about a dozen statements, and must not sit out a timeout for each.
         if started < self._silent_until and outages.is_stopping():
             raise ConnectionLost("PostgreSQL did not answer a moment ago, and the worker is shutting down.")
         try:
             connection = Connection(
-                self.parameters, self.options.schema, deadline or self.options.deadline_seconds
+                self.parameters, options.schema, deadline or options.deadline_seconds, options.get_password
             )
         except ConnectionLost:
             self._silent_until = 2 * time.monotonic() - started
@@ -89,6 +94,9 @@ class Database:
         return connection
 
     def _acquire(self) -> Connection:
+        return outages.wait_if_in_task(self._try_to_acquire)
+
+    def _try_to_acquire(self) -> Connection:
         if self._pid != os.getpid():
             _inherited.extend(self._idle)
             self._reset()

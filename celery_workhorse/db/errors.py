@@ -17,7 +17,10 @@ class ConnectionLost(WorkhorseError):
 
 
 class ConnectionRefused(ConnectionLost):
-    """The server has no such database or role, or refuses the login. Waiting would not help."""
+    """The server has no such database or role, or refuses the login.
+
+    Only a worker waits for that to change.
+    """
 
 
 class LockTimeout(ConnectionLost):

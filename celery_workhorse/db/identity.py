@@ -4,6 +4,7 @@ import contextlib
 import weakref
 from typing import NamedTuple
 
+from celery_workhorse.db import outages
 from celery_workhorse.db.connection import Runner
 from celery_workhorse.db.database import Database
 
@@ -26,7 +27,9 @@ def identify(runner: Runner, *, again: bool = False) -> Identity:
         return Identity._make(runner.run(_IDENTIFY)[0])
     if again or runner not in _identities:
         # Outside the pool, whose first connection would install the schema.
-        with contextlib.closing(runner.connect(check_schema=False)) as connection:
+        with contextlib.closing(
+            outages.wait_if_in_task(lambda: runner.connect(check_schema=False))
+        ) as connection:
             _identities[runner] = identify(connection)
     return _identities[runner]
 

@@ -12,8 +12,9 @@ from celery_workhorse.db.schema_scripts import RELEASE
 
 _REGISTER = """
 INSERT INTO workhorse.consumer
-    (id, hostname, pid, queues, tasks, expires_at, needs_met, key_ids, release, function_revision)
-VALUES ($1, $2, $3, $4, $5, now() + $6::float8 * interval '1 s', $7, $8, $9, $10)
+    (id, hostname, pid, queues, tasks, lease_seconds, expires_at,
+     needs_met, key_ids, release, function_revision)
+VALUES ($1, $2, $3, $4, $5, $6, now() + $6::float8 * interval '1 s', $7, $8, $9, $10)
 """
 
 _UNREGISTER = """
@@ -22,17 +23,27 @@ SELECT workhorse.release($1, '{}', true, false, false, $2)
 """
 
 _KEY_IDS = """
-SELECT hostname, key_ids FROM workhorse.consumer
+SELECT DISTINCT ON (hostname, pid) hostname, key_ids FROM workhorse.consumer
 WHERE expires_at > now() AND tasks IS NOT NULL ORDER BY hostname, pid
 """
 
 
+class SeenLease(NamedTuple):
+    """Another consumer's lease."""
+
+    id: str
+    # Changes each time that it is renewed.
+    renewal: str
+    seconds: float
+    # By the server's clock.
+    expires_in: float
+
+
 class Renewal(NamedTuple):
     held: bool
-    # The seconds until the next lease of anyone runs out.
-    next_expiry_in: float | None
     # How many live consumers each of the lease's queues has.
-    consumers: Mapping[str, int] | None
+    consumers: Mapping[str, int]
+    others: list[SeenLease]
 
 
 def register(
@@ -60,11 +71,14 @@ def register(
     )
 
 
-def renew(
-    runner: Runner, holder: str, seconds: float, queues: Sequence[str], *, reap: bool, wake: bool
-) -> Renewal:
-    statement = "SELECT * FROM workhorse.renew($1, $2, $3, $4, $5)"
-    return Renewal._make(runner.run(statement, holder, seconds, list(queues), reap, wake, prepare=True)[0])
+def renew(runner: Runner, holder: str, queues: Sequence[str]) -> Renewal:
+    statement = "SELECT * FROM workhorse.renew($1, $2)"
+    ((held, consumers, others),) = runner.run(statement, holder, list(queues), prepare=True)
+    return Renewal(held, consumers or {}, [SeenLease._make(other) for other in others or ()])
+
+
+def reap(runner: Runner, lease: SeenLease, *, wake: bool) -> None:
+    runner.run("SELECT workhorse.reap($1, $2, $3)", lease.id, lease.renewal, wake)
 
 
 def unregister(runner: Runner, holder: str, *, wake: bool) -> None:

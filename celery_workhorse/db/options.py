@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from celery_workhorse.db.errors import ConfigurationError
@@ -12,7 +12,7 @@ from celery_workhorse.db.errors import ConfigurationError
 _SCHEMA_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,62}")
 
 # Kombu's and Redis's own options that happen to resemble ours.
-_FOREIGN = {"max_retries", "priority_steps"}
+_FOREIGN = {"max_retries", "priority_steps", "password"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +25,8 @@ class Options:
     auto_migrate: bool = True
     # None behaves as "high_first", with a warning when priorities are met.
     priority_order: str | None = None
+    # Called for each new connection.
+    get_password: Callable[[], str] | None = None
 
     def __post_init__(self) -> None:
         self._require(
@@ -43,6 +45,9 @@ class Options:
         )
         self._require("notify", isinstance(self.notify, bool), "True or False")
         self._require("auto_migrate", isinstance(self.auto_migrate, bool), "True or False")
+        if not (self.get_password is None or callable(self.get_password)):
+            # The value is not shown, since it is most likely the password itself.
+            raise ConfigurationError("The option get_password must be a function that returns the password.")
         self._require(
             "priority_order",
             self.priority_order in (None, "high_first", "low_first"),
@@ -67,11 +72,6 @@ class Options:
     def deadline_seconds(self) -> float:
         """How long the server may stay silent. Half a lease leaves time to reconnect and keep it."""
         return max(5.0, self.lease_seconds / 2)
-
-    @property
-    def result_outage_seconds(self) -> float:
-        """How long a wait for a result goes on in an outage: enough for a restart or a failover."""
-        return max(60.0, 4 * self.lease_seconds)
 
 
 def _is_number(value: object) -> bool:

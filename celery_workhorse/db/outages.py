@@ -1,11 +1,13 @@
 """Waiting out an outage, so that a task's outcome and its follow-ups are written after all."""
 
+import contextlib
 import logging
 import math
 import mmap
 import time
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator, MutableSequence
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 from celery_workhorse.db.errors import ConnectionLost, ConnectionRefused
 
@@ -19,16 +21,61 @@ _REMINDER_SECONDS = 30.0
 _SHUTDOWN_SECONDS = 10.0
 
 # Shared memory, because nothing else tells a prefork child that its worker is shutting down.
-_stopping = mmap.mmap(-1, 1)
+_stopping: Any = mmap.mmap(-1, 1)
 
 # When this process last gave up. What Celery tries next for that task need not wait again.
 _gave_up_at = -math.inf
 
 
-def begin_worker() -> None:
-    """A worker that was forked from another must not share that one's flag."""
+class TaskClock:
+    """The time that counts towards a task's limits. Its two numbers may be in memory that the worker shares.
+
+    The first is when it would have started if it had never stood still, and the second when it was stopped.
+    """
+
+    def __init__(self, numbers: MutableSequence[float], offset: int = 0) -> None:
+        self._numbers = numbers
+        self.offset = offset
+        self._has_met_outage = False
+
+    def start(self) -> None:
+        self._numbers[self.offset] = time.monotonic()
+
+    def stop(self) -> None:
+        self._numbers[self.offset + 1] = time.monotonic()
+
+    def elapsed(self) -> float:
+        stopped_at = self._numbers[self.offset + 1]
+        started_at = self._numbers[self.offset]
+        return (stopped_at or time.monotonic()) - started_at if started_at else 0.0
+
+    def note_outage(self) -> None:
+        self._has_met_outage = True
+
+    @contextlib.contextmanager
+    def stopped(self, *, only_for_outage: bool = False) -> Iterator[None]:
+        """With ``only_for_outage``, the block's time counts after all unless it has met one."""
+        if self._numbers[self.offset + 1]:
+            yield
+            return
+        self._has_met_outage = False
+        self.stop()
+        try:
+            yield
+        finally:
+            if self._has_met_outage or not only_for_outage:
+                self._numbers[self.offset] += time.monotonic() - self._numbers[self.offset + 1]
+            self._numbers[self.offset + 1] = 0.0
+
+
+# Set while a task from this broker runs.
+task_clock: ContextVar[TaskClock | None] = ContextVar("task_clock", default=None)
+
+
+def use_stopping_flag(flag: Any) -> None:
+    """``flag`` is one byte of memory, which a worker shares with its children and no other worker."""
     global _stopping
-    _stopping = mmap.mmap(-1, 1)
+    _stopping = flag
 
 
 def set_stopping(stopping: bool) -> None:
@@ -40,17 +87,33 @@ def is_stopping() -> bool:
     return bool(_stopping[0])
 
 
-def retry_through_outage(action: Callable[[], T], seconds: float) -> T:
-    """Repeat an idempotent action through an outage: once at once, then for up to ``seconds``."""
+def wait_if_in_task(connect: Callable[[], T]) -> T:
+    """No task fails because no connection can be had."""
+    return connect() if task_clock.get() is None else retry_through_outage(connect, math.inf)
+
+
+def retry_through_outage(action: Callable[[], T], seconds: float, *, through_refusals: bool = True) -> T:
+    """Repeat an idempotent action through an outage: once at once, then for up to ``seconds``.
+
+    A worker's wait, which has no end, also lasts through a refused login, as after a change of password.
+    """
+    clock = task_clock.get()
+    with contextlib.nullcontext() if clock is None else clock.stopped(only_for_outage=True):
+        return _retry(action, seconds, through_refusals and math.isinf(seconds), clock)
+
+
+def _retry(action: Callable[[], T], seconds: float, through_refusals: bool, clock: TaskClock | None) -> T:
     global _gave_up_at
     started = remind_at = time.monotonic()
     pause = 0.0
     while True:
         try:
             return action()
-        except ConnectionRefused:
-            raise
         except ConnectionLost as error:
+            if isinstance(error, ConnectionRefused) and not through_refusals:
+                raise
+            if clock is not None:
+                clock.note_outage()
             now = time.monotonic()
             if math.isinf(seconds) and is_stopping():
                 if now > started + _SHUTDOWN_SECONDS or started < _gave_up_at + _SHUTDOWN_SECONDS:

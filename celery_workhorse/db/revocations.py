@@ -9,8 +9,11 @@ from celery_workhorse.db.database import Database
 # The update reads the insert's rows so that it comes second: the trigger for limits looks for them.
 _REVOKE = """
 WITH recorded AS (
-    INSERT INTO workhorse.revocation (task_id) SELECT DISTINCT unnest($1::text[]) ORDER BY 1
-    ON CONFLICT (task_id) DO UPDATE SET revoked_at = now() RETURNING task_id
+    INSERT INTO workhorse.revocation (task_id, revoked_at)
+    -- It must cover the messages that are there, also if the server's clock has stepped back since.
+    SELECT id, greatest(now(), (SELECT max(enqueued_at) FROM workhorse.message WHERE task_id = given.id))
+    FROM (SELECT DISTINCT unnest($1::text[])) given (id) ORDER BY 1
+    ON CONFLICT (task_id) DO UPDATE SET revoked_at = excluded.revoked_at RETURNING task_id
 )
 UPDATE workhorse.message SET due_at = NULL
 WHERE task_id = ANY (ARRAY(SELECT task_id FROM recorded))

@@ -25,6 +25,11 @@ def mask(url: str, replacement: str = "**") -> str:
     return _USER_PASSWORD.sub(lambda found: f"{found[1]}:{replacement}@", url)
 
 
+def login_of(url: str) -> list[str | None]:
+    """The server and the role."""
+    return list(map(connection_parameters(url).get, ("host", "hostaddr", "port", "user", "service")))
+
+
 def connection_parameters(url: str) -> dict[str, str]:
     """The libpq parameters that the URL sets. ``PG*`` variables fill in the rest at connect time."""
     if not is_workhorse_url(url):

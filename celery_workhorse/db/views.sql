@@ -104,14 +104,17 @@ SELECT m.id AS message_id, m.task_id, m.task, m.contract_version, m.queue,
 FROM workhorse.message m
 WHERE m.task IS NOT NULL;
 
+-- A worker that has reconnected keeps its earlier lease for the tasks that still run under it.
 CREATE OR REPLACE VIEW workhorse.workers_view AS
-SELECT hostname, pid, started_at, expires_at,
+SELECT DISTINCT ON (hostname, pid) hostname, pid, started_at, expires_at,
     -- Without those for remote control and events.
     ARRAY(SELECT q FROM unnest(queues) q WHERE q NOT LIKE '%.pidbox' AND q NOT LIKE 'celeryev.%' ORDER BY q) AS queues,
     tasks,
-    (SELECT count(*) FROM workhorse.message m WHERE m.consumer = c.id) AS claimed
+    sum((SELECT count(*) FROM workhorse.message m WHERE m.consumer = c.id)) OVER (PARTITION BY hostname, pid)::bigint
+        AS claimed
 FROM workhorse.consumer c
-WHERE tasks IS NOT NULL AND expires_at > now();
+WHERE tasks IS NOT NULL AND expires_at > now()
+ORDER BY hostname, pid, started_at DESC;
 
 CREATE OR REPLACE VIEW workhorse.stats_view AS
 SELECT minute, task, nullif(contract_version, '') AS contract_version, queue, outcome,

@@ -14,7 +14,7 @@ from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConnectionLost, ConnectionRefused
 from celery_workhorse.db.identity import is_same_database
 from celery_workhorse.db.options import Options
-from celery_workhorse.db.url import is_workhorse_url, mask
+from celery_workhorse.db.url import is_workhorse_url, login_of, mask
 from celery_workhorse.protocols import ResultBackend
 from celery_workhorse.results.chords import Chords
 from celery_workhorse.results.waiting import Meta, Waiting
@@ -40,7 +40,11 @@ class Backend(Waiting, Chords, ResultBackend):
         """Starts from the broker's options, so that one setting names the schema for both."""
         conf = self.app.conf
         inherited = conf.broker_transport_options if is_workhorse_url(conf.broker_write_url) else None
-        options = {**(inherited or {}), **(conf.result_backend_transport_options or {})}
+        inherited = dict(inherited or {})
+        if "get_password" in inherited and login_of(self.url) != login_of(conf.broker_write_url):
+            # No other server or role may be sent the broker's password.
+            del inherited["get_password"]
+        options = {**inherited, **(conf.result_backend_transport_options or {})}
         return Database.at(self.url, Options.parse(options))
 
     def as_uri(self, include_password: bool = False) -> str:

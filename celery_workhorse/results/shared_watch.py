@@ -84,11 +84,12 @@ class SharedWatch:
             try:
                 self._report(watch)
                 heard_at, self.outage = time.monotonic(), None
-            except ConnectionRefused as error:
-                self._fail(watch, self._added_at, error)
             except ConnectionLost as error:
+                if isinstance(error, ConnectionRefused) and not self._database.waits_out_outages:
+                    self._fail(watch, self._added_at, error)
+                    continue
                 self.outage = error
-                limit = time.monotonic() - self._database.options.result_outage_seconds
+                limit = time.monotonic() - self._database.result_outage_seconds
                 overdue = [one for one, since in self._added_at.items() if max(since, heard_at) <= limit]
                 self._fail(watch, overdue, error)
                 time.sleep(RETRY_SECONDS)

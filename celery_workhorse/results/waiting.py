@@ -133,12 +133,10 @@ class Waiting(base.Backend):
                         interval_at = called_at + max(interval, spent / _INTERVAL_SHARE)
                     stores = watch.next(min(interval, give_up_at - time.monotonic()))
                     heard_at = time.monotonic()
-                except ConnectionRefused:
-                    raise
-                except ConnectionLost:
-                    if time.monotonic() >= min(
-                        give_up_at, heard_at + self.database.options.result_outage_seconds
-                    ):
+                except ConnectionLost as error:
+                    if isinstance(error, ConnectionRefused) and not self.database.waits_out_outages:
+                        raise
+                    if time.monotonic() >= min(give_up_at, heard_at + self.database.result_outage_seconds):
                         raise
                     time.sleep(RETRY_SECONDS)
                     continue

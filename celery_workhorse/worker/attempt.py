@@ -18,6 +18,7 @@ from celery_workhorse.db.caller_transaction import CallerTransaction
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import Claim, Collector, Writes
 from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, StatementError
+from celery_workhorse.db.outages import TaskClock
 from celery_workhorse.encryption.finish_records import result_in
 from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.task.flow_control import FLOW_CONTROL
@@ -53,25 +54,38 @@ class _Prepared:
     rates: list[float]
 
 
-def run_task(claim: tuple[Any, ...], flags: int, name: str, task_id: str, request: Any, *message: Any) -> Any:
+def run_task(
+    claim: tuple[Any, ...],
+    flags: int,
+    clock: TaskClock | None,
+    name: str,
+    task_id: str,
+    request: Any,
+    *message: Any,
+) -> Any:
     """What the pool runs in place of Celery's tracer.
 
-    Returns the tracer's answer, which is None if the task has not started, and a ``Report``.
+    ``clock`` is that of a task with time limits. Returns the tracer's answer, which is None if the task has
+    not started, and a ``Report``.
     """
     trace, task = tracing.tracer_and_task(name, fast=bool(flags & FAST_TRACER))
     attempt = Attempt(Claim._make(claim), flags, task, request)
     if not attempt.start():
         return None, attempt.report()
-    tokens = endings.current_ending.set(attempt), endings.collector.set(None)
+    clock = clock or TaskClock([0.0, 0.0])
+    clock.start()
+    tokens = endings.current_ending.set(attempt), endings.collector.set(None), outages.task_clock.set(clock)
     try:
         answer = trace(name, task_id, request, *message)
         endings.collector.set(None)
         return answer, attempt.end(answer[1].exception if answer[0] else None, request)
     finally:
+        clock.stop()
         if attempt.collector is not None:
             attempt.collector.open = False
         endings.current_ending.reset(tokens[0])
         endings.collector.reset(tokens[1])
+        outages.task_clock.reset(tokens[2])
 
 
 def rates_of(task: Any) -> list[float]:
@@ -144,8 +158,11 @@ class Attempt(OpenEnding):
         early, rates = self.ending.acked_early, self._prepared.rates
         # If a crash forgot the mark, an early-ack task would start twice, and a rate would be passed.
         durable = early or bool(rates)
-        verdict = self.wait_for(
-            lambda: claims.start(database, holder, worker, message_id, early=early, durable=durable)
+        # After a refused login the message goes back at once, since other workers may be able to run it.
+        verdict = outages.retry_through_outage(
+            lambda: claims.start(database, holder, worker, message_id, early=early, durable=durable),
+            database.outage_seconds,
+            through_refusals=False,
         )
         self.is_stale, self._is_revoked = verdict == "lost", verdict == "revoked"
         if verdict == "started" and self._prepared.frees_key:

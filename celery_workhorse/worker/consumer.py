@@ -1,12 +1,14 @@
 """Celery's consumer, taught about leases, deferral and dead letters."""
 
 import contextlib
+import ctypes
 import functools
 import logging
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from billiard.sharedctypes import RawArray
 from celery import signals
 from celery.concurrency import prefork, solo
 from celery.exceptions import InvalidTaskError, NotRegistered
@@ -22,14 +24,16 @@ from celery_workhorse.broker.worker_profile import WorkerProfile
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import VERSION, version_name
 from celery_workhorse.db import needs, outages, routing, settings
+from celery_workhorse.db.errors import ConnectionLost
 from celery_workhorse.db.needs import Need
 from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.task import flow_control, previous_names
-from celery_workhorse.upstream import green_control, pools
-from celery_workhorse.worker import dead_letters, other_releases
+from celery_workhorse.upstream import green_control, pool_jobs, pools
+from celery_workhorse.worker import dead_letters, lifecycle, other_releases, time_limits
 from celery_workhorse.worker.request import TrackedRequest
+from celery_workhorse.worker.time_limits import TimeLimits
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +44,6 @@ _READ_SECONDS = 1.0
 def adapt(sender: Any, **_: Any) -> None:
     """For ``worker_init``. Builds on the app's own consumer class, if it has one."""
     if sender.app.connection_for_read().transport.driver_type == DRIVER:
-        outages.begin_worker()
         sender.wait_for_soft_shutdown = functools.partial(
             _shut_down_softly, sender, sender.wait_for_soft_shutdown
         )
@@ -58,6 +61,13 @@ def _shut_down_softly(worker: Any, wait: Callable[[], None]) -> None:
     pools.read_reports(worker.pool, _READ_SECONDS)
 
 
+def _join_worker(stopping: Any, clocks: Any) -> None:
+    """In each child. A spawned one has inherited nothing."""
+    lifecycle.on_process_start()
+    outages.use_stopping_flag(stopping)
+    time_limits.share_clocks(clocks)
+
+
 class Consumer(consumer.Consumer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._sessions: list[Session] = []
@@ -69,6 +79,13 @@ class Consumer(consumer.Consumer):
         self.history = settings.history(self.app.conf)
         self.runs_on_loop = isinstance(self.pool, solo.TaskPool)
         self.forks = isinstance(self.pool, prefork.TaskPool)
+        self.time_limits = TimeLimits(self.timer, forks=self.forks)
+        stopping = RawArray(ctypes.c_byte, 1)
+        outages.use_stopping_flag(stopping)
+        if self.forks:
+            pool_jobs.before_each_child(
+                self.pool, functools.partial(_join_worker, stopping, self.time_limits.numbers)
+            )
         green_control.keep_listening(self)
 
     @property
@@ -113,6 +130,7 @@ class Consumer(consumer.Consumer):
             routing.purge_queue(session.database, self.app.control.mailbox.get_queue(self.hostname).name)
             other_releases.record_parameters(session.database, self.app)
         self._sessions = [old for old in self._sessions if old.lease and not old.lease.over] + [session]
+        self.time_limits.restart_timer()
         return connection
 
     def ensure_connected(self, conn: Any) -> Any:
@@ -129,6 +147,12 @@ class Consumer(consumer.Consumer):
             super().on_close()
         for session in self._sessions[-1:]:
             session.stop_claiming(running)
+        self.time_limits.restart_timer()
+
+    def on_refused_login(self) -> None:
+        """A task could not start, so any other that this worker claimed would not either."""
+        for session in self._sessions[-1:]:
+            session.start_over(ConnectionLost("PostgreSQL has refused to let a task's process log in."))
 
     def shutdown(self) -> None:
         super().shutdown()

@@ -13,11 +13,10 @@ from typing import Any, TypeVar
 from celery_workhorse.broker import outcomes
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
-from celery_workhorse.db import claims, endings
+from celery_workhorse.db import claims, endings, outages
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import Claim, Collector, Ending, Refusal, Writes
 from celery_workhorse.db.errors import ConnectionLost, StatementError
-from celery_workhorse.db.outages import retry_through_outage
 from celery_workhorse.task.call_secrets import letter_without_secrets
 
 logger = logging.getLogger(__name__)
@@ -75,7 +74,10 @@ class OpenEnding:
         return endings.collecting(Collector(self.database, self.ending.writes))
 
     def wait_for(self, action: Callable[[], T]) -> T:
-        return retry_through_outage(action, self.database.outage_seconds)
+        """For the package's own statements, whose time never counts towards the task's limits."""
+        clock = outages.task_clock.get()
+        with contextlib.nullcontext() if clock is None else clock.stopped():
+            return outages.retry_through_outage(action, self.database.outage_seconds)
 
     def check_claim(self) -> bool:
         """Before an effect that the ending's transaction cannot take back: another backend, or an errback."""

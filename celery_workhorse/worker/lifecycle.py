@@ -8,6 +8,7 @@ from celery_workhorse.broker.transport import Transport
 from celery_workhorse.db import audit, housekeeping, outages, snapshots, totals
 from celery_workhorse.db.database import Database
 from celery_workhorse.protocols import is_our_backend
+from celery_workhorse.upstream import pool_jobs
 from celery_workhorse.worker import history
 
 _HOUSEKEEPER = "_workhorse_housekeeper"
@@ -15,6 +16,12 @@ _HOUSEKEEPER = "_workhorse_housekeeper"
 
 def on_process_start(**_: Any) -> None:
     Database.waits_out_outages = True
+
+
+def notice_spawned_child() -> None:
+    """With another broker, a spawned child loads this package only after its start has been signalled."""
+    if pool_jobs.is_child():
+        on_process_start()
 
 
 def on_ready(sender: Any, **_: Any) -> None:

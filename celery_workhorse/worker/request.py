@@ -18,10 +18,10 @@ from kombu.utils.encoding import safe_repr
 
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
-from celery_workhorse.db import revocations
+from celery_workhorse.db import outages, revocations
 from celery_workhorse.db.endings import Claim, EncodedEnding
 from celery_workhorse.db.errors import ConnectionLost
-from celery_workhorse.upstream import pools
+from celery_workhorse.upstream import pool_jobs, pools
 from celery_workhorse.upstream.wrapping import wrap
 from celery_workhorse.worker import attempt, dead_letters, history, reports
 from celery_workhorse.worker.ending import OpenEnding
@@ -71,24 +71,31 @@ class TrackedRequest(Request):
         # Whoever hears the event task-succeeded must find the result.
         if eventer and eventer.enabled and (not eventer.groups or "task" in eventer.groups):
             flags |= attempt.IS_WATCHED
-        time_limit, soft_time_limit = self.time_limits
+        hard, soft = self.time_limits
+        soft, hard = pool_jobs.limits_of(pool, soft or task.soft_time_limit, hard or task.time_limit)
+        clock = self.consumer.time_limits.new_clock() if soft or hard else None
         message = (self.body, self.content_type, self.content_encoding)
         # The tracer reads these two from the body again, so they need not be pickled too.
         fields = (
             {**self.request_dict, "args": None, "kwargs": None} if self.consumer.forks else self.request_dict
         )
+        target = attempt.run_task if self.consumer.forks else self._run_here
+        options = {
+            "args": (tuple(self.claim), flags, clock, self.type, self.id, fields, *message),
+            "accept_callback": self.on_accepted,
+            "timeout_callback": self.on_timeout,
+            "callback": self.on_success,
+            "error_callback": self.on_failure,
+            "soft_timeout": soft,
+            "timeout": hard,
+            "correlation_id": self.id,
+        }
         try:
-            result = pool.apply_async(
-                attempt.run_task if self.consumer.forks else self._run_here,
-                args=(tuple(self.claim), flags, self.type, self.id, fields, *message),
-                accept_callback=self.on_accepted,
-                timeout_callback=self.on_timeout,
-                callback=self.on_success,
-                error_callback=self.on_failure,
-                soft_timeout=soft_time_limit or task.soft_time_limit,
-                timeout=time_limit or task.time_limit,
-                correlation_id=self.id,
-            )
+            if clock is None:
+                result = pool.apply_async(target, **options)
+            else:
+                result, job = pool_jobs.apply_without_timers(pool, target, **options)
+                self.consumer.time_limits.watch(job, clock, soft, hard)
         except (RecursionError, pickle.PicklingError, TypeError, AttributeError) as cause:
             if not self.consumer.forks:
                 raise
@@ -100,6 +107,7 @@ class TrackedRequest(Request):
             self._apply_result = None if result is None else weakref.ref(result)
             return result
         pools.withdraw(pool, self)
+        self.consumer.time_limits.free(clock)
         dead_letters.fail_and_dead_letter(self.consumer, self.message, Event.UNDECODABLE, error)
         # The one error at which the worker frees the task's place in the pool.
         raise TaskRevokedError(self.id)
@@ -275,6 +283,8 @@ def _take_report(original: Any, request: TrackedRequest, outcome: Any, **options
         request.end_as_revoked()
     elif report == attempt.ABANDONED:
         message.hand_back(unstarted=answer is None)
+        if answer is None and not outages.is_stopping():
+            request.consumer.on_refused_login()
     elif report is not None and not message.acknowledged:
         message.end(None if isinstance(report, str) else EncodedEnding._make(report))
     request._is_stale = report in (attempt.STALE, attempt.ABANDONED)

@@ -11,7 +11,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 
 from celery_workhorse import ConnectionLost, aio, publish_on
 from celery_workhorse.db import publishing
-from celery_workhorse.db.options import Options
+from celery_workhorse.db.database import Database
 from celery_workhorse.embedded import Server
 from tests.aio.helpers import KINDS, cancel, connect, engine_for, every_driver, transaction, until
 from tests.aio.tasks import MODULE
@@ -84,7 +84,7 @@ async def test_a_wait_outlasts_a_restart_and_ends_in_an_outage_that_is_too_long(
         app.backend.mark_as_done(result.id, "after the restart")
         assert await waiting == "after the restart"
 
-        monkeypatch.setattr(Options, "result_outage_seconds", 1)
+        monkeypatch.setattr(Database, "result_outage_seconds", 1)
         await asyncio.to_thread(server.stop)
         with pytest.raises(ConnectionLost):
             await aio.get(app.AsyncResult("with no timeout"))

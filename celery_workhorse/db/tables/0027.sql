@@ -33,6 +33,7 @@ ALTER TABLE workhorse.consumer
     ADD needs_met text[] COLLATE "C" NOT NULL DEFAULT '{}',
     -- Of the worker's encryption keys. It encrypts with the first.
     ADD key_ids text[] NOT NULL DEFAULT '{}',
+    ADD lease_seconds float8 NOT NULL DEFAULT 30,
     ADD release integer[] NOT NULL DEFAULT '{0,2}',
     ADD function_revision text NOT NULL DEFAULT '';
 ALTER TABLE workhorse.consumer ALTER release DROP DEFAULT, ALTER function_revision DROP DEFAULT;

@@ -12,6 +12,7 @@ import threading
 import time
 from pathlib import Path
 
+from celery_workhorse.embedded import Server
 from tests.support import accepts, free_port, socket_of, wait_until
 
 
@@ -138,3 +139,40 @@ def pgbouncer(server, database, pool_size, clients=100):
                 yield f"workhorse://postgres@127.0.0.1:{port}/{database}"
             finally:
                 process.kill()
+
+
+class SteppingServer(Server):
+    """A server whose clock a test can step. Only its own processes load libfaketime."""
+
+    def __init__(self, **settings):
+        super().__init__(settings=settings)
+        self._library = next(Path("/usr/lib").glob("*/faketime/libfaketime.so.1"), None)
+        assert self._library, "This test needs libfaketime: apt-get install faketime"
+        self._offset_file = self._temporary_folder() / "offset"
+        self._offset = 0
+        self._write_offset()
+
+    def _write_offset(self):
+        new = self._offset_file.with_suffix(".new")
+        new.write_text(f"{self._offset:+d}\n")
+        new.replace(self._offset_file)
+
+    def step_clock(self, seconds):
+        """Each of the server's processes notices within a second."""
+        self._offset += seconds
+        self._write_offset()
+
+    def _execute(self, command, cwd="/"):
+        faking = [
+            f"LD_PRELOAD={self._library}",
+            f"FAKETIME_TIMESTAMP_FILE={self._offset_file}",
+            *("FAKETIME_CACHE_DURATION=1", "FAKETIME_DONT_FAKE_MONOTONIC=1", "FAKETIME_DISABLE_SHM=1"),
+        ]
+        return super()._execute(["env", *faking, *command] if "start" in command else command, cwd)
+
+
+def require_passwords(server, *lines):
+    """Every role but postgres must then give its password. ``lines`` go before that rule."""
+    rules = ["local all postgres trust", *lines, "local all all scram-sha-256"]
+    (server.folder / "pg_hba.conf").write_text("\n".join([*rules, ""]))
+    server.run("pg_ctl", "reload", "-D", server.folder)

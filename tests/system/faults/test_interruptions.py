@@ -103,7 +103,7 @@ def test_a_lease_ends_although_another_thread_is_still_writing_its_last_ending(s
 
 
 @pytest.mark.faults
-def test_a_soft_time_limit_during_the_ending_of_its_last_member_does_not_hang_a_chord(site, sql):
+def test_a_soft_time_limit_does_not_strike_while_the_ending_of_a_chords_last_member_waits(site, sql):
     app, worker = site.app(MODULE), site.worker(MODULE)
     member = app.tasks["gated"].si("member").set(soft_time_limit=2)
     with sql.transaction():
@@ -111,7 +111,9 @@ def test_a_soft_time_limit_during_the_ending_of_its_last_member_does_not_hang_a_
         wait_until(lambda: site.count("chord_part"))
         sql.execute("SELECT FROM workhorse.chord FOR UPDATE")
         open_gate(site, "member")
-        worker.wait_for_log("SoftTimeLimitExceeded")
+        waiting = f"SELECT {BLOCKED} AND query_start < now() - interval '3 s'"
+        wait_until(lambda: site.query(waiting))
 
     assert body.get(timeout=15) == ["member", 1]
     wait_until_empty(site)
+    assert "SoftTimeLimitExceeded" not in worker.wait_for_log("succeeded")
