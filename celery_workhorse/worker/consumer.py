@@ -69,6 +69,15 @@ def _join_worker(stopping: Any, clocks: Any) -> None:
 
 
 class Consumer(consumer.Consumer):
+    class Blueprint(consumer.Consumer.Blueprint):
+        def info(self, parent: Any) -> Any:
+            # `inspect stats` replies with the transport options, and get_password is not JSON.
+            info = super().info(parent)
+            if isinstance(broker := info.get("broker"), dict):
+                options = broker["transport_options"].items()
+                broker["transport_options"] = {name: value for name, value in options if not callable(value)}
+            return info
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._sessions: list[Session] = []
         self._started_at = time.monotonic()

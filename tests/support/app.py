@@ -8,6 +8,8 @@ from celery import signals
 from tests.support.site import DESCRIPTION, READY_FILE, build_app
 
 app = build_app(*pickle.loads(bytes.fromhex(os.environ[DESCRIPTION])))
+# A spawned child gets only the settings, and finds the tasks by importing what they name.
+app.conf.imports = [*app.conf.imports, __name__]
 app.set_default()
 
 

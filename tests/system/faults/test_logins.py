@@ -8,6 +8,7 @@ import trustme
 from celery import group
 
 from celery_workhorse import ConfigurationError, ConnectionLost
+from celery_workhorse.db import login
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConnectionRefused
 from celery_workhorse.db.options import Options
@@ -73,24 +74,39 @@ def test_a_result_backend_on_another_server_is_not_sent_the_brokers_password(sit
 
 @pytest.mark.faults
 def test_a_full_server_that_takes_only_tls_is_an_outage_and_a_wrong_password_is_not():
-    with Server(settings={"listen_addresses": "127.0.0.1", "port": free_port()}) as server:
+    settings = {"listen_addresses": "127.0.0.1", "port": free_port(), "max_connections": 6}
+    with Server(settings=settings) as server, contextlib.ExitStack() as others:
         key = server.folder / "server.key"
         trustme.CA().issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(key)
         key.chmod(0o600)
         server._give_to_server_user(key)
         with psycopg.connect(libpq_url(server.url()), autocommit=True) as admin:
-            admin.execute("CREATE ROLE app LOGIN PASSWORD 'right' CONNECTION LIMIT 0")
+            admin.execute("CREATE ROLE app LOGIN PASSWORD 'right'")
             admin.execute("ALTER SYSTEM SET ssl_cert_file = 'server.key'")
             admin.execute("ALTER SYSTEM SET ssl = on")
             require_passwords(server, "hostssl all all 127.0.0.1/32 scram-sha-256")
             wait_until(lambda: admin.execute("SHOW ssl").fetchone() == ("on",))
         url = f"workhorse://app:{{}}@127.0.0.1:{server.settings['port']}/postgres?sslmode=prefer"
 
-        with pytest.raises(ConnectionLost, match=r"(?s)too many connections.*no pg_hba") as full:
-            Database.at(url.format("right")).check()
-        assert not isinstance(full.value, ConnectionRefused)
         with pytest.raises(ConnectionRefused):
             Database.at(url.format("wrong")).check()
+        with contextlib.suppress(psycopg.OperationalError):
+            while True:
+                others.enter_context(psycopg.connect(libpq_url(server.url())))
+        with pytest.raises(ConnectionLost, match="too many clients") as full:
+            Database.at(url.format("right")).check()
+        assert not isinstance(full.value, ConnectionRefused)
+
+
+def test_a_full_server_is_an_outage_though_libpq_tries_it_again_without_tls():
+    """Only some releases of libpq try again, so these are the words of one that does."""
+    error = login.failure(
+        [
+            'connection to "db" failed: FATAL:  remaining connection slots are reserved\n'
+            'connection to "db" failed: FATAL:  no pg_hba.conf entry for host "app"'
+        ]
+    )
+    assert type(error) is ConnectionLost
 
 
 @pytest.mark.faults
