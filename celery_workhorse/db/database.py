@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 from celery_workhorse.db import outages, schema
 from celery_workhorse.db.connection import Connection, Queue, Row, new_queue
-from celery_workhorse.db.errors import ConnectionLost, LockTimeout, StatementError
+from celery_workhorse.db.errors import ConnectionLost, ConnectionRefused, LockTimeout, StatementError
 from celery_workhorse.db.options import Options
 from celery_workhorse.db.url import connection_parameters
 
@@ -33,6 +33,8 @@ class Database:
     def __init__(self, parameters: Mapping[str, str], options: Options) -> None:
         self.parameters = parameters
         self.options = options
+        # The app's result backend, or one that has let this process in. Any other URL may just be wrong.
+        self.is_own = False
         self._schema_checked = False
         self._encoding: str | None = None
         self._silent_until = 0.0
@@ -80,9 +82,12 @@ class Database:
             connection = Connection(
                 self.parameters, options.schema, deadline or options.deadline_seconds, options.get_password
             )
-        except ConnectionLost:
+        except ConnectionLost as error:
             self._silent_until = 2 * time.monotonic() - started
+            if isinstance(error, ConnectionRefused):
+                error.is_at_own_database = self.is_own
             raise
+        self.is_own = True
         self._encoding = connection.encoding
         if check_schema and not self._schema_checked:
             try:

@@ -19,8 +19,10 @@ class ConnectionLost(WorkhorseError):
 class ConnectionRefused(ConnectionLost):
     """The server has no such database or role, or refuses the login.
 
-    Only a worker waits for that to change.
+    Only a worker waits for that to change, and only at a database that it depends on.
     """
+
+    is_at_own_database = False
 
 
 class LockTimeout(ConnectionLost):

@@ -110,7 +110,7 @@ def _retry(action: Callable[[], T], seconds: float, through_refusals: bool, cloc
         try:
             return action()
         except ConnectionLost as error:
-            if isinstance(error, ConnectionRefused) and not through_refusals:
+            if isinstance(error, ConnectionRefused) and not (through_refusals and error.is_at_own_database):
                 raise
             if clock is not None:
                 clock.note_outage()

@@ -45,7 +45,9 @@ class Backend(Waiting, Chords, ResultBackend):
             # No other server or role may be sent the broker's password.
             del inherited["get_password"]
         options = {**inherited, **(conf.result_backend_transport_options or {})}
-        return Database.at(self.url, Options.parse(options))
+        database = Database.at(self.url, Options.parse(options))
+        database.is_own = True
+        return database
 
     def as_uri(self, include_password: bool = False) -> str:
         return str(self.url) if include_password else mask(self.url)
