@@ -14,6 +14,9 @@ _MEMBERS = 10
 # The shares of a round's tasks. A credit opens a connection, so there are few.
 _KINDS = {"late": 35, "early": 35, "credit": 5, "limited": 10, "early and limited": 5, "unique": 10}
 _SHARE_IN_CHAINS = 0.15
+# The shares of the tasks that take so many seconds. The longest outlasts a lease.
+_LENGTHS = {0: 9894, 0.1: 100, 2: 5, 8: 1}
+_FOR_EVER = 10**6
 
 
 class Producer:
@@ -32,6 +35,7 @@ class Producer:
         """Half of the tasks at once, so that every prefetch is full when the fault lands; half one by one."""
         goal = len(self.accepted) + count
         self._insist(lambda: group([self._task() for _ in range(count // 2)]))
+        self._insist(lambda: self._task("hangs"))
         for _ in range(_CHORDS_PER_ROUND):
             self._insist(self._chord)
         while (left := goal - len(self.accepted)) > 0:
@@ -48,7 +52,9 @@ class Producer:
             value %= 20
         self.signed[task_id] = name, value
         self._call.append(task_id)
-        seconds = 0.1 if self._random.random() < 0.01 else 0
+        (seconds,) = (
+            [_FOR_EVER] if name == "hangs" else self._random.choices(*zip(*_LENGTHS.items(), strict=True))
+        )
         return self._app.tasks[name].si(value, seconds).set(task_id=task_id)
 
     def _chord(self):

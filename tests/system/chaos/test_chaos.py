@@ -14,10 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from celery_workhorse.db.database import Database
 from tests.support import wait_until
 from tests.system.chaos.fault_injection import FAULTS, FaultInjector
 from tests.system.chaos.producer import Producer
-from tests.system.chaos.tasks import LINE_BYTES, MODULE, trace_file
+from tests.system.chaos.tasks import LINE_BYTES, MODULE, given_file, trace_file
+from tests.system.faults.servers import SteppingServer
 from tests.system.flow.tasks import held_keys, wait_until_no_slot_is_held
 
 pytestmark = [pytest.mark.chaos, pytest.mark.timeout(3600)]
@@ -40,6 +42,13 @@ CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$
 CREATE TRIGGER audit AFTER INSERT ON workhorse.message FOR EACH ROW WHEN (NEW.task IS NOT NULL)
     EXECUTE FUNCTION audit();
 """
+
+
+@pytest.fixture
+def server():
+    with SteppingServer() as server:
+        yield server
+        Database.close_all()
 
 
 def run(site, server, capsys, faults):
@@ -69,6 +78,9 @@ def run(site, server, capsys, faults):
     runs = collections.Counter(traces.read_text().split())
     repeats = runs.total() - len(runs)
     lost = dict(site.query("SELECT task_id, reason FROM workhorse.dead_letter"))
+    assert lost.keys() - set(given_file(site.folder).read_text().split()) == set()
+    for task_id in check_time_limits(site, producer):
+        del lost[task_id]
     with capsys.disabled():
         print(
             f"\nSeed {SEED}, {time.monotonic() - started:.0f} s, "
@@ -87,21 +99,37 @@ def run(site, server, capsys, faults):
     return repeats, len(lost)
 
 
+def check_time_limits(site, producer):
+    """Each task that hangs is ended by its limit, and no other is. Returns their ids."""
+    ended = site.query("SELECT task_id FROM workhorse.dead_letters_view WHERE error_type LIKE '%TimeLimit%'")
+    enqueued = {task_id for (task_id,) in site.query("SELECT task_id FROM enqueued")}
+    hanging = {task_id for task_id in enqueued if producer.signed[task_id][0] == "hangs"}
+    assert {task_id for (task_id,) in ended} == hanging != set()
+    return hanging
+
+
 def check_endings(site, producer, runs, lost):
     def named(name, ids):
         return [task_id for task_id in ids if producer.signed[task_id][0].startswith(name)]
 
     enqueued = collections.Counter(site.query("SELECT task_id, attempt FROM enqueued"))
-    ended = collections.Counter(site.query("SELECT task_id, attempt FROM workhorse.attempts_view"))
+    attempts = site.query("SELECT task_id, attempt, outcome FROM workhorse.attempts_view")
+    # A late-ack run that was lost or handed back is an attempt too, but its message goes on.
+    ended = collections.Counter(
+        (task_id, attempt)
+        for task_id, attempt, outcome in attempts
+        if outcome not in ("worker_lost", "requeued") or (task_id in lost and outcome == "worker_lost")
+    )
     assert [key for key, count in enqueued.items() if count > 1] == []
     assert (enqueued - ended, ended - enqueued) == ({}, {})
-    assert site.query("SELECT sum(attempts) FROM workhorse.stats_view") == [(ended.total(),)]
+    assert site.query("SELECT sum(attempts) FROM workhorse.stats_view") == [(len(attempts),)]
     assert [task_id for task_id in named("early", runs) if runs[task_id] > 1] == []
 
     # Only a task with early ack can be lost, and it takes the rest of its chain with it.
     assert set(lost.values()) <= {"worker_lost", "killed_worker"}
     assert named("early", lost) == list(lost)
     failed = {*lost, *(ids[n] for ids in producer.chains for n in (1, 2) if lost.keys() & ids[:n])}
+    failed.update(named("hangs", producer.accepted))
     rows = site.query("SELECT task_id, state, meta FROM workhorse.result WHERE state IS NOT NULL")
     stored = {key: json.loads(meta)["result"] if state == "SUCCESS" else state for key, state, meta in rows}
     expected = {key: "FAILURE" if key in failed else producer.signed[key][1] for key in producer.accepted}
