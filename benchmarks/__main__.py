@@ -18,6 +18,7 @@ from benchmarks import (
     endurance,
     flow,
     importing,
+    mechanisms,
     migration,
     operating,
     peers,
@@ -30,6 +31,8 @@ from benchmarks import (
 PARTS = {
     "peers": peers.compare,
     "network": peers.compare_over_network,
+    "mechanisms": mechanisms.gains,
+    "waking": mechanisms.waking,
     "contract": contract.cost,
     "encryption": encryption.cost,
     "redaction": redaction.cost,

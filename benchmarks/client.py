@@ -111,15 +111,15 @@ def send_many(name, count, keys, arguments=None, by="order_id", first_key=0):
 
 def delay_us(kind, times):
     """What one ``delay()`` is made of: the message goes nowhere, into a bare table, or into the queue."""
-    from celery_workhorse.broker import outbox
+    from celery_workhorse.broker import publishing
 
     database = app.connection_for_write().transport.database
     database.run("CREATE TABLE IF NOT EXISTS bare (body bytea)")
     row = os.urandom(1300)
     if kind == "nowhere":
-        outbox.publish = lambda *_: None
+        publishing.publish = lambda *_: None
     elif kind == "bare":
-        outbox.publish = lambda *_: database.run("INSERT INTO bare VALUES ($1)", row, prepare=True)
+        publishing.publish = lambda *_: database.run("INSERT INTO bare VALUES ($1)", row, prepare=True)
     return 1e6 / delay_rate(times)
 
 

@@ -10,14 +10,13 @@ from benchmarks.tasks import ARGUMENTS
 
 _OFF, _ON = "with no names", "with the default names"
 
-_HARMLESS = {name: value for name, value in ARGUMENTS.items() if name != "token"}
 _LINES = [{"sku": f"sku-{number}", "count": number, "price": 19.99} for number in range(20)]
 
 # Each call's arguments, and its goal.
 _CALLS = {
-    "seven values": (_HARMLESS, (">=", 0.95)),
-    "20 nested objects": ({**_HARMLESS, "note": _LINES}, (">=", 0.95)),
-    "seven values and a secret": (ARGUMENTS, None),
+    "eight values": (ARGUMENTS, (">=", 0.95)),
+    "20 nested objects": ({**ARGUMENTS, "note": _LINES}, (">=", 0.95)),
+    "eight values and a secret": ({**ARGUMENTS, "token": "t" * 40}, None),
 }
 
 

@@ -10,7 +10,7 @@ STAMP = struct.Struct("d")
 
 RATE = 100
 
-# Eight fields, and about 300 bytes as JSON.
+# Eight fields, and about 300 bytes as JSON. None is secret by its name.
 ARGUMENTS = {
     "order_id": 123456,
     "customer": "customer-0000000042",
@@ -19,7 +19,7 @@ ARGUMENTS = {
     "currency": "EUR",
     "express": False,
     "note": "n" * 90,
-    "token": "t" * 40,
+    "account": "t" * 40,
 }
 
 _TYPES = {int: "integer", str: "string", float: "number", bool: "boolean"}
@@ -37,7 +37,7 @@ def _contract_options(release):
     # Imported here, so that the other peers run without any of this package's hooks.
     from celery_workhorse import Contract, ContractTask, Version
 
-    shared = {"payload": _PAYLOAD, "result": _RESULT, "sensitive_payload_keys": ["token"]}
+    shared = {"payload": _PAYLOAD, "result": _RESULT, "sensitive_payload_keys": ["account"]}
     versions = [
         Version(1, **shared),
         Version(2, migrate=lambda payload: {**payload, "currency": payload["currency"].lower()}, **shared),
@@ -59,10 +59,15 @@ def register(app):
 
         calls.profile_on_signal(app.conf.test_folder)
 
+    if mechanism := app.conf.get("bench_without"):
+        from benchmarks import switches
+
+        switches.switch_off(mechanism)
+
     @app.task(name="anything", ignore_result=True)
     def anything(**arguments): ...
 
-    def work(order_id, customer, email, amount, currency, express, note, token):
+    def work(order_id, customer, email, amount, currency, express, note, account):
         os.write(stamps, STAMP.pack(time.monotonic()))
         return {"ok": True}
 
