@@ -44,9 +44,6 @@ def list_(
     position = paging.Position(after, before, limit, not search_all and output.wants_quick_answer(as_json))
     page = api.page(admin_of(ctx), chosen, position)
     if as_json:
-        if chosen.state == "claimed":
-            # Scripts for release 0.1 know no running task here, and expect the state that they asked for.
-            page = page._replace(tasks=[task._replace(state="claimed") for task in page.tasks])
         output.print_json(page)
         return
     rows = [

@@ -293,7 +293,7 @@ def test_a_task_is_running_only_while_its_workers_lease_stands(site, app, consol
         return task["state"], listed(console, "--state", "running"), (task["waiting"] or "")[:24]
 
     assert shown() == ("running", [task_id], "")
-    assert [t["state"] for t in console.json("tasks", "list", "--state", "claimed")["tasks"]] == ["claimed"]
+    assert [t["state"] for t in console.json("tasks", "list", "--state", "claimed")["tasks"]] == ["running"]
     site.query("UPDATE workhorse.consumer SET expires_at = now()")
     assert shown() == ("claimed", [], "Its worker has been lost")
     site.query("DELETE FROM workhorse.message")
