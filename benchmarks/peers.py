@@ -120,7 +120,11 @@ def compare(postgres, folder, options):
             ("drain with Celery's defaults, to Redis", ratio(DEFAULTS, OURS, REDIS), (">=", 1)),
             ("drain, to Redis", ratio(DRAIN, OURS, REDIS), (">=", 1)),
             ("drain with a prefetch multiplier of 32, to Redis", ratio(DEEP, OURS, REDIS), (">=", 1)),
-            ("drain with Celery's defaults, to Redis with fsync always", ratio(DEFAULTS, OURS, DURABLE_REDIS), None),
+            (
+                "drain with Celery's defaults, to Redis with fsync always",
+                ratio(DEFAULTS, OURS, DURABLE_REDIS),
+                None,
+            ),
             ("drain, to RabbitMQ", ratio(DRAIN, OURS, RABBITMQ), None),
             ("drain, to PGMQ", ratio(DRAIN, OURS, PGMQ), None),
             ("`delay()`, to Redis with fsync always", ratio(DELAY, OURS, DURABLE_REDIS), (">=", 1)),

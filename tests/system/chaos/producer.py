@@ -8,6 +8,7 @@ from celery import chain, chord, group
 from kombu.exceptions import OperationalError
 
 from celery_workhorse.db.errors import ConnectionLost
+from tests.system.chaos.tasks import TIMED_QUEUE
 
 _CHORDS_PER_ROUND = 2
 _MEMBERS = 10
@@ -35,7 +36,7 @@ class Producer:
         """Half of the tasks at once, so that every prefetch is full when the fault lands; half one by one."""
         goal = len(self.accepted) + count
         self._insist(lambda: group([self._task() for _ in range(count // 2)]))
-        self._insist(lambda: self._task("hangs"))
+        self._insist(lambda: self._task("hangs").set(queue=TIMED_QUEUE))
         for _ in range(_CHORDS_PER_ROUND):
             self._insist(self._chord)
         while (left := goal - len(self.accepted)) > 0:

@@ -53,7 +53,7 @@ def register(app):
     late = {"bind": True, "acks_late": True, "reject_on_worker_lost": True}
     app.task(work, name="late", **late)
     app.task(work, name="early", bind=True)
-    app.task(work, name="hangs", time_limit=1, queue=TIMED_QUEUE, **late)
+    app.task(work, name="hangs", time_limit=1, **late)
     limits = [Concurrency(1, by=["value"]), Concurrency(3, name="all"), Rate(200)]
     app.task(work, name="limited", base=ContractTask, limits=limits, **late)
     app.task(work, name="early and limited", base=ContractTask, limits=limits[1:2], bind=True)

@@ -6,6 +6,7 @@ CHAOS_SEED and CHAOS_ROUNDS change the seed and the size. Each round has one fau
 
 import collections
 import contextlib
+import functools
 import json
 import os
 import random
@@ -67,7 +68,7 @@ def run(site, server, capsys, faults):
             # Each fault lands when the workers are part of the way through a round, and little is behind.
             mark = (0.98 * number + dice.uniform(0.1, 0.5)) * TASKS_PER_ROUND * LINE_BYTES
             sending = sender.submit(producer.send_round, TASKS_PER_ROUND)
-            wait_until(lambda mark=mark: traces.stat().st_size >= mark, 300, what="progress")
+            wait_until(functools.partial(has_progressed, traces, mark, sending), 300, what="progress")
             if fault:
                 wait_until(lambda fault=fault: getattr(injector, fault)() is not False, 120, what=fault)
                 inflicted[fault] += 1
@@ -97,6 +98,12 @@ def run(site, server, capsys, faults):
     assert held_keys(site) == 0
     wait_until_no_slot_is_held(site)
     return repeats, len(lost)
+
+
+def has_progressed(traces, mark, sending):
+    if sending.done():
+        sending.result()
+    return traces.stat().st_size >= mark
 
 
 def check_time_limits(site, producer):
