@@ -67,14 +67,15 @@ def transactions(after: int, *, functions: bool = True, shared: bool = True) -> 
         online.insert(0, _applied(missing.pop()))
     if not (missing or code):
         return online
-    refusal = ""
+    refusal = fence = ""
     if oldest := max(filter(None, (one.oldest_release for one in missing)), default=None):
         refusal = read("migrate", "refuse_older_workers.sql").replace("{oldest}", _array(oldest))
+        fence = read("migrate", "end_older_leases.sql").replace("{oldest}", _array(oldest))
     views = re.findall(r"VIEW workhorse\.(\w+)", read("views.sql"))
     lock = read("migrate", "lock_queue.sql").replace("{views}", _array(views))
     grants = read("migrate", "copy_grants.sql").replace("{revision}", sql_files.revision())
     # The first look spares the queue a stop for nothing, and the second cannot miss a worker.
-    return [refusal + lock + refusal + "".join(map(_applied, missing)) + code + grants, *online]
+    return [refusal + lock + refusal + fence + "".join(map(_applied, missing)) + code + grants, *online]
 
 
 def _applied(migration: Migration) -> str:

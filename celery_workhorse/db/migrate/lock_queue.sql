@@ -5,8 +5,8 @@ DECLARE
     tables text := (
         -- In the order of an ending, or one could wait here while it keeps a later step from its lock.
         SELECT string_agg(to_regclass('workhorse.' || name)::text, ', ') FROM unnest(ARRAY[
-            'message', 'chord', 'uncounted_attempt', 'limit_slot', 'limit_backlog', 'consumer_needs', 'consumer',
-            'schema_migration']) name);
+            'message', 'chord', 'chord_part', 'uncounted_attempt', 'limit_slot', 'limit_backlog', 'consumer_needs',
+            'consumer', 'schema_migration']) name);
     one record;
 BEGIN
     LOOP
