@@ -6,6 +6,7 @@
 import dataclasses
 import functools
 import logging
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
@@ -35,6 +36,10 @@ _FIRST_TRIED_LIMIT = 100_000
 
 # Each is told of a task that no queue takes, once its row has been committed, and may write its ending.
 unroutable_handlers: list[Callable[[Database, Outgoing], None]] = []
+
+
+# A stored failure names the module of its error, and those of formats 1 and 2 have this name for it.
+sys.modules["celery_workhorse.transport.outbox"] = sys.modules[__name__]
 
 
 class BatchLost(ConnectionLost, OperationalError):

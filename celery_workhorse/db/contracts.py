@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import sys
 from collections.abc import Iterator, Sequence
 
 from celery_workhorse.contracts import stored_contract
@@ -41,6 +42,10 @@ _CARRIERS = """
 SELECT count(*) FROM workhorse.{}
 WHERE task = $1 AND (contract_version = $2 OR contract_version IS NULL AND $3)
 """
+
+
+# A stored failure names the module of its error, and those of formats 1 and 2 have this name for it.
+sys.modules["celery_workhorse.store.contracts"] = sys.modules[__name__]
 
 
 class PolicyError(WorkhorseError):
