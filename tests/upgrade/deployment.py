@@ -1,18 +1,21 @@
-"""The last release and this code on one database."""
+"""A release and this code on one database."""
 
 import collections
 import contextlib
 import json
+import re
+import subprocess
 import sys
 
-from tests.support import wait_until
+from celery_workhorse.embedded import binaries
+from tests.support import libpq_url, wait_until
 from tests.support.site import ROOT, Site
+from tests.upgrade import workload
 from tests.upgrade.tasks import MODULE
 
 _CLIENT = [sys.executable, "-m", "tests.upgrade.client"]
 
-# For a worker that is to be killed. The others keep a longer one, which a busy machine cannot outlast.
-SHORT_LEASE = {"broker_transport_options": {"lease_seconds": 4}}
+KEY, OTHER_KEY = "A" * 43, "B" * 43
 
 
 class Deployment(Site):
@@ -23,18 +26,22 @@ class Deployment(Site):
 
     def __init__(self, name, url, folder, code):
         super().__init__(
-            url, folder, accept_content=["json", "msgpack"], broker_transport_options={"lease_seconds": 12}
+            url,
+            folder,
+            accept_content=["json", "msgpack"],
+            workhorse_encryption_keys=[KEY],
         )
         self.name = name
         self.name_prefix = f"{name}-"
         self.code = [str(code)]
 
-    def start_worker(self, *queues, **settings):
-        return self.worker(MODULE, f"--queues={','.join(queues or ['celery'])}", **settings)
+    def start_worker(self, *queues, pool="prefork", slots=2, **settings):
+        arguments = [f"--queues={','.join(queues or ['celery'])}", f"--pool={pool}", f"--concurrency={slots}"]
+        return self.worker(MODULE, *arguments, **settings)
 
-    def call(self, function, *arguments):
+    def call(self, function, *arguments, **settings):
         """Runs a function of ``workload.py`` in a process of this release, and returns its value."""
-        done = self._run([*_CLIENT, function.__name__, json.dumps(arguments)], MODULE, {})
+        done = self._run([*_CLIENT, function.__name__, json.dumps(arguments)], MODULE, settings)
         assert done.returncode == 0, done.stderr
         reply = json.loads(done.stdout)
         assert reply["code"] == self.code
@@ -46,14 +53,12 @@ class Releases:
 
     def __init__(self, release, url, folder):
         self.folder = folder
+        self.released = release.released
         self.old = Deployment("old", url, folder, release.installed)
         self.old.environment.update(release.environment)
         self.old.cwd = folder
         self.new = Deployment("new", url, folder, ROOT)
         self.query, self.count = self.new.query, self.new.count
-
-    def __getitem__(self, name):
-        return {"old": self.old, "new": self.new}[name]
 
     def runs(self, prefix=""):
         """For each key, the releases that began it. Fails for a run by any other code, or by a mix."""
@@ -79,9 +84,36 @@ class Releases:
     def schema_version(self):
         return self.query("SELECT max(version) FROM workhorse.schema_migration")[0][0]
 
+    def end_leases(self):
+        """As if the time of every lease had passed."""
+        self.query("UPDATE workhorse.consumer SET expires_at = now()")
+
+    def migrate_by_command(self):
+        self.new.call(workload.commands, "migrate")
+
+    def migrate_by_script(self):
+        """As a DBA would: psql sends it one statement at a time."""
+        line = f"migrate --sql --after {self.released.schema_version}"
+        script = self.folder / "upgrade.sql"
+        script.write_text(self.new.call(workload.commands, line)[line])
+        postgres_tool("psql", self.new.url, "--no-psqlrc", "--set=ON_ERROR_STOP=1", "--file", script)
+
     def close(self):
         self.old.close()
         self.new.close()
+
+
+def postgres_tool(name, url, *arguments):
+    done = subprocess.run(
+        [binaries.find() / name, *arguments, libpq_url(url)], capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def dump_schema(url):
+    # Newer versions of pg_dump write a random key for psql.
+    return re.sub(r"(?m)^\\(un)?restrict .*", "", postgres_tool("pg_dump", url, "--schema-only"))
 
 
 def assert_untroubled(worker):

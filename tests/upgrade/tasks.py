@@ -1,5 +1,6 @@
-"""One application, which runs on the last release and on this code. So it uses only what both have."""
+"""One application, which runs on every release and on this code."""
 
+import importlib
 import json
 import sys
 from pathlib import Path
@@ -8,12 +9,15 @@ import psycopg
 from pydantic import BaseModel, SecretStr
 
 import celery_workhorse
-from celery_workhorse import Contract, ContractTask, Version
+from celery_workhorse import Contract, ContractTask, Version, unchanged
 from tests.support import libpq_url, wait_until
 
 MODULE = __name__
 
 TOKEN = "upgrade-canary"
+
+# Release 0.1 has no limits, unique keys, encryption, finish_on or scheduler.
+IS_FIRST_RELEASE = not hasattr(celery_workhorse, "Concurrency")
 
 _TEXT = {"type": "string"}
 _SENT = {"type": "object", "properties": {"sent": _TEXT, "receipt": _TEXT}, "required": ["sent"]}
@@ -85,14 +89,6 @@ def register(app):
     app.task(name="gated_early")(wait_for_gate)
     app.task(name="gated_late", acks_late=True)(wait_for_gate)
 
-    @app.task(name="finished", acks_late=True)
-    def finished(key):
-        """Only this code has finish_on. A run on the last release would show in the records."""
-        record(key)
-        with psycopg.connect(libpq_url(app.conf.broker_url)) as connection:
-            celery_workhorse.finish_on(connection, key)
-        wait_until((folder / f"{key}.open").exists, 150)
-
     @app.task(name="follow")
     def follow(earlier, key):
         """A chain's step or a chord's body."""
@@ -135,20 +131,54 @@ def register(app):
         record(key)
         return token == TOKEN
 
-    # These would take anything, so only the worker can keep a placeholder from them.
+    @app.task(name="tick", bind=True)
+    def tick(self, name):
+        record(f"tick/{name}/{self.request.id}")
+
+    @app.task(name="raise_error")
+    def raise_error(module, name):
+        raise getattr(importlib.import_module(module), name)("on purpose")
+
+    # This would take anything, so only the worker can keep a placeholder from it.
     lax = Contract(
         Version(1, sensitive_payload_keys=["token"], sensitive_result_keys=["receipt"]), enforce=False
     )
-
-    @app.task(name="lax", base=ContractTask, contract=lax)
-    def take_anything(key, token):
-        record(f"{key} {token == TOKEN}")
-        return {"receipt": token}
 
     @app.task(name="lax_errback", base=ContractTask, contract=lax)
     def lax_errback(request, error, traceback, key, token):
         record(f"{key} {token == TOKEN}")
 
-    @app.task(name="use_receipts")
-    def use_receipts(results, key):
-        record(f"{key} {results[0] == {'receipt': TOKEN}}")
+    @app.task(name="use_secrets", base=ContractTask, contract=lax)
+    def use_secrets(results, key, token):
+        record(key)
+        return [results[0]["receipt"] == TOKEN, results[1], token == TOKEN]
+
+    # What a worker without this setting lacks.
+    versions = [Version(1, payload=_record("key"))]
+    if app.conf.get("test_next_deploy"):
+        app.task(name="added")(early.run)
+        versions.append(Version(2, payload=_record("key"), migrate=unchanged))
+    app.task(name="grown of late", base=ContractTask, contract=Contract(*versions))(early.run)
+
+    if IS_FIRST_RELEASE:
+        return
+    from celery_workhorse import Concurrency, Debounce, Rate, Unique
+
+    @app.task(name="finished", acks_late=True)
+    def finished(key):
+        with psycopg.connect(libpq_url(app.conf.broker_url)) as connection:
+            celery_workhorse.finish_on(connection, key)
+        wait_for_gate(key)
+
+    def keyed(key, note=None):
+        record(key)
+        return [key, note]
+
+    for name, options in {
+        "limited": {"limits": [Concurrency(1), Rate(1000, by=["key"])]},
+        "unique": {"unique": Unique(by=["key"], seconds=3600)},
+        "debounced": {"unique": Debounce(0.2, by=["key"])},
+        "hourly": {"limits": [Rate(1, per=3600)]},
+    }.items():
+        app.task(name=name, base=ContractTask, **options)(keyed)
+    app.task(name="gated_limited", base=ContractTask, limits=[Concurrency(1)], acks_late=True)(wait_for_gate)

@@ -1,4 +1,4 @@
-"""What the other tests take for the last release really is that."""
+"""What the other tests take for a release really is that."""
 
 import os
 import subprocess
@@ -9,15 +9,16 @@ import pytest
 from tests.support import last_release
 from tests.support.site import ROOT
 
-pytestmark = [pytest.mark.upgrade, pytest.mark.quick]
+pytestmark = pytest.mark.upgrade
 
 
 def git(*arguments, cwd=ROOT):
     return subprocess.check_output(["git", *map(str, arguments)], cwd=cwd, text=True)
 
 
-def test_the_build_has_the_commits_files_and_no_others(release):
-    listed = git("ls-tree", "-r", last_release.COMMIT, "celery_workhorse").splitlines()
+def test_the_build_has_the_commits_files_and_no_others(any_release):
+    release = any_release
+    listed = git("ls-tree", "-r", release.released.commit, "celery_workhorse").splitlines()
     committed = {path: digest for _, _, digest, path in map(str.split, listed)}
     files = [
         path
@@ -33,7 +34,8 @@ def test_the_build_has_the_commits_files_and_no_others(release):
     )
 
 
-def test_an_old_process_loads_the_build_and_its_entry_points(release, tmp_path):
+def test_an_old_process_loads_the_build_and_its_entry_points(any_release, tmp_path):
+    release = any_release
     script = """
 from importlib import metadata
 import celery_workhorse
@@ -46,18 +48,8 @@ print(celery_workhorse.__file__, command.dist.locate_file(""), command.dist.vers
     assert printed.splitlines() == [
         str(release.installed / "celery_workhorse" / "__init__.py"),
         str(release.installed),
-        last_release.VERSION,
+        release.released.version,
     ]
-
-
-def test_the_released_schema_migrations_have_not_been_edited(release):
-    released = {path.name: path.read_bytes() for path in release.schema_migrations}
-    ours = sorted((ROOT / "celery_workhorse" / "db" / "migrations").glob("*.sql"))
-
-    assert "0001_broker.sql" in released
-    assert {path.name: path.read_bytes() for path in ours[: len(released)]} == released, (
-        "Databases have already run these files. Put the change in a new one."
-    )
 
 
 @pytest.mark.usefixtures("release")

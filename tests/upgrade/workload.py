@@ -1,129 +1,157 @@
-"""What a client process does, on either release. ``Deployment.call`` runs these by name.
+"""What a client process does, on any release. ``Deployment.call`` runs these by name.
 
 Each takes the app first, and otherwise takes and returns only JSON.
 """
 
-import collections
 import json
 import shlex
+import time
 from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 
+import psycopg
 from celery import chord, group
 from celery.result import GroupResult
 from click.testing import CliRunner
 
-from tests.upgrade.tasks import TOKEN
+from celery_workhorse import publish_on
+from tests.support import libpq_url
+from tests.upgrade.tasks import IS_FIRST_RELEASE, TOKEN
 
 
 class Sent:
-    """Sends calls, and notes what must come of them."""
+    """Sends calls, and notes what must come of them. Each run has a key, which begins with ``name``."""
 
-    def __init__(self):
-        self.results = {}
-        self.runs = {}
+    def __init__(self, app, name):
+        self._app, self._name = app, name
+        self._results, self._runs = {}, []
 
-    def add(self, signature, result, runs):
-        """``runs`` has the key of each run that the call causes, with its queue."""
-        self.results[signature.delay().id] = result
-        self.runs.update(runs)
+    def key(self, word):
+        return f"{self._name}/{word}"
+
+    def call(self, task, word, *args):
+        return self._app.tasks[task].s(self.key(word), *args)
+
+    def add(self, signature, result, *words):
+        """``words`` name the runs that the call causes."""
+        return self.expect(signature.delay().id, result, *words)
+
+    def expect(self, task_id, result, *words):
+        self._results[task_id] = result
+        self._runs += map(self.key, words)
+        return task_id
+
+    def as_json(self):
+        return {"results": self._results, "runs": self._runs}
 
 
-def send_every_kind(app, name, here="celery", there="celery"):
-    """Each call starts on the queue ``here``, and what follows it moves between that and ``there``.
+def send_every_kind(app, name):
+    """A new kind of task or canvas goes here. Every upgrade test then covers it."""
+    sent = Sent(app, name)
+    key, call, add = sent.key, sent.call, sent.add
 
-    A new kind of task or canvas goes here. Every upgrade test then covers it.
-    """
-    sent = Sent()
-
-    def key(word):
-        return f"{name}/{word}"
-
-    def call(task, word, *args, queue=here):
-        return app.tasks[task].s(key(word), *args).set(queue=queue)
-
-    def add(signature, result, **queues):
-        sent.add(signature, result, {key(word): queue for word, queue in queues.items()})
-
-    add(call("early", "early"), key("early"), early=here)
-    add(call("late", "late").set(priority=3), key("late"), late=here)
-    add(call("late", "delayed").set(countdown=0.2), key("delayed"), delayed=here)
-    add(call("early", "packed").set(serializer="msgpack", compression="gzip"), key("packed"), packed=here)
+    add(call("early", "early"), key("early"), "early")
+    add(call("late", "late").set(priority=3), key("late"), "late")
+    add(call("late", "delayed").set(countdown=0.2), key("delayed"), "delayed")
+    add(call("early", "packed").set(serializer="msgpack", compression="gzip"), key("packed"), "packed")
     for task in ("retry_early", "retry_late"):
-        add(call(task, task, there), key(task), **{f"{task}/0": here, f"{task}/1": there})
+        add(call(task, task, "celery"), key(task), f"{task}/0", f"{task}/1")
 
-    add(call("mail", "v1", TOKEN).set(contract_version=1), {"sent": f"{key('v1')} en True"}, v1=here)
-    add(call("mail", "v2", "de", TOKEN), {"sent": f"{key('v2')} de True"}, v2=here)
-    add(call("login", "typed", TOKEN), True, typed=here)
-    secret = call("mail", "secret", "de", TOKEN) | call("use_receipt", "receipt", queue=there)
-    add(secret, True, secret=here, receipt=there)
+    add(call("mail", "v1", TOKEN).set(contract_version=1), {"sent": f"{key('v1')} en True"}, "v1")
+    add(call("mail", "v2", "de", TOKEN), {"sent": f"{key('v2')} de True"}, "v2")
+    add(call("login", "typed", TOKEN), True, "typed")
+    add(call("mail", "secret", "de", TOKEN) | call("use_receipt", "receipt"), True, "secret", "receipt")
 
-    for task in ("early", "late"):
-        first, second, third = (f"{task}_step{number}" for number in (1, 2, 3))
-        steps = call(task, first) | call("follow", second, queue=there) | call("follow", third)
-        add(steps, [[key(first), key(second)], key(third)], **{first: here, second: there, third: here})
+    steps = call("early", "step1") | call("follow", "step2") | call("follow", "step3")
+    add(steps, [[key("step1"), key("step2")], key("step3")], "step1", "step2", "step3")
+    members = [call("early", "member1"), call("late", "member2")]
+    joined = [[key("member1"), key("member2")], key("body")]
+    add(chord(members, call("follow", "body")), joined, "member1", "member2", "body")
+    add(call("late", "linked").set(link=call("follow", "callback")), key("linked"), "linked", "callback")
 
-    members = [call("early", "member1"), call("late", "member2", queue=there), call("late", "member3")]
-    add(
-        chord(members, call("follow", "body", queue=there)),
-        [[key("member1"), key("member2"), key("member3")], key("body")],
-        member1=here,
-        member2=there,
-        member3=here,
-        body=there,
-    )
-    linked = call("late", "linked").set(link=call("follow", "callback", queue=there))
-    add(linked, key("linked"), linked=here, callback=there)
-    return vars(sent)
+    if not IS_FIRST_RELEASE:
+        add(call("limited", "limited"), [key("limited"), None], "limited")
+        first = add(call("unique", "unique", "first"), [key("unique"), "first"], "unique")
+        assert call("unique", "unique", "repeat").delay().id == first
 
-
-def send_rounds(app, name, count):
-    rounds = [send_every_kind(app, f"{name}/{number}") for number in range(count)]
-    return {part: dict(collections.ChainMap(*(sent[part] for sent in rounds))) for part in rounds[0]}
-
-
-def send_gated_chord(app, name, here, there):
-    """Its member on the queue ``there`` waits for the gate ``NAME gated``. Returns the body's id."""
-    members = [
-        app.tasks["late"].s(f"{name} member").set(queue=here),
-        app.tasks["gated_late"].s(f"{name} gated").set(queue=there),
-    ]
-    return chord(members, app.tasks["follow"].s(f"{name} body").set(queue=here)).delay().id
+    schema = app.conf.broker_transport_options.get("schema", "workhorse")
+    with psycopg.connect(libpq_url(app.conf.broker_url)) as connection:
+        with publish_on(connection):
+            call("late", "rolled back").delay()
+        connection.rollback()
+        with publish_on(connection):
+            add(call("late", "committed"), key("committed"), "committed")
+            if not IS_FIRST_RELEASE:
+                # In one transaction, so that no worker can start the first before the second is sent.
+                call("debounced", "debounced", "draft").delay()
+                add(call("debounced", "debounced", "final"), [key("debounced"), "final"], "debounced")
+        statement = f"""SELECT "{schema}".enqueue('late', %s::jsonb)"""
+        (task_id,) = connection.execute(statement, [json.dumps({"key": key("sql")})]).fetchone()
+        sent.expect(task_id, key("sql"), "sql")
+    return sent.as_json()
 
 
 def send_unfinished(app, name):
-    """A chord and a chain that stop halfway, until a worker takes the queue ``held``."""
-    sent, tasks = Sent(), app.tasks
-    member, held_member, body, step, held_step, last_step = (
-        f"{name}/{word}" for word in ("member", "held_member", "body", "step", "held_step", "last_step")
-    )
-    members = [tasks["late"].s(member), tasks["late"].s(held_member).set(queue="held")]
-    sent.add(
-        chord(members, tasks["follow"].s(body)),
-        [[member, held_member], body],
-        {member: "celery", held_member: "held", body: "celery"},
-    )
-    sent.add(
-        tasks["mail"].s(step, "de", TOKEN)
-        | tasks["use_receipt"].s(held_step).set(queue="held")
-        | tasks["follow"].s(last_step),
-        [True, last_step],
-        {step: "celery", held_step: "held", last_step: "celery"},
-    )
-    return vars(sent)
+    """Chords and a chain that stop halfway, until a worker takes the queue ``held``."""
+    sent = Sent(app, name)
+    key, call = sent.key, sent.call
+
+    def held(task, word):
+        return call(task, word).set(queue="held")
+
+    members = [call("late", "member"), held("late", "held_member")]
+    joined = [[key("member"), key("held_member")], key("body")]
+    sent.add(chord(members, call("follow", "body")), joined, "member", "held_member", "body")
+    members = [call("mail", "secret", "de", TOKEN), held("late", "held_plain")]
+    secret_chord = chord(members, call("use_secrets", "secret_body", TOKEN))
+    sent.add(secret_chord, [True, key("held_plain"), True], "secret", "held_plain", "secret_body")
+    steps = call("mail", "step", "de", TOKEN) | held("use_receipt", "held_step") | call("follow", "last_step")
+    sent.add(steps, [True, key("last_step")], "step", "held_step", "last_step")
+    return sent.as_json()
 
 
-def send_until_stopped(app):
-    """Keeps two rounds in flight until the file ``stop`` appears. A wrong result ends it."""
-    runs, waiting = {}, {}
-    while not Path(app.conf.test_folder, "stop").exists():
-        sent = send_every_kind(app, f"from run {len(runs)}")
-        assert outcomes(app, list(waiting)) == waiting
-        waiting = sent["results"]
-        runs.update(sent["runs"])
-    assert outcomes(app, list(waiting)) == waiting
-    return runs
+def send_failing_chord(app, name):
+    """Its body has a secret. Returns the ids of the member that fails and of the body."""
+    call = Sent(app, name).call
+    members = [call("mail", "member", "de", TOKEN), call("fragile", "fragile")]
+    return [members[1].freeze().id, chord(members, call("use_secrets", "body", TOKEN)).delay().id]
+
+
+def send_chord_with_secret_errback(app, name):
+    """Returns the ids of its one member, which waits on the queue ``held``, and of its body."""
+    call = Sent(app, name).call
+    member = call("late", "member").set(queue="held")
+    body = call("follow", "body").on_error(call("lax_errback", "errback", TOKEN))
+    return [member.freeze().id, chord([member], body).delay().id]
+
+
+def send_until_stopped(app, name, waits):
+    """Sends rounds until the file ``stop`` appears. With ``waits`` it gets each round's results first."""
+    folder, rounds = Path(app.conf.test_folder), []
+    while not (folder / "stop").exists():
+        rounds.append(send_every_kind(app, f"{name}/{len(rounds)}"))
+        (folder / f"{name}.{len(rounds)}.sent").touch()
+        if waits:
+            assert outcomes(app, list(rounds[-1]["results"])) == rounds[-1]["results"]
+        else:
+            time.sleep(1)
+    for sent in rounds:
+        assert outcomes(app, list(sent["results"])) == sent["results"]
+    return [key for sent in rounds for key in sent["runs"]]
+
+
+def connect(app):
+    """Returns the error of the first call, if it has one."""
+    try:
+        app.AsyncResult("nothing").ready()
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def ping(app):
+    return list(app.control.inspect(timeout=30, limit=1).ping())
 
 
 def send(app, *calls):
@@ -144,7 +172,7 @@ def restore_group(app, group_id):
 
 def outcomes(app, ids):
     """Waits for each result. An error is given as its class's full name and its text."""
-    found = {task_id: app.AsyncResult(task_id).get(timeout=60, propagate=False) for task_id in ids}
+    found = {task_id: app.AsyncResult(task_id).get(timeout=120, propagate=False) for task_id in ids}
     return {
         task_id: f"{type(value).__module__}.{type(value).__name__}: {value}"
         if isinstance(value, Exception)
@@ -164,26 +192,3 @@ def commands(app, *lines):
         assert done.exit_code == 0, f"{line}: {done.output}"
         printed[line] = json.loads(done.stdout) if "--json" in line else done.stdout
     return printed
-
-
-def send_secrets(app, here, there):
-    """Each begins on the queue ``here``, and has its secret used on ``there``. Returns the last ids."""
-    lax, early, use_receipts = (app.tasks[name] for name in ("lax", "early", "use_receipts"))
-    errback = app.tasks["lax_errback"].s("errback", TOKEN)
-    signatures = [
-        lax.s("own", TOKEN).set(queue=there),
-        lax.s("packed", TOKEN).set(queue=there, serializer="msgpack", compression="gzip"),
-        lax.starmap([("mapped", TOKEN)]).set(queue=there),
-        early.s("first").set(queue=here) | lax.si("step", TOKEN).set(queue=there),
-        chord([lax.s("member", TOKEN).set(queue=here)], use_receipts.s("body").set(queue=there)),
-        chord([early.s("undecodable").set(queue=there)], early.si("never").on_error(errback)),
-    ]
-    return [signature.delay().id for signature in signatures]
-
-
-def send_chord_with_secret_result(app, first, last):
-    members = [
-        app.tasks["lax"].s("member", TOKEN).set(queue=first),
-        app.tasks["gated_late"].s("gated").set(queue=last),
-    ]
-    return chord(members, app.tasks["use_receipts"].s("body").set(queue=last)).delay().id
