@@ -70,6 +70,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--minutes", type=int, default=10, help="of the steady run")
+    parser.add_argument("--backlog", type=int, default=1_000_000, help="messages queued in the migration")
     parser.add_argument("--plot", type=Path, help="where to save a picture of the peers")
     options = parser.parse_args()
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, Celery {version('celery')}\n")

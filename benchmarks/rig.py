@@ -42,10 +42,13 @@ class Rig(Site):
     def fork_workers(self, count):
         """From one process, so that they share most of their memory and their start."""
         script = f"from benchmarks import client; client.fork_workers({count}, {_QUIET!r})"
-        environment = self._environment(MODULE, {}, self.folder / "forked.ready")
-        self.processes.append(
-            Process([sys.executable, "-c", script], environment, self.folder / "forked.log")
-        )
+        self.start_script(script)
+
+    def start_script(self, script):
+        environment = self._environment(MODULE, {}, self.folder / "script.ready")
+        process = Process([sys.executable, "-c", script], environment, self.folder / "script.log", self.cwd)
+        self.processes.append(process)
+        return process
 
     def forget_starts(self):
         self._stamps.write_bytes(b"")
