@@ -115,13 +115,14 @@ def test_the_dashboard_shows_a_change_in_a_sibling_among_many_equal_lines(site, 
     assert "f700" in page
 
 
-def test_a_lock_file_of_the_last_release_only_gains_the_signatures(site, tmp_path):
+def test_a_lock_file_of_the_last_release_only_gains_what_guards_plain_tasks(site, tmp_path):
     lock = Path(shutil.copy(RELEASED / "contracts.lock", tmp_path))
     console = Console(site.app(RELEASED_TASKS))
     assert "match" in console("contracts", "check", "--lock", lock)
     console("contracts", "check", "--lock", lock, "--update")
     updated = json.loads(lock.read_text())
     assert updated.pop("signatures")
+    del updated["hints"], updated["queues"]
     assert json.dumps(updated, indent=2) + "\n" == (RELEASED / "contracts.lock").read_text()
 
 
