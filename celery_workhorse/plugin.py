@@ -19,9 +19,8 @@ class Backend(EndingReports, backend.Backend):
     """The result backend at ``workhorse://``."""
 
 
-# Formats 1 and 2 have these names for two modules: in a pickled AsyncResult, and in a stored failure.
+# Formats 1 and 2 have this name for the module, in a pickled AsyncResult.
 sys.modules["celery_workhorse.backend.backend"] = sys.modules[__name__]
-sys.modules["celery_workhorse.transport.outbox"] = destinations
 
 destinations.unroutable_handlers.append(dead_letters.end_unroutable)
 lifecycle.notice_spawned_child()

@@ -77,6 +77,10 @@ def renew(runner: Runner, holder: str, queues: Sequence[str]) -> Renewal:
     return Renewal(held, consumers or {}, [SeenLease._make(other) for other in others or ()])
 
 
+def exists(runner: Runner, holder: str) -> bool:
+    return bool(runner.run("SELECT 1 FROM workhorse.consumer WHERE id = $1", holder))
+
+
 def reap(runner: Runner, lease: SeenLease, *, wake: bool) -> None:
     runner.run("SELECT workhorse.reap($1, $2, $3)", lease.id, lease.renewal, wake)
 

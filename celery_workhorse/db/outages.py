@@ -44,6 +44,11 @@ class TaskClock:
     def stop(self) -> None:
         self._numbers[self.offset + 1] = time.monotonic()
 
+    @property
+    def is_running(self) -> bool:
+        """False while its task waits for the database, and once the task has ended."""
+        return bool(self._numbers[self.offset]) and not self._numbers[self.offset + 1]
+
     def elapsed(self) -> float:
         stopped_at = self._numbers[self.offset + 1]
         started_at = self._numbers[self.offset]

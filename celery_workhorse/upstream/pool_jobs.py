@@ -9,16 +9,22 @@ from billiard.pool import Worker
 from billiard.process import current_process
 from celery.concurrency import prefork
 
+from celery_workhorse.upstream import pools
+
 # The gevent pool is given this limit, so that it still handles the Timeout which the worker throws.
 _NEVER_SECONDS = 10**8
+
+_READ_SECONDS = 0.1
 
 
 class Job(Protocol):
     @property
     def has_ended(self) -> bool: ...
 
-    def signal_soft_limit(self) -> bool:
-        """Returns False if it must be tried again."""
+    def can_be_stopped(self) -> bool:
+        """Whether the pool, once it has heard all that it can, knows that the task runs and where."""
+
+    def signal_soft_limit(self) -> None: ...
 
     def end_at_hard_limit(self, limit: float) -> None: ...
 
@@ -37,7 +43,7 @@ def apply_without_timers(pool: Any, target: Any, **options: Any) -> tuple[Any, J
     """``pool.apply_async``, for a task with limits. Returns what that does, and the job."""
     if isinstance(pool, prefork.TaskPool):
         result = pool.apply_async(target, **options)
-        return result, _ChildJob(pool._pool, result)
+        return result, _ChildJob(pool, result)
     job = _GreenletJob(options["timeout_callback"])
     job.greenlet = pool.apply_async(
         target, **{**options, "timeout": _NEVER_SECONDS, "timeout_callback": job.report}
@@ -46,8 +52,8 @@ def apply_without_timers(pool: Any, target: Any, **options: Any) -> tuple[Any, J
 
 
 class _ChildJob:
-    def __init__(self, processes: Any, job: Any) -> None:
-        self._processes, self._job = processes, job
+    def __init__(self, pool: Any, job: Any) -> None:
+        self._pool, self._processes, self._job = pool, pool._pool, job
         job._on_timeout_set = None
 
     @property
@@ -55,13 +61,18 @@ class _ChildJob:
         # A job that no child had taken is dropped from the cache at a reconnect.
         return bool(self._job.ready() or self._job._job not in self._processes._cache)
 
-    def signal_soft_limit(self) -> bool:
-        # The pool learns from the acceptance which child has it.
-        if self._job._accepted:
-            self._processes.on_soft_timeout(self._job)
-        return bool(self._job._accepted)
+    def can_be_stopped(self) -> bool:
+        pools.read_reports(self._pool, _READ_SECONDS)
+        return bool(self._job._accepted) and not self.has_ended
+
+    def signal_soft_limit(self) -> None:
+        self._processes.on_soft_timeout(self._job)
 
     def end_at_hard_limit(self, limit: float) -> None:
+        # The pool would report first and kill afterwards, but the task may hold a lock that its ending needs.
+        timeouts = self._processes._timeout_handler
+        if child := timeouts._process_by_pid(self._job._worker_pid)[0]:
+            timeouts._trywaitkill(child)
         self._processes.on_hard_timeout(self._job)
 
     def note_elapsed(self, seconds: float) -> None:
@@ -81,8 +92,11 @@ class _GreenletJob:
     def has_ended(self) -> bool:
         return bool(self.greenlet.dead)
 
-    def signal_soft_limit(self) -> bool:
+    def can_be_stopped(self) -> bool:
         return True
+
+    def signal_soft_limit(self) -> None:
+        pass
 
     def end_at_hard_limit(self, limit: float) -> None:
         from gevent import Timeout

@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from celery.concurrency.asynpool import AsynPool
+from celery.concurrency.asynpool import AsynPool, _get_job_writer
 from celery.worker import state
 
 from celery_workhorse.db.connection import wait_for_sockets
@@ -59,6 +59,10 @@ def knows_request(message: Any) -> bool:
 
 def _await_handovers(processes: Any) -> None:
     """A task that was written to a child runs, though the worker has not yet read the child's word on it."""
+    for job in list(processes._cache.values()):
+        # Celery would complete a write that has begun only after it has forgotten the job.
+        if job._write_to and (writer := _get_job_writer(job)) in processes._active_writers:
+            processes._flush_writer(job._write_to, writer)
     give_up_at = time.monotonic() + _HANDOVER_SECONDS
     while time.monotonic() < give_up_at and any(
         job._write_to and not job._accepted for job in list(processes._cache.values())
@@ -80,7 +84,7 @@ def has_follow_ups(request: Any) -> bool:
 
 
 def read_reports(pool: Any, seconds: float) -> None:
-    """Take in what prefork children have sent, while a shutdown keeps the event loop from doing so."""
+    """Take in what prefork children have sent, without waiting for the event loop to do so."""
     processes = getattr(pool, "_pool", None)
     give_up_at = time.monotonic() + seconds
     while isinstance(processes, AsynPool) and time.monotonic() < give_up_at:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from celery_workhorse.broker import outcomes
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
-from celery_workhorse.db import claims, endings, outages
+from celery_workhorse.db import claims, endings, leases, outages
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import Claim, Collector, Ending, Refusal, Writes
 from celery_workhorse.db.errors import ConnectionLost, StatementError
@@ -107,50 +107,59 @@ class OpenEnding:
     def on_reported(self) -> None:
         """Celery has reported the outcome, and its hooks come next."""
 
-    def commit(self) -> None:
-        """Write the ending now. An error of the server's is raised; an outage is waited out."""
-        tries = 0
+    def commit(self, *, waits_for_row: bool = True) -> None:
+        """Write the ending now. An error of the server's is raised; an outage is waited out.
+
+        Without ``waits_for_row``, it stays unwritten if another transaction has locked the message.
+        """
+        database, claim = self.database, self.claim
+        unanswered, is_busy = 0, False
 
         def write_once(writes: Writes) -> list[Refusal]:
-            nonlocal tries
-            tries += 1
-            database, claim = self.database, self.claim
+            nonlocal unanswered, is_busy
+            unanswered += 1
             ending = dataclasses.replace(self.ending, writes=writes).encode()
             statement = endings.finish_statement(
                 claim.holder, claim.worker, [ending], database.encoding, wake=database.options.notify
             )
-            refused = [
-                Refusal._make(row) for row in database.run(statement.sql, *statement.params, prepare=True)
-            ]
-            if refused and refused[0].verdict == "busy":
-                raise ConnectionLost(f"The message of task {self.task_id} is locked by another transaction.")
+            rows = database.run(statement.sql, *statement.params, prepare=True)
+            unanswered -= 1
+            refused = list(map(Refusal._make, rows))
+            if is_busy := bool(refused and refused[0].verdict == "busy"):
+                if waits_for_row:
+                    raise ConnectionLost(
+                        f"The message of task {self.task_id} is locked by another transaction."
+                    )
+                return []
             return refused
 
-        def write(writes: Writes) -> list[Refusal]:
-            nonlocal tries
-            tries = 0
-            return self.wait_for(lambda: write_once(writes))
+        has_claim = endings.write_and_join(
+            database, self.ending.writes, lambda writes: self.wait_for(lambda: write_once(writes))
+        )
+        if not is_busy:
+            # While the lease stands nobody has taken the message, so a try without an answer has ended it.
+            self.is_written = has_claim or (
+                unanswered > 0 and self.wait_for(lambda: leases.exists(database, claim.holder))
+            )
+            self.is_stale = not self.is_written
 
-        has_claim = endings.write_and_join(self.database, self.ending.writes, write)
-        # After a lost reply, it is most likely this very ending that has removed the message.
-        self.is_written = has_claim or tries > 1
-        self.is_stale = not self.is_written
-
-    def commit_or_abandon(self) -> None:
+    def commit_or_abandon(self, *, waits_for_row: bool = True) -> None:
         """For where no error can be reported any more: the worker's main process, or a producer."""
         try:
             if not self.is_over:
-                self.commit()
+                self.commit(waits_for_row=waits_for_row)
         except (ConnectionLost, StatementError) as error:
             self.abandon(error)
 
     def settle(self, message: Message) -> None:
         """Write the ending from the worker's main process, and let go of its message."""
-        self.commit_or_abandon()
+        # A killed task's transaction holds the row until its statement ends. The lease can wait for that
+        # without stopping the worker, but it cannot join a chord.
+        self.commit_or_abandon(waits_for_row=bool(self.ending.writes.parts))
         if self.is_abandoned:
             message.hand_back(lost=True)
         else:
-            message.end(None)
+            message.end(None if self.is_over else self.ending.encode())
 
 
 def current() -> OpenEnding | None:

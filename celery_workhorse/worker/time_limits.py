@@ -96,13 +96,16 @@ class TimeLimits:
         self._check_in(_LONGEST_CHECK_SECONDS)
         self._forget_ended()
         for one in self._watched.copy():
-            if (elapsed := one.clock.elapsed()) >= one.hard:
-                limit, one.soft, one.hard = one.hard, math.inf, math.inf
-                one.job.end_at_hard_limit(limit)
-            elif elapsed >= one.soft and one.job.signal_soft_limit():
-                one.soft = math.inf
-            else:
+            elapsed = one.clock.elapsed()
+            if elapsed < min(one.soft, one.hard):
                 one.job.note_elapsed(elapsed)
+            elif one.job.can_be_stopped() and one.clock.is_running:
+                if elapsed >= one.hard:
+                    limit, one.soft, one.hard = one.hard, math.inf, math.inf
+                    one.job.end_at_hard_limit(limit)
+                else:
+                    one.soft = math.inf
+                    one.job.signal_soft_limit()
             self._check_in(min(one.soft, one.hard) - elapsed)
         if not self._watched:
             self._check_at = math.inf

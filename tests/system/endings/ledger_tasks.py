@@ -101,6 +101,13 @@ def register(app):
         interrupt(name, after)
         return result
 
+    @app.task(name="credit_and_hang")
+    def credit_and_hang(name, statement):
+        with _psycopg(url, name) as connection:
+            finish_on(connection, name)
+            connection.execute(statement)
+            interrupt(name, "wait")
+
     contract = Contract(Version(1, result={"type": "object"}, sensitive_result_keys=["token"]))
 
     @app.task(name="credit_checked", base=ContractTask, contract=contract)

@@ -2,10 +2,14 @@
 
 import signal
 
+import psycopg
 import pytest
+from billiard.exceptions import TimeLimitExceeded
+from celery import chord
+from celery.exceptions import ChordError
 
 from celery_workhorse import ConfigurationError, ContractValidationError
-from tests.support import wait_until
+from tests.support import libpq_url, wait_until
 from tests.system.broker.tasks import open_gate, runs
 from tests.system.endings.ledger_tasks import FRAMEWORKS, MODULE
 from tests.system.endings.tasks import attempts
@@ -31,6 +35,24 @@ def credits(site):
 def assert_nothing_is_left(site):
     wait_until_empty(site)
     assert site.count("finish_record") == site.count("dead_letter") == 0
+
+
+def test_a_hard_time_limit_inside_the_transaction_fails_the_task_and_stops_no_other(site):
+    site.worker(MODULE)
+    app = site.app(MODULE)
+    hang, echo = app.tasks["credit_and_hang"], app.tasks["echo"]
+    with pytest.raises((ChordError, TimeLimitExceeded), match="TimeLimitExceeded"):
+        chord([hang.s("member", "SELECT").set(time_limit=1)], echo.s()).delay().get(timeout=30)
+
+    # The server does not notice that a client which waits for a lock has been killed.
+    with psycopg.connect(libpq_url(site.url)) as blocker:
+        blocker.execute("SELECT pg_advisory_lock(1)")
+        waiting = hang.apply_async(["waits", "SELECT pg_advisory_lock(1)"], time_limit=1)
+        site.processes[0].wait_for_log("Hard time limit", count=2)
+        assert echo.delay(1).get(timeout=30) == 1
+    with pytest.raises(TimeLimitExceeded):
+        waiting.get(timeout=30)
+    assert credits(site) == []
 
 
 def test_a_task_that_is_interrupted_at_any_point_credits_once(site, drivers):

@@ -1,16 +1,21 @@
 """What a running task has outlives a reconnect, and no outage counts towards its time limits."""
 
+import contextlib
+import os
+import signal
 import time
 
+import psutil
 import pytest
-from billiard.exceptions import TimeLimitExceeded
+from billiard.exceptions import TimeLimitExceeded, WorkerLostError
 from celery import chord
 from celery.exceptions import SoftTimeLimitExceeded
 
+from celery_workhorse.db.url import connection_parameters
 from tests.support import wait_until
 from tests.system.broker.tasks import open_gate, runs
 from tests.system.faults.helpers import wait_for_pong, wait_until_empty
-from tests.system.faults.servers import drop_connections
+from tests.system.faults.servers import Proxy, drop_connections
 from tests.system.faults.tasks import MODULE, SPAWN
 
 
@@ -107,6 +112,56 @@ def test_an_outage_longer_than_the_limits_fails_no_task_that_ends_sends_or_start
     assert [result.get(timeout=90) for result in results] == [["outage"], "outage", "outage", "outage"]
     wait_until_empty(site)
     assert (site.count("dead_letter"), len(runs(site, "outage")), runs(site, "sent")) == (0, 3, ["once"])
+
+
+@pytest.mark.faults
+def test_no_limit_is_applied_to_a_task_that_has_ended_while_its_worker_stood_still(site):
+    worker = site.worker(MODULE, "--soft-time-limit=1", "--time-limit=2")
+    app = site.app(MODULE)
+    result = app.tasks["gated"].delay("late")
+    wait_until(lambda: runs(site, "late"))
+    os.kill(worker.pid, signal.SIGSTOP)
+    let_pass(2.5)
+    open_gate(site, "late")
+    let_pass(0.5)
+    os.kill(worker.pid, signal.SIGCONT)
+
+    assert result.get(timeout=30) == "late"
+    assert app.tasks["echo"].delay(1).get(timeout=30) == 1
+    assert "time limit" not in worker.log
+
+
+@pytest.mark.faults
+def test_a_task_that_is_half_written_to_its_child_at_a_reconnect_runs_once(site):
+    worker = site.worker(MODULE, "--concurrency=1", task_acks_late=True)
+    (child,) = psutil.Process(worker.pid).children()
+    child.suspend()
+    result = site.app(MODULE).tasks["note"].delay("large", "x" * 10**6)
+    worker.wait_for_log("received")
+    assert drop_connections(site)
+    let_pass(3)
+    child.resume()
+
+    assert len(result.get(timeout=30)) == 10**6
+    wait_until_empty(site)
+    assert len(runs(site, "large")) == 1
+
+
+@pytest.mark.faults
+def test_a_task_that_ends_while_its_worker_is_cut_off_for_a_lease_is_not_announced(postgres, site):
+    site.settings["broker_transport_options"] = {"lease_seconds": 3}
+    with contextlib.closing(Proxy(postgres)) as proxy:
+        url = proxy.url(connection_parameters(site.url)["dbname"])
+        cut_off = site.worker(MODULE, "--task-events", broker_url=url, result_backend=url)
+        result = site.app(MODULE).tasks["gated"].delay("cut off")
+        wait_until(lambda: runs(site, "cut off"))
+        site.worker(MODULE)
+        proxy.fall_silent()
+        open_gate(site, "cut off")
+        with pytest.raises(WorkerLostError):
+            result.get(timeout=60)
+        proxy.resume()
+        cut_off.wait_for_log("has lost its claim")
 
 
 @pytest.mark.faults
