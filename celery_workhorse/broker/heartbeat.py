@@ -30,6 +30,12 @@ def keep(lease: Lease) -> None:
     EndingWriter.add(lease)
 
 
+def is_failing(database: Database) -> bool:
+    """Whether the last try to reach the database for a lease has failed."""
+    renewer = _LeaseThread._all.get((LeaseRenewer, database))
+    return renewer is not None and renewer.failing
+
+
 class _LeaseThread(abc.ABC):
     """One of each kind for each database, with a connection of its own, so that no other work can starve it.
 
@@ -69,6 +75,7 @@ class _LeaseThread(abc.ABC):
 
     def __init__(self, database: Database) -> None:
         self._database = database
+        self.failing = False
         self._leases: list[Lease] = []
         self._connection: Connection | None = None
         self._wanted, self._working = native("allocate_lock")(), native("allocate_lock")()
@@ -85,17 +92,17 @@ class _LeaseThread(abc.ABC):
                 self._disconnect()
 
     def _work(self) -> None:
-        failing = False
         while leases := self._live_leases():
             try:
-                self._round(leases, after_trouble=failing)
+                self._round(leases, after_trouble=self.failing)
             except Exception as error:
-                if not failing:
+                if not self.failing:
                     logger.warning("Cannot %s; trying until it works: %s", self.duty, error)
-                failing = True
+                self.failing = True
             else:
-                failing = False
-            time.sleep(_RETRY_SECONDS if failing else _ROUND_SECONDS)
+                self.failing = False
+            time.sleep(_RETRY_SECONDS if self.failing else _ROUND_SECONDS)
+        self.failing = False
 
     def _live_leases(self) -> list[Lease]:
         with self._lock:

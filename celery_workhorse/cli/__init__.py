@@ -5,7 +5,10 @@ from typing import Any
 
 import click
 
+from celery_workhorse.cli import probe_option
 from celery_workhorse.contracts.errors import WorkhorseError
+
+probe_option.add()
 
 _COMMANDS = {
     "audit": "status:audit",

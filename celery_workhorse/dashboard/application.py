@@ -59,8 +59,15 @@ def create_app(
     application.jinja_env.globals.update(read_only=read_only, task_url=formatting.task_url)
     access_control = AccessControl(password, allowed_hosts, read_only=read_only)
 
+    @application.get("/livez")
+    def livez() -> flask.Response:
+        return flask.Response(mimetype="text/plain")
+
     @application.before_request
     def authorize() -> None:
+        # An orchestrator has no password, and asks by address. The answer tells nothing.
+        if flask.request.endpoint == "livez":
+            return
         actor = access_control.authorize()
         if flask.request.endpoint != "static":
             flask.g.admin = admin().acting_as(actor)

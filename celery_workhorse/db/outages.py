@@ -26,6 +26,9 @@ _stopping: Any = mmap.mmap(-1, 1)
 # When this process last gave up. What Celery tries next for that task need not wait again.
 _gave_up_at = -math.inf
 
+# The calls in this process that have met an outage, and are still trying.
+_waiting: set[int] = set()
+
 
 class TaskClock:
     """The time that counts towards a task's limits. Its two numbers may be in memory that the worker shares.
@@ -92,6 +95,11 @@ def is_stopping() -> bool:
     return bool(_stopping[0])
 
 
+def is_waiting() -> bool:
+    """Whether anything in this process is waiting for the end of an outage, of any database."""
+    return bool(_waiting)
+
+
 def wait_if_in_task(connect: Callable[[], T]) -> T:
     """No task fails because no connection can be had."""
     return connect() if task_clock.get() is None else retry_through_outage(connect, math.inf)
@@ -104,7 +112,10 @@ def retry_through_outage(action: Callable[[], T], seconds: float, *, through_ref
     """
     clock = task_clock.get()
     with contextlib.nullcontext() if clock is None else clock.stopped(only_for_outage=True):
-        return _retry(action, seconds, through_refusals and math.isinf(seconds), clock)
+        try:
+            return _retry(action, seconds, through_refusals and math.isinf(seconds), clock)
+        finally:
+            _waiting.discard(id(action))
 
 
 def _retry(action: Callable[[], T], seconds: float, through_refusals: bool, clock: TaskClock | None) -> T:
@@ -117,6 +128,7 @@ def _retry(action: Callable[[], T], seconds: float, through_refusals: bool, cloc
         except ConnectionLost as error:
             if isinstance(error, ConnectionRefused) and not (through_refusals and error.is_at_own_database):
                 raise
+            _waiting.add(id(action))
             if clock is not None:
                 clock.note_outage()
             now = time.monotonic()

@@ -35,6 +35,14 @@ PATCHES = [
         test="db/test_url.py::test_a_password_with_brackets_is_taken_and_never_shown",
     ),
     Patch(
+        targets=["celery.bin.worker:worker", "celery.bin.beat:beat"],
+        how=patching.by_entry_point,
+        use=None,
+        when="It only adds the option --probe, which does nothing unless it is given.",
+        reason="Celery's own way to add an option, user_options, takes a line in each app.",
+        test="system/probes/test_probes.py::test_an_app_with_only_the_url_is_ready_from_consuming_until_sigterm",
+    ),
+    Patch(
         targets=[
             "celery.worker.consumer:Mingle.compatible_transports",
             "celery.worker.consumer:Gossip.compatible_transports",

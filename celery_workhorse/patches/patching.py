@@ -165,4 +165,4 @@ def assign(owner: Any, name: str, use: Any, _when: Condition) -> None:
 
 
 def by_entry_point(*_: Any) -> None:
-    """Kombu has made this change already, by importing ``scheme.py``."""
+    """Kombu or the ``celery`` command has made this change already, by importing an entry point."""

@@ -1,21 +1,21 @@
 """Real threads in a process whose ``threading`` has been patched to make greenlets."""
 
-import _thread
+import importlib
 from typing import Any
 
 from kombu.utils.compat import _detect_environment
 
 
-def native(name: str) -> Any:
-    """A function of ``_thread`` as it was before monkey-patching. A busy task would block a greenlet."""
+def native(name: str, module: str = "_thread") -> Any:
+    """A name of the module as it was before monkey-patching. A busy task would block a greenlet."""
     # The public detect_environment caches its answer for the process, and this may run before the patch.
     environment = _detect_environment()
     if environment == "gevent":
         from gevent.monkey import get_original
 
-        return get_original("_thread", name)
+        return get_original(module, name)
     if environment == "eventlet":
         from eventlet.patcher import original
 
-        return getattr(original("_thread"), name)
-    return getattr(_thread, name)
+        return getattr(original(module), name)
+    return getattr(importlib.import_module(module), name)

@@ -56,6 +56,16 @@ def test_with_a_password_every_route_needs_it_and_the_audit_has_the_name(site, a
         client_of(site, password="")
 
 
+def test_livez_needs_no_password_no_host_name_and_no_database_and_tells_nothing(tmp_path):
+    client = create_app(f"workhorse:///none?host={tmp_path}", password="sesame").test_client()
+    by_address = {"environ_overrides": {"HTTP_HOST": "pod.example:5656"}}
+    response = client.get("/livez", **by_address)
+    assert (response.status_code, response.data, response.headers.get("Set-Cookie")) == (200, b"", None)
+    assert client.get("/", **by_address).status_code == 400
+    assert {client.get(path).status_code for path in ("/", "/livez/", "/livez/../metrics")} == {401}
+    assert client.post("/livez").status_code == 401
+
+
 def test_an_action_must_come_from_its_own_page(site, app):
     client = client_of(site)
     assert client.post(PIN, data={"csrf_token": ""}).status_code == 403

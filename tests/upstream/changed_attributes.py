@@ -9,6 +9,7 @@ import sys
 import warnings
 
 import celery
+import click
 import kombu
 from celery.utils.dispatch import Signal
 from kombu.transport import TRANSPORT_ALIASES
@@ -49,6 +50,8 @@ def contents(value):
         return list(value.receivers)
     if issubclass(kind, logging.Logger):
         return [*value.filters, *value.handlers]
+    if issubclass(kind, click.Command):
+        return list(value.params)
     if issubclass(kind, dict):
         return [part for item in dict.items(value) for part in item]
     return list(value) if kind in (list, set) else []
@@ -66,7 +69,7 @@ def snapshot():
 def full_name(owner, name):
     """A container or a logger that several modules import is named once, by the object itself."""
     value = vars(owner).get(name)
-    if issubclass(type(value), Signal | logging.Logger | dict | set | list):
+    if issubclass(type(value), Signal | click.Command | logging.Logger | dict | set | list):
         return names.setdefault(id(value), f"{owner.__name__}.{name}")
     return f"{getattr(owner, '__module__', '')}:{owner.__name__}.{name}"
 
@@ -82,6 +85,10 @@ for package in (celery, kombu):
         getattr(package, name, None)
 # Kombu has loaded this module through its entry point. Undo that, so that its change is seen too.
 del TRANSPORT_ALIASES["workhorse"], sys.modules["celery_workhorse.scheme"]
+# The same for the one that the `celery` command has loaded.
+for command in ("worker", "beat"):
+    sys.modules["celery.bin.celery"].celery.commands[command].params.pop()
+del sys.modules["celery_workhorse.cli"]
 before = snapshot()
 
 import celery_workhorse  # noqa: E402

@@ -12,6 +12,7 @@ facts = {
     *from_code.packaging(),
     *from_code.fixtures(),
     *from_code.commands(from_code.entry_point("celery.commands")),
+    *from_code.options_of_celerys_commands(),
 }
 with from_database.app_in_use(url) as app:
     families = from_database.metric_families(app)

@@ -201,6 +201,15 @@ def commands(root):
                 yield from (f"{subject}: {name} {fact}" for fact in _parameter(parameter))
 
 
+def options_of_celerys_commands():
+    from celery.bin.celery import celery
+
+    for name, command in celery.commands.items():
+        for option in command.params:
+            if name != "workhorse" and getattr(option.callback, "__module__", "").startswith(PACKAGE):
+                yield from (f"command {name}: {option.opts[0]} {fact}" for fact in _parameter(option))
+
+
 def _parameter(parameter):
     is_flag = getattr(parameter, "is_flag", False)
     yield "is a flag" if is_flag else "takes a value"

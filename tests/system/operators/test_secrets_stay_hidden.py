@@ -127,7 +127,7 @@ def by_pages(site, ids):
     client, with_code = application.test_client(), create_app(site.app(MODULE), password=None).test_client()
     paths = ["/", "/tasks", "/tasks?state=failed", "/dead", "/workers", "/contracts", "/metrics"]
     paths += ["/contracts?task=mail.send", *(f"/tasks/{task_id}" for task_id in ids)]
-    paths += ["/stats", "/audit", "/contracts/version?task=mail.send&version=2"]
+    paths += ["/livez", "/stats", "/audit", "/contracts/version?task=mail.send&version=2"]
     paths += ["/doctor?run=1", "/keys?run=1", "/contracts/check?run=1"]
     routes = application.url_map.bind("localhost")
     readable = {rule.endpoint for rule in application.url_map.iter_rules() if "GET" in rule.methods}

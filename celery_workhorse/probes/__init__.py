@@ -1,0 +1,1 @@
+"""``--probe``: ``/livez`` and ``/readyz`` for a worker or a beat."""
