@@ -79,6 +79,8 @@ names = {}
 warnings.simplefilter("ignore")
 import_all(celery, skipped=("contrib", "eventlet", "gevent"))
 import_all(kombu)
+# Importing it registers a reducer, whoever does it.
+importlib.import_module("billiard.sharedctypes")
 # Both packages fill in their own names at first use.
 for package in (celery, kombu):
     for name in package.__all__:
