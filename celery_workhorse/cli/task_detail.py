@@ -15,13 +15,14 @@ def print_detail(detail: TaskDetail, as_json: bool) -> None:
     if as_json:
         output.print_json(detail)
         return
-    task, call, dead_letter, result, attempts, canvas = detail
+    task, call, dead_letter, result, attempts, canvas, progress = detail
     output.print_fields(
         [
             ("id", task.id),
             ("task", task.task),
             ("version", output.as_text(task.version)),
             ("state", state_of(task)),
+            ("progress", progress and str(progress)),
             ("reason", dead_letter.reason if dead_letter else None),
             (
                 "chord",

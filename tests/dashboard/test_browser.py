@@ -315,3 +315,21 @@ def test_long_names_and_errors_and_persian_text_fit_the_screen(site, app, browse
     browser.open("/dead")
     browser.type("text", persian)
     assert "2 match" in browser.text("h1")
+
+
+def test_a_tasks_progress_is_a_named_bar_that_moves_by_itself(site, app, browser):
+    task_id = app.tasks["fragile"].delay(1).id
+    note = "<img src=x onerror=alert(1)>" * 20
+    app.backend.store_result(task_id, {"current": 1250, "total": 5000, "note": note}, "PROGRESS")
+    browser.open(f"/tasks/{task_id}")
+    (bar,) = browser.find("progress")
+    assert (bar.aria_role, bar.accessible_name) == ("progressbar", "Progress")
+    assert (bar.get_property("position"), bar.get_attribute("aria-valuetext")) == (
+        0.25,
+        "1,250 of 5,000 (25%)",
+    )
+    assert "1,250 of 5,000 (25%)" in browser.text("#progress")
+    assert note in browser.text("#result")
+    browser.review("progress")
+    app.backend.store_result(task_id, {"current": 4000, "total": 5000}, "PROGRESS")
+    wait_until(lambda: bar.get_property("position") == 0.8, 60)

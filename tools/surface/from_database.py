@@ -72,6 +72,7 @@ def app_in_use(url):
         job.apply_async([1], task_id="done").get(timeout=60)
         job.apply_async([0], task_id="failed").get(timeout=60, propagate=False)
         job.apply_async([1], task_id="waiting", countdown=3600, link=job.s())
+        app.backend.store_result("waiting", {"current": 1, "total": 2}, "PROGRESS")
         # A dead letter that a redrive leaves, a message that a downgrade leaves, and one for the gate.
         app.send_task("job", [1], exchange="unbound", routing_key="unbound")
         job.map([1]).apply_async(countdown=3600)

@@ -17,6 +17,7 @@ from celery_workhorse.operations.stored_rows import Result
 from celery_workhorse.operations.tasks import canvas_search, task_states, tasks
 from celery_workhorse.operations.tasks import sql as stored
 from celery_workhorse.operations.tasks.canvas import Canvas, Step
+from celery_workhorse.operations.tasks.progress import Progress, progress_of
 from celery_workhorse.operations.tasks.tasks import Task
 from celery_workhorse.operations.text import counted
 
@@ -55,6 +56,8 @@ class TaskDetail(NamedTuple):
     attempts: list[ShownAttempt]
     # None for a task that stands alone.
     canvas: Canvas | None
+    # None once it has ended: a task that stores no result leaves its last report behind.
+    progress: Progress | None = None
 
 
 def show(admin: Admin, task_id: str, *, search_all: bool = False, near: str | None = None) -> TaskDetail:
@@ -124,7 +127,8 @@ def _recorded(admin: Admin, task_id: str) -> TaskDetail | None:
         ShownAttempt._make(getattr(attempt, name) for name in ShownAttempt._fields) for attempt in attempts
     ]
     outcome = reader.outcome(task.task, envelope, result) if result else None
-    return TaskDetail(task, call, dead_letter, outcome, shown, None)
+    progress = None if task.finished_at else progress_of(outcome)
+    return TaskDetail(task, call, dead_letter, outcome, shown, None, progress)
 
 
 def _of_result(admin: Admin, task_id: str, result: Result) -> Task:
