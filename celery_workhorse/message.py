@@ -10,8 +10,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import datetime, timezone
 from typing import Any, TypeVar
 
-from kombu.compression import compress, decompress
+from kombu.compression import compress
 from kombu.serialization import dumps, loads, prepare_accept_content, registry
+
+from celery_workhorse.compression import expand
+from celery_workhorse.contracts.errors import MAX_BYTES
 
 T = TypeVar("T")
 
@@ -52,7 +55,7 @@ class TaskMessage:
     @classmethod
     def stored(cls, envelope: str, body: bytes = b"", accept: Accept = None) -> "TaskMessage":
         """From the columns of a message or a dead letter."""
-        with contextlib.suppress(ValueError, RecursionError):
+        with contextlib.suppress(MemoryError, RecursionError, ValueError):
             fields = json.loads(envelope)
             if isinstance(fields, dict) and isinstance(fields.get("headers"), dict):
                 return cls.encoded(fields, body, accept)
@@ -125,7 +128,8 @@ class TaskMessage:
 
     def request_fields(self) -> dict[str, Any]:
         """What Celery's ``Context`` would hold for it, as far as that can be read."""
-        fields = {**self.headers, **self.envelope.get("properties", {})}
+        properties = self.envelope.get("properties")
+        fields = {**(properties if isinstance(properties, dict) else {}), **self.headers}
         with contextlib.suppress(UndecodableError):
             args, kwargs, embedded = self.parts
             fields.update(embedded, args=args, kwargs=kwargs, group=self.group_id)
@@ -200,7 +204,7 @@ def decode(data: bytes, content_type: Any, encoding: Any, compression: Any, acce
     if accept is None and str(content_type) not in _DATA_ONLY:
         raise NeedsAppError(f"It is {content_type}, which could run code if it were decoded here.")
     try:
-        data = decompress(data, compression) if compression else data
+        data = expand(data, compression, MAX_BYTES) if compression else data
         if accept is not None:
             return loads(data, content_type, encoding, accept=accept)
         if content_type == "application/json":

@@ -6,10 +6,10 @@ import sys
 # contracts even if it has no task.
 import celery_workhorse.patches.broker
 import celery_workhorse.task  # noqa: F401
-from celery_workhorse.broker import destinations
+from celery_workhorse.broker import channel, destinations
 from celery_workhorse.broker.transport import Transport
 from celery_workhorse.results import backend
-from celery_workhorse.worker import dead_letters, lifecycle
+from celery_workhorse.worker import dead_letters, lifecycle, purging
 from celery_workhorse.worker.reports import EndingReports
 
 __all__ = ["Backend", "Transport"]
@@ -23,4 +23,5 @@ class Backend(EndingReports, backend.Backend):
 sys.modules["celery_workhorse.backend.backend"] = sys.modules[__name__]
 
 destinations.unroutable_handlers.append(dead_letters.end_unroutable)
+channel.purge_handlers.append(purging.end_waiting_tasks)
 lifecycle.notice_spawned_child()

@@ -82,3 +82,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: An old snapshot blocks vacuum. `celery workhorse doctor` names what holds it.
+
+      - alert: WorkhorseHousekeepingFailing
+        expr: workhorse_housekeeping_failing > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'The housekeeping job {{ $labels.name }} fails: {{ $labels.error }}'

@@ -15,10 +15,14 @@ from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.broker.session import Session
 from celery_workhorse.broker.subscription import Subscription
-from celery_workhorse.db import claims, routing
+from celery_workhorse.db import claims, purging, routing
+from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 
 EXCHANGE_TYPES = frozenset({"direct", "topic", "fanout"})
+
+# Each ends the waiting tasks of a queue, and returns their number. That takes an app, which this layer lacks.
+purge_handlers: list[Callable[[Database, str], int]] = []
 
 
 class Channel(base.StdChannel):
@@ -100,7 +104,8 @@ class Channel(base.StdChannel):
         routing.unbind(self.database, queue, exchange, routing_key or "")
 
     def queue_purge(self, queue: str, **_: Any) -> int:
-        return routing.purge_queue(self.database, queue)
+        deleted = purging.delete_other_messages(self.database, queue)
+        return deleted + sum(end_tasks(self.database, queue) for end_tasks in purge_handlers)
 
     def queue_delete(self, queue: str, if_unused: bool = False, if_empty: bool = False, **_: Any) -> int:
         if if_unused or if_empty:
@@ -108,7 +113,8 @@ class Channel(base.StdChannel):
             if (if_empty and messages) or (if_unused and consumers):
                 return 0
         self.connection.declarations.pop(queue, None)
-        return routing.delete_queue(self.database, queue)
+        routing.delete_queue(self.database, queue)
+        return self.queue_purge(queue)
 
     def get_bindings(self) -> list[dict[str, str]]:
         return [

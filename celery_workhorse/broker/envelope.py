@@ -9,12 +9,17 @@ from typing import Any
 from kombu.exceptions import EncodeError
 from kombu.utils import json as kombu_json
 
+from celery_workhorse.compression import expanded_size
 from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError
+from celery_workhorse.db.claims import Claimed
 from celery_workhorse.db.publishing import LIMIT_KEYS, SELECTION, TASK_FIELDS, Outgoing
 from celery_workhorse.db.unique_keys import UNIQUE
 from celery_workhorse.message import TaskMessage, may_be_protocol_1
 
 _HIGHEST_PRIORITY = 255
+
+# JSON takes up to thirty times its size once it is read.
+_HARMLESS_CHARACTERS = 1024 * 1024
 
 # What a producer tells this transport. They are no part of the message.
 _OWN_PROPERTIES = frozenset({LIMIT_KEYS, SELECTION, TASK_FIELDS, UNIQUE})
@@ -48,7 +53,7 @@ def pack(message: Mapping[str, Any], exchange: str, routing_key: str) -> Outgoin
     if "task" not in call and may_be_protocol_1(properties):
         call = TaskMessage.encoded(fields, body).fields
     task = _text(call.get("task"))
-    if (size := len(body) + len(envelope)) > MAX_BYTES:
+    if (size := _size(body, message["headers"].get("compression")) + len(envelope)) > MAX_BYTES:
         raise SizeLimitError(task or routing_key, "payload", size, MAX_BYTES)
     return Outgoing(
         exchange,
@@ -64,6 +69,14 @@ def pack(message: Mapping[str, Any], exchange: str, routing_key: str) -> Outgoin
     )
 
 
+def _size(body: bytes, compression: Any) -> int:
+    """The limit is on what a worker must hold. A body that cannot be expanded is a worker's to report."""
+    if compression:
+        with contextlib.suppress(Exception):
+            return max(len(body), expanded_size(body, compression, MAX_BYTES))
+    return len(body)
+
+
 def _encode_without_strays(fields: dict[str, Any]) -> str:
     """Any option that Celery does not know becomes a property. RabbitMQ drops those, whatever they hold."""
     properties = {}
@@ -75,6 +88,11 @@ def _encode_without_strays(fields: dict[str, Any]) -> str:
         return str(_encode({**fields, "properties": properties}))
     except (TypeError, ValueError) as error:
         raise EncodeError(f"A header of the message is not JSON: {error}") from None
+
+
+def text_to_read(row: Claimed, max_deliveries: int) -> str:
+    """Empty for an envelope so large that reading it may be what has killed each worker that claimed it."""
+    return "" if row.losses >= max_deliveries and len(row.envelope) > _HARMLESS_CHARACTERS else row.envelope
 
 
 def unpack(envelope: str) -> dict[str, Any]:

@@ -52,9 +52,11 @@ class Lease:
         self.sweeps = SlotSweeps()
         self._owed: deque[Write] = deque()
 
-        # The consumer's thread sets these two.
+        # The consumer's thread sets these three.
         self._queues = queues
         self.winding_down = False
+        # An error ends the worker, so each claim that it hands back counts as a loss.
+        self.has_crashed = False
 
         # A renewal sets the rest. ``over`` says that it has ended, or that the others have taken it back.
         self.over = False
@@ -119,7 +121,11 @@ class Lease:
         # Held first: a claim that ends in between then shows among the endings.
         kept = [*self.held.copy(), *(ending.message_id for ending in self.endings.all())]
         self._queues = []
-        self._owed.append(lambda runner: claims.release_others(runner, self.id, kept, wake=self._wake))
+        self._owed.append(
+            lambda runner: claims.release_others(
+                runner, self.id, kept, lost=self.has_crashed, wake=self._wake
+            )
+        )
         self._owed.append(self._sweep)
         self._owed.append(self._renew)
         self.winding_down = True

@@ -12,6 +12,8 @@ import kombu.message
 from celery_workhorse.broker import envelope, outcomes
 from celery_workhorse.broker.lease import Lease, Write
 from celery_workhorse.broker.outcomes import Event
+from celery_workhorse.compression import expand
+from celery_workhorse.contracts.errors import MAX_BYTES
 from celery_workhorse.db import limits, needs
 from celery_workhorse.db.claims import Claimed
 from celery_workhorse.db.database import Database
@@ -44,8 +46,10 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
     def __init__(
         self, channel: MessageHolder, queue: str, row: Claimed, lease: Lease | None, tag: str
     ) -> None:
+        damage: Any
         try:
-            fields, damage = envelope.unpack(row.envelope), None
+            text = envelope.text_to_read(row, channel.database.options.max_deliveries)
+            fields, damage = envelope.unpack(text), None
         except ValueError:
             damage = sys.exc_info()
             fields = {"headers": {"task": row.task, "id": row.task_id} if row.task else {}, "properties": {}}
@@ -55,7 +59,6 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
             delivery_tag=row.id,
             content_type=fields.get("content_type"),
             content_encoding=fields.get("content_encoding"),
-            headers=fields["headers"],
             properties=fields["properties"],
             delivery_info={
                 "exchange": fields.get("exchange", ""),
@@ -64,6 +67,14 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
                 "consumer_tag": tag,
             },
         )
+        # Kombu's constructor does not get the headers, since it would expand the body without a limit.
+        self.headers = fields["headers"]
+        if compression := self.headers.get("compression"):
+            try:
+                self.body = expand(row.body, compression, MAX_BYTES)
+            except Exception as error:
+                # The traceback would keep alive what has been expanded so far.
+                damage = type(error), error.with_traceback(None), None
         if damage:
             self.errors.append(damage)
         self.holder = channel
@@ -80,8 +91,10 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
     @property
     def is_stale(self) -> bool:
         """Past its queue's time to live, or its own."""
-        expiration = self.properties.get("expiration")
-        return self.row.expired or (str(expiration).isdigit() and self.row.age * 1000 > int(expiration) > 0)
+        try:
+            return self.row.expired or self.row.age * 1000 > int(self.properties.get("expiration") or 0) > 0
+        except (OverflowError, TypeError, ValueError):
+            return False
 
     @property
     def is_revoked(self) -> bool:

@@ -1,8 +1,12 @@
 """The one place that turns what has happened to a message into its ending."""
 
 import enum
+import sys
+from traceback import format_exception
 from typing import Any
 
+from celery.exceptions import Retry
+from celery.utils.serialization import UnpickleableExceptionWrapper
 from kombu.utils.encoding import safe_repr
 
 from celery_workhorse.contracts.errors import RedactedTaskError
@@ -58,11 +62,28 @@ def decide(
     ending.outcome, reason = _ENDINGS[event]
     ending.dead_letter = None
     if error is not None:
+        if (raised := _as_raised(error)) is not error:
+            error, traceback = raised, traceback and "".join(format_exception(raised))
         ending.error_type = error.error_type if isinstance(error, RedactedTaskError) else type(error).__name__
     is_expected = event is Event.RAISED and task is not None and isinstance(error, _throws(task))
     if reason and getattr(task, "dead_letter", True) and not is_expected:
         ending.dead_letter = DeadLetter(reason, None if error is None else _described(error), traceback)
     return ending
+
+
+def _as_raised(error: BaseException) -> BaseException:
+    """Celery reports an error that pickle cannot restore as one of its base classes, or in a wrapper.
+
+    It does so while it handles the real one.
+    """
+    handled = sys.exc_info()[1]
+    if isinstance(handled, Retry):
+        handled = next((cause for cause in handled.args[1:2] if isinstance(cause, BaseException)), None)
+    if isinstance(error, UnpickleableExceptionWrapper):
+        stands_in = error.exc_cls_name == type(handled).__name__
+    else:
+        stands_in = type(error) in type(handled).__mro__[1:]
+    return handled if handled is not None and stands_in else error
 
 
 def _described(error: BaseException) -> str:

@@ -8,7 +8,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from celery_workhorse.dashboard import celery_metrics, queue_counts
-from celery_workhorse.db import snapshots
+from celery_workhorse.db import housekeeping_failures, snapshots
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.queues import queues
 from celery_workhorse.operations.stats import counters_sql
@@ -39,6 +39,7 @@ class _BrokerCollector(Collector):
         yield from _of_queues(counts)
         yield GaugeMetricFamily("workhorse_workers", "Live workers.", len(workers))
         yield from _of_snapshots(snapshots.holders(database))
+        yield _of_housekeeping(self._admin)
         yield from celery_metrics.of_tasks(counters_sql.counters(database))
         yield from celery_metrics.of_hosts(counters_sql.hosts(database))
         yield from celery_metrics.of_queues(counts.queues, workers)
@@ -74,6 +75,21 @@ def _of_snapshots(holders: Sequence[snapshots.Holder]) -> Iterator[Metric]:
         "The age of the oldest transaction that holds vacuum back.",
         max([0, *(one.seconds or 0 for one in holders)]),
     )
+
+
+def _of_housekeeping(admin: Admin) -> Metric:
+    # Not "job", which is Prometheus's own label.
+    gauge = GaugeMetricFamily(
+        "workhorse_housekeeping_failing",
+        "1 for each job whose last try has failed.",
+        labels=["name", "error"],
+    )
+    failures = (
+        one for database in {admin.database, admin.results} for one in housekeeping_failures.current(database)
+    )
+    for labels in sorted({(one.job, one.error) for one in failures}):
+        gauge.add_metric(labels, 1)
+    return gauge
 
 
 def scrape(admin: Admin) -> flask.Response:

@@ -7,21 +7,21 @@ from celery_workhorse.db.connection import Row, Runner, Statement
 from celery_workhorse.db.needs import Need
 
 # A claim takes no further message once it has this many bytes: a sixth of a second on a gigabit link.
-_CLAIM_BYTES = 16 * 1024 * 1024
+CLAIM_BYTES = 16 * 1024 * 1024
 
-_READY = f"SELECT * FROM workhorse.claim($1, $2, workhorse.pick_ready($2, $3, {_CLAIM_BYTES}, $4, $5, $6))"
+_READY = f"SELECT * FROM workhorse.claim($1, $2, workhorse.pick_ready($2, $3, {CLAIM_BYTES}, $4, $5, $6))"
 
 _NEEDING = f"""
-SELECT * FROM workhorse.claim($1, $2, workhorse.pick_needing($2, $3, {_CLAIM_BYTES}, $4, $5, $6, $7, $8))
+SELECT * FROM workhorse.claim($1, $2, workhorse.pick_needing($2, $3, {CLAIM_BYTES}, $4, $5, $6, $7, $8))
 """
 
 _AWAITING_ENDING = f"""
-SELECT * FROM workhorse.claim($1, $2, workhorse.pick_awaiting_ending($2, $3, {_CLAIM_BYTES}, $4))
+SELECT * FROM workhorse.claim($1, $2, workhorse.pick_awaiting_ending($2, $3, {CLAIM_BYTES}, $4))
 """
 
 _LIMITED = f"""
 SELECT sweep_again, claim_again, claimed.*
-FROM workhorse.pick_limited($2, $3, {_CLAIM_BYTES}, $4, $5)
+FROM workhorse.pick_limited($2, $3, {CLAIM_BYTES}, $4, $5)
     LEFT JOIN workhorse.claim($1, $2, all_picked) claimed ON true
 """
 
@@ -100,7 +100,7 @@ def limited(
 
 def is_full(claimed: Sequence[Claimed], limit: int) -> bool:
     """Whether a claim has stopped at one of its limits, and so may have left more."""
-    return len(claimed) == limit or sum(len(row.body) for row in claimed) >= _CLAIM_BYTES
+    return len(claimed) == limit or sum(len(row.body) for row in claimed) >= CLAIM_BYTES
 
 
 def claim(runner: Runner, statement: Statement) -> list[Claimed]:
@@ -120,10 +120,18 @@ def claim_unroutable(runner: Runner, holder: str, task_id: str | None) -> list[C
 
 
 def start(
-    runner: Runner, holder: str, worker: str, message_id: int, *, early: bool, durable: bool
+    runner: Runner,
+    holder: str,
+    worker: str,
+    message_id: int,
+    *,
+    early: bool,
+    durable: bool,
+    history: tuple[int | None, str | None, str | None] = (None, None, None),
 ) -> Literal["started", "lost", "revoked"]:
-    statement = "SELECT workhorse.start($1, $2, $3, $4, $5)"
-    rows = runner.run(statement, holder, worker, message_id, early, durable, prepare=True)
+    """``history`` has the number of the attempt, and the ids of its parent and its root."""
+    statement = "SELECT workhorse.start($1, $2, $3, $4, $5, $6, $7, $8)"
+    rows = runner.run(statement, holder, worker, message_id, early, durable, *history, prepare=True)
     verdict: Literal["started", "lost", "revoked"] = rows[0][0]
     return verdict
 
@@ -141,13 +149,16 @@ def release(
     )
 
 
-def release_others(runner: Runner, holder: str, kept: Sequence[int], *, wake: bool) -> None:
-    runner.run("SELECT workhorse.release($1, $2, true, false, false, $3)", holder, list(kept), wake)
+def release_others(runner: Runner, holder: str, kept: Sequence[int], *, lost: bool, wake: bool) -> None:
+    runner.run("SELECT workhorse.release($1, $2, true, $3, false, $4)", holder, list(kept), lost, wake)
 
 
 def isolate(runner: Runner, holder: str, message_id: int) -> None:
+    """It names the worker at once, since the message may kill that even before its task starts."""
     runner.run(
-        "UPDATE workhorse.message SET isolated = true WHERE id = $2 AND (consumer = $1) IS TRUE",
+        "UPDATE workhorse.message SET isolated = true, "
+        "started_by = (SELECT hostname FROM workhorse.consumer WHERE id = $1) "
+        "WHERE id = $2 AND (consumer = $1) IS TRUE",
         holder,
         message_id,
     )

@@ -129,6 +129,16 @@ class Ending:
             self.recorded or writes.messages or writes.parts or writes.chords or writes.chord_sizes
         )
 
+    def history_at_start(self, encoding: str) -> tuple[int | None, str | None, str | None]:
+        """For ``claims.start``. A task with early ack always gets to an ending, which says all this."""
+        if self.acked_early or not self.history:
+            return None, None, None
+        parent, root = (
+            text and text.encode(encoding, "backslashreplace").decode(encoding)
+            for text in (_text(self.parent_id, _NAME_LIMIT), _text(self.root_id, _NAME_LIMIT))
+        )
+        return self.attempt, parent, root
+
     def encode(self) -> EncodedEnding:
         data = bytearray(self.arguments or b"")
         fields: dict[str, Any] = {"id": self.message_id, "outcome": self.outcome, "run": self.run_seconds}

@@ -6,11 +6,12 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.db import limits, schema, unique_keys
 from celery_workhorse.db.database import Database
+from celery_workhorse.db.housekeeping_failures import FailureLog
 from celery_workhorse.db.settings import History
 
 logger = logging.getLogger(__name__)
@@ -41,6 +42,13 @@ SET dead_letter_days = excluded.dead_letter_days, history_days = excluded.histor
     history_rows = excluded.history_rows, seen_at = now()
 """
 
+# A producer retries a publish within seconds of the server's return, and no task ends while that is away.
+_PRUNE_ENDED_TASKS = """
+DELETE FROM workhorse.ended_task WHERE ctid = ANY (ARRAY(
+    SELECT ctid FROM workhorse.ended_task WHERE finished_at < now() - interval '1 hour'
+    ORDER BY finished_at LIMIT $1 FOR UPDATE SKIP LOCKED))
+RETURNING 1
+"""
 
 # The newest, since after an upgrade those know every job. The second stands in while the first is stopped.
 _IS_ON_DUTY = """
@@ -68,14 +76,27 @@ def count_attempts(database: Database) -> None:
         connection.run("SELECT FROM workhorse.count_attempts()")
 
 
-def prune_broker(database: Database) -> bool:
+def prune_queues(database: Database) -> bool:
     """Delete one batch. Returns True if more rows are due."""
-    return any(database.run("SELECT workhorse.prune_queues($1), workhorse.prune_history($1)", BATCH)[0])
+    return bool(database.run("SELECT workhorse.prune_queues($1)", BATCH)[0][0])
+
+
+def prune_history(database: Database) -> bool:
+    """Delete one batch. Returns True if more rows are due."""
+    return bool(database.run("SELECT workhorse.prune_history($1)", BATCH)[0][0])
+
+
+def prune_ended_tasks(database: Database) -> bool:
+    """Delete one batch. Returns True if more rows are due."""
+    return len(database.run(_PRUNE_ENDED_TASKS, BATCH)) == BATCH
+
+
+def prune_limits(database: Database) -> None:
+    limits.prune(database, wake=database.options.notify)
 
 
 def prune_keys(database: Database) -> bool:
     """Delete one batch. Returns True if more rows are due."""
-    limits.prune(database, wake=database.options.notify)
     return unique_keys.prune(database, BATCH)
 
 
@@ -98,32 +119,40 @@ def build_indexes_in_background(database: Database) -> None:
 
 
 class Housekeeper(threading.Thread):
-    """``shared`` are the jobs that it does only in the rounds for which ``is_on_duty`` is true."""
+    """Jobs are by name. It does the ``shared`` ones only in the rounds for which ``is_on_duty`` is true."""
 
-    def __init__(self, own: Sequence[Job], shared: Sequence[Job] = (), is_on_duty: Job = bool) -> None:
+    def __init__(
+        self, failures: FailureLog, own: Mapping[str, Job], shared: Mapping[str, Job], is_on_duty: Job = bool
+    ) -> None:
         super().__init__(name="workhorse-housekeeper", daemon=True)
-        self._own, self._shared, self._is_on_duty = own, shared, is_on_duty
+        self._failures, self._own, self._shared, self._is_on_duty = failures, own, shared, is_on_duty
         self._stopping = threading.Event()
 
     def run(self) -> None:
         pause, round_at = _BATCH_PAUSE_SECONDS, 0.0
-        unfinished: Sequence[Job] = ()
+        unfinished: Mapping[str, Job] = {}
         while not self._stopping.wait(pause):
             if not unfinished or time.monotonic() >= round_at:
-                on_duty = not self._shared or self._attempt(self._is_on_duty)
+                # If there is no telling, it is better that too many workers do the jobs than none.
+                on_duty = not self._shared or self._attempt("choose_workers", self._is_on_duty) is not False
                 round_at = time.monotonic() + _ROUND_SECONDS * (1 if on_duty else _OFF_DUTY_ROUNDS)
-                unfinished = [*self._own, *(self._shared if on_duty else ())]
-            unfinished = [job for job in unfinished if self._attempt(job)]
+                unfinished = {**self._own, **(self._shared if on_duty else {})}
+            unfinished = {name: job for name, job in unfinished.items() if self._attempt(name, job)}
             pause = _BATCH_PAUSE_SECONDS if unfinished else max(0, round_at - time.monotonic())
 
     def stop(self) -> None:
         self._stopping.set()
 
-    def _attempt(self, job: Job) -> bool:
+    def _attempt(self, name: str, job: Job) -> bool | None:
+        """None if the job has failed."""
         try:
-            return bool(job())
-        except WorkhorseError as error:
-            logger.warning("Housekeeping is put off until its next round: %s", error)
-        except Exception:
-            logger.exception("Housekeeping failed, and will be tried again in its next round.")
-        return False
+            answer = bool(job())
+        except Exception as error:
+            if isinstance(error, WorkhorseError):
+                logger.warning("Housekeeping is put off until its next round: %s: %s", name, error)
+            else:
+                logger.exception("Housekeeping failed, and will be tried again in its next round: %s", name)
+            self._failures.note_failure(name, error)
+            return None
+        self._failures.note_success(name)
+        return answer

@@ -11,3 +11,7 @@ CREATE INDEX CONCURRENTLY attempt_parent ON workhorse.attempt (hashtextextended(
 
 -- Lists the few failures among many successes. A success adds no entry.
 CREATE INDEX CONCURRENTLY attempt_unsuccessful ON workhorse.attempt (outcome, id) WHERE outcome <> 'succeeded';
+
+-- Finds the urgent messages among many that are overdue.
+CREATE INDEX CONCURRENTLY message_scheduled_priority ON workhorse.message (queue, priority, due_at)
+    WHERE due_at < 'infinity';

@@ -78,7 +78,7 @@ def lock_for_repeats(transaction: Runner, message: Outgoing) -> None:
 
 
 def was_published(database: Database, message: Outgoing, first_tried_at: float) -> bool:
-    """Whether an earlier try has written the task. Without history, it misses one that has run already."""
+    """Whether an earlier try has written the task, which may have ended since."""
     with database.transaction() as connection:
         seconds = time.monotonic() - first_tried_at
         statement = "SELECT workhorse.was_published($1, $2, $3)"

@@ -28,20 +28,6 @@ SELECT EXISTS (SELECT FROM workhorse.queue WHERE name = $1),
        (SELECT count(*) FROM workhorse.consumer WHERE $1 = ANY (queues) AND expires_at > now())
 """
 
-# A row that awaits its ending is no waiting task: it has run, or its failure has yet to be told.
-_PURGE = """
-WITH purged AS (
-    DELETE FROM workhorse.message
-    WHERE (queue = $1 AND consumer IS NULL AND due_at IS NULL OR queue = $1 AND due_at IS NOT NULL)
-      AND workhorse.awaits_ending(blocked_on) IS NOT TRUE
-    RETURNING 1
-)
-SELECT count(*) FROM purged
-"""
-
-# Emptying a queue of millions of messages is silent for longer than the usual deadline.
-_PURGE_DEADLINE_SECONDS = 600
-
 
 def declare_exchange(database: Database, name: str, kind: str) -> None:
     database.run(
@@ -78,14 +64,9 @@ def inspect_queue(database: Database, name: str) -> tuple[bool, int, int]:
     return declared, messages, consumers
 
 
-def purge_queue(database: Database, name: str) -> int:
-    with database.transaction() as connection, connection.allowing(_PURGE_DEADLINE_SECONDS):
-        return int(connection.run(_PURGE, name)[0][0])
-
-
-def delete_queue(database: Database, name: str) -> int:
+def delete_queue(database: Database, name: str) -> None:
+    """Its messages stay."""
     database.run("DELETE FROM workhorse.queue WHERE name = $1", name)
-    return purge_queue(database, name)
 
 
 def retire_queue(database: Database, name: str) -> None:

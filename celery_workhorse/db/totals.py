@@ -33,15 +33,26 @@ LENGTHS = (600, 3600, 86400)
 # As long as workhorse.prune_history keeps the minutes.
 KEPT_DAYS = 30
 
+_BUCKETS = range(1, len(BOUNDS) + 2)
+
 # What is added up in a row of totals. An element at a time is twenty times as fast as sum_histograms.
-SUMS = "sum(attempts)::bigint, sum(run_seconds), sum(wait_seconds), " + ", ".join(
-    f"ARRAY[{', '.join(f'coalesce(sum({column}[{n + 1}]), 0)' for n in range(len(BOUNDS) + 1))}]::bigint[]"
-    for column in ("run_histogram", "wait_histogram")
+SUMS = ", ".join(
+    [
+        "sum(attempts)::bigint, sum(run_seconds), sum(wait_seconds)",
+        *(
+            f"ARRAY[{', '.join(f'coalesce(sum({column}[{n}]), 0)' for n in _BUCKETS)}]::bigint[]"
+            for column in ("run_histogram", "wait_histogram")
+        ),
+        *(
+            f"workhorse.add_bins(string_agg(array_to_string({column}, ','), ','))"
+            for column in ("run_bins", "wait_bins")
+        ),
+    ]
 )
 
 MINUTES = """(
     SELECT minute AS start, minute AS last_minute, task, contract_version, queue, outcome, attempts,
-        run_seconds, wait_seconds, run_histogram, wait_histogram
+        run_seconds, wait_seconds, run_histogram, wait_histogram, run_bins, wait_bins
     FROM workhorse.attempt_total)"""
 
 # A backlog of totals is worked off in steps that each read about two hours' worth of minutes.
@@ -92,7 +103,7 @@ def periods_of(length: int) -> str:
     """The rows of one length of period, with the columns of ``MINUTES``."""
     return f"""(
     SELECT start, last_minute, task, contract_version, queue, outcome, attempts,
-        run_seconds, wait_seconds, run_histogram, wait_histogram
+        run_seconds, wait_seconds, run_histogram, wait_histogram, run_bins, wait_bins
     FROM workhorse.attempt_rollup WHERE seconds = {length:d})"""
 
 

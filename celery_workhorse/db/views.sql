@@ -80,7 +80,9 @@ CREATE OR REPLACE VIEW workhorse.uncounted_total AS
 SELECT minute, task, contract_version, queue, outcome, count(*) AS attempts,
     coalesce(sum(run_seconds), 0) AS run_seconds, coalesce(sum(wait_seconds), 0) AS wait_seconds,
     workhorse.histogram(run_bucket, count(*)) AS run_histogram,
-    workhorse.histogram(wait_bucket, count(*)) AS wait_histogram
+    workhorse.histogram(wait_bucket, count(*)) AS wait_histogram,
+    workhorse.add_bins(string_agg((65536 + workhorse.time_bin(run_seconds))::text, ',')) AS run_bins,
+    workhorse.add_bins(string_agg((65536 + workhorse.time_bin(wait_seconds))::text, ',')) AS wait_bins
 FROM (
     SELECT task, contract_version, queue, outcome, run_seconds, wait_seconds,
         date_bin('1 minute', finished_at, '2000-01-01Z') AS minute,

@@ -50,6 +50,10 @@ def class_with_contract(cls: Any) -> bool:
     return isinstance(getattr(cls, "contract", None), Contract) or flow_option_of(cls) is not None
 
 
+def class_of_app(cls: Any) -> bool:
+    return is_known_to_have_opted_in(cls._app)
+
+
 def result_of_repeated_call(result: Any) -> bool:
     repeated = repeated_call.get()
     return repeated is not None and repeated[0] == result.id

@@ -5,6 +5,7 @@ from typing import Any
 from celery_workhorse.patches import conditions, message_dumps, patching
 from celery_workhorse.patches.patching import Patch
 from celery_workhorse.task import (
+    async_functions,
     base,
     beat,
     call_secrets,
@@ -64,6 +65,14 @@ PATCHES = [
         when=conditions.class_with_contract,
         reason="task_annotations can give a task a contract, but not a base class.",
         test="task/test_decorator.py::test_an_annotation_gives_any_task_a_contract",
+    ),
+    Patch(
+        targets=["celery.app.task:Task.bind"],
+        how=patching.after_class_method,
+        use=async_functions.refuse,
+        when=conditions.class_of_app,
+        reason="Celery would record an `async def` task as succeeded, though nothing has awaited it.",
+        test="task/test_async_functions.py::test_an_async_task_is_refused_where_it_is_defined",
     ),
     Patch(
         targets=["celery.app.amqp:AMQP._create_task_sender"],

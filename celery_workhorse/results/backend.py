@@ -136,16 +136,16 @@ class Backend(Waiting, Chords, ResultBackend):
     def _save_group(self, group_id: str, result: Any) -> Any:
         meta = ensure_bytes(self.encode({"result": result.as_tuple()}))
         self._retry_through_outage(
-            lambda: results.save_group(self.database, group_id, self.expires or None, meta)
+            lambda: results.save_group(self.database, str(group_id), self.expires or None, meta)
         )
         return result
 
     def _restore_group(self, group_id: str) -> Meta | None:
-        raw = self._retry_through_outage(lambda: results.read_group(self.database, group_id))
+        raw = self._retry_through_outage(lambda: results.read_group(self.database, str(group_id)))
         return {"result": result_from_tuple(self.decode(raw)["result"], self.app)} if raw else None
 
     def _delete_group(self, group_id: str) -> None:
-        self._retry_through_outage(lambda: results.delete_group(self.database, group_id))
+        self._retry_through_outage(lambda: results.delete_group(self.database, str(group_id)))
 
     def cleanup(self) -> None:
         while housekeeping.prune_results(self.database):

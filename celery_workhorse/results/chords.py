@@ -74,7 +74,7 @@ class Chords(base.Backend):
 
     def add_to_chord(self, group_id: str, result: Any) -> None:
         self._retry_through_outage(
-            lambda: chords.add_member(self.database, group_id, self._open_seconds, str(result.id))
+            lambda: chords.add_member(self.database, str(group_id), self._open_seconds, str(result.id))
         )
 
     def chord_body(self, group_id: str) -> Any:
@@ -83,7 +83,7 @@ class Chords(base.Backend):
         return raw and chord_parts.read_body(self.decode(raw))
 
     def chord_needs(self, group_id: str, task_id: str) -> bool:
-        return self._retry_through_outage(lambda: chords.needs(self.database, group_id, task_id))
+        return self._retry_through_outage(lambda: chords.needs(self.database, str(group_id), task_id))
 
     def on_chord_part_return(self, request: Any, state: str, result: Any, **_: Any) -> None:
         if not (request.group and request.id):
@@ -107,12 +107,8 @@ class Chords(base.Backend):
 
     def _part(self, request: Any, state: str, result: Any) -> Part:
         receivers = signatures.first_tasks(request.chord)
-        max_bytes: int | None = MAX_BYTES
         if state == states.SUCCESS and receivers and all(task.get("immutable") for task in receivers):
             result = None
-        elif self.app.conf.task_compression or any(task["options"].get("compression") for task in receivers):
-            # The size of the body's message is known only once it has been compressed.
-            max_bytes = None
         encrypted = chord_parts.encrypt(self.app, request, result) if state == states.SUCCESS else None
         value = ensure_bytes(self.encode(list(encrypted or [self.encode_result(result, state)])))
         return Part(
@@ -122,7 +118,7 @@ class Chords(base.Backend):
             state,
             value,
             self._open_seconds,
-            max_bytes,
+            MAX_BYTES,
         )
 
     @functools.cached_property
@@ -196,7 +192,7 @@ class Chords(base.Backend):
         if history.mode != "off":
             members = [part.task_id for part in chord.parts]
             ids = ((task.get("options") or {}).get("task_id") for task in signatures.first_tasks(body))
-            first = [task_id for task_id in ids if isinstance(task_id, str)]
+            first = [str(task_id) for task_id in ids if task_id]
             # An id that the database cannot hold is refused when the body is sent.
             with contextlib.suppress(StatementError):
                 self._retry_through_outage(
@@ -268,4 +264,4 @@ def _merged(stored: Sequence[Part], new: Sequence[Part]) -> list[Part]:
 
 
 def _shape(result: Any) -> str | list[Any]:
-    return [_shape(member) for member in result.results] if isinstance(result, ResultSet) else result.id
+    return [_shape(member) for member in result.results] if isinstance(result, ResultSet) else str(result.id)

@@ -115,16 +115,18 @@ class Waiting(base.Backend):
         **_: Any,
     ) -> Iterator[tuple[str, Meta]]:
         """Yields each result as it becomes ready. An outage only delays it, for ``result_outage_seconds``."""
+        # An id may be a UUID or a number. It is stored as text, and yielded as it was given.
+        given = {str(task_id): task_id for task_id in task_ids}
         if max_iterations:
-            for task_id, _revision, raw in results.read(self.database, list(task_ids), only_ready=True):
-                yield task_id, self.decode_result(raw)
+            for task_id, _revision, raw in results.read(self.database, list(given), only_ready=True):
+                yield given[task_id], self.decode_result(raw)
             return
         interval = interval or 0.5
         heard_at = time.monotonic()
         give_up_at = math.inf if timeout is None else heard_at + timeout
         interval_at = heard_at + interval
         with contextlib.closing(ResultWatch(self.database, only_ready=on_message is None)) as watch:
-            watch.add(task_ids)
+            watch.add(given)
             while watch:
                 try:
                     if on_interval and (called_at := time.monotonic()) >= interval_at:
@@ -146,25 +148,25 @@ class Waiting(base.Backend):
                         on_message(meta)
                     if meta["status"] in states.READY_STATES and task_id in watch:
                         watch.discard(task_id)
-                        yield task_id, meta
+                        yield given[task_id], meta
                 if watch and time.monotonic() >= give_up_at:
                     raise exceptions.TimeoutError("The operation timed out.")
 
     def add_pending_result(self, result: Any, weak: bool = False) -> Any:
         """Under gevent and eventlet, callbacks of ``then`` fire unprompted; elsewhere, when someone waits."""
         if self._green and isinstance(result, AsyncResult) and not (result.ignored or known_meta(result)):
-            self._with_callbacks.setdefault(result.id, []).append(result)
-            self._newly_added.append(result.id)
+            self._with_callbacks.setdefault(str(result.id), []).append(result)
+            self._newly_added.append(str(result.id))
             if not self._running_then_callbacks:
                 self._running_then_callbacks = True
                 threading.Thread(target=self._run_then_callbacks, daemon=True).start()
         return result
 
     def remove_pending_result(self, result: Any) -> Any:
-        if self._green and (promised := self._with_callbacks.pop(result.id, None)):
+        if self._green and (promised := self._with_callbacks.pop(str(result.id), None)):
             others = [other for other in promised if other is not result]
             if others:
-                self._with_callbacks[result.id] = others
+                self._with_callbacks[str(result.id)] = others
         return result
 
     def _run_then_callbacks(self) -> None:

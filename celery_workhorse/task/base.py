@@ -19,7 +19,16 @@ from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.contracts.task_models import TaskModels
 from celery_workhorse.db import settings
 from celery_workhorse.encryption.keyring import read_keyring
-from celery_workhorse.task import decryption, eager_checks, execution, flow_control, instances, reprs, sending
+from celery_workhorse.task import (
+    async_functions,
+    decryption,
+    eager_checks,
+    execution,
+    flow_control,
+    instances,
+    reprs,
+    sending,
+)
 from celery_workhorse.task.previous_names import names_of, renamed_fields
 from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
 from celery_workhorse.task.task_errors import RedactedAndExpected, replace_error
@@ -44,6 +53,7 @@ class ContractTask(Task):
     @classmethod
     def bind(cls, app: Any) -> Any:
         super().bind(app)
+        async_functions.refuse(cls)
         names_of(cls)
         if cls.contract is None:
             cls._declared_contract = None

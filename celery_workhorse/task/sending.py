@@ -30,7 +30,14 @@ from celery_workhorse.db.publishing import SELECTION, TASK_FIELDS
 from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.encryption.messages import Content, Encrypter
 from celery_workhorse.message import TaskMessage
-from celery_workhorse.task import embedded_signatures, flow_sending, outgoing_secrets, reprs, size_limits
+from celery_workhorse.task import (
+    checked_calls,
+    embedded_signatures,
+    flow_sending,
+    outgoing_secrets,
+    reprs,
+    size_limits,
+)
 from celery_workhorse.task.call_secrets import running_secrets
 from celery_workhorse.task.flow_control import FLOW_CONTROL
 from celery_workhorse.task.flow_sending import UNIQUE_KEY
@@ -71,6 +78,7 @@ def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **optio
     ):
         return flow_sending.send(send, app, publish, producer, name, message, **options)
     unsent = TaskMessage.unsent(message.headers, message.body)
+    checked_calls.check(registry.tasks.get(name), producer, name, unsent, options)
     if unsent.is_protocol_1:
         Keyring.of(app)  # Raises if the app has keys, which this protocol cannot use.
         database = database_of(producer.connection)

@@ -27,9 +27,10 @@ def surround_function(task: Any, around: Around, hostname: str) -> None:
         run = task.run
         task.run = functools.wraps(run)(lambda *args, **kwargs: around(task, run, args, kwargs))
     elif "_workhorse_surrounded" not in vars(cls):
-        call = cls.__call__
+        call, own = cls.__call__, vars(cls).get("__call__")
         cls._workhorse_surrounded = True
         cls.__call__ = lambda self, /, *args, **kwargs: around(self, call.__get__(self, cls), args, kwargs)
+        vars(cls)["__call__"].replaces = own
     # A tracer keeps the function that it was built with.
     task.__trace__ = trace.build_tracer(task.name, task, task.app.loader, hostname, app=task.app)
 

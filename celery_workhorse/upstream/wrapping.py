@@ -41,4 +41,16 @@ def surround(cls: Any, name: str, wrapper: Wrapper) -> None:
 
     method.__name__ = name
     method.surrounded = True  # type: ignore[attr-defined]
+    method.replaces = own  # type: ignore[attr-defined]
     setattr(cls, name, method)
+
+
+def has_own_call(cls: Any) -> bool:
+    """Whether a task's class has a ``__call__`` that is neither Celery's nor this package's."""
+    for base in cls.__mro__:
+        call = vars(base).get("__call__")
+        while hasattr(call, "replaces"):
+            call = call.replaces
+        if call and not str(call.__module__).startswith(("celery.", "celery_workhorse.")):
+            return True
+    return False

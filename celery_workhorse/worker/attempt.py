@@ -21,6 +21,7 @@ from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, State
 from celery_workhorse.db.outages import TaskClock
 from celery_workhorse.encryption.finish_records import result_in
 from celery_workhorse.encryption.keyring import Keyring
+from celery_workhorse.task.async_functions import refuse_coroutine
 from celery_workhorse.task.flow_control import FLOW_CONTROL
 from celery_workhorse.upstream import tracing
 from celery_workhorse.worker import reports
@@ -160,7 +161,15 @@ class Attempt(OpenEnding):
         durable = early or bool(rates)
         # After a refused login the message goes back at once, since other workers may be able to run it.
         verdict = outages.retry_through_outage(
-            lambda: claims.start(database, holder, worker, message_id, early=early, durable=durable),
+            lambda: claims.start(
+                database,
+                holder,
+                worker,
+                message_id,
+                early=early,
+                durable=durable,
+                history=self.ending.history_at_start(database.encoding),
+            ),
             database.outage_seconds,
             through_refusals=False,
         )
@@ -176,6 +185,7 @@ class Attempt(OpenEnding):
         self.has_called = self.ignores_reports = True
         try:
             result = self._recorded_result()[0] if self.flags & HAS_RECORD else function(*args, **kwargs)
+            refuse_coroutine(self.task.name, result)
         except Exception as error:
             if not (self.transaction and (recorded := self._recorded_result(has_raised=True))):
                 raise

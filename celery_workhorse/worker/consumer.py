@@ -16,15 +16,17 @@ from celery.utils.imports import symbol_by_name
 from celery.worker import consumer, state
 from kombu.exceptions import ContentDisallowed, DecodeError, OperationalError
 
+from celery_workhorse.broker.fields import fault_in_headers, fault_in_options, sound_fields
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.broker.session import Session
 from celery_workhorse.broker.transport import DRIVER
 from celery_workhorse.broker.worker_profile import WorkerProfile
-from celery_workhorse.contracts.errors import VersionName
+from celery_workhorse.compression import ExpandsTooFarError
+from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError, VersionName
 from celery_workhorse.contracts.headers import VERSION, version_name
-from celery_workhorse.db import needs, outages, routing, settings
-from celery_workhorse.db.errors import ConnectionLost
+from celery_workhorse.db import needs, outages, purging, settings
+from celery_workhorse.db.errors import ConfigurationError, ConnectionLost
 from celery_workhorse.db.needs import Need
 from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
 from celery_workhorse.message import TaskMessage
@@ -131,12 +133,13 @@ class Consumer(consumer.Consumer):
             on_poison_message=lambda message: dead_letters.fail_poison_message(
                 self, message, message.row.losses
             ),
-            on_revoked=lambda message: state.revoked.add(message.row.task_id),
+            on_revoked=lambda message: state.revoked.add(_id_of(message)),
             on_blocked=lambda message: dead_letters.end_blocked(self, message),
         )
         if not self._sessions:
             # Commands for an earlier worker of this name, such as a shutdown, are not for this one.
-            routing.purge_queue(session.database, self.app.control.mailbox.get_queue(self.hostname).name)
+            mailbox = self.app.control.mailbox.get_queue(self.hostname).name
+            purging.delete_other_messages(session.database, mailbox)
             other_releases.record_parameters(session.database, self.app)
         self._sessions = [old for old in self._sessions if old.lease and not old.lease.over] + [session]
         self.time_limits.restart_timer()
@@ -163,6 +166,16 @@ class Consumer(consumer.Consumer):
         for session in self._sessions[-1:]:
             session.start_over(ConnectionLost("PostgreSQL has refused to let a task's process log in."))
 
+    def start(self) -> None:
+        try:
+            super().start()
+        except Exception as error:
+            # The worker exits. If one of its messages is the cause, that must not go on for ever.
+            for session in self._sessions:
+                if session.lease and not isinstance(error, (*self.connection_errors, OperationalError)):
+                    session.lease.has_crashed = True
+            raise
+
     def shutdown(self) -> None:
         super().shutdown()
         for session in self._sessions:
@@ -181,6 +194,7 @@ class Consumer(consumer.Consumer):
         requests = {task: task.Request for task in self.app.tasks.values()}
         own = {task for task in requests if "Request" in vars(task)}
         for task, base in requests.items():
+            _check_time_limits(task)
             base = symbol_by_name(base)
             bases = (TrackedRequest,) if issubclass(TrackedRequest, base) else (TrackedRequest, base)
             task.Request = type(base.__name__, bases, {"consumer": self})
@@ -195,6 +209,9 @@ class Consumer(consumer.Consumer):
 
     def on_unknown_task(self, body: Any, message: Message, exc: Exception) -> None:
         call = TaskMessage.received(message).fields
+        if fault := fault_in_headers(call):
+            self.on_invalid_task(body, message, InvalidTaskError(fault))
+            return
         name, task_id = call.get("task"), call.get("id")
         need = needs.task(str(name), _version_of(message))
         if message.defer(need, self._defer_seconds, alike=True):
@@ -208,9 +225,15 @@ class Consumer(consumer.Consumer):
         signals.task_unknown.send(sender=self, message=message, exc=exc, name=name, id=task_id)
 
     def on_decode_error(self, message: Message, exc: Exception) -> None:
+        if isinstance(exc, ExpandsTooFarError):
+            too_large = SizeLimitError(message.row.task or message.queue, "payload", exc.size, MAX_BYTES)
+            dead_letters.fail_and_dead_letter(self, message, Event.UNDECODABLE, too_large)
+            return
         # The decoder's own words can quote the body.
         cause = exc.args[0] if exc.args and isinstance(exc.args[0], Exception) else exc
-        error = DecodeError(f"The message is not valid {message.content_type} ({type(cause).__name__}).")
+        error = DecodeError(
+            f"The message is not valid {message.content_type!s:.200} ({type(cause).__name__})."
+        )
         dead_letters.fail_and_dead_letter(self, message, Event.UNDECODABLE, error)
 
     def on_invalid_task(self, body: Any, message: Message, exc: Exception) -> None:
@@ -228,14 +251,16 @@ class Consumer(consumer.Consumer):
         handle = super().create_task_handler(*args, **kwargs)
 
         def on_task_received(message: Message) -> None:
-            if message.row.redelivered and self.app.conf.worker_deduplicate_successful_tasks:
-                self._undo_half_a_success(TaskMessage.received(message))
             try:
+                if message.row.redelivered and self.app.conf.worker_deduplicate_successful_tasks:
+                    self._undo_half_a_success(TaskMessage.received(message))
                 met = self._sessions[-1].profile.needs_met
                 if not other_releases.takes_over(self, message, met, self._defer_seconds):
                     handle(message)
-            except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-                # A body that decodes, but not to a call. Celery would end the worker over it.
+            except (*self.connection_errors, OperationalError):
+                raise
+            except Exception as error:
+                # Celery would end the worker over it.
                 if message.acknowledged or pools.knows_request(message):
                     raise
                 self.on_invalid_task(None, message, InvalidTaskError(f"Not a call ({type(error).__name__})"))
@@ -255,6 +280,12 @@ class Consumer(consumer.Consumer):
                 self.app.backend.forget(task_id)
 
 
+def _check_time_limits(task: Any) -> None:
+    """They may come from the settings, and those from the environment, as text."""
+    if fault := fault_in_options({"time_limit": task.time_limit, "soft_time_limit": task.soft_time_limit}):
+        raise ConfigurationError(f"The task {task.name} cannot be run. {fault}.")
+
+
 def _versions_of(task: Any) -> list[Any] | None:
     versions = getattr(getattr(task, "contract", None), "versions", None)
     return None if versions is None else [version.name for version in versions]
@@ -267,6 +298,11 @@ def _needs_met_by(name: str, task: Any) -> Iterator[Need]:
     if versions is None or task.contract.on_newer != "defer":
         yield needs.any_version(name)
     yield from other_releases.needs_met_by(name, task)
+
+
+def _id_of(message: Message) -> Any:
+    """As its request will have it, which need not be as text."""
+    return sound_fields(message.headers).get("id") or message.row.task_id
 
 
 def _version_of(message: Message) -> VersionName | None:

@@ -3,13 +3,16 @@
 import contextlib
 import logging
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from billiard.exceptions import WorkerLostError
 from celery.app.task import Context
-from celery.exceptions import ChordError, QueueNotFound
+from celery.exceptions import ChordError, QueueNotFound, TaskRevokedError
+from kombu.exceptions import OperationalError
 
+from celery_workhorse.broker import envelope
+from celery_workhorse.broker.fields import sound_fields
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.contracts.errors import WorkhorseError
@@ -17,6 +20,7 @@ from celery_workhorse.db import claims, settings
 from celery_workhorse.db.claims import Claimed
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import Claim
+from celery_workhorse.db.errors import ConnectionLost, StatementError
 from celery_workhorse.db.publishing import Outgoing
 from celery_workhorse.message import TaskMessage, UndecodableError, accepted_by
 from celery_workhorse.protocols import is_our_backend
@@ -37,6 +41,25 @@ def fail_and_dead_letter(consumer: Any, message: Message, event: Event, error: E
     ending = _end_message(consumer, message, event, error)
     if ending.is_written and ending.task_id and consumer.event_dispatcher:
         consumer.event_dispatcher.send("task-failed", uuid=ending.task_id, exception=repr(error))
+
+
+@contextlib.contextmanager
+def if_it_cannot_end(consumer: Any, message: Message, event: Event, error: BaseException) -> Iterator[None]:
+    """Around Celery's handling of a failure or a revoke, which a damaged message can make fail in turn."""
+    try:
+        yield
+    except (ConnectionLost, OperationalError):
+        raise
+    except Exception as failure:
+        logger.error(
+            "Celery could not handle the end of task %s: %s", message.row.task_id, type(failure).__name__
+        )
+        if message.acknowledged:
+            return
+        if isinstance(error, TaskRevokedError):
+            _end_message(consumer, message, Event.REVOKED, None)
+        else:
+            _end_message(consumer, message, event, error if isinstance(error, Exception) else failure)
 
 
 def end_revoked(consumer: Any, message: Message) -> None:
@@ -79,9 +102,7 @@ def end_unroutable(database: Database, task: Outgoing) -> None:
     holder, history = str(uuid.uuid4()), settings.history(apps[0].conf).mode != "off"
     try:
         for row in claims.claim_unroutable(database, holder, task.task_id):
-            claim = Claim(row.id, holder, "", history, None)
-            with _reported(apps[0], database, claim, row, *_failure_of_blocked(row)) as ending:
-                ending.commit_or_abandon()
+            end(apps[0], database, Claim(row.id, holder, "", history, None), row, *_failure_of_blocked(row))
     except WorkhorseError as error:
         logger.warning("Could not end %s[%s], so a worker will: %s", task.task, task.task_id, error)
 
@@ -90,42 +111,83 @@ def _end_message(consumer: Any, message: Message, event: Event, error: Exception
     lease = message.lease
     assert lease is not None
     claim = Claim(message.row.id, lease.id, lease.hostname, consumer.history.mode != "off", None)
-    with _reported(consumer.app, lease.database, claim, message.row, event, error) as ending:
-        ending.settle(message)
+    ending = end(consumer.app, lease.database, claim, message.row, event, error)
+    ending.settle(message)
     return ending
 
 
-@contextlib.contextmanager
-def _reported(
-    app: Any, database: Database, claim: Claim, row: Claimed, event: Event, error: Exception | None
-) -> Iterator[OpenEnding]:
-    """The message's ending, once the result backend has been told of it. With no error, it is revoked."""
-    request = _request_of(app, database, row)
-    ending = OpenEnding(database, claim, app.tasks.get(str(request.task)), vars(request), event)
-    ending.decide(event, error)
-    with ending.as_current():
+def end(
+    app: Any,
+    database: Database,
+    claim: Claim,
+    row: Claimed,
+    event: Event,
+    error: Exception | None,
+    edit: Callable[[dict[str, Any]], dict[str, Any]] = dict,
+) -> OpenEnding:
+    """Write the ending with as much of the message as works, since any part of it may be damaged."""
+    for fields in map(edit, _less_and_less_of(app, database, row)):
+        ending = OpenEnding(
+            database, claim, app.tasks.get(str(row.task or fields.get("task"))), fields, event
+        )
         try:
-            backend = reports.attach((ending.task or app).backend)
-            if request.id and error is None:
-                backend.mark_as_revoked(request.id, ending.ending.outcome, request=request)
-            elif request.id:
-                backend.mark_as_failure(request.id, error, request=request)
+            report(app, ending, fields, error)
+            if not ending.is_over:
+                ending.commit()
+        except ConnectionLost as outage:
+            ending.abandon(outage)
         except Exception as failure:
-            logger.error("Could not store the failure of task %s: %s", request.id, type(failure).__name__)
-        yield ending
+            if not (isinstance(failure, StatementError) and failure.is_transient):
+                logger.error(
+                    "Could not store all of the end of task %s: %s", row.task_id, type(failure).__name__
+                )
+                continue
+            ending.abandon(failure)
+        break
+    return ending
 
 
-def _request_of(app: Any, database: Database, row: Claimed) -> Any:
-    fields = {"task": row.task, "id": row.task_id}
+def report(app: Any, ending: OpenEnding, fields: Mapping[str, Any], error: Exception | None) -> None:
+    """Decide the ending, and tell the result backend. With no error, the task is revoked or has expired."""
+    ending.decide(ending.failure, error)
+    if not ending.task_id:
+        return
+    request = Context(fields, delivery_info={})
+    with ending.as_current():
+        backend = reports.attach((ending.task or app).backend)
+        if error is None:
+            backend.mark_as_revoked(request.id, ending.ending.outcome, request=request)
+        else:
+            backend.mark_as_failure(request.id, error, request=request)
+
+
+def _less_and_less_of(app: Any, database: Database, row: Claimed) -> Iterator[dict[str, Any]]:
+    """The fields of its request: all, then those that its chord needs, then its id, and at last none."""
+    fields, identity = fields_of(app, database, row), {"task": row.task, "id": row.task_id}
+    if "args" in fields:
+        yield fields
+    if fields.get("group") and is_our_backend(app.backend):
+        # The body names the chord; our backend keeps a copy for this case.
+        with contextlib.suppress(StatementError):
+            chord = app.backend.chord_body(str(fields["group"]))
+            yield {
+                **identity,
+                "group": fields["group"],
+                "group_index": fields.get("group_index"),
+                "chord": chord,
+            }
+    yield {**identity, **{name: fields.get(name) for name in ("retries", "parent_id", "root_id")}}
+    yield {}
+
+
+def fields_of(app: Any, database: Database, row: Claimed) -> dict[str, Any]:
+    """Those fields of the message's request that can be read, and are sound."""
+    fields: dict[str, Any] = {}
     # If it has outlived an attempt to make it a dead letter, decoding it may be what kills the worker.
     may_decode = row.losses <= database.options.max_deliveries + 1
     with contextlib.suppress(UndecodableError):
-        fields.update(
-            TaskMessage.stored(
-                row.envelope, row.body, accepted_by(app) if may_decode else ()
-            ).request_fields()
-        )
-    if "args" not in fields and fields.get("group") and is_our_backend(app.backend):
-        # The body names the chord; our backend keeps a copy for this case.
-        fields["chord"] = app.backend.chord_body(str(fields["group"]))
-    return Context(fields, delivery_info={})
+        text = envelope.text_to_read(row, database.options.max_deliveries)
+        stored = TaskMessage.stored(text, row.body, accepted_by(app) if may_decode else ())
+        fields = sound_fields(stored.request_fields())
+    # The row has the id that the caller waits for, whatever has become of the header.
+    return {**fields, "task": row.task or fields.get("task"), "id": row.task_id or fields.get("id")}

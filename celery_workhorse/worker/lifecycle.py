@@ -2,16 +2,31 @@
 
 import functools
 import time
+from collections.abc import Callable
 from typing import Any
 
 from celery_workhorse.broker.transport import Transport
 from celery_workhorse.db import audit, housekeeping, outages, snapshots, totals
 from celery_workhorse.db.database import Database
+from celery_workhorse.db.housekeeping_failures import FailureLog
 from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.upstream import pool_jobs
 from celery_workhorse.worker import history
 
 _HOUSEKEEPER = "_workhorse_housekeeper"
+
+# By the names that `doctor` and the metrics give them.
+_SHARED_JOBS: dict[str, Callable[[Database], bool | None]] = {
+    "count_attempts": housekeeping.count_attempts,
+    "prune_queues": housekeeping.prune_queues,
+    "prune_history": housekeeping.prune_history,
+    "prune_ended_tasks": housekeeping.prune_ended_tasks,
+    "roll_up_totals": totals.tidy,
+    "prune_audit": audit.prune,
+    "prune_limits": housekeeping.prune_limits,
+    "prune_unique_keys": housekeeping.prune_keys,
+    "redact_history": history.redact_again,
+}
 
 
 def on_process_start(**_: Any) -> None:
@@ -42,29 +57,26 @@ def on_shutdown(sender: Any, **_: Any) -> None:
 
 def _housekeeper_of(consumer: Any) -> housekeeping.Housekeeper | None:
     app = consumer.app
-    own: list[housekeeping.Job] = []
-    shared: list[housekeeping.Job] = []
+    own: dict[str, housekeeping.Job] = {}
+    shared: dict[str, housekeeping.Job] = {}
     is_on_duty: housekeeping.Job = bool
     transport = app.connection_for_read().transport
     if isinstance(transport, Transport):
         database = transport.database
         is_on_duty = functools.partial(housekeeping.is_on_duty, database, consumer.hostname)
-        own.append(_RetentionWriter(database, consumer))
-        shared += [
-            functools.partial(housekeeping.count_attempts, database),
-            functools.partial(housekeeping.prune_broker, database),
-            functools.partial(totals.tidy, database),
-            functools.partial(audit.prune, database),
-            functools.partial(housekeeping.prune_keys, database),
-            functools.partial(history.redact_again, database),
-            snapshots.BlockerWarning(database),
-        ]
+        own["store_retention"] = _RetentionWriter(database, consumer)
+        shared = {name: functools.partial(job, database) for name, job in _SHARED_JOBS.items()}
+        shared["check_vacuum"] = snapshots.BlockerWarning(database)
         if database.options.auto_migrate:
             housekeeping.build_indexes_in_background(database)
+    elif is_our_backend(app.backend):
+        database = app.backend.database
+    else:
+        return None
     if is_our_backend(app.backend):
         # Each worker does this, since those on duty may have another app, with another result backend.
-        own.append(functools.partial(housekeeping.prune_results, app.backend.database))
-    return housekeeping.Housekeeper(own, shared, is_on_duty) if own else None
+        own["prune_results"] = functools.partial(housekeeping.prune_results, app.backend.database)
+    return housekeeping.Housekeeper(FailureLog(database, consumer.hostname), own, shared, is_on_duty)
 
 
 class _RetentionWriter:

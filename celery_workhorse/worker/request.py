@@ -16,6 +16,7 @@ from celery.worker import state
 from celery.worker.request import Request
 from kombu.utils.encoding import safe_repr
 
+from celery_workhorse.broker.fields import fault_in_body, fault_in_headers
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.db import outages, revocations
@@ -51,6 +52,11 @@ class TrackedRequest(Request):
         if "execute_using_pool" in vars(cls):
             cls.execute_using_pool = TrackedRequest._execute
             wrap(cls, "on_success", _take_report)
+
+    def __init__(self, message: Message, *args: Any, **kwargs: Any) -> None:
+        super().__init__(message, *args, **kwargs)
+        if fault := fault_in_headers(self.request_dict) or fault_in_body(*self._payload):
+            raise InvalidTaskError(fault)
 
     @property
     def claim(self) -> Claim:
@@ -209,7 +215,11 @@ class TrackedRequest(Request):
         ending.is_stale = has_ended = self.message.acknowledged
         if self.time_start:
             ending.ending.run_seconds = max(0.0, time.time() - self.time_start)
-        with ending.as_current(), contextlib.ExitStack() as afterwards:
+        with (
+            dead_letters.if_it_cannot_end(self.consumer, self.message, ending.failure, error),
+            ending.as_current(),
+            contextlib.ExitStack() as afterwards,
+        ):
             afterwards.callback(setattr, self, "_ending", None)
             if not has_ended:
                 afterwards.callback(self._end, ending, error, traceback)

@@ -93,7 +93,7 @@ def test_an_abandoned_queue_is_removed_but_not_its_tasks(connection, sql):
     connection.Producer().publish([], routing_key="temporary", headers={"task": "t", "id": "1"})
     sql.execute("UPDATE workhorse.queue SET used_at = now() - interval '61 s'")
 
-    housekeeping.prune_broker(connection.transport.database)
+    housekeeping.prune_queues(connection.transport.database)
     assert sql.execute("SELECT name FROM workhorse.queue").fetchall() == [("lasting",)]
     assert sql.execute("SELECT task FROM workhorse.message").fetchall() == [("t",)]
     assert connection.default_channel.get_bindings() == []

@@ -130,3 +130,14 @@ tests:
           - exp_labels: {severity: warning, queue: hung, state: blocked}
             exp_annotations:
               summary: The queue hung has blocked messages, and no task of it has ended for half an hour.
+
+  - interval: 1m
+    input_series:
+      - {series: 'workhorse_housekeeping_failing{name="prune_history", error="permission denied"}', values: 1x10}
+      - {series: 'workhorse_housekeeping_failing{name="prune_results", error="deadlock detected"}', values: 1 stale}
+    alert_rule_test:
+      - alertname: WorkhorseHousekeepingFailing
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, name: prune_history, error: permission denied}
+            exp_annotations: {summary: 'The housekeeping job prune_history fails: permission denied'}

@@ -58,6 +58,7 @@ def work(app):
 @pytest.fixture(scope="module")
 def ask(shared_site, app):
     """Asks a Prometheus that scrapes the dashboard with the manual's settings."""
+    shared_site.query("INSERT INTO workhorse.housekeeping_failure VALUES ('job', 'worker', 'error')")
     shared_site.environment["WORKHORSE_DASHBOARD_PASSWORD"] = "sesame"
     dashboard, folder, port = serve(shared_site), shared_site.folder, free_port()
     manual = re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs" / "monitoring.md").read_text())[1]

@@ -1,4 +1,5 @@
 import collections
+import math
 import random
 from datetime import datetime, timedelta, timezone
 
@@ -47,7 +48,7 @@ def test_two_versions_are_compared(site, console):
     assert [first[name] for name in counts] == [1, None, 100, 100, 0, 0, 0]
     assert [second[name] for name in counts] == [2, None, 10, 1, 3, 5, 0.75]
     run = first["run_seconds"]
-    assert (0.01 < run["p50"] < run["p95"] <= 0.025, 7.5 < run["p99"] <= 10) == (True, True)
+    assert (run["p50"], run["p95"], run["p99"]) == pytest.approx((0.02, 0.02, 8), rel=0.1)
     assert (run["mean"], second["run_seconds"]["mean"]) == pytest.approx((0.1796, 2))
 
     everything = console.json("stats")
@@ -58,6 +59,39 @@ def test_two_versions_are_compared(site, console):
     assert console.json("stats", "--since=3h", "--until=1h")["total"]["failure_rate"] == 1
     assert console.json("stats", "--version=2", "--queue=other")["total"]["attempts"] == 1
     assert "100.0%" in console("stats")
+
+
+def test_each_percentile_is_within_a_tenth_however_far_the_totals_are_rolled_up(site, admin):
+    chance = random.Random(5)
+    times = {"1": [0.114] * 10, "2": [0.232] * 10, "3": [*totals.BOUNDS]}
+    for version in range(4, 30):
+        middle, spread = 10 ** chance.uniform(-4, 4.5), chance.choice([0.01, 0.3, 1.5])
+        times[str(version)] = [
+            middle * chance.lognormvariate(0, spread) for _ in range(chance.randint(1, 300))
+        ]
+    for version, seconds in times.items():
+        site.query(
+            "INSERT INTO workhorse.uncounted_attempt SELECT now() - n %% 4 * interval '40 hours', one, one, "
+            "'t', %s, 'q', 'succeeded' FROM unnest(%s::float8[]) WITH ORDINALITY given (one, n)",
+            *(version, [*map(float, seconds)]),
+        )
+    for _ in range(2):
+        groups = stats.summary(admin, stats.Filter(datetime.now(timezone.utc) - timedelta(days=9))).groups
+        assert len(groups) == len(times)
+        for one in groups:
+            seconds = sorted(times[str(one.version)])
+            exact = [seconds[math.ceil(part * len(seconds)) - 1] for part in (0.5, 0.95, 0.99)]
+            assert one.run_seconds[1:] == one.wait_seconds[1:] == pytest.approx(exact, rel=0.1)
+        housekeeping(site, admin)
+
+
+def test_totals_without_bins_give_what_their_histograms_do(site, console):
+    ended(site, 10, run=0.114)
+    site.internal("SELECT workhorse.count_attempts()")
+    site.query("UPDATE workhorse.attempt_total SET run_bins = DEFAULT")
+    ended(site, 1, run=8)
+    run = console.json("stats")["total"]["run_seconds"]
+    assert (run["p50"], run["p99"]) == (pytest.approx(0.1825), pytest.approx(8, rel=0.1))
 
 
 def test_a_span_that_cannot_work_says_why(console):
@@ -90,9 +124,8 @@ def test_any_span_has_exactly_its_attempts_however_far_they_are_rolled_up(site, 
             times = [now - timedelta(minutes=age) for age in ages if newest < age <= oldest]
             expected = collections.Counter(max(one.start for one in steps if one.start <= at) for at in times)
             assert summary.total.failed == len(times)
-            assert (summary.total.run_seconds.mean, summary.total.wait_seconds.p50) == pytest.approx(
-                (0.2, 1.75)
-            )
+            assert summary.total.run_seconds.mean == pytest.approx(0.2)
+            assert summary.total.wait_seconds.p50 == pytest.approx(2, rel=0.1)
             assert {
                 one.start: one.figures[0].attempts for one in steps if one.figures[0].attempts
             } == expected

@@ -162,6 +162,9 @@ def routes(app):
 
 
 def metric_families(app):
+    # A metric shows its labels only with a sample. Release 0.2 has no such table.
+    with connect(app) as sql, contextlib.suppress(psycopg.errors.UndefinedTable):
+        sql.execute("INSERT INTO workhorse.housekeeping_failure VALUES ('job', 'worker', 'error')")
     text = create_app(app, password=None).test_client().get("/metrics").text
     return list(text_string_to_metric_families(text))
 

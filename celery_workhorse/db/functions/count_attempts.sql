@@ -24,7 +24,9 @@ BEGIN
             last_finished_at = greatest(c.last_finished_at, excluded.last_finished_at)
     ), by_minute AS (
         SELECT minute, task, contract_version, queue, outcome, sum(attempts), sum(run_seconds), sum(wait_seconds),
-            workhorse.sum_histograms(run_histogram), workhorse.sum_histograms(wait_histogram)
+            workhorse.sum_histograms(run_histogram), workhorse.sum_histograms(wait_histogram),
+            workhorse.add_bins(string_agg(array_to_string(run_bins, ','), ',')),
+            workhorse.add_bins(string_agg(array_to_string(wait_bins, ','), ','))
         FROM workhorse.uncounted_total GROUP BY minute, task, contract_version, queue, outcome
     ), late AS (
         -- Those whose period has been rolled up without them.
@@ -40,5 +42,7 @@ BEGIN
         run_seconds = t.run_seconds + excluded.run_seconds,
         wait_seconds = t.wait_seconds + excluded.wait_seconds,
         run_histogram = workhorse.add_histograms(t.run_histogram, excluded.run_histogram),
-        wait_histogram = workhorse.add_histograms(t.wait_histogram, excluded.wait_histogram);
+        wait_histogram = workhorse.add_histograms(t.wait_histogram, excluded.wait_histogram),
+        run_bins = workhorse.add_bins(array_to_string(t.run_bins || excluded.run_bins, ',')),
+        wait_bins = workhorse.add_bins(array_to_string(t.wait_bins || excluded.wait_bins, ','));
 END $$;

@@ -87,6 +87,9 @@ BEGIN
             coalesce(started_by, worker_name), parent, root, outcome, error,
             substring(data FROM at + (arguments -> 0)::integer + 1 FOR (arguments -> 1)::integer)
         FROM ended WHERE history AND task IS NOT NULL
+    ), remembered AS (
+        INSERT INTO workhorse.ended_task
+        SELECT statement_timestamp(), hashtextextended(task_id, 0) FROM ended WHERE history IS NOT TRUE AND task_id IS NOT NULL
     ), counted AS (
         INSERT INTO workhorse.uncounted_attempt
         SELECT finished_at, run, CASE WHEN started_at IS NOT NULL THEN greatest(0, date_part('epoch', started_at - enqueued_at)) END,

@@ -36,13 +36,13 @@ BEGIN
         ORDER BY due_at LIMIT 1;
         IF next_due <= now() THEN
             -- In batches: a million tasks for midnight must not stall the worker that sees them first.
-            -- A task's wait is counted from its ETA, but a deferral is a part of the wait.
-            UPDATE workhorse.message
-            SET due_at = NULL,
-                enqueued_at = CASE WHEN deferrals = 0 THEN greatest(due_at, enqueued_at) ELSE enqueued_at END
-            WHERE id = ANY (ARRAY(
+            IF workhorse.make_ready(ARRAY(
                 SELECT id FROM workhorse.message WHERE queue = source AND due_at <= now()
-                ORDER BY due_at LIMIT 500 FOR UPDATE SKIP LOCKED));
+                ORDER BY due_at LIMIT 500 FOR UPDATE SKIP LOCKED)) = 500
+            THEN
+                -- More are overdue, and an urgent one among them must not wait for all that were due before it.
+                PERFORM workhorse.make_ready(workhorse.due_by_priority(source, 250));
+            END IF;
             SELECT due_at INTO next_due FROM workhorse.message WHERE queue = source AND due_at IS NOT NULL
             ORDER BY due_at LIMIT 1;
         END IF;

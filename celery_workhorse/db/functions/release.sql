@@ -1,12 +1,17 @@
 -- Hands back claims of `holder`: those in `ids`, or with `except_ids` all the others. A task that must not
 -- run again is blocked until a worker ends it. With `unstarted`, the process that marked the task has said
 -- that it never called its function. Nothing else erases the mark of an early-ack task.
+-- Each run is one attempt: a mark is either kept for the ending that follows, or recorded here.
 CREATE FUNCTION workhorse.release(holder uuid, ids bigint[], except_ids boolean, lost boolean,
     unstarted boolean, wake boolean)
 RETURNS void LANGUAGE plpgsql
-SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
+SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off SET enable_mergejoin = off
+SET jit = off AS $$
 DECLARE
     released record;
+    -- Without the death of a process, a task is handed back by itself because it or its worker asks for that.
+    ended_as text := CASE WHEN lost OR except_ids THEN 'worker_lost' ELSE 'requeued' END;
+    ended_by text := CASE WHEN ended_as = 'worker_lost' THEN 'WorkerLostError' END;
 BEGIN
     SET LOCAL synchronous_commit = off;
     -- The lock comes before the look at finish_record, which a transaction that holds the row may yet write.
@@ -18,19 +23,42 @@ BEGIN
         PERFORM FROM workhorse.message WHERE id = ANY (ids) AND (consumer = holder) IS TRUE FOR UPDATE;
     END IF;
     FOR released IN
+        WITH held AS (
+            SELECT id, enqueued_at, started_at, started_by, started_attempt, started_parent, started_root,
+                task, task_id, contract_version, queue, reason,
+                -- A suspect that has killed its worker becomes a dead letter at its next claim.
+                reason IS NOT NULL OR isolated AND lost AS awaits_ending
+            FROM workhorse.message m, LATERAL (SELECT CASE
+                WHEN EXISTS (SELECT FROM workhorse.finish_record WHERE message_id = m.id) THEN 'finish_on'
+                WHEN workhorse.awaits_ending(blocked_on) THEN blocked_on
+                WHEN acked_early AND NOT unstarted THEN 'worker_lost' END) why (reason)
+            WHERE id = ANY (ids) AND (consumer = holder) IS TRUE
+        ), interrupted AS (
+            SELECT * FROM held WHERE started_at IS NOT NULL AND task IS NOT NULL AND NOT (awaits_ending OR unstarted)
+        ), recorded AS (
+            INSERT INTO workhorse.attempt
+                (enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue, worker,
+                 parent_id, root_id, outcome, error_type)
+            SELECT enqueued_at, started_at, statement_timestamp(), started_attempt, task, task_id, contract_version,
+                queue, started_by, started_parent, started_root, ended_as, ended_by
+            FROM interrupted WHERE started_attempt IS NOT NULL
+        ), counted AS (
+            INSERT INTO workhorse.uncounted_attempt
+            -- Nobody knows how long a lost run has taken.
+            SELECT statement_timestamp(),
+                CASE WHEN ended_as = 'requeued' THEN greatest(0, date_part('epoch', now() - started_at)) END,
+                greatest(0, date_part('epoch', started_at - enqueued_at)), task, coalesce(contract_version, ''), queue,
+                ended_as, started_by, ended_by
+            FROM interrupted
+        )
         UPDATE workhorse.message m
         SET consumer = NULL, claimed_at = NULL, redelivered = true, losses = losses + lost::integer,
-            (blocked_on, due_at, isolated, started_at, started_by, acked_early) = (
-                SELECT reason, CASE WHEN reason IS NOT NULL THEN 'infinity'::timestamptz END,
-                    isolated AND lost AND reason IS NULL,
-                    CASE WHEN reason IS NOT NULL THEN started_at END,
-                    CASE WHEN reason = 'worker_lost' THEN started_by END, NULL::boolean
-                FROM (SELECT CASE
-                    WHEN EXISTS (SELECT FROM workhorse.finish_record WHERE message_id = m.id) THEN 'finish_on'
-                    WHEN workhorse.awaits_ending(blocked_on) THEN blocked_on
-                    WHEN acked_early AND NOT unstarted THEN 'worker_lost' END) why (reason))
-        WHERE id = ANY (ids) AND (consumer = holder) IS TRUE
-        RETURNING queue, blocked_on
+            blocked_on = reason, due_at = CASE WHEN reason IS NOT NULL THEN 'infinity'::timestamptz END,
+            isolated = isolated AND lost AND reason IS NULL, acked_early = NULL,
+            started_at = CASE WHEN awaits_ending THEN m.started_at END,
+            started_by = CASE WHEN awaits_ending THEN m.started_by END
+        FROM held WHERE m.id = held.id AND m.id = ANY (ids)
+        RETURNING m.queue, m.blocked_on
     LOOP
         IF wake THEN
             PERFORM pg_notify(

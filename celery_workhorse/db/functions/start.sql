@@ -1,6 +1,8 @@
 -- Marks a claim as started, just before its function is called. Returns 'started', or why the function must not be
 -- called: 'lost' if `holder` no longer has the claim, and 'revoked'. With `early` it is never delivered again.
-CREATE FUNCTION workhorse.start(holder uuid, worker_name text, message_id bigint, early boolean, durable boolean)
+-- The last three arguments are for the history, should the run never get to its ending.
+CREATE FUNCTION workhorse.start(holder uuid, worker_name text, message_id bigint, early boolean, durable boolean,
+    attempt integer DEFAULT NULL, parent text DEFAULT NULL, root text DEFAULT NULL)
 RETURNS text LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
@@ -9,7 +11,8 @@ BEGIN
         SET LOCAL synchronous_commit = off;
     END IF;
     -- The expression keeps the planner off message_claimed, which is full of dead entries.
-    UPDATE workhorse.message m SET started_at = now(), started_by = worker_name, acked_early = early
+    UPDATE workhorse.message m SET started_at = now(), started_by = worker_name, acked_early = early,
+        started_attempt = attempt, started_parent = parent, started_root = root
     WHERE id = message_id AND (consumer = holder) IS TRUE
       AND (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id) IS NOT TRUE;
     IF FOUND THEN

@@ -8,7 +8,10 @@ BEGIN
     PERFORM FROM workhorse.message WHERE task_id = sent_id AND envelope = sent_envelope
     UNION ALL
     SELECT FROM workhorse.attempt
-    WHERE task_id = sent_id AND finished_at > statement_timestamp() - seconds * interval '1 s';
+    WHERE task_id = sent_id AND finished_at > statement_timestamp() - seconds * interval '1 s'
+    UNION ALL
+    SELECT FROM workhorse.ended_task
+    WHERE task_id_hash = hashtextextended(sent_id, 0) AND finished_at > statement_timestamp() - seconds * interval '1 s';
     IF NOT FOUND THEN
         RETURN false;
     END IF;

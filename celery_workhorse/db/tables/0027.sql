@@ -55,3 +55,26 @@ ALTER TABLE workhorse.limit_slot DROP taken_in;
 ALTER TABLE workhorse.limit_slot REPLICA IDENTITY FULL;
 ALTER TABLE workhorse.limit_backlog REPLICA IDENTITY FULL;
 ALTER TABLE workhorse.uncounted_attempt REPLICA IDENTITY FULL;
+
+-- What the history is to say of a late-ack run that never gets to its ending. Null with the history off.
+ALTER TABLE workhorse.message ADD started_attempt integer, ADD started_parent text, ADD started_root text;
+
+-- Tasks that have ended without a row in the history, for a producer that must know whether its publish got through.
+CREATE TABLE workhorse.ended_task (
+    finished_at timestamptz NOT NULL,
+    task_id_hash bigint NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0.1, vacuum_truncate = false);
+CREATE INDEX ended_task_finished_at ON workhorse.ended_task (finished_at);
+ALTER TABLE workhorse.ended_task REPLICA IDENTITY FULL;
+
+-- The histograms in finer steps; see functions/time_bin.sql. Empty in the totals of release 0.2.
+ALTER TABLE workhorse.attempt_total ADD run_bins bigint[] NOT NULL DEFAULT '{}', ADD wait_bins bigint[] NOT NULL DEFAULT '{}';
+ALTER TABLE workhorse.attempt_rollup ADD run_bins bigint[] NOT NULL DEFAULT '{}', ADD wait_bins bigint[] NOT NULL DEFAULT '{}';
+
+-- The jobs of housekeeping whose last try has failed.
+CREATE TABLE workhorse.housekeeping_failure (
+    job text PRIMARY KEY,
+    worker text NOT NULL,
+    error text NOT NULL,
+    failed_at timestamptz NOT NULL DEFAULT now()
+);

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Iterator
 
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.db import leases, needs, snapshots
+from celery_workhorse.db import housekeeping_failures, leases, needs, snapshots
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConnectionLost
 from celery_workhorse.encryption.keyring import SETTING, Keyring
@@ -45,6 +45,7 @@ def examine(admin: Admin, *, try_writes: bool = True) -> list[Finding]:
         # A standby cannot listen.
         *(_notifications(admin) if try_writes and write_checks.READ_ONLY not in writes else ()),
         *_vacuum(admin),
+        *(one for database in databases for one in _housekeeping(database)),
     ]
 
 
@@ -165,6 +166,15 @@ def _notifications(admin: Admin) -> Iterator[Finding]:
             "notifications",
             f"The server's notification queue is {used:.0%} full. When it is full, publishing fails.",
             "End the session that listens and does not read. The server's log names it.",
+        )
+
+
+def _housekeeping(database: Database) -> Iterator[Finding]:
+    for failure in housekeeping_failures.current(database):
+        yield Finding(
+            "housekeeping",
+            f"The housekeeping job {failure.job} fails on {failure.worker}: {failure.error}",
+            "Remove the cause that the error names. The job is tried again within half a minute.",
         )
 
 

@@ -11,6 +11,7 @@ from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
 from celery_workhorse.operations.errors import BadRequest
 from celery_workhorse.operations.stats import totals_sql
+from celery_workhorse.operations.stats.percentiles import percentiles
 from celery_workhorse.operations.text import moment, parse_since
 
 FIELDS = ("task", "version", "queue")
@@ -32,7 +33,7 @@ class Filter(NamedTuple):
 
 
 class Times(NamedTuple):
-    """In seconds, or None if no attempt started. The percentiles are estimated from a histogram."""
+    """In seconds, or None if no attempt started. The percentiles are within 10%."""
 
     mean: float | None
     p50: float | None
@@ -166,9 +167,11 @@ def _time(seconds: float) -> datetime:
 
 def _added(several: Iterable[totals_sql.Sums]) -> totals_sql.Sums:
     empty = [0] * (len(BOUNDS) + 1)
-    *numbers, runs, waits = zip(totals_sql.Sums(0, 0, 0, 0, 0, 0, empty, empty), *several, strict=True)
+    nothing = totals_sql.Sums(0, 0, 0, 0, 0, 0, empty, empty, [], [])
+    *numbers, runs, waits, run_bins, wait_bins = zip(nothing, *several, strict=True)
     histograms = (list(map(sum, zip(*each, strict=True))) for each in (runs, waits))
-    return totals_sql.Sums._make([*map(sum, numbers), *histograms])
+    bins = (list(itertools.chain(*each)) for each in (run_bins, wait_bins))
+    return totals_sql.Sums._make([*map(sum, numbers), *histograms, *bins])
 
 
 def _figures(by: Sequence[str], key: totals_sql.Key, sums: totals_sql.Sums) -> Figures:
@@ -184,27 +187,16 @@ def _figures(by: Sequence[str], key: totals_sql.Key, sums: totals_sql.Sums) -> F
         sums.failed,
         sums.retried,
         sums.failed / decided if decided else None,
-        _times(sums.run_seconds, sums.run_histogram),
-        _times(sums.wait_seconds, sums.wait_histogram),
+        _times(sums.run_seconds, sums.run_histogram, sums.run_bins),
+        _times(sums.wait_seconds, sums.wait_histogram, sums.wait_bins),
     )
 
 
-def _times(seconds: float, histogram: Sequence[int]) -> Times:
+def _times(seconds: float, histogram: Sequence[int], bins: Sequence[int]) -> Times:
     count = sum(histogram)
     if not count:
         return Times(None, None, None, None)
-    return Times(seconds / count, *(_percentile(histogram, part * count) for part in (0.5, 0.95, 0.99)))
-
-
-def _percentile(histogram: Sequence[int], rank: float) -> float:
-    """As Prometheus does: times are taken to be spread evenly in a bucket. The last gives its start."""
-    bucket, up_to = next(
-        (n, total) for n, total in enumerate(itertools.accumulate(histogram)) if total >= rank
-    )
-    if bucket == len(BOUNDS):
-        return BOUNDS[-1]
-    lower = BOUNDS[bucket - 1] if bucket else 0
-    return BOUNDS[bucket] - (BOUNDS[bucket] - lower) * (up_to - rank) / histogram[bucket]
+    return Times(seconds / count, *percentiles(histogram, bins, (0.5, 0.95, 0.99)))
 
 
 def seconds_in_words(seconds: float | None) -> str:

@@ -24,7 +24,9 @@ _UNCOUNTED = """(
     SELECT start, start AS last_minute, task, contract_version, queue, outcome, count(*) AS attempts,
         coalesce(sum(run_seconds), 0) AS run_seconds, coalesce(sum(wait_seconds), 0) AS wait_seconds,
         array_fill(0::bigint, ARRAY[coalesce(run_bucket, 0)]) || count(run_bucket) AS run_histogram,
-        array_fill(0::bigint, ARRAY[coalesce(wait_bucket, 0)]) || count(wait_bucket) AS wait_histogram
+        array_fill(0::bigint, ARRAY[coalesce(wait_bucket, 0)]) || count(wait_bucket) AS wait_histogram,
+        workhorse.add_bins(string_agg((65536 + workhorse.time_bin(run_seconds))::text, ',')) AS run_bins,
+        workhorse.add_bins(string_agg((65536 + workhorse.time_bin(wait_seconds))::text, ',')) AS wait_bins
     FROM (
         SELECT *, date_bin('1 minute', finished_at, '2000-01-01Z') AS start,
             width_bucket(run_seconds, workhorse.histogram_bounds()) AS run_bucket,
@@ -54,6 +56,9 @@ class Sums(NamedTuple):
     wait_seconds: float
     run_histogram: list[int]
     wait_histogram: list[int]
+    # As functions/add_bins.sql has them. A bin may be listed more than once.
+    run_bins: list[int]
+    wait_bins: list[int]
 
 
 # The values of the fields that were grouped by. A task without a contract has the version "".

@@ -1,6 +1,7 @@
 import os
 
 from celery_workhorse.db import housekeeping
+from celery_workhorse.db.housekeeping_failures import FailureLog
 from tests.support import wait_until
 from tests.support.operating import pretend_worker
 
@@ -49,11 +50,14 @@ def test_the_two_newest_live_workers_do_the_jobs_that_are_for_the_whole_database
     assert on_duty()[:2] == ["ann", "bob"]
 
 
-def test_a_worker_that_is_not_on_duty_does_only_its_own_jobs(monkeypatch):
+def test_a_worker_that_is_not_on_duty_does_only_its_own_jobs(site, monkeypatch):
     monkeypatch.setattr(housekeeping, "_ROUND_SECONDS", 0.01)
     done, answers = [], iter([False, True])
     housekeeper = housekeeping.Housekeeper(
-        [lambda: done.append("own")], [lambda: done.append("shared")], lambda: next(answers, False)
+        FailureLog(site.app().backend.database, "ann"),
+        {"own": lambda: done.append("own")},
+        {"shared": lambda: done.append("shared")},
+        lambda: next(answers, False),
     )
     housekeeper.start()
     wait_until(lambda: len(done) > 4)

@@ -11,6 +11,7 @@ from kombu.exceptions import OperationalError
 from celery_workhorse.contrib.django import database_url
 from celery_workhorse.db import housekeeping
 from celery_workhorse.db.database import Database
+from celery_workhorse.db.housekeeping_failures import FailureLog
 from celery_workhorse.db.url import connection_parameters
 from tests.support import wait_until
 from tests.support.operating import new_role, url_only
@@ -169,9 +170,10 @@ def test_an_error_text_that_the_databases_encoding_lacks_is_kept(postgres, sql, 
 
 
 @pytest.mark.quick
-def test_housekeeping_outlives_an_error_that_is_not_the_databases(caplog):
+def test_housekeeping_outlives_an_error_that_is_not_the_databases(site, caplog):
     rounds = []
-    keeper = housekeeping.Housekeeper([lambda: 1 / 0, lambda: rounds.append(1) or len(rounds) < 3])
+    jobs = {"divide": lambda: 1 / 0, "count": lambda: rounds.append(1) or len(rounds) < 3}
+    keeper = housekeeping.Housekeeper(FailureLog(site.app().backend.database, "ann"), jobs, {})
     keeper.start()
     wait_until(lambda: len(rounds) == 3)
     keeper.stop()

@@ -121,7 +121,7 @@ def test_totals_are_the_same_before_and_after_they_are_rolled_up(site):
 
 
 def prune(database):
-    while housekeeping.prune_broker(database):
+    while housekeeping.prune_history(database):
         pass
 
 
