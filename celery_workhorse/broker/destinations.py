@@ -8,7 +8,7 @@ import functools
 import logging
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from celery import current_task
@@ -16,6 +16,7 @@ from kombu.exceptions import OperationalError
 
 from celery_workhorse.db import publishing, unique_keys
 from celery_workhorse.db.caller_transaction import CallerTransaction
+from celery_workhorse.db.connection import Runner
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import Writes
 from celery_workhorse.db.errors import ConnectionLost
@@ -60,8 +61,8 @@ class Publish(NamedTuple):
 class Destination(Protocol):
     def write(self, publish: Publish) -> None: ...
 
-    def write_all(self, messages: Sequence[Outgoing]) -> None:
-        """All or none. Their selections have been checked."""
+    def write_all(self, messages: Sequence[Outgoing], calls: Mapping[int, UniqueCall]) -> None:
+        """All or none. Their selections have been checked. ``calls`` has the unique ones, by their places."""
 
 
 def retry_until_reachable(database: Database, action: Callable[[], T], *, always: bool = False) -> T:
@@ -88,7 +89,7 @@ class ToEnding:
         check_selection(self.database, publish)
         self.writes.messages.append(publish.message)
 
-    def write_all(self, messages: Sequence[Outgoing]) -> None:
+    def write_all(self, messages: Sequence[Outgoing], calls: Mapping[int, UniqueCall]) -> None:
         self.writes.messages.extend(messages)
 
 
@@ -114,11 +115,9 @@ class ToTransaction:
             )
         _warn_of_unroutable([message], [copies])
 
-    def write_all(self, messages: Sequence[Outgoing]) -> None:
+    def write_all(self, messages: Sequence[Outgoing], calls: Mapping[int, UniqueCall]) -> None:
         wake = _wake(self.transaction.database, "always")
-        _warn_of_unroutable(
-            messages, publishing.publish_in_transaction(self.transaction, messages, wake=wake)
-        )
+        _warn_of_unroutable(messages, unique_keys.publish_many(self.transaction, messages, calls, wake=wake))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,15 +146,21 @@ class ToDatabase:
             copies = retry_until_reachable(database, lambda: self._once(message, write), always=True)
             self._end_unroutable([message], [copies])
 
-    def write_all(self, messages: Sequence[Outgoing]) -> None:
+    def write_all(self, messages: Sequence[Outgoing], calls: Mapping[int, UniqueCall]) -> None:
         database = self.database
-        # They are written together, so the first task speaks for all.
-        first = next((message for message in messages if message.task), messages[0])
+        # They are written together, so one task speaks for all. A unique one may be left out as a repeat.
+        tasks = (message for place, message in enumerate(messages) if message.task and place not in calls)
+        first = next(tasks, messages[0])
 
-        def write() -> list[int]:
+        def write_on(connection: Runner) -> list[int | None]:
+            publishing.lock_for_repeats(connection, first)
+            return unique_keys.publish_many(connection, messages, calls, wake=_wake(database, "always"))
+
+        def write() -> list[int | None]:
+            if calls:
+                return unique_keys.in_own_transaction(database, write_on)
             with database.transaction() as connection:
-                publishing.lock_for_repeats(connection, first)
-                return publishing.publish_many(connection, messages, wake=_wake(database, "always"))
+                return write_on(connection)
 
         try:
             seconds = database.outage_seconds or _BATCH_RETRY_SECONDS

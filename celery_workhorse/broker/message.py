@@ -14,7 +14,7 @@ from celery_workhorse.broker.lease import Lease, Write
 from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.compression import expand
 from celery_workhorse.contracts.errors import MAX_BYTES
-from celery_workhorse.db import limits, needs
+from celery_workhorse.db import limits, needs, unique_keys
 from celery_workhorse.db.claims import Claimed
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import EncodedEnding, Ending
@@ -40,8 +40,8 @@ class MessageHolder(Protocol):
 class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
     """Any thread may settle one, also after the connection that delivered it is gone."""
 
-    # Set if it was handed back to wait for the slots of its limits.
-    lacked_slots = False
+    # Set if it was handed back to wait for the slots of its limits, or for its unique key.
+    was_put_back = False
 
     def __init__(
         self, channel: MessageHolder, queue: str, row: Claimed, lease: Lease | None, tag: str
@@ -160,6 +160,12 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
         self._block(lambda runner: needs.block(runner, lease.id, row.id, need, alike=alike, wake=wake))
         return True
 
+    def postpone(self) -> None:
+        """For a unique task that may not start yet."""
+        if (lease := self.lease) and not self.acknowledged:
+            self.was_put_back, wake = True, lease.database.options.notify
+            self._block(lambda runner: unique_keys.postpone(runner, lease.id, self.row.id, wake=wake))
+
     def _block(self, statement: Write) -> None:
         assert self.lease is not None
         self._state = "REQUEUED"
@@ -179,7 +185,7 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
     def block_on_limits(self, keys: str) -> None:
         lease, message_id = self.lease, self.row.id
         assert lease is not None
-        self.lacked_slots = True
+        self.was_put_back = True
         # If a worker that lacks its code has had it, that one would only take it again.
         wake = lease.database.options.notify and not self.row.deferred_for
         self._block(lambda runner: limits.block(runner, lease.id, message_id, keys, wake=wake))

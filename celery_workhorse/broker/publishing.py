@@ -11,7 +11,7 @@ from celery_workhorse.broker.destinations import Destination, Publish, ToDatabas
 from celery_workhorse.db import caller_transaction, endings
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.publishing import SELECTION, Outgoing
-from celery_workhorse.db.unique_keys import UNIQUE
+from celery_workhorse.db.unique_keys import UNIQUE, UniqueCall
 
 _TRANSIENT = 1
 
@@ -35,6 +35,8 @@ def destination(database: Database, publish: Publish) -> Destination:
 class _Held:
     destination: Destination
     messages: list[Outgoing] = dataclasses.field(default_factory=list)
+    # By the places of their messages.
+    calls: dict[int, UniqueCall] = dataclasses.field(default_factory=dict)
     checked_selections: set[tuple[str | None, int | None]] = dataclasses.field(default_factory=set)
 
 
@@ -48,7 +50,8 @@ class Batch:
 
     def add(self, database: Database, to: Destination, publish: Publish) -> bool:
         """False for a message that cannot wait, or that belongs to another transaction than the first did."""
-        if publish.unique is not None or not self.is_open:
+        call = publish.unique
+        if not self.is_open or (call and not (call.may_join_batch and self is _current_batch.get())):
             return False
         held = self.held.get(database) or self.held.setdefault(database, _Held(to))
         if held.destination != to:
@@ -56,6 +59,9 @@ class Batch:
         if (selection := (publish.message.task, publish.selection)) not in held.checked_selections:
             destinations.check_selection(database, publish)
             held.checked_selections.add(selection)
+        if call:
+            held.calls[len(held.messages)] = call
+            call.has_joined_batch = True
         held.messages.append(publish.message)
         return True
 
@@ -63,7 +69,7 @@ class Batch:
         by_database, self.held = self.held, {}
         for held in by_database.values():
             if held.messages:
-                held.destination.write_all(held.messages)
+                held.destination.write_all(held.messages, held.calls)
 
 
 _current_batch: ContextVar[Batch | None] = ContextVar("current_batch", default=None)
@@ -83,6 +89,11 @@ def publish(
     to = destination(database, request)
     if not (into and into.add(database, to, request)):
         to.write(request)
+
+
+def is_in_batch() -> bool:
+    current = _current_batch.get()
+    return current is not None and current.is_open
 
 
 @contextlib.contextmanager

@@ -119,6 +119,9 @@ def claim_unroutable(runner: Runner, holder: str, task_id: str | None) -> list[C
     return claim(runner, Statement(_UNROUTABLE, (holder, task_id)))
 
 
+Verdict = Literal["started", "lost", "revoked", "postponed"]
+
+
 def start(
     runner: Runner,
     holder: str,
@@ -128,11 +131,15 @@ def start(
     early: bool,
     durable: bool,
     history: tuple[int | None, str | None, str | None] = (None, None, None),
-) -> Literal["started", "lost", "revoked"]:
+    frees_key: bool = False,
+    parent_id: str | None = None,
+) -> Verdict:
     """``history`` has the number of the attempt, and the ids of its parent and its root."""
-    statement = "SELECT workhorse.start($1, $2, $3, $4, $5, $6, $7, $8)"
-    rows = runner.run(statement, holder, worker, message_id, early, durable, *history, prepare=True)
-    verdict: Literal["started", "lost", "revoked"] = rows[0][0]
+    statement = "SELECT workhorse.start($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
+    rows = runner.run(
+        statement, holder, worker, message_id, early, durable, *history, frees_key, parent_id, prepare=True
+    )
+    verdict: Verdict = rows[0][0]
     return verdict
 
 

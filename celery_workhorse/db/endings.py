@@ -252,6 +252,8 @@ class Collector:
     writes: Writes
     # A thread or an asyncio task that has copied the context may outlive the ending.
     open: bool = True
+    # Whether it is around the app's own hooks, and not around Celery's sending what follows a task.
+    for_hooks: bool = False
 
 
 collector: ContextVar[Collector | None] = ContextVar("collector", default=None)

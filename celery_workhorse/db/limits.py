@@ -26,6 +26,19 @@ RETURNING set_config('synchronous_commit', 'off', true),
     CASE WHEN $4 THEN pg_notify(workhorse.channel(queue), 'limited') END
 """
 
+# The end of the claim frees only the slots that have no time yet.
+_KEEP = """
+UPDATE workhorse.limit_slot SET free_at = now() + $3::float8 * interval '1 s'
+WHERE message_id = $2 AND per IS NULL AND free_at IS NULL
+  AND (SELECT consumer = $1 FROM workhorse.message WHERE id = $2)
+RETURNING 1
+"""
+
+_FREE_KEPT = """
+UPDATE workhorse.limit_slot SET free_at = now() + $2::float8 * interval '1 s'
+WHERE message_id = $1 AND per IS NULL AND free_at > now()
+"""
+
 _SWEEP = "SELECT FROM workhorse.pick_limited(NULL, 0, 0, false, $1)"
 
 
@@ -59,6 +72,15 @@ def rate_margin(periods: Sequence[float]) -> float:
 def start_rates(runner: Runner, holder: str, message_id: int, periods: Sequence[float]) -> None:
     statement = "SELECT workhorse.start_rates($1, $2, $3)"
     runner.run(statement, holder, message_id, rate_margin(periods), prepare=True)
+
+
+def keep_slots(runner: Runner, holder: str, message_id: int, seconds: float) -> bool:
+    """Hold a claim's concurrency slots for so long, also past its end. False if it has none."""
+    return bool(runner.run(_KEEP, holder, message_id, seconds))
+
+
+def free_kept_slots(runner: Runner, message_id: int, after_seconds: float) -> None:
+    runner.run(_FREE_KEPT, message_id, after_seconds)
 
 
 def sweep(runner: Runner, *, wake: bool) -> None:

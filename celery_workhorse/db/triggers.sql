@@ -16,6 +16,10 @@ CREATE OR REPLACE TRIGGER message_limits_delete AFTER DELETE ON workhorse.messag
 WHEN (OLD.limit_keys IS NOT NULL AND OLD.consumer IS NOT NULL)
 EXECUTE FUNCTION workhorse.free_slots();
 
+CREATE OR REPLACE TRIGGER message_unique_insert AFTER INSERT ON workhorse.message FOR EACH ROW
+WHEN (NEW.unique_keys IS NOT NULL)
+EXECUTE FUNCTION workhorse.add_unique_task();
+
 CREATE OR REPLACE TRIGGER message_unique_delete AFTER DELETE ON workhorse.message FOR EACH ROW
 WHEN (OLD.unique_keys IS NOT NULL)
 EXECUTE FUNCTION workhorse.free_unique_keys();

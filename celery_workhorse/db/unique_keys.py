@@ -2,16 +2,19 @@
 
 import contextlib
 import dataclasses
-import time
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, TypeVar
 
 from celery_workhorse.db import publishing
 from celery_workhorse.db.caller_transaction import CallerTransaction
-from celery_workhorse.db.connection import Row, Runner
+from celery_workhorse.db.connection import Connection, Row, Runner
 from celery_workhorse.db.database import Database, as_outage
 from celery_workhorse.db.errors import ConnectionLost, LockTimeout, StaleSelection, StatementError
 from celery_workhorse.db.publishing import LOCK_FOR_REPEATS, Outgoing
+
+T = TypeVar("T")
 
 # The message property in which a producer passes a ``UniqueCall``.
 UNIQUE = "workhorse_unique"
@@ -20,7 +23,7 @@ _PUBLISH = """
 SELECT copies, holder{} FROM workhorse.publish_unique(
     $1::text, $2::text, $3::smallint, $4::timestamptz, $5::text, $6::text, $7::text, $8::text, $9::bytea,
     $10::text, $11::bigint, $12::text, string_to_array($13::text, ' '),
-    $14::float8, $15::timestamptz, $16::float8, $17::boolean)
+    $14::float8, $15::timestamptz, $16::float8, $17::text, $18::boolean, $19::boolean)
 """
 _PUBLISH_IN_TRANSACTION = _PUBLISH.format("")
 _PUBLISH_LOCKED = _PUBLISH.format(", " + LOCK_FOR_REPEATS.format("$6"))
@@ -32,10 +35,21 @@ SELECT workhorse.debounce(
     $7::text, $8::text, $9::bytea, $10::text, $11::boolean, $12::boolean)
 """
 
-_START = "SELECT workhorse.start_unique($1, $2, $3)"
-_OPEN_REPEATS = "SELECT workhorse.open_repeats($1, $2)"
+_TAKE_IN_ORDER = """
+SELECT count(workhorse.take_keys(ARRAY[key], '', NULL, NULL, false, NULL, false))
+FROM unnest(string_to_array($1::text, ' ')) key
+"""
 
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.25
+# The next try comes after a quarter of the time that it has waited, so a long wait costs few deliveries.
+_POSTPONE = """
+UPDATE workhorse.message
+SET consumer = NULL, claimed_at = NULL, isolated = false, blocked_on = 'unique key',
+    deferrals = deferrals + 1, first_deferred_at = coalesce(first_deferred_at, now()),
+    due_at = now() + least(interval '10 s', greatest(interval '50 ms', (now() - first_deferred_at) / 4))
+WHERE id = $2 AND (consumer = $1) IS TRUE
+RETURNING set_config('synchronous_commit', 'off', true),
+    CASE WHEN $3 THEN pg_notify(workhorse.channel(queue), 'scheduled') END
+"""
 
 
 @dataclasses.dataclass(slots=True)
@@ -51,6 +65,11 @@ class UniqueCall:
     max_wait: float | None = None
     # Whether the message is to take the place of the waiting one that has its id.
     replaces: bool = False
+    # The id of the task that makes the call. If that holds the key, the call is its next run.
+    sender: str | None = None
+    # Whether a batch may hold the message back. The answer is then there once that has been written.
+    may_join_batch: bool = False
+    has_joined_batch: bool = False
     # The answer: the id of the task that holds the key, if that is not a new one.
     holder: str | None = None
 
@@ -61,7 +80,8 @@ def publish(
     """How many queues got the message, or None if it was a repeat."""
     statement = _PUBLISH_LOCKED if isinstance(runner, Database) else _PUBLISH_IN_TRANSACTION
     times = (call.keep_seconds, call.expires_at, call.delay and min(call.delay, call.max_wait or call.delay))
-    (row,) = _run(runner, statement, *message, selection, wake, call.keys, *times)
+    caller = (call.sender, isinstance(runner, CallerTransaction))
+    (row,) = _run(runner, statement, *message, selection, wake, call.keys, *times, *caller)
     copies: int | None = row[0]
     call.holder = row[1]
     if copies == -1:
@@ -85,6 +105,42 @@ def publish_in_transaction(
     return copies + sum(publishing.publish_many(transaction, others, wake=wake)) if copies else copies
 
 
+def publish_many(
+    runner: Runner, messages: Sequence[Outgoing], calls: Mapping[int, UniqueCall], *, wake: str | None
+) -> list[int | None]:
+    """In one transaction. ``calls`` has those of the messages that are unique, by their places."""
+    if calls:
+        # Two groups that took their keys in the order of their members could deadlock.
+        runner.run(
+            _TAKE_IN_ORDER, " ".join(sorted({key for call in calls.values() for key in call.keys.split()}))
+        )
+    copies: list[int | None] = []
+    for is_unique, run in itertools.groupby(range(len(messages)), calls.__contains__):
+        if isinstance(runner, CallerTransaction):
+            copies += (
+                [
+                    publish_in_transaction(runner, messages[n], calls[n], wake=wake, selection=None)
+                    for n in run
+                ]
+                if is_unique
+                else publishing.publish_in_transaction(runner, [messages[n] for n in run], wake=wake)
+            )
+        elif is_unique:
+            copies += [publish(runner, messages[n], calls[n], wake=wake) for n in run]
+        else:
+            copies += publishing.publish_many(runner, [messages[n] for n in run], wake=wake)
+    return copies
+
+
+def in_own_transaction(database: Database, write: Callable[[Runner], T]) -> T:
+    """For a write that may have to wait for an open transaction that has one of its keys."""
+    with contextlib.suppress(LockTimeout), database.transaction() as connection:
+        connection.run("SELECT set_config('lock_timeout', '200ms', true)")
+        return write(connection)
+    with _outside_pool(database) as connection, connection.transaction():
+        return write(connection)
+
+
 def replace(runner: Runner, message: Outgoing, call: UniqueCall, *, wake: bool) -> None:
     content = (message.contract_version, message.envelope, message.body, message.limit_keys)
     times = (call.delay, call.max_wait, message.priority, message.due_at)
@@ -92,33 +148,27 @@ def replace(runner: Runner, message: Outgoing, call: UniqueCall, *, wake: bool) 
     call.holder = message.task_id if is_replaced else None
 
 
-def start(runner: Runner, message_id: int) -> None:
-    """Free the keys of a task with ``until="started"``, and wait for the transactions of its repeats.
-
-    If new repeats keep coming, the second round frees the keys first, so that those get a task of their own.
-    Were that done at once, one long transaction would have each of these tasks wait in a process.
-    """
-    for anyway in (False, True):
-        if _run(runner, _START, message_id, anyway)[0][0]:
-            return
-        still_open, pause = None, _FIRST_PAUSE_SECONDS
-        while still_open := runner.run(_OPEN_REPEATS, message_id, still_open)[0][0]:
-            time.sleep(pause)
-            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+def postpone(runner: Runner, holder: str, message_id: int, *, wake: bool) -> None:
+    """Hand back a message that functions/start_unique.sql has not let start."""
+    runner.run(_POSTPONE, holder, message_id, wake, prepare=True)
 
 
 def _run(runner: Runner, statement: str, *params: Any) -> list[Row]:
     """The statement's last parameter says whether it gives up soon if an open transaction has the key."""
     if not isinstance(runner, Database):
         return runner.run(statement, *params, False)
-    try:
+    with contextlib.suppress(LockTimeout):
         return runner.run(statement, *params, True, prepare=True)
-    except LockTimeout:
-        pass
-    # Outside the pool, which that very transaction may need before it can commit.
-    with contextlib.closing(runner.connect()) as connection:
+    with _outside_pool(runner) as connection:
+        return connection.run(statement, *params, False)
+
+
+@contextlib.contextmanager
+def _outside_pool(database: Database) -> Iterator[Connection]:
+    """The transaction that is waited for may need the pool before it can commit."""
+    with contextlib.closing(database.connect()) as connection:
         try:
-            return connection.run(statement, *params, False)
+            yield connection
         except StatementError as error:
             raise as_outage(error) from None
         except ConnectionLost as error:

@@ -59,6 +59,10 @@ def result_of_repeated_call(result: Any) -> bool:
     return repeated is not None and repeated[0] == result.id
 
 
+def results_with_repeats(group: Any, /, *_: Any, **__: Any) -> bool:
+    return len({member.id for member in group.results}) < len(group.results) and has_opted_in(group.app)
+
+
 def task_registry(tasks: Mapping[str, Any], _name: Any) -> bool:
     return any(getattr(task, "previous_names", None) and has_opted_in(task.app) for task in tasks.values())
 

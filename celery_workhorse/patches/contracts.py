@@ -109,6 +109,14 @@ PATCHES = [
         test="system/flow/test_unique.py::test_a_repeat_gets_the_first_calls_result_by_every_route",
     ),
     Patch(
+        targets=["celery.result:ResultSet.join_native"],
+        how=patching.wrap,
+        use=results.join_with_repeats,
+        when=conditions.results_with_repeats,
+        reason="Repeats share their first call's id, and Celery would give the value to only one of them.",
+        test="system/flow/test_unique_senders.py::test_the_repeats_in_a_group_have_the_first_calls_result",
+    ),
+    Patch(
         targets=["celery.canvas:group.apply"],
         how=patching.wrap,
         use=groups.apply_group,

@@ -1,48 +1,33 @@
 """Sends a call whose task has ``unique`` or ``limits``, or which has a ``unique_key``."""
 
-import contextlib
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
+from datetime import datetime, timezone
 from typing import Any
-
-from kombu.utils.functional import maybe_list
 
 from celery_workhorse.contracts.binding import BindingError, Payload
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.contracts.flow_options import Debounce
 from celery_workhorse.db import endings
-from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.publishing import LIMIT_KEYS
 from celery_workhorse.db.unique_keys import UNIQUE, UniqueCall
 from celery_workhorse.message import TaskMessage
-from celery_workhorse.task import flow_keys
+from celery_workhorse.task import call_origin, flow_keys
 from celery_workhorse.task.flow_control import FLOW_CONTROL, FlowControl, needs_our_broker, options_of
 from celery_workhorse.task.previous_names import names_of
 from celery_workhorse.task.registry import ContractRegistry, database_of
 from celery_workhorse.upstream.results import repeated_call
-from celery_workhorse.upstream.running import running_task
 
 UNIQUE_KEY = "unique_key"
 
-_sending_chord: ContextVar[bool] = ContextVar("sending_chord", default=False)
-
-
-@contextlib.contextmanager
-def sending_chord() -> Iterator[None]:
-    """The body of a chord without members is sent at once, and its message does not show that it is one."""
-    token = _sending_chord.set(True)
-    try:
-        yield
-    finally:
-        _sending_chord.reset(token)
+_LONG_AGO = datetime(1970, 1, 1, tzinfo=timezone.utc)
 
 
 def key_in_canvas(task: str) -> ConfigurationError:
     return ConfigurationError(
-        f"{task} has a unique_key, and is a part of a chain, group, chord or callback. What waits for it "
-        "would hang if it were left out as a repeat. Send it by itself, or without the key."
+        f"{task} has a unique_key, and is a part of a chain, chord or callback, or of a frozen group. What "
+        "waits for it would hang if it were left out as a repeat. Send it by itself, or without the key."
     )
 
 
@@ -55,7 +40,7 @@ def send(
     message: Any,
     **options: Any,
 ) -> Any:
-    """``send_checked`` is ``sending.send``, which calls the publisher once the message is final."""
+    """``send_checked`` is the rest of ``sending.send``. It calls the publisher once the message is final."""
     task = ContractRegistry.of(app).tasks.get(name)
     flow: FlowControl | None = getattr(task, FLOW_CONTROL, None)
     key = _checked_key(name, options.pop(UNIQUE_KEY, None))
@@ -63,30 +48,43 @@ def send(
     if database is None and (flow or key):
         raise needs_our_broker(name, options_of(flow) if flow else f"a {UNIQUE_KEY}")
     unsent = TaskMessage.unsent(message.headers, message.body)
-    is_unique = bool(key or (flow and flow.unique)) and not _continues(database, unsent)
-    if is_unique and _is_in_canvas(unsent):
+    is_unique = bool(key or (flow and flow.unique)) and not call_origin.continues(database, unsent)
+    if is_unique and call_origin.is_in_canvas(unsent):
         if key:
             raise key_in_canvas(name)
         is_unique = False
     publisher = Publisher(app, publish, flow, [name, *names_of(task)] if is_unique else [], key)
-    own_id, is_debounced = unsent.fields["id"], flow and isinstance(flow.unique, Debounce)
-    while True:
-        first = _with_id(message, own_id) if is_debounced else message
-        sent = send_checked(app, publisher, producer, name, first, **options)
-        holder = publisher.holder
-        if holder is None or not is_debounced:
-            break
-        # The message is built again, because its headers and its ciphertexts hold the task's id.
-        publisher.replaces = True
-        sent = send_checked(app, publisher, producer, name, _with_id(message, holder), **options)
-        publisher.replaces = False
-        if publisher.holder is not None:
-            break
-    if holder is not None:
-        if holder != own_id:
+    own_id, is_debounced = unsent.fields["id"], is_unique and flow and isinstance(flow.unique, Debounce)
+
+    def send_as(task_id: str, producer: Any) -> Any:
+        # A debounced message is built again, because its headers and its ciphertexts hold the task's id.
+        built = _with_id(message, task_id) if is_debounced else message
+        return send_checked(app, publisher, producer, name, built, **options)
+
+    def settle(producer: Any) -> str | None:
+        """Once the message has been written. Returns the id of the task that serves it, if it is a repeat."""
+        publisher.may_join_batch = False
+        while is_debounced and (waiting := publisher.holder) is not None:
+            publisher.replaces = True
+            send_as(waiting, producer)
+            publisher.replaces = False
+            if publisher.holder is not None:
+                break
+            send_as(own_id, producer)
+        if publisher.holder not in (None, own_id):
             # Celery's Redis backend has subscribed to a result that will never come.
             app.backend.remove_pending_result(app.AsyncResult(own_id))
+        return publisher.holder
+
+    group = call_origin.plain_group.get() if unsent.group_id else None
+    publisher.may_join_batch = group is not None and group.has_own_batch
+    sent = send_as(own_id, producer)
+    if group is not None and publisher.call is not None and publisher.call.has_joined_batch:
+        group.unsettled.append((own_id, settle))
+    elif (holder := settle(producer)) is not None:
         repeated_call.set((own_id, holder))
+        if group is not None:
+            group.repeats[own_id] = holder
     return sent
 
 
@@ -100,7 +98,13 @@ class Publisher:
         # Empty if the call is not unique.
         self._names = names
         self.replaces = False
-        self.holder: str | None = None
+        self.may_join_batch = False
+        # That of the last publish.
+        self.call: UniqueCall | None = None
+
+    @property
+    def holder(self) -> str | None:
+        return self.call.holder if self.call else None
 
     def __call__(self, producer: Any, name: str, message: Any, **options: Any) -> Any:
         flow, unsent = self._flow, TaskMessage.unsent(message.headers, message.body)
@@ -111,12 +115,11 @@ class Publisher:
             options[LIMIT_KEYS] = keys
         if not self._names:
             return self._publish(producer, name, message, **options)
-        call = options[UNIQUE] = self._unique_call(unsent, payload)
+        call = self.call = options[UNIQUE] = self._unique_call(unsent, payload)
+        call.sender, call.may_join_batch = call_origin.sender_id(), self.may_join_batch
         if event := message.sent_event:
             message = message._replace(sent_event=_EventUnlessRepeated(event, call))
-        sent = self._publish(producer, name, message, **options)
-        self.holder = call.holder
-        return sent
+        return self._publish(producer, name, message, **options)
 
     def _payload(self, flow: FlowControl, message: TaskMessage) -> Payload:
         call = flow_keys.call_in(flow.task, message, message.headers)
@@ -149,7 +152,11 @@ class Publisher:
             keys = flow_keys.unique_keys(self._app, flow, self._names, payload)
         if isinstance(option, Debounce):
             return UniqueCall(keys, delay=option.seconds, max_wait=option.max_wait, replaces=self.replaces)
-        return UniqueCall(keys, option.seconds if option else None, message.time("expires"))
+        eta, expires = message.time("eta"), message.time("expires")
+        if eta and expires and expires <= eta:
+            # It will never run, so it must not take later calls for repeats until it has expired.
+            expires = _LONG_AGO
+        return UniqueCall(keys, option.seconds if option else None, expires)
 
 
 class _EventUnlessRepeated(dict[str, Any]):
@@ -172,27 +179,6 @@ def _checked_key(task: str, key: object) -> str | None:
             f"The {UNIQUE_KEY} of {task} must be a text, a whole number or a UUID, and it is {given}."
         )
     return str(key)
-
-
-def _continues(database: Database | None, message: TaskMessage) -> bool:
-    """A retry, a replacement, or a task that an ending sends: a chain's next step, a body or a callback."""
-    ending, running, fields = endings.current_ending.get(), running_task(), message.fields
-    return bool(
-        fields.get("retries")
-        or (ending and ending.task_id == fields["id"])
-        or (database and endings.collected_writes(database) is not None)
-        # Such as celery.chord_unlock, which sends the body of a chord.
-        or (running and running.name.startswith("celery."))
-    )
-
-
-def _is_in_canvas(message: TaskMessage) -> bool:
-    embedded = message.parts[2]
-    if message.group_id or embedded.get("chord") or embedded.get("chain") or _sending_chord.get():
-        return True
-    # With protocol 1 or use_link, a chain's next step is a callback. Unlike others, it has its id already.
-    callbacks = embedded.get("callbacks")
-    return bool(callbacks) and any((one.get("options") or {}).get("task_id") for one in maybe_list(callbacks))
 
 
 def _with_id(message: Any, task_id: str) -> Any:

@@ -16,9 +16,9 @@ from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.protocols import is_our_backend
-from celery_workhorse.task import eager_checks, embedded_signatures, flow_sending, sending
+from celery_workhorse.task import call_origin, eager_checks, embedded_signatures, sending
 from celery_workhorse.task.registry import EMBEDDED_SECONDS, ContractRegistry
-from celery_workhorse.upstream import canvas
+from celery_workhorse.upstream import canvas, results
 
 # True while the members of an enclosing group are being sent, after they have all been checked.
 # It cannot be an argument: Celery calls the nested groups, and would copy an option into their messages.
@@ -114,7 +114,22 @@ def apply_group_async(
     if self.app.conf.task_always_eager:
         return original(self, args, kwargs, *more, **options)
     members = _Members(self.app, self.tasks, args, kwargs, {**self.options, **options}, eager=False)
-    return members.send(lambda: original(self, args, kwargs, *more, **options), members.check)
+    # Someone may hold the ids of a frozen group's members, so each of those must get a task of its own.
+    is_frozen = "task_id" in self.options
+    calls = None if is_frozen else call_origin.PlainGroup(has_own_batch=not publishing.is_in_batch())
+    token = call_origin.plain_group.set(calls)
+    try:
+        result = members.send(lambda: original(self, args, kwargs, *more, **options), members.check)
+    finally:
+        call_origin.plain_group.reset(token)
+    if calls is not None and calls.unsettled:
+        with self.app.producer_or_acquire(options.get("producer")) as producer:
+            for own_id, settle in calls.unsettled:
+                if (holder := settle(producer)) is not None:
+                    calls.repeats[own_id] = holder
+    if calls is not None and calls.repeats:
+        results.point_members_at_first_calls(result, calls.repeats)
+    return result
 
 
 def apply_group(original: Any, self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
@@ -169,7 +184,7 @@ def run_chord(
         stamped = signatures.inherit_sensitive_keys(stamped, keys)
     if stamped is not body:
         body = maybe_signature(stamped, app=app)
-    with flow_sending.sending_chord():
+    with call_origin.sending_chord():
         return members.send(
             lambda: original(self, header, body, partial_args, app, *more, **options), check_rest
         )

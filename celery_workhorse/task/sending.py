@@ -31,6 +31,7 @@ from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.encryption.messages import Content, Encrypter
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.task import (
+    call_origin,
     checked_calls,
     embedded_signatures,
     flow_sending,
@@ -72,11 +73,17 @@ def without_own_fields(fields: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:
+    token = call_origin.send_depth.set(call_origin.send_depth.get() + 1)
+    try:
+        if UNIQUE_KEY in options or getattr(ContractRegistry.of(app).tasks.get(name), FLOW_CONTROL, None):
+            return flow_sending.send(_send_checked, app, publish, producer, name, message, **options)
+        return _send_checked(app, publish, producer, name, message, **options)
+    finally:
+        call_origin.send_depth.reset(token)
+
+
+def _send_checked(app: Any, publish: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:
     registry = ContractRegistry.of(app)
-    if (UNIQUE_KEY in options or getattr(registry.tasks.get(name), FLOW_CONTROL, None)) and not isinstance(
-        publish, flow_sending.Publisher
-    ):
-        return flow_sending.send(send, app, publish, producer, name, message, **options)
     unsent = TaskMessage.unsent(message.headers, message.body)
     checked_calls.check(registry.tasks.get(name), producer, name, unsent, options)
     if unsent.is_protocol_1:

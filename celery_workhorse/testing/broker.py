@@ -103,7 +103,8 @@ class Broker:
         with embedding.inline_worker(self.app, Consumer) as (channel, _):
             # A worker's lease is what puts its limits in force.
             channel.connection.hold_lease()
-            return [enqueued.read(self.app, row) for row in stored.startable(self._database)]
+            rows = stored.startable(self._database, lambda row: enqueued.limit_keys(self.app, row))
+            return [enqueued.read(self.app, row) for row in rows]
 
     def _require_no_transaction(self, method: str) -> None:
         __tracebackhide__ = True
@@ -142,7 +143,7 @@ class Broker:
                     )
                     delivered.append(enqueued.read(self.app, row))
                     run(message)
-                    if message.lacked_slots:
+                    if message.was_put_back:
                         delivered.pop()
                     # Until its ending is written, it holds the slots that the next task may wait for.
                     message.lease.write_endings(self._database)

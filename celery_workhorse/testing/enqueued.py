@@ -5,10 +5,12 @@ from datetime import datetime
 from typing import Any
 
 from celery_workhorse.contracts.binding import BindingError, Function, bind
-from celery_workhorse.contracts.errors import VersionName
+from celery_workhorse.contracts.errors import VersionName, WorkhorseError
 from celery_workhorse.encryption.messages import content_of
 from celery_workhorse.message import TaskMessage, plain_type
+from celery_workhorse.task import flow_keys
 from celery_workhorse.task.decryption import decrypted
+from celery_workhorse.task.flow_control import FLOW_CONTROL
 from celery_workhorse.testing.sql import Waiting
 
 
@@ -24,10 +26,26 @@ class Enqueued:
     eta: datetime | None
 
 
-def read(app: Any, row: Waiting) -> Enqueued:
+def _message_of(row: Waiting) -> TaskMessage:
     # The test has written the message itself, so any serializer is accepted.
     content_type = plain_type(TaskMessage.stored(row.envelope).envelope["content_type"])
-    message = TaskMessage.stored(row.envelope, row.body, {content_type})
+    return TaskMessage.stored(row.envelope, row.body, {content_type})
+
+
+def limit_keys(app: Any, row: Waiting) -> str | None:
+    """As the first worker would work them out, for a message whose producer lacked the task's code."""
+    flow = getattr(app.tasks.get(row.task), FLOW_CONTROL, None)
+    if flow is None or not flow.limits:
+        return None
+    try:
+        payload = flow_keys.payload_of(app, flow, content_of(row.task, _message_of(row)).call, row.task_id)
+        return flow_keys.joined(flow_keys.limit_keys(app, flow, payload))
+    except (WorkhorseError, BindingError):
+        return flow_keys.joined(flow_keys.limit_keys(app, flow, None))
+
+
+def read(app: Any, row: Waiting) -> Enqueued:
+    message = _message_of(row)
     headers, args, kwargs, *_ = decrypted(app, content_of(row.task, message).call, row.task_id)
     parameters = headers.parameters
     if parameters is None and row.task in app.tasks:

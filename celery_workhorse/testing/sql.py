@@ -2,6 +2,7 @@
 
 import contextlib
 import uuid
+from collections.abc import Callable
 from typing import NamedTuple
 
 from celery_workhorse.db import caller_transaction, claims, limits, schema
@@ -13,14 +14,16 @@ SELECT task_id, task, queue, envelope, body FROM workhorse.message
 WHERE task IS NOT NULL AND consumer IS NULL ORDER BY id
 """
 
-# A deferred task waits for other code, however far the clock is put forward.
+# A deferred task waits for other code, however far the clock is put forward. One that was put back for its
+# unique key waits for another task, and so comes last.
 _NEXT = """
 UPDATE workhorse.message SET due_at = NULL WHERE id = (
     SELECT id FROM workhorse.message m
-    WHERE task IS NOT NULL AND consumer IS NULL AND deferrals = 0 AND blocked_on IS NULL
-      AND ($1 OR (due_at > now()) IS NOT TRUE)
+    WHERE task IS NOT NULL AND consumer IS NULL
+      AND (deferrals = 0 AND blocked_on IS NULL AND ($1 OR (due_at > now()) IS NOT TRUE)
+           OR $1 AND blocked_on = 'unique key')
       AND NOT EXISTS (SELECT FROM workhorse.queue WHERE name = m.queue AND paused)
-    ORDER BY due_at NULLS FIRST, id LIMIT 1)
+    ORDER BY blocked_on NULLS FIRST, due_at NULLS FIRST, id LIMIT 1)
 RETURNING queue
 """
 
@@ -39,6 +42,13 @@ UPDATE workhorse.limit_slot SET free_at = now() WHERE ctid = (
     WHERE per IS NOT NULL AND key IN (SELECT waits_on FROM workhorse.limit_backlog) ORDER BY free_at LIMIT 1)
 RETURNING 1
 """
+
+_WITHOUT_LIMIT_KEYS = _READ.replace("ORDER BY", "AND limit_keys IS NULL AND blocked_on IS NULL ORDER BY")
+
+# Naming due_at has the table's trigger block it, if it is due.
+_SET_LIMIT_KEYS = (
+    "UPDATE workhorse.message SET limit_keys = $2, due_at = due_at WHERE task_id = $1 AND limit_keys IS NULL"
+)
 
 _EMPTYING = """
 SELECT format('DELETE FROM %I.%I', schemaname, tablename) FROM pg_tables
@@ -89,11 +99,14 @@ def _next_limited(runner: Runner) -> str | None:
             return str(queue) if queue else None
 
 
-def startable(database: Database) -> list[Waiting]:
+def startable(database: Database, limit_keys_of: Callable[[Waiting], str | None]) -> list[Waiting]:
     """Claims all that is due, as workers with any number of processes would, and takes that back."""
     claimant = str(uuid.uuid4())
     with database.transaction() as connection:
         connection.run_script("SAVEPOINT trial")
+        for waiting in map(Waiting._make, connection.run(_WITHOUT_LIMIT_KEYS)):
+            if keys := limit_keys_of(waiting):
+                connection.run(_SET_LIMIT_KEYS, waiting.task_id, keys)
         while queue := next((row[0] for row in connection.run(_NEXT, False)), None) or _next_limited(
             connection
         ):

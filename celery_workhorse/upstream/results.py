@@ -1,6 +1,6 @@
 """Reads and sets the cached outcome of an ``AsyncResult``, for which Celery has no public method."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -16,6 +16,29 @@ def point_at_first_call(result: Any) -> None:
     assert repeated is not None
     repeated_call.set(None)
     result.id, result.duplicate = repeated[1], True
+
+
+def point_members_at_first_calls(group: Any, holders: Mapping[str, str]) -> None:
+    """``holders`` has the first call's id for each member that has turned out to be a repeat."""
+    for place, member in enumerate(group.results):
+        if member.id in holders:
+            repeat = group.results[place] = group.app.AsyncResult(holders[member.id])
+            repeat.duplicate = True
+            # The group's ``then`` counts its members as they end.
+            repeat.then(group._on_full, weak=True)
+
+
+def join_with_repeats(original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps ``join_native``, which gives None to all but one of the members that share an id."""
+    distinct = {member.id: member for member in group.results}
+    values = original(group.app.ResultSet(list(distinct.values())), *args, **kwargs)
+    for member in group.results:
+        if member is not distinct[member.id] and (meta := getattr(distinct[member.id], "_cache", None)):
+            fulfil(member, meta)
+    if values is None:
+        return None
+    by_id = dict(zip(distinct, values, strict=True))
+    return [by_id[member.id] for member in group.results]
 
 
 def known_meta(result: Any) -> Any:

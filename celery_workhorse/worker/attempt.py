@@ -13,7 +13,7 @@ from celery.app.task import Context
 from celery.exceptions import Ignore, Retry
 
 from celery_workhorse.broker.outcomes import Event
-from celery_workhorse.db import claims, endings, finish_records, limits, outages, unique_keys
+from celery_workhorse.db import claims, endings, finish_records, limits, outages
 from celery_workhorse.db.caller_transaction import CallerTransaction
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import Claim, Collector, Writes
@@ -31,7 +31,7 @@ logger = logging.getLogger(__name__)
 
 # What an attempt tells the worker's main process, unless that is the ending itself. With None, Celery's
 # handling of the error there decides. An ending goes as a plain tuple, which is quicker to pickle.
-WRITTEN, STALE, ABANDONED, REVOKED = "written", "stale", "abandoned", "revoked"
+WRITTEN, STALE, ABANDONED, REVOKED, POSTPONED = "written", "stale", "abandoned", "revoked", "postponed"
 Report = tuple[Any, ...] | str | None
 
 # How the main process wants an attempt to be run, as bits, which are cheap to pickle.
@@ -132,7 +132,7 @@ class Attempt(OpenEnding):
         super().__init__(prepared.database, claim, task, request, Event.RAISED)
         reports.attach(task.backend)
         self.flags = flags
-        self._is_revoked = False
+        self._is_revoked = self._is_postponed = False
         self.has_called = False
         # How many calls of the task's function are under way. Any but the first is a direct call.
         self.depth = 0
@@ -152,13 +152,17 @@ class Attempt(OpenEnding):
             except ConnectionLost as error:
                 self.abandon(error)
         self._began_at = time.monotonic()
-        return not (self.is_over or self._is_revoked)
+        return not (self.is_over or self._is_revoked or self._is_postponed)
 
     def _mark_as_started(self) -> None:
         database, (message_id, holder, worker, *_) = self.database, self.claim
         early, rates = self.ending.acked_early, self._prepared.rates
         # If a crash forgot the mark, an early-ack task would start twice, and a rate would be passed.
         durable = early or bool(rates)
+        parent = self.ending.parent_id
+        parent_id = (
+            parent if self._prepared.frees_key and isinstance(parent, str) and parent.isprintable() else None
+        )
         # After a refused login the message goes back at once, since other workers may be able to run it.
         verdict = outages.retry_through_outage(
             lambda: claims.start(
@@ -169,14 +173,14 @@ class Attempt(OpenEnding):
                 early=early,
                 durable=durable,
                 history=self.ending.history_at_start(database.encoding),
+                frees_key=self._prepared.frees_key,
+                parent_id=parent_id,
             ),
             database.outage_seconds,
             through_refusals=False,
         )
         self.is_stale, self._is_revoked = verdict == "lost", verdict == "revoked"
-        if verdict == "started" and self._prepared.frees_key:
-            # It waits for every open transaction whose call was taken for a repeat.
-            self.wait_for(lambda: unique_keys.start(database, message_id))
+        self._is_postponed = verdict == "postponed"
         if verdict == "started" and rates:
             self.wait_for(lambda: limits.start_rates(database, holder, message_id, rates))
 
@@ -314,6 +318,8 @@ class Attempt(OpenEnding):
     def report(self) -> Report:
         if self._is_revoked:
             return REVOKED
+        if self._is_postponed:
+            return POSTPONED
         if self.is_stale:
             logger.warning(
                 "This worker has lost its claim on %s[%s], so its attempt does not count.",

@@ -70,8 +70,8 @@ class OpenEnding:
         finally:
             endings.current_ending.reset(token)
 
-    def collecting(self) -> contextlib.AbstractContextManager[None]:
-        return endings.collecting(Collector(self.database, self.ending.writes))
+    def collecting(self, *, for_hooks: bool = False) -> contextlib.AbstractContextManager[None]:
+        return endings.collecting(Collector(self.database, self.ending.writes, for_hooks=for_hooks))
 
     def wait_for(self, action: Callable[[], T]) -> T:
         """For the package's own statements, whose time never counts towards the task's limits."""

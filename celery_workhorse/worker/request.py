@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import pickle
+import threading
 import time
 import weakref
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from celery_workhorse.db.endings import Claim, EncodedEnding
 from celery_workhorse.db.errors import ConnectionLost
 from celery_workhorse.upstream import pool_jobs, pools
 from celery_workhorse.upstream.wrapping import wrap
-from celery_workhorse.worker import attempt, dead_letters, history, reports
+from celery_workhorse.worker import attempt, dead_letters, history, reports, signalled_tasks
 from celery_workhorse.worker.ending import OpenEnding
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,9 @@ class TrackedRequest(Request):
     _wants_requeue = False
     _announced: str | None = None
     _is_stale = False
+    _has_returned = False
+    # Only for a task that was ended while its function ran.
+    _returned: threading.Event | None = None
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -179,6 +183,9 @@ class TrackedRequest(Request):
     def on_failure(self, exc_info: Any, *args: Any, **kwargs: Any) -> Any:
         error = exc_info.exception
         error = get_pickled_exception(error.exc if isinstance(error, ExceptionWithTraceback) else error)
+        # The pool reports a hard time limit before it ends the process.
+        if not isinstance(error, TimeLimitExceeded):
+            self.note_return()
         if isinstance(error, SystemExit | KeyboardInterrupt):
             # Before 5.7, Celery fails to store these. Nor should they be raised in a caller of get().
             kind = Terminated if pools.was_revoked_or_cancelled(self) else WorkerLostError
@@ -223,8 +230,22 @@ class TrackedRequest(Request):
             afterwards.callback(setattr, self, "_ending", None)
             if not has_ended:
                 afterwards.callback(self._end, ending, error, traceback)
-                afterwards.enter_context(ending.collecting())
+                afterwards.enter_context(ending.collecting(for_hooks=True))
+                self._keep_slots_while_it_runs()
             yield
+
+    def _keep_slots_while_it_runs(self) -> None:
+        if self.message.row.slot_keys and self.time_start and not self._has_returned:
+            self._returned = threading.Event()
+            signalled_tasks.keep_slots(
+                self.message, self.worker_pid if self.consumer.forks else None, self._returned
+            )
+
+    def note_return(self) -> None:
+        """The pool has said that the task's function no longer runs."""
+        self._has_returned = True
+        if self._returned is not None:
+            self._returned.set()
 
     def _end(self, ending: OpenEnding, error: BaseException, traceback: str | None) -> None:
         message, acks_late = self.message, self.task.acks_late
@@ -279,6 +300,7 @@ def _info_of(error: BaseException) -> ExceptionInfo:
 
 def _take_report(original: Any, request: TrackedRequest, outcome: Any, **options: Any) -> Any:
     """Wraps ``on_success``, which gets whatever ``attempt.run_task`` has returned."""
+    request.note_return()
     if isinstance(outcome, ExceptionInfo):
         # Pools other than prefork report a BaseException here, in a form that Celery cannot read.
         return request.on_failure(outcome)
@@ -291,6 +313,8 @@ def _take_report(original: Any, request: TrackedRequest, outcome: Any, **options
     answer, report = outcome
     if report == attempt.REVOKED:
         request.end_as_revoked()
+    elif report == attempt.POSTPONED:
+        message.postpone()
     elif report == attempt.ABANDONED:
         message.hand_back(unstarted=answer is None)
         if answer is None and not outages.is_stopping():

@@ -9,10 +9,12 @@ from celery.exceptions import Reject
 from kombu import Exchange, Queue
 
 from celery_workhorse import (
+    Concurrency,
     ConfigurationError,
     Contract,
     ContractTask,
     ContractValidationError,
+    Unique,
     Version,
     publish_on,
 )
@@ -205,3 +207,31 @@ def test_a_failure_that_leaves_no_dead_letter_fails_the_test_too(app, site, hist
             assert len(broker.drain(allow_failures=True)) == 1
         app.tasks["flaky"].delay(1)
         assert len(broker.drain()) == 2
+
+
+def test_startable_applies_limits_to_a_task_whose_producer_lacked_its_code(site):
+    app = site.app()
+
+    @app.task(name="export", base=ContractTask, limits=[Concurrency(1, by=["tenant"])])
+    def export(tenant): ...
+
+    with Broker(app, site.url) as broker:
+        for tenant in "aab":
+            site.query("SELECT workhorse_test.enqueue('export', %s)", f'{{"tenant": "{tenant}"}}')
+        assert [call.payload["tenant"] for call in broker.startable()] == ["a", "b"]
+        assert len(broker.drain()) == 3
+
+
+def test_drain_runs_a_tasks_next_run_after_its_retry(site, ran):
+    app = site.app()
+
+    @app.task(name="poll", base=ContractTask, bind=True, unique=Unique(by=[]))
+    def poll(self, number):
+        ran.append(number)
+        if ran == [0]:
+            self.delay(1)
+            raise self.retry(countdown=3600)
+
+    with Broker(app, site.url) as broker:
+        poll.delay(0)
+        assert [call.payload["number"] for call in broker.drain()] == ran == [0, 0, 1]

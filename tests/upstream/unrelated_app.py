@@ -136,6 +136,7 @@ def use_without_a_worker(app):
     seen["states"] = [app.AsyncResult(name).state for name in ("revoked", "failed", "body")]
     # This backend has an apply_chord of its own.
     Backend.apply_chord(app.backend, ("group", []), echo.s().set(queue="unconsumed"))
+    seen["joined"] = app.ResultSet([]).join_native()
     seen["chunks"] = repr(echo.chunks([(1,), (2,)], 1).group())
     seen["reprs"] = [repr(echo.s("shown")), repr(echo.map([1])), repr(echo.starmap([(1,)]))]
     seen["flower"] = [

@@ -23,7 +23,7 @@ BEGIN
         WHERE task_id = waiting_id AND (consumer IS NULL AND started_at IS NULL) IS TRUE FOR NO KEY UPDATE
     LOOP
         UPDATE workhorse.message
-        SET due_at = new_due_at, blocked_on = NULL, blocked_value = '{}',
+        SET due_at = new_due_at, blocked_on = NULL, blocked_value = '{}', deferrals = 0, first_deferred_at = NULL,
             priority = new_priority, contract_version = new_version,
             envelope = new_envelope, body = new_body, limit_keys = new_limit_keys
         WHERE id = waiting.id;
@@ -32,5 +32,12 @@ BEGIN
             PERFORM pg_notify(workhorse.channel(waiting.queue), 'scheduled');
         END IF;
     END LOOP;
-    RETURN FOUND;
+    IF NOT FOUND THEN
+        RAISE no_data_found;
+    END IF;
+    RETURN true;
+EXCEPTION WHEN no_data_found THEN
+    -- PostgreSQL keeps the lock on a row that a claim has changed meanwhile, and its worker would wait for the
+    -- caller's transaction. Only rolling back to here gives that lock up.
+    RETURN false;
 END $$;

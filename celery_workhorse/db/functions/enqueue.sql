@@ -78,7 +78,7 @@ BEGIN
         -- As task/flow_keys.py has it, so that a key means the same in SQL and in Python.
         keys := ARRAY[left(encode(sha256(
             convert_to(task, 'UTF8') || decode('00', 'hex') || convert_to(unique_key, 'UTF8')), 'hex'), 32)];
-        holder := workhorse.take_keys(keys, task_id, NULL, NULL, false);
+        holder := workhorse.take_keys(keys, task_id, NULL, NULL, false, NULL, true);
         IF holder IS NOT NULL THEN
             RETURN holder;
         END IF;

@@ -99,9 +99,11 @@ BEGIN
     SELECT array_agg(key), array_agg(task_id) INTO succeeded_keys, succeeded_ids
     FROM (SELECT unnest(unique_keys) AS key, task_id FROM ended WHERE unique_keys IS NOT NULL AND outcome = 'succeeded') held;
     IF succeeded_keys IS NOT NULL THEN
-        -- Not a key whose time is over: an open transaction may have taken that, and this would wait for it.
-        UPDATE workhorse.unique_key SET succeeded = true
-        WHERE key = ANY (succeeded_keys) AND task_id = ANY (succeeded_ids) AND keep_until > clock_timestamp();
+        -- A row that is locked is being taken over by an open transaction.
+        UPDATE workhorse.unique_key SET succeeded = true WHERE key = ANY (ARRAY(
+            SELECT key FROM workhorse.unique_key
+            WHERE key = ANY (succeeded_keys) AND task_id = ANY (succeeded_ids) AND keep_until > clock_timestamp()
+            FOR NO KEY UPDATE SKIP LOCKED));
     END IF;
 
     -- Last, and by id as waiters lock them, so that these locks are short and cannot cross.
@@ -113,5 +115,11 @@ BEGIN
             jsonb_to_recordset(e.results)
                 r (task_id text, state text, task text, attempt integer, seconds float8, content_type text, meta jsonb)
         WHERE e.id = ANY (held) ORDER BY r.task_id;
+        IF succeeded_keys IS NOT NULL THEN
+            -- A repeat must find the result for as long as the key is kept.
+            UPDATE workhorse.result r SET expires_at = r.expires_at + (k.keep_until - now()) FROM workhorse.unique_key k
+            WHERE k.key = ANY (succeeded_keys) AND k.task_id = ANY (succeeded_ids) AND k.keep_until > now()
+              AND r.task_id = k.task_id AND r.stored_at = now();
+        END IF;
     END IF;
 END $$;

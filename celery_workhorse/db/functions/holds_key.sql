@@ -9,17 +9,9 @@ BEGIN
         RETURN is_kept;
     END IF;
     RETURN EXISTS (
-        SELECT FROM workhorse.message m,
-            -- A started task runs on past a revoke or its expiry. One that came before its claim has kept
-            -- it from starting.
-            LATERAL (SELECT CASE WHEN started_at IS NOT NULL THEN least(claimed_at, started_at) END) own (taken_at)
+        SELECT FROM workhorse.message m
         WHERE task_id = held.task_id
-          AND (NOT held.debounced OR consumer IS NULL AND unique_keys IS NOT NULL AND started_at IS NULL)
-          AND (workhorse.awaits_ending(blocked_on) AND blocked_on <> 'finish_on') IS NOT TRUE
-          AND (held.expires_at <= coalesce(own.taken_at, statement_timestamp())) IS NOT TRUE
-          AND NOT EXISTS (
-              -- A revoke also reaches a retry that was sent after it.
-              SELECT FROM workhorse.revocation r
-              WHERE r.task_id = m.task_id AND r.revoked_at >= least(m.enqueued_at, held.taken_at)
-                AND r.revoked_at <= coalesce(own.taken_at, 'infinity')));
+          AND workhorse.will_run(
+              task_id, least(enqueued_at, held.taken_at), held.expires_at, blocked_on, claimed_at, started_at)
+          AND (NOT held.debounced OR consumer IS NULL AND unique_keys IS NOT NULL AND started_at IS NULL));
 END $$;

@@ -4,6 +4,7 @@ RETURNS boolean LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
     keys text[] COLLATE "C";
+    ended_tasks integer;
 BEGIN
     SET LOCAL synchronous_commit = off;
     keys := ARRAY(
@@ -12,5 +13,8 @@ BEGIN
     -- The longer a task has waited, the less often it is looked at.
     UPDATE workhorse.unique_key SET check_at = now() + greatest(interval '10 minutes', now() - taken_at)
     WHERE key = ANY (keys);
-    RETURN cardinality(keys) = batch;
+    DELETE FROM workhorse.unique_task WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM workhorse.unique_task WHERE ended LIMIT batch FOR UPDATE SKIP LOCKED));
+    GET DIAGNOSTICS ended_tasks = ROW_COUNT;
+    RETURN batch IN (cardinality(keys), ended_tasks);
 END $$;

@@ -1,11 +1,15 @@
 -- Marks a claim as started, just before its function is called. Returns 'started', or why the function must not be
--- called: 'lost' if `holder` no longer has the claim, and 'revoked'. With `early` it is never delivered again.
--- The last three arguments are for the history, should the run never get to its ending.
+-- called: 'lost' if `holder` no longer has the claim, 'revoked', and 'postponed' if start_unique says so, which
+-- gets the last two arguments. With `early` it is never delivered again.
+-- `attempt`, `parent` and `root` are for the history, should the run never get to its ending.
 CREATE FUNCTION workhorse.start(holder uuid, worker_name text, message_id bigint, early boolean, durable boolean,
-    attempt integer DEFAULT NULL, parent text DEFAULT NULL, root text DEFAULT NULL)
+    attempt integer DEFAULT NULL, parent text DEFAULT NULL, root text DEFAULT NULL,
+    frees_key boolean DEFAULT false, parent_id text DEFAULT NULL)
 RETURNS text LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    is_unique boolean;
 BEGIN
     IF NOT durable THEN
         SET LOCAL synchronous_commit = off;
@@ -14,8 +18,13 @@ BEGIN
     UPDATE workhorse.message m SET started_at = now(), started_by = worker_name, acked_early = early,
         started_attempt = attempt, started_parent = parent, started_root = root
     WHERE id = message_id AND (consumer = holder) IS TRUE
-      AND (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id) IS NOT TRUE;
+      AND (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id) IS NOT TRUE
+    RETURNING unique_keys IS NOT NULL INTO is_unique;
     IF FOUND THEN
+        IF is_unique AND NOT workhorse.start_unique(message_id, frees_key, parent_id) THEN
+            UPDATE workhorse.message SET started_at = NULL, started_by = NULL, acked_early = NULL WHERE id = message_id;
+            RETURN 'postponed';
+        END IF;
         RETURN 'started';
     END IF;
     RETURN CASE WHEN (SELECT consumer FROM workhorse.message WHERE id = message_id) = holder THEN 'revoked' ELSE 'lost' END;

@@ -78,3 +78,25 @@ CREATE TABLE workhorse.housekeeping_failure (
     error text NOT NULL,
     failed_at timestamptz NOT NULL DEFAULT now()
 );
+
+-- A row for each key of each unique task that has a message. unique_key names only the newest task of a key.
+-- A repeat in an open transaction locks its task's row, and no task starts while its row is locked.
+CREATE TABLE workhorse.unique_task (
+    -- Of its first message. The tasks of a key start in this order.
+    message_id bigint NOT NULL,
+    -- As unique_key had them for this task.
+    taken_at timestamptz NOT NULL,
+    expires_at timestamptz,
+    debounced boolean NOT NULL,
+    -- Set when a worker finds the row locked. Only transactions that are older than this one may lock it then,
+    -- or ones that overlap would keep the task from ever starting.
+    closed_by xid8,
+    -- Set with closed_by: whether the task has until="started".
+    frees_key boolean NOT NULL DEFAULT false,
+    -- The task has ended while the row was locked, and housekeeping removes it.
+    ended boolean NOT NULL DEFAULT false,
+    key text COLLATE "C",
+    task_id text NOT NULL,
+    PRIMARY KEY (key, message_id)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
+CREATE INDEX unique_task_ended ON workhorse.unique_task (message_id) WHERE ended;

@@ -19,3 +19,9 @@ UPDATE workhorse.message SET (blocked_on, blocked_value) = (
     UNION ALL
     SELECT 'needs version', ARRAY[part[2], part[1]] FROM regexp_matches(blocked_on, '^needs version ([^ ]+) of (.*)') part)
 WHERE blocked_on ~ '^(limit |needs (task|key|version [^ ]+ of) )';
+
+-- The lock keeps a message from ending before its row is there.
+INSERT INTO workhorse.unique_task (message_id, taken_at, expires_at, debounced, key, task_id)
+SELECT m.id, k.taken_at, k.expires_at, k.debounced, k.key, k.task_id
+FROM workhorse.unique_key k JOIN workhorse.message m USING (task_id) WHERE k.key = ANY (m.unique_keys COLLATE "C")
+FOR KEY SHARE OF m SKIP LOCKED ON CONFLICT DO NOTHING;

@@ -91,3 +91,9 @@ def unique_keys_held(runner: Runner, message_ids: Sequence[int]) -> dict[int, st
     """For each message that holds a key, so that another such call is a repeat: "unique" or "debounced"."""
     rows = runner.run(_UNIQUE, list(message_ids))
     return {message_id: "debounced" if debounced else "unique" for message_id, debounced in rows}
+
+
+def postponed(runner: Runner, message_ids: Sequence[int]) -> set[int]:
+    """Those that a worker has put back because of their unique key."""
+    statement = "SELECT id FROM workhorse.message WHERE id = ANY ($1) AND blocked_on = 'unique key'"
+    return {message_id for (message_id,) in runner.run(statement, list(message_ids))}

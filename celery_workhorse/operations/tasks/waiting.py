@@ -12,6 +12,10 @@ from celery_workhorse.operations.text import moment
 # What tasks_view shows in the place of the limits' keys.
 _LIMIT = "limit"
 
+_POSTPONED = (
+    "It waits for an earlier task with its unique key, or for an open transaction that has repeated it."
+)
+
 _AWAITING_ENDING = {
     "worker_lost": "Its worker was lost while it ran. The next worker of its queue makes it a dead letter.",
     "finish_on": "Its finish_on has committed. The next worker of its queue stores its result.",
@@ -36,16 +40,23 @@ def waits(admin: Admin, rows: Sequence[stored.LiveTask]) -> list[Wait]:
     queues = stored.queue_states(admin.database, list({row.queue for row in rows})) if rows else {}
     limited = [row.message_id for row in rows if row.blocked_on == _LIMIT]
     limits = flow_status.limits_of(admin.database, limited) if limited else {}
+    deferred = [row.message_id for row in rows if row.deferrals]
+    postponed = flow_status.postponed(admin.database, deferred) if deferred else set()
     found = []
     for row in rows:
         own = limits.get(row.message_id, [])
         holders = (Holder(one.task_id, one.worker) for limit in own if limit.is_full for one in limit.holders)
-        found.append(Wait(_reason(row, queues[row.queue], own), list(dict.fromkeys(holders))))
+        reason = _reason(row, queues[row.queue], own, is_postponed=row.message_id in postponed)
+        found.append(Wait(reason, list(dict.fromkeys(holders))))
     return found
 
 
 def _reason(
-    row: stored.LiveTask, queue: stored.QueueState, limits: Sequence[flow_status.LimitStatus]
+    row: stored.LiveTask,
+    queue: stored.QueueState,
+    limits: Sequence[flow_status.LimitStatus],
+    *,
+    is_postponed: bool,
 ) -> str | None:
     if row.state == "running":
         return None
@@ -66,6 +77,8 @@ def _reason(
             sentences.append(f"The next start is allowed at {moment(free_at)}.")
     elif row.blocked_on:
         sentences.append(f"It is blocked on {row.blocked_on}.")
+    elif is_postponed:
+        sentences.append(_POSTPONED)
     elif row.state == "scheduled" and row.due_at:
         sentences.append(f"It is not due until {moment(row.due_at)}.")
     if queue.paused:

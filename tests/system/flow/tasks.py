@@ -7,6 +7,8 @@ import signal
 import time
 from pathlib import Path
 
+from celery import signals
+
 from celery_workhorse import Concurrency, Contract, ContractTask, Debounce, Rate, Unique, Version
 from tests.support import wait_until
 
@@ -58,7 +60,9 @@ def register(app):
     folder, conf = Path(app.conf.test_folder), app.conf
 
     def work(task, key, label, how):
-        """``how`` is a number of seconds, "gate:NAME", "fail", "retry" or "die"."""
+        """``how`` is a number of seconds, "gate:NAME", "fail", "retry", "die" or "clean up:NAME", which waits
+        for a signal, and then for that gate.
+        ."""
         run = Run(task.name, task.request.id, key, label, os.getpid(), time.time(), None)
         write(run)
         try:
@@ -69,8 +73,15 @@ def register(app):
             elif how == "retry":
                 if not task.request.retries:
                     raise task.retry(countdown=conf.get("test_countdown", 0.05))
+            elif str(how).startswith("clean up:"):
+                try:
+                    time.sleep(120)
+                finally:
+                    wait_until((folder / f"{how.removeprefix('clean up:')}.open").exists, 120)
             elif isinstance(how, str):
                 wait_until((folder / f"{how.removeprefix('gate:')}.open").exists, 120)
+                if (folder / f"{key}.retry").exists():
+                    raise task.retry(countdown=3600)
             else:
                 time.sleep(how)
         finally:
@@ -93,6 +104,7 @@ def register(app):
     define("kept", unique=Unique(by=["key"], seconds=3600))
     define("debounced", unique=Debounce(conf.get("test_debounce", 3600), by=["key"]))
     define("impatient", unique=Debounce(1, by=["key"], max_wait=1.5))
+    define("settling", unique=Debounce(0.05, by=["key"]))
     define("one", limits=[Concurrency(1, by=["key"])])
     define("three", limits=[Concurrency(3, by=["key"])])
     define("shared_a", limits=[Concurrency(1, name="shared")])
@@ -101,6 +113,51 @@ def register(app):
     define("hourly", limits=[Rate(2, per=3600, by=["key"])])
     define("both", limits=[Concurrency(1, by=["key"]), Concurrency(2, name="all tenants")])
     define("changing", limits=conf.get("test_limits", ()))
+
+    def define_poll(name, unique):
+        @app.task(name=name, base=ContractTask, bind=True, unique=unique)
+        def poll(self, key, number=0):
+            if number < 2:
+                self.delay(key, number + 1)
+                self.delay(key, "a repeat of the next run")
+            return work(self, key, number, 0.15)
+
+    define_poll("poll", Unique(by=["key"]))
+    define_poll("poll_kept", Unique(by=["key"], seconds=3600))
+    define_poll("poll_started", Unique(by=["key"], until="started"))
+
+    def alert(key):
+        for _ in range(3):
+            app.tasks["unique"].apply_async([key], queue="alerts")
+
+    class Alerting(ContractTask):
+        def on_failure(self, exc, task_id, args, kwargs, einfo):
+            alert(f"{args[0]} on_failure")
+
+        def on_success(self, retval, task_id, args, kwargs):
+            alert(f"{args[0]} on_success")
+
+    @app.task(name="alerting", base=Alerting, bind=True)
+    def alerting(self, key, how=0):
+        return work(self, key, None, how)
+
+    @app.task(name="errback")
+    def errback(request, exc, traceback):
+        alert(f"{request.args[0]} errback")
+
+    def on_revoked(sender, request, **_):
+        if sender is app.tasks["alerting"]:
+            alert(f"{request.args[0]} task_revoked")
+
+    def on_published(sender, body, **_):
+        if sender == "alerting" and app.current_worker_task:
+            alert(f"{body[0][0]} after_task_publish")
+
+    # Signals hold their receivers weakly, so these go with the app.
+    app.test_receivers = [
+        signals.task_revoked.connect(on_revoked),
+        signals.after_task_publish.connect(on_published),
+    ]
 
     @app.task(name="gather")
     def gather(values):

@@ -16,7 +16,7 @@ from celery_workhorse.db.database import Database
 from celery_workhorse.encryption.keyring import new_key
 from tests.support import wait_until
 from tests.system.faults.helpers import wait_until_empty
-from tests.system.flow.tasks import MODULE, held_keys, open_gate, runs
+from tests.system.flow.tasks import MODULE, held_keys, most_at_once, open_gate, runs
 
 HELD = "SELECT FROM workhorse.unique_key k WHERE workhorse.holds_key(k)"
 
@@ -94,7 +94,7 @@ def test_a_claim_gives_no_key_back_to_a_task_that_will_not_run(site, how, is_cla
     end = first.revoke if how == "revoked" else expire
     for step in (claim, end) if is_claimed_first else (end, claim):
         step()
-    assert unique.delay("key").duplicate == is_claimed_first
+    assert unique.delay("key").duplicate == (is_claimed_first and how == "expired")
 
 
 @pytest.mark.parametrize("task", ["unique", "kept"])
@@ -111,6 +111,8 @@ def test_seconds_holds_the_key_after_a_success_and_its_row_is_then_pruned(shared
     first.get(timeout=60)
     repeat = kept.delay(key, "second")
     assert (repeat.id, repeat.duplicate, repeat.get(timeout=60)) == (first.id, True, "first")
+    outlives_key = "result WHERE task_id = %s AND expires_at > stored_at + interval '1 day 59 minutes'"
+    assert shared_site.count(outlives_key, first.id)
 
     waiting = app.tasks["unique"].apply_async([key], countdown=3600)
     shared_site.query(
@@ -139,15 +141,22 @@ def test_a_task_that_will_never_run_does_not_swallow_a_new_call(shared_site, app
     running = unique.apply_async((key, None, f"gate:{key}"), expires=3600)
     wait_until(lambda: runs(shared_site, key=key))
     shared_site.query("UPDATE workhorse.unique_key SET expires_at = now() WHERE task_id = %s", running.id)
-    running.revoke()
     assert unique.delay(key).id == running.id
 
+    running.revoke()
     # As the retry of a task that was revoked while it ran.
     shared_site.query("UPDATE workhorse.unique_key SET expires_at = NULL WHERE task_id = %s", running.id)
     unique.apply_async([key], task_id=running.id, retries=1, countdown=3600)
+    new = unique.delay(key, "new")
+    wait_until(lambda: shared_site.count("tasks_view WHERE task_id = %s AND deferrals > 0", new.id))
     open_gate(shared_site, key)
-    wait_until(lambda: shared_site.count("message WHERE task_id = %s", running.id) == 1)
-    assert unique.delay(key, "new").get(timeout=60) == "new"
+    assert new.get(timeout=60) == "new"
+    assert most_at_once(runs(shared_site, key=key)) == 1
+
+
+def test_a_task_that_expires_before_it_is_due_holds_no_key(app, key):
+    app.tasks["unique"].apply_async([key], countdown=3600, expires=1800)
+    assert app.tasks["unique"].delay(key, "new").get(timeout=60) == "new"
 
 
 def test_a_repeat_leaves_no_subscription_in_a_redis_backend(site, redis_url):
@@ -168,7 +177,7 @@ def test_inside_a_canvas_no_call_is_left_out(request, app, key, backend):
     body.apply_async(countdown=3600)
     canvases = [
         unique.si(key, 1) | unique.si(key, 2) | unique.si(key, 3),
-        group(unique.s(key, 4), unique.s(key, 5)),
+        unique.si(key) | group(unique.si(key, 4), unique.si(key, 5)),
         chord([unique.s(key, 6), unique.s(key, 6)], body.s()),
         chord([], body.s()),
         chain(unique.si(key, 7), unique.si(key, 8), use_link=True),
@@ -178,12 +187,13 @@ def test_inside_a_canvas_no_call_is_left_out(request, app, key, backend):
 
 def test_an_explicit_key_in_a_canvas_is_refused_and_nothing_is_sent(site):
     plain = site.app(MODULE).tasks["plain"]
+    Database.at(site.url).check()
     keyed = plain.si().set(unique_key="key")
     for canvas in [
         keyed.clone() | plain.si(),
         plain.si() | keyed.clone(),
         chain(keyed.clone(), plain.si(), use_link=True),
-        group(plain.si(), keyed.clone()),
+        plain.si() | group(plain.si(), keyed.clone()),
         chord([plain.si()], keyed.clone()),
         plain.si().set(link=keyed.clone()),
     ]:
@@ -243,6 +253,26 @@ def test_a_debounced_task_runs_once_with_the_last_arguments(shared_site, app, ke
     assert (first.get(timeout=60), during.duplicate) == (4, False)
     assert debounced.delay(key).id == during.id
     assert [(run.id, run.label) for run in runs(shared_site, key=key)] == [(first.id, 4)]
+
+
+@pytest.mark.parametrize("newer_comes", ["before the retry is sent", "while the retry waits"])
+def test_the_retry_of_an_older_debounced_call_gives_way_to_a_newer_one(shared_site, app, key, newer_comes):
+    settling = app.tasks["settling"]
+    old = settling.delay(key, "old", "retry" if newer_comes == "while the retry waits" else f"gate:{key}")
+    if newer_comes == "while the retry waits":
+        wait_until(lambda: old.state == "RETRY")
+        new = settling.delay(key, "new")
+    else:
+        wait_until(lambda: runs(shared_site, key=key))
+        new = settling.delay(key, "new")
+        wait_until(lambda: shared_site.count("tasks_view WHERE task_id = %s AND deferrals > 0", new.id))
+        (shared_site.folder / f"{key}.retry").touch()
+        open_gate(shared_site, key)
+    assert new.get(timeout=60) == "new"
+    wait_until(lambda: old.state == "REVOKED")
+    assert shared_site.count("message WHERE task_id = %s", old.id) == 0
+    assert [run.label for run in runs(shared_site, key=key)] == ["old", "new"]
+    assert most_at_once(runs(shared_site, key=key)) == 1
 
 
 def test_max_wait_runs_a_task_whose_calls_never_stop(shared_site, app, key):

@@ -1,6 +1,7 @@
 """Unique keys that are taken or repeated in a caller's open transaction."""
 
 import itertools
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psycopg
@@ -8,8 +9,10 @@ import pytest
 from kombu.exceptions import OperationalError
 
 from celery_workhorse import publish_on
+from celery_workhorse.db import claims, housekeeping
+from celery_workhorse.db.database import Database
 from tests.support import libpq_url, wait_until
-from tests.system.flow.tasks import MODULE, held_keys, open_gate, runs
+from tests.system.flow.tasks import MODULE, held_keys, most_at_once, open_gate, runs
 
 _keys = (f"key{number}" for number in itertools.count())
 
@@ -37,21 +40,60 @@ def waiting_for_locks(site):
     )
 
 
-def waits_for_repeats(site):
-    return site.query(
-        "SELECT FROM pg_stat_activity WHERE datname = current_database() AND query ~ 'open_repeats_[0-9a-f]'"
-    )
+def put_back(site, task_id):
+    return site.count("tasks_view WHERE task_id = %s AND deferrals > 0", task_id)
 
 
-def test_until_started_waits_for_the_transaction_of_a_repeat(shared_site, app, key):
+@pytest.mark.parametrize("name", ["until_started", "unique", "kept"])
+def test_a_task_starts_after_the_commit_of_its_repeat_and_takes_no_process_meanwhile(
+    shared_site, app, key, name
+):
+    task = app.tasks[name]
+    first = task.apply_async((key, "first"), queue="held back", soft_time_limit=0.5)
+    with connect(shared_site) as connection:
+        with publish_on(connection):
+            assert task.delay(key).duplicate
+        shared_site.query("UPDATE workhorse.message SET queue = 'celery' WHERE task_id = %s", first.id)
+        wait_until(lambda: put_back(shared_site, first.id))
+        # Both processes are free, and more than the time limit passes.
+        others = [app.tasks["plain"].delay(f"{key} other", None, 0.6) for _ in range(2)]
+        assert [one.get(timeout=60) for one in others] == [None, None]
+        assert most_at_once(runs(shared_site, key=f"{key} other")) == 2
+        assert (runs(shared_site, key=key), task.delay(key).id) == ([], first.id)
+        with publish_on(connection):
+            assert task.delay(key).id == first.id
+    assert first.get(timeout=60) == "first"
+    assert len(runs(shared_site, key=key)) == 1
+    assert shared_site.query("SELECT outcome FROM workhorse.attempts_view WHERE task_id = %s", first.id) == [
+        ("succeeded",)
+    ]
+
+
+def test_a_task_is_not_held_up_by_the_repeat_of_an_earlier_one(shared_site, app, key):
     task = app.tasks["until_started"]
     first = task.apply_async((key, "first"), queue="held back")
-    with connect(shared_site) as connection, publish_on(connection):
-        assert task.delay(key).duplicate
+    with connect(shared_site) as slow, connect(shared_site) as later:
+        with publish_on(slow):
+            task.delay(key)
         shared_site.query("UPDATE workhorse.message SET queue = 'celery' WHERE task_id = %s", first.id)
-        wait_until(lambda: waits_for_repeats(shared_site))
-        assert (runs(shared_site, key=key), task.delay(key).id) == ([], first.id)
+        wait_until(lambda: put_back(shared_site, first.id))
+        with publish_on(later):
+            second = task.delay(key, "second")
+        later.commit()
+        assert second.get(timeout=60) == "second"
     assert first.get(timeout=60) == "first"
+
+
+def test_a_task_that_is_revoked_while_its_repeat_is_open_ends_and_leaves_no_row(shared_site, app, key):
+    first = app.tasks["unique"].apply_async([key], countdown=3600)
+    with connect(shared_site) as connection:
+        with publish_on(connection):
+            app.tasks["unique"].delay(key)
+        first.revoke()
+        wait_until(lambda: first.state == "REVOKED")
+        assert app.tasks["unique"].delay(key, "new").get(timeout=60) == "new"
+    housekeeping.prune_keys(Database.at(shared_site.url))
+    assert shared_site.count("unique_task WHERE task_id = %s", first.id) == 0
 
 
 def test_until_started_is_not_kept_waiting_by_transactions_that_overlap(shared_site, app, key):
@@ -94,12 +136,35 @@ def test_an_open_transaction_that_has_taken_over_a_key_does_not_hold_up_the_endi
 
 def test_an_open_transaction_with_a_repeat_does_not_hold_up_the_ending(shared_site, app, key):
     first = app.tasks["unique"].delay(key, "first", f"gate:{key}")
+    wait_until(lambda: runs(shared_site, key=key))
     with connect(shared_site) as connection:
         with publish_on(connection):
             assert app.tasks["unique"].delay(key).duplicate
         open_gate(shared_site, key)
         assert first.get(timeout=60) == "first"
         assert app.tasks["unique"].delay(key, "second").get(timeout=60) == "second"
+
+
+def test_a_debounced_call_that_loses_a_race_with_the_claim_does_not_hold_up_the_worker(site):
+    debounced, database, holder = (
+        site.app(MODULE).tasks["debounced"],
+        Database.at(site.url),
+        str(uuid.uuid4()),
+    )
+    first = debounced.delay("key")
+    site.query("UPDATE workhorse.message SET due_at = NULL")
+
+    def call(connection):
+        with publish_on(connection):
+            return debounced.delay("key")
+
+    with ThreadPoolExecutor() as threads, connect(site) as connection:
+        with database.transaction() as claiming:
+            (row,) = claims.claim(claiming, claims.ready(holder, "celery", 1))
+            second = threads.submit(call, connection)
+            wait_until(lambda: waiting_for_locks(site))
+        assert second.result().id != first.id
+        assert site.query("SELECT id FROM workhorse.message FOR UPDATE SKIP LOCKED") == [(row.id,)]
 
 
 def test_a_rollback_frees_the_key_and_a_commit_keeps_it(site):

@@ -65,3 +65,13 @@ def test_a_task_says_that_it_holds_a_key(site):
     assert [task["holds_key"] for task in listed] == ["unique", "debounced", None]
     assert "is a repeat" in console("tasks", "show", sent[0].id)
     assert "is a repeat" in create_app(site.url, password=None).test_client().get(f"/tasks/{sent[0].id}").text
+
+
+def test_a_task_that_is_put_back_for_its_unique_key_says_so(site):
+    settling = site.app(MODULE).tasks["settling"]
+    settling.delay("put back", "old", "gate:put back")
+    wait_until(lambda: runs(site, key="put back"))
+    new, console = settling.delay("put back", "new"), url_only(site)
+    wait_until(lambda: "It waits for an earlier task with its unique key" in console("tasks", "show", new.id))
+    open_gate(site, "put back")
+    assert new.get(timeout=30) == "new"
