@@ -11,6 +11,7 @@ import pytest
 from celery.bin.celery import celery as root
 
 from tests.support import accepts, free_port, wait_until
+from tests.system.faults.servers import Proxy
 
 MODULE = "tests.system.probes.tasks"
 
@@ -229,3 +230,25 @@ def test_a_beat_fails_livez_only_on_a_stalled_tick_and_readyz_in_an_outage(own_s
     server.start()
     come_to(beats, 200, 200)
     assert [beat.stop() for beat in beats.values()] == [0, 0, 0]
+
+
+@pytest.mark.faults
+def test_a_server_that_falls_silent_fails_only_readyz(own_site, server):
+    site = own_site
+    with contextlib.closing(Proxy(server)) as proxy:
+        url = proxy.url("site")
+        site.settings.update(broker_url=url, result_backend=url, broker_transport_options=SHORT_LEASE)
+        processes = {pool: probed(site.worker, f"--pool={pool}", "-c1") for pool in ("prefork", "gevent")}
+        processes["beat"] = probed(site.beat, f"--scheduler={SCHEDULERS[1]}", "--max-interval=1")
+        come_to(processes, 200, 200)
+        proxy.fall_silent()
+
+        def have_noticed():
+            now = set(answers(processes).values())
+            assert {live for live, _ in now} == {200}
+            return now == {(200, 503)}
+
+        wait_until(have_noticed)
+        stay_at(processes, 200, 503)
+        proxy.resume()
+        come_to(processes, 200, 200)
