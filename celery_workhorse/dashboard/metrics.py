@@ -17,6 +17,7 @@ from celery_workhorse.operations.stats import counters_sql
 _CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _BY_QUEUE = {
+    "runnable": ("workhorse_runnable", "Tasks that would run now if workers were unlimited."),
     "dead": ("workhorse_dead_letters", "Dead letters that are kept."),
     "wait_seconds": ("workhorse_queue_wait_seconds", "The longest wait of a message that is due."),
     "consumers": ("workhorse_queue_consumers", "Live consumers of the queue."),

@@ -5,6 +5,11 @@
 CREATE INDEX CONCURRENTLY message_blocked ON workhorse.message (blocked_on, blocked_value, queue, priority, id)
     WHERE due_at = 'infinity';
 
+-- Counts the messages with limits that still wait for their time or for another worker, without reading their rows.
+CREATE INDEX CONCURRENTLY message_nearly_limited ON workhorse.message (queue, due_at)
+    INCLUDE (limit_keys, blocked_on, blocked_value)
+    WHERE limit_keys IS NOT NULL AND (due_at < 'infinity' OR due_at = 'infinity' AND blocked_on <> 'limit');
+
 -- Finds the next step of a canvas. On a digest, because an id can be longer than an index entry may be.
 CREATE INDEX CONCURRENTLY attempt_parent ON workhorse.attempt (hashtextextended(parent_id, 0))
     WHERE parent_id IS NOT NULL;

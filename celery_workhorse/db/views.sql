@@ -58,17 +58,75 @@ WITH part (queue, ready, scheduled, blocked, claimed, dead, since, shown) AS (
     FROM workhorse.message WHERE consumer IS NOT NULL GROUP BY queue
     UNION ALL
     SELECT queue, 0, 0, 0, 0, count(*), NULL, true FROM workhorse.dead_letter GROUP BY queue
+),
+-- The rest is for `runnable`. `is_met` says whether a live worker of the queue has what the messages need.
+blocked_group AS (
+    SELECT *, CASE WHEN blocked_on = ANY (workhorse.need_reasons()) THEN EXISTS (
+        SELECT FROM workhorse.consumer c WHERE queue = ANY (c.queues) AND c.expires_at > now()
+          AND workhorse.meets_need(c.needs_met, blocked_on, blocked_value)) END AS is_met
+    FROM (
+        SELECT blocked_on, blocked_value, queue, count(*) AS n FROM workhorse.message WHERE due_at = 'infinity'
+        GROUP BY blocked_on, blocked_value, queue) counted
+),
+-- Messages that nothing else holds, and that will be blocked on their limits as soon as a worker has seen them.
+nearly_limited AS (
+    SELECT queue, limit_keys, n FROM (
+        SELECT queue, limit_keys, due_at <= now() AS is_due, blocked_on, blocked_value, count(*) AS n
+        FROM workhorse.message
+        WHERE limit_keys IS NOT NULL AND (due_at < 'infinity' OR due_at = 'infinity' AND blocked_on <> 'limit')
+          AND (due_at <= now() OR due_at = 'infinity')
+        GROUP BY 1, 2, 3, 4, 5) counted
+    WHERE is_due OR (queue, blocked_on, blocked_value) IN (
+        SELECT queue, blocked_on, blocked_value FROM blocked_group WHERE is_met)
+),
+-- A slot whose time has come is free, though it takes a worker to sweep it. There is no join here, because on stale
+-- statistics one would compare each backlog with each slot.
+backlog_key AS (
+    SELECT queue, backlog, n, dense_rank() OVER (PARTITION BY queue ORDER BY key)::integer AS key_number,
+        (SELECT l.slots FROM workhorse.task_limit l WHERE l.id = left(keys.key, 12)) + unswept
+            - coalesce((SELECT u.used FROM workhorse.limit_use u WHERE u.key = keys.key), 0) AS free
+    FROM (
+        SELECT *, count(*) FILTER (WHERE backlog IS NULL) OVER (PARTITION BY key) AS unswept FROM (
+            SELECT queue, n, row_number() OVER () AS backlog, unnest(string_to_array(limit_keys, ' ')) AS key FROM (
+                SELECT queue, blocked_value[1] AS limit_keys, n FROM blocked_group WHERE blocked_on = 'limit'
+                UNION ALL
+                SELECT queue, limit_keys, n FROM nearly_limited) backlogs
+            UNION ALL
+            SELECT NULL, NULL, NULL, key FROM workhorse.limit_slot WHERE free_at <= now()) keys_and_slots
+    ) keys WHERE backlog IS NOT NULL
+),
+-- `startable` is added to the ready messages. Endings are written in a paused queue too.
+runnable_part AS (
+    SELECT queue, sum(startable) AS startable, sum(endings) AS endings, bool_or(has_needs) AS has_needs FROM (
+        SELECT queue, CASE WHEN is_met THEN n END AS startable,
+            CASE WHEN workhorse.awaits_ending(blocked_on) THEN n END AS endings, is_met IS NOT NULL AS has_needs
+        FROM blocked_group WHERE blocked_on <> 'limit'
+        UNION ALL
+        SELECT queue, -n, NULL, false FROM nearly_limited
+        UNION ALL
+        SELECT queue, workhorse.count_within_limits(array_agg(backlog), array_agg(n), array_agg(key_number), array_agg(free)),
+            NULL, false
+        FROM (SELECT * FROM backlog_key ORDER BY queue, backlog) in_order GROUP BY queue
+    ) parts GROUP BY queue
+),
+total AS (
+    SELECT queue,
+        EXISTS (SELECT FROM workhorse.queue q WHERE q.name = part.queue AND q.paused) AS paused,
+        sum(ready)::bigint AS ready, sum(scheduled)::bigint AS scheduled, sum(claimed)::bigint AS claimed,
+        sum(dead)::bigint AS dead,
+        greatest(0, date_part('epoch', now() - min(since))) AS wait_seconds,
+        (SELECT count(*) FROM workhorse.consumer c WHERE part.queue = ANY (c.queues) AND c.expires_at > now()) AS consumers,
+        sum(blocked)::bigint AS blocked
+    FROM part GROUP BY queue
+    -- Temporary queues that hold no task serve remote control and events.
+    HAVING bool_or(shown)
 )
-SELECT queue,
-    EXISTS (SELECT FROM workhorse.queue q WHERE q.name = part.queue AND q.paused) AS paused,
-    sum(ready)::bigint AS ready, sum(scheduled)::bigint AS scheduled, sum(claimed)::bigint AS claimed,
-    sum(dead)::bigint AS dead,
-    greatest(0, date_part('epoch', now() - min(since))) AS wait_seconds,
-    (SELECT count(*) FROM workhorse.consumer c WHERE part.queue = ANY (c.queues) AND c.expires_at > now()) AS consumers,
-    sum(blocked)::bigint AS blocked
-FROM part GROUP BY queue
--- Temporary queues that hold no task serve remote control and events.
-HAVING bool_or(shown);
+SELECT total.*,
+    greatest(
+        claimed + coalesce(endings, 0) + CASE WHEN paused THEN 0 ELSE ready + coalesce(startable, 0) END,
+        -- Only by starting a worker can one learn whether it has what the blocked messages need.
+        (has_needs AND consumers = 0 AND NOT paused)::integer)::bigint AS runnable
+FROM total LEFT JOIN runnable_part USING (queue);
 
 CREATE OR REPLACE VIEW workhorse.results_view AS
 SELECT task_id, task, state, stored_at, expires_at

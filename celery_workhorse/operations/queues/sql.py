@@ -58,6 +58,7 @@ class Queue(NamedTuple):
     wait_seconds: float
     consumers: int
     blocked: int
+    runnable: int
 
     @property
     def depth(self) -> int:
