@@ -94,6 +94,21 @@ _EMBEDDED = {
     "chord": _Rule(lambda value: isinstance(value, dict), "a signature"),
 }
 
+# Celery inspects an errback with its arguments bound, in a time that grows with the square of their number.
+_MOST_ARGS = 65_536
+
+# A signature's arguments.
+_ARGUMENTS = {
+    "args": _Rule(
+        lambda value: isinstance(value, list | tuple) and len(value) <= _MOST_ARGS,
+        f"a list of at most {_MOST_ARGS:,} values",
+    ),
+    "kwargs": _Rule(
+        lambda value: isinstance(value, Mapping) and len(value) <= _MOST_ARGS,
+        f"a dict of at most {_MOST_ARGS:,} values",
+    ),
+}
+
 # A signature's options.
 _OPTIONS = {
     **_SHARED,
@@ -140,18 +155,29 @@ def fault_in_signatures(holder: Mapping[str, Any]) -> str | None:
         name, options = signature.get("task"), signature.get("options") or {}
         if not (_is_name(name) and isinstance(options, Mapping)):
             return f"Each signature in it must have a dict of options, and a name that is {_NAME.wanted}"
+        if fault := _fault(_ARGUMENTS, signature, "In a signature that it carries, the field"):
+            return fault
         if fault := _fault(_OPTIONS, options, "In a signature that it carries, the option"):
             return fault
     return None
 
 
 def sound_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-    """Without those that break a rule."""
-    return {
+    """Without those that break a rule, and without errbacks whose arguments do. It changes the signatures."""
+    sound = {
         name: value
         for name, value in fields.items()
         if name not in _EMBEDDED or _EMBEDDED[name].allows(value)
     }
+    _drop_unsound_errbacks(sound, "errbacks")
+    for signature in signatures_in(sound):
+        _drop_unsound_errbacks(signature.get("options"), "link_error")
+    return sound
+
+
+def _drop_unsound_errbacks(holder: Any, key: str) -> None:
+    if isinstance(holder, dict) and isinstance(errbacks := holder.get(key), list | tuple):
+        holder[key] = [one for one in errbacks if isinstance(one, dict) and not _fault(_ARGUMENTS, one, "")]
 
 
 def signatures_in(holder: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

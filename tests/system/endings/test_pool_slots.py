@@ -30,7 +30,7 @@ def test_tasks_that_wait_for_a_process_are_not_lost_with_their_worker(site, caus
         wait_until(lambda: runs(site, "long"))
         site.query(
             "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-            "WHERE datname = current_database() AND query ~ 'peek_v|claim_v' AND pid <> pg_backend_pid()"
+            "WHERE datname = current_database() AND query ~ 'peek|pick_' AND pid <> pg_backend_pid()"
         )
         first.wait_for_log("Connected to", count=2)
         waiting = [echo.delay(number) for number in range(3)]

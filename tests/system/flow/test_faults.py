@@ -74,7 +74,7 @@ def test_a_crash_of_the_server_does_not_forget_a_running_tasks_slot(own_site, se
     server.stop("immediate")
     server.start()
     assert site.count("limit_slot WHERE free_at IS NULL") == 1
-    wait_until(lambda: site.count("workers_view WHERE 'celery' = ANY (queues) AND claimed = 0"))
+    site.processes[0].wait_for_log("Connected to", count=2)
     assert app.tasks["one"].delay("other", "ran").get(timeout=60) == "ran"
     assert len(runs(site, key="key")) == 1
     open_gate(site, "end")
