@@ -48,6 +48,7 @@ PARTS = {
     "consumers": consumers.throughput,
     "idle-consumers": consumers.idle,
     "blocked": deploys.blocked,
+    "waiting": deploys.waiting,
     "gate": deploys.gate,
     "operating": operating.operating,
     "migration": migration.pause,

@@ -27,6 +27,13 @@ seconds = time.perf_counter() - start
 print(json.dumps([tried, seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1000]))
 """
 
+_NEWER_PRODUCER = """
+from tests.support.app import app
+@app.task(name="length")
+def length(value, unit="items"): ...
+length.delay("abc", unit="bytes")
+"""
+
 
 def _fill(rig, task, count, release):
     script = "from benchmarks.client import ARGUMENTS, app; app.tasks[%r].delay(**ARGUMENTS)"
@@ -57,10 +64,7 @@ def blocked(postgres, folder, options):
         _fill(rigs["blocked"], "checked", _BACKLOG, 2)
         for name, rig in rigs.items():
             _start_old_worker(rig, name, samples)
-        # The machine drifts, so the two take short turns, with their workers left running.
-        for number in range(4 * options.rounds):
-            for name in list(rigs)[:: -1 if number % 2 else 1]:
-                samples.add("others/s", name, _drain_others(rigs[name]))
+        _compare_others(rigs, samples, options)
         for name, rig in rigs.items():
             _start_new_worker(rig, name, samples)
     samples.print_medians()
@@ -78,6 +82,32 @@ def blocked(postgres, folder, options):
             ),
         ]
     )
+
+
+def waiting(postgres, folder, options):
+    """Calls of a task without a contract have an argument that the only worker's function lacks."""
+    samples = Samples()
+    with contextlib.ExitStack() as stack:
+        rigs = {
+            name: stack.enter_context(contextlib.closing(Rig(folder, postgres.create_database(name))))
+            for name in ("waiting", "none")
+        }
+        rigs["waiting"].python(None, _NEWER_PRODUCER)
+        copy_messages(rigs["waiting"], _BACKLOG - 1)
+        for name, rig in rigs.items():
+            _start_old_worker(rig, name, samples)
+            samples.add("calls that wait", name, rig.count("message WHERE blocked_on = 'needs parameter'"))
+        _compare_others(rigs, samples, options)
+    samples.print_medians()
+    ratio = samples.ratio("others/s", "waiting", "none")
+    print_ratios([("other tasks' drain beside the waiting calls, to none", ratio, (">=", 0.9))])
+
+
+def _compare_others(rigs, samples, options):
+    # The machine drifts, so the two take short turns, with their workers left running.
+    for number in range(4 * options.rounds):
+        for name in list(rigs)[:: -1 if number % 2 else 1]:
+            samples.add("others/s", name, _drain_others(rigs[name]))
 
 
 def _start_old_worker(rig, name, samples):

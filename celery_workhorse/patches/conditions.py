@@ -15,6 +15,7 @@ from kombu import Message
 from kombu.utils.encoding import safe_repr
 
 from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.call_shapes import SHAPE
 from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.flow_options import flow_option_of
 from celery_workhorse.contracts.headers import ENCRYPTED, LABEL, VERSION
@@ -140,6 +141,11 @@ def chord_to_run(
     chord: Any, /, header: Any, body: Any, partial_args: Any, app: Any = None, *_: Any, **__: Any
 ) -> bool:
     return has_opted_in(app or chord.app) or _signature_has_headers([header, body])
+
+
+def step_with_shape(*_: Any, **options: Any) -> bool:
+    """Only a producer on our broker gives a signature this option."""
+    return SHAPE in options
 
 
 def signature_with_headers(signature: Any, /, *_: Any, **__: Any) -> bool:

@@ -9,6 +9,7 @@ from celery_workhorse.task import (
     base,
     beat,
     call_secrets,
+    call_shapes,
     chord_encryption,
     decorator,
     decryption,
@@ -133,6 +134,15 @@ PATCHES = [
         test="system/contracts/test_secrets.py::test_redis_refuses_only_a_chord_whose_header_is_nested",
     ),
     Patch(
+        targets=["celery.app.task:Task.apply_async"],
+        how=patching.wrap,
+        use=call_shapes.send_unchecked,
+        when=conditions.step_with_shape,
+        reason="A worker must send a step of another release's canvas, even if its function differs.",
+        test="system/operators/test_other_releases.py::"
+        "test_a_new_optional_argument_waits_on_every_route_for_a_worker_that_takes_it",
+    ),
+    Patch(
         targets=["celery.app.task:Task.replace"],
         how=patching.wrap,
         use=embedded_signatures.replace,
@@ -210,6 +220,7 @@ PATCHES = [
             "celery.app.task:Context.contract_key_ids",
             "celery.app.task:Context.contract_original",
             "celery.app.task:Context.workhorse_attempt",
+            "celery.app.task:Context.workhorse_call",
             "celery.app.task:Context.workhorse_mapping",
             "celery.app.task:Context.workhorse_measured",
             "celery.app.task:Context.workhorse_parameters",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from celery import current_task
 
 from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts.call_shapes import SHAPE
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import (
     ARGUMENT_NAMES,
@@ -32,6 +33,7 @@ from celery_workhorse.encryption.messages import Content, Encrypter
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.task import (
     call_origin,
+    call_shapes,
     checked_calls,
     embedded_signatures,
     flow_sending,
@@ -47,7 +49,7 @@ from celery_workhorse.task.requests import call_of
 from celery_workhorse.upstream.running import running_task
 from celery_workhorse.upstream.sending import marked_serializer, represent
 
-OWN_FIELDS = (VERSION, LABEL, ORIGINAL, ENCRYPTED, KEY_IDS, ARGUMENT_NAMES, reprs.CHECKSUM)
+OWN_FIELDS = (VERSION, LABEL, ORIGINAL, ENCRYPTED, KEY_IDS, ARGUMENT_NAMES, SHAPE, reprs.CHECKSUM)
 
 # Each further try needs another change of policy within one round trip.
 _STALE_TRIES = 10
@@ -101,12 +103,14 @@ def _send_checked(app: Any, publish: Any, producer: Any, name: str, message: Any
     serializer = options.get("serializer") or app.conf.task_serializer
     is_opaque = serializer != "json" and outgoing_secrets.hides_the_body(serializer, producer)
     running = NO_SECRETS if running_task() is None else running_secrets()
-    parameters = registry.parameters_of(name)
+    parameters, database = registry.parameters_of(name), database_of(producer.connection)
     if registry.is_plain(name) and not (
         LABEL in options
         or VERSION in options
         or ENCRYPTED in options
         or LABEL in extra_headers
+        or SHAPE in options
+        or SHAPE in extra_headers
         or message.headers["retries"]
         or any(embed.values())
         or name in WRAPPER_TASKS
@@ -118,9 +122,10 @@ def _send_checked(app: Any, publish: Any, producer: Any, name: str, message: Any
         message.headers.update(reprs.for_sending(app, message, options))
         if args and parameters:
             message.headers[ARGUMENT_NAMES] = ",".join(parameters)
+        if database:
+            message.headers.update(call_shapes.header(registry.tasks, name, None, args, kwargs))
         return publish(producer, name, message, **options)
 
-    database = database_of(producer.connection)
     call = _retried_call(name, unsent, options) or stated_call(name, args, kwargs, options)
     keyring = Keyring.of(app)
     has_ciphertexts = bool(call.encrypted)
@@ -131,9 +136,10 @@ def _send_checked(app: Any, publish: Any, producer: Any, name: str, message: Any
             # A worker without keys passes ciphertexts on too: with the errbacks of a task that it fails.
             nonlocal has_ciphertexts
             has_ciphertexts = has_ciphertexts or ENCRYPTED in (signature.get("options") or ())
-            return outgoing_secrets.with_passed_secrets(
-                registry, running, stamp_version(signature, supplied), supplied
-            )
+            signature = stamp_version(signature, supplied)
+            if database:
+                signature = call_shapes.stamped(registry.tasks, signature)
+            return outgoing_secrets.with_passed_secrets(registry, running, signature, supplied)
 
         embed = signatures.rewrite_embedded(embed, visit)
     passed_on = without_own_fields(options)
@@ -159,6 +165,9 @@ def _send_checked(app: Any, publish: Any, producer: Any, name: str, message: Any
         )
         if key_ids is not None:
             outgoing.headers[KEY_IDS] = key_ids
+        if database:
+            sent = (written.contract_headers.version, written.args, written.kwargs)
+            outgoing.headers.update(call_shapes.header(registry.tasks, name, *sent, options.get(SHAPE)))
         try:
             return publish(producer, name, outgoing, **passed_on)
         except StaleSelection:

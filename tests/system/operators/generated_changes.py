@@ -1,6 +1,7 @@
 """Tasks in two releases that differ by one random change, and calls that the first release accepts.
 
-The settings ``seed`` and ``release`` ("old" or "new") choose what an app gets.
+The settings ``seed`` and ``release`` ("old" or "new") choose what an app gets. With ``plain_cases``,
+it gets only the tasks whose calls no migration changes.
 """
 
 import copy
@@ -12,6 +13,7 @@ from celery_workhorse import Contract, ContractTask, Version, unchanged
 MODULE = __name__
 
 CASES = 250
+PLAIN_CASES = 120
 
 
 @dataclasses.dataclass
@@ -33,7 +35,7 @@ class Shape:
         if self.takes_rest or self.keyword_only:
             words.insert(len(self.positional), "*rest" if self.takes_rest else "*")
         scope = {"__name__": MODULE}
-        exec(f"def run({', '.join(words + ['**options'] * self.takes_options)}): return 1", scope)
+        exec(f"def run({', '.join(words + ['**options'] * self.takes_options)}): return locals()", scope)
         return scope["run"]
 
     def schema(self, lists_required):
@@ -65,6 +67,7 @@ class Case:
     renamed: dict
     # Each is (route, args, kwargs).
     calls: list
+    new_calls: list
 
 
 CHANGES = [
@@ -79,11 +82,20 @@ def cases(seed):
     return [_case(random.Random(f"{seed} {number}"), f"case{number}") for number in range(CASES)]
 
 
-def _case(rng, name):
+def plain_cases(seed):
+    """Each has calls of the new release too."""
+    found = [
+        _case(random.Random(f"{seed} plain {number}"), f"case{number}", [None, None, None, "same version"])
+        for number in range(PLAIN_CASES)
+    ]
+    return [case for case in found if case.contract in (None, "same version")]
+
+
+def _case(rng, name, contracts=(None, None, "same version", "unchanged", "migrate", "migrate")):
     parameters = {f"p{n}": rng.random() < 0.5 for n in range(rng.randint(1, 4))}
     old = Shape(name, parameters, rng.randrange(len(parameters)) // 2, rng.random() < 0.2, rng.random() < 0.4)
     old.put_defaults_last()
-    contract = rng.choice([None, None, "same version", "unchanged", "migrate", "migrate"])
+    contract = rng.choice(contracts)
     change = rng.choice(CHANGES + CONTRACT_CHANGES * 2 if contract else CHANGES)
     if change.startswith("break"):
         contract = "migrate"
@@ -93,7 +105,9 @@ def _case(rng, name):
     if contract == "same version" and new.order() != old.order():
         contract = "unchanged"
     calls = [_call(rng, old) for _ in range(rng.randint(1, 3))]
-    return Case(old, new, change, contract, rng.random() < 0.85, rng.random() < 0.8, renamed, calls)
+    enforce, lists_required = rng.random() < 0.85, rng.random() < 0.8
+    new_calls = [_call(rng, new) for _ in range(2)]
+    return Case(old, new, change, contract, enforce, lists_required, renamed, calls, new_calls)
 
 
 def _changed(rng, old, change):
@@ -127,6 +141,7 @@ def _changed(rng, old, change):
 def _call(rng, shape):
     route = rng.choice(ROUTES)
     given = len(shape.positional) if route == "starmap" else rng.randint(0, len(shape.positional))
+    route = route if shape.positional else "direct"
     given = max(given, route in ("later step", "callback"))
     given += shape.takes_rest and given == len(shape.positional) and rng.randint(0, 2)
     names = [name for name in shape.parameters if name not in shape.positional[:given]]
@@ -138,8 +153,9 @@ def _call(rng, shape):
 
 def send(app, case):
     """Returns a result for each call."""
-    task, echo, results = app.tasks[case.old.name], app.tasks["echo"], []
-    for route, args, kwargs in case.calls:
+    shape, calls = (case.new, case.new_calls) if app.conf.release == "new" else (case.old, case.calls)
+    task, echo, results = app.tasks[shape.name], app.tasks["echo"], []
+    for route, args, kwargs in calls:
         if route == "whole step":
             results.append((echo.s(0) | task.si(*args, **kwargs)).delay())
         elif route == "later step":
@@ -184,7 +200,7 @@ def _echo(value):
 def register(app):
     is_new = app.conf.release == "new"
     app.task(name="echo")(_echo)
-    for case in cases(app.conf.seed):
+    for case in (plain_cases if app.conf.get("plain_cases") else cases)(app.conf.seed):
         shape = case.new if is_new else case.old
         options = {"base": ContractTask, "contract": _contract(case, is_new)} if case.contract else {}
         if is_new and case.change == "rename task and say so":

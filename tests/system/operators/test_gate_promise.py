@@ -3,6 +3,8 @@
 import collections
 import os
 
+import pytest
+
 from tests.support import wait_until
 from tests.support.operating import Console
 from tests.system.operators import generated_changes
@@ -52,3 +54,46 @@ def test_what_the_gate_passes_runs_and_what_runs_is_not_called_broken(site):
             assert found_by_lock[name], case
         seen[bool(failed), bool(found[name])] += 1
     assert min(seen[True, True], seen[False, False]) > len(cases) / 5
+
+
+def placed(case, release, call, got):
+    """Whether each value is in the parameter that its caller meant, if the function that ran has that one."""
+    route, args, kwargs = call
+    meant = {**dict(zip(getattr(case, release).positional, args, strict=False)), **kwargs}
+    got = got[0] if route == "starmap" else got
+    return all(got[name] == value for name, value in meant.items() if name in got)
+
+
+@pytest.mark.parametrize(
+    "order", [("old", "new"), ("new", "old"), pytest.param(("old new",), marks=pytest.mark.faults)], ids=str
+)
+def test_no_call_of_a_plain_task_fails_whichever_release_sends_it_and_whichever_comes_first(site, order):
+    site.settings.update(seed=SEED, plain_cases=True)
+    cases, lock = generated_changes.plain_cases(SEED), site.folder / "contracts.lock"
+    apps = {release: site.app(MODULE, release=release) for release in ("old", "new")}
+    Console(apps["old"])("contracts", "check", "--lock", lock, "--update")
+    refused = by_case(Console(apps["new"]).json("contracts", "check", "--lock", lock, code=1))
+    sent = [
+        (case, release, call, result)
+        for case in cases
+        for release, calls in (("old", case.calls), ("new", case.new_calls))
+        for call, result in zip(calls, generated_changes.send(apps[release], case), strict=True)
+    ]
+
+    for step in order:
+        workers = [site.worker(MODULE, "--pool=solo", "-l", "ERROR", release=one) for one in step.split()]
+        unsettled = "message WHERE task IS NOT NULL" + (
+            "" if step == order[-1] else " AND blocked_on IS NULL"
+        )
+        wait_until(lambda rows=unsettled: site.count(rows) == 0, 120)
+        if step != order[-1]:
+            waiting = [(case, release) for case, release, _, result in sent if not result.ready()]
+            # A worker takes all that its own release sends, and after a change that passes, all old calls.
+            assert {release for _, release in waiting} == set(order) - {step}
+            assert step == "old" or all(refused[case.old.name] for case, _ in waiting)
+            assert len(waiting) > len(sent) / 20
+            workers[0].stop()
+
+    assert site.query("SELECT task, error FROM workhorse.dead_letter") == []
+    for case, release, call, result in sent:
+        assert placed(case, release, call, result.get(timeout=1)), (case, call)
