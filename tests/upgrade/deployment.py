@@ -113,7 +113,9 @@ def postgres_tool(name, url, *arguments):
 
 def dump_schema(url):
     # Newer versions of pg_dump write a random key for psql.
-    return re.sub(r"(?m)^\\(un)?restrict .*", "", postgres_tool("pg_dump", url, "--schema-only"))
+    dump = re.sub(r"(?m)^\\(un)?restrict .*", "", postgres_tool("pg_dump", url, "--schema-only"))
+    # An object's grants are listed in the order in which they were given.
+    return re.sub(r"(?m)(^GRANT .*\n)+", lambda grants: "".join(sorted(grants[0].splitlines(True))), dump)
 
 
 def assert_untroubled(worker):
