@@ -14,7 +14,8 @@ def _run_on_a_cursor(connection, sql, *params, prepare=False, run=Connection.run
     if not prepare:
         return run(connection, sql, *params)
     with psycopg.RawCursor(connection._owner) as cursor:
-        return cursor.execute(qualify(sql, connection.schema), params, prepare=True, binary=True).fetchall()
+        cursor.execute(qualify(sql, connection.schema), params, prepare=True, binary=True)
+        return cursor.fetchall() if cursor.description else []
 
 
 _SWITCHES = {
