@@ -64,6 +64,11 @@ def register(app):
 
         switches.switch_off(mechanism)
 
+    if app.conf.get("bench_checkpoints"):
+        from benchmarks import checkpoints
+
+        checkpoints.register(app, lambda: os.write(stamps, STAMP.pack(time.monotonic())))
+
     @app.task(name="anything", ignore_result=True)
     def anything(**arguments): ...
 

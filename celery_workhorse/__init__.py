@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from celery_workhorse.contrib.finishing import finish_on
     from celery_workhorse.contrib.transactions import publish_on
     from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, LeaseLostError, SchemaError
-    from celery_workhorse.task import ContractTask, contract_task, sync_contracts
+    from celery_workhorse.task import ContractTask, TaskInterrupted, contract_task, sync_contracts
 
 __all__ = [
     "SENSITIVE_KEYS",
@@ -49,6 +49,7 @@ __all__ = [
     "Schema",
     "SchemaError",
     "SizeLimitError",
+    "TaskInterrupted",
     "Unique",
     "Version",
     "WorkhorseError",

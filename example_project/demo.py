@@ -188,6 +188,26 @@ def kill_a_worker_after_its_commit(database: psycopg.Connection[Any], url: str) 
     expect("the points, added once", database.execute("SELECT balance FROM points").fetchall(), [(10,)])
 
 
+def deploy_during_an_export(database: psycopg.Connection[Any], url: str) -> None:
+    step("14. A worker gets SIGTERM in the middle of an export. The next one goes on from its checkpoint.")
+    result = Celery(broker=url, backend=url).send_task("visits.export", ["march"])
+    worker = ["-A", "shop", "worker", "--pool=solo", "--without-mingle"]
+    quiet = subprocess.DEVNULL
+    options: dict[str, Any] = {"cwd": HERE / "release_2", "stdout": quiet, "stderr": quiet}
+    with running(*worker, **options) as first:
+        while first.poll() is None and result.state == "PENDING":
+            time.sleep(0.02)
+    show("the task, with no worker", f"{result.state} {result.info}", ok=result.state == "PROGRESS")
+    with running(*worker, **options):
+        result.get(timeout=60)
+    attempts = database.execute(
+        "SELECT outcome FROM workhorse.attempts_view WHERE task_id = %s ORDER BY finished_at", [result.id]
+    )
+    expect("its attempts", [outcome for (outcome,) in attempts], ["interrupted", "succeeded"])
+    rows = database.execute("SELECT count(*), count(DISTINCT visit) FROM exported").fetchone()
+    expect("rows exported, and different ones", rows, (3000, 3000))
+
+
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     step("1. `celery workhorse devdb` starts a private PostgreSQL.")
@@ -204,7 +224,8 @@ def main() -> None:
             run_with_release_2(database, url, enqueue_with_release_1(database))
             show_the_schema_files(database, url)
             kill_a_worker_after_its_commit(database, url)
-    step("14. The workers and the database have stopped.")
+            deploy_during_an_export(database, url)
+    step("15. The workers and the database have stopped.")
     expect("the database's exit code", devdb.returncode, 0)
 
 

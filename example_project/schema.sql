@@ -17,3 +17,8 @@ CREATE TABLE mail (
 );
 
 CREATE TABLE points (email text PRIMARY KEY, balance integer NOT NULL);
+
+CREATE TABLE visits (id integer PRIMARY KEY);
+INSERT INTO visits SELECT generate_series(1, 3000);
+
+CREATE TABLE exported (name text NOT NULL, visit integer NOT NULL);

@@ -107,6 +107,10 @@ def send(to: str, copies: int = 1) -> int:
 
 @contract_task(app, bind=True)
 def export(self: ContractTask, tenant: int, after: str) -> str:
+    if self.stopping == "shutdown":
+        self.checkpoint(after=after, task=1)
+    self.checkpoint(after)  # wrong
+    stopping: bool = self.stopping  # wrong
     return after
 
 @contract_task(acks_late=True)

@@ -11,7 +11,7 @@ from typing import Any
 from celery_workhorse.broker.other_leases import OtherLeases, renewal_seconds
 from celery_workhorse.broker.pending_endings import PendingEndings
 from celery_workhorse.broker.slot_sweeps import SlotSweeps
-from celery_workhorse.db import claims, leases, limits
+from celery_workhorse.db import claims, leases, limits, outages
 from celery_workhorse.db.connection import Connection, Runner
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import EncodedEnding
@@ -62,6 +62,7 @@ class Lease:
         self.over = False
         self.consumers: Mapping[str, int] = {}
         self._renew_at = time.monotonic()
+        self._has_told_of_shutdown = False
         self._valid_until = self._renew_at + database.options.lease_seconds
 
         seconds = database.options.lease_seconds
@@ -150,7 +151,9 @@ class Lease:
 
     def maintain(self, runner: Runner, others: OtherLeases) -> None:
         """One round of the thread that renews the lease. No commit in it waits for the disk or a standby."""
-        if (started := time.monotonic()) >= self._renew_at:
+        # A shutdown is told at once, since the worker may soon be killed.
+        is_news = outages.is_stopping() and not self._has_told_of_shutdown
+        if (started := time.monotonic()) >= self._renew_at or is_news:
             run_out, look_at = others.update(self._renew(runner), time.monotonic())
             for other in run_out:
                 leases.reap(runner, other, wake=self._wake)
@@ -190,8 +193,9 @@ class Lease:
 
     def _renew(self, runner: Runner) -> list[leases.SeenLease]:
         """Returns the leases of all other consumers."""
-        started = time.monotonic()
-        renewal = leases.renew(runner, self.id, self._queues)
+        started, stopping = time.monotonic(), outages.is_stopping()
+        renewal = leases.renew(runner, self.id, self._queues, stopping=stopping)
+        self._has_told_of_shutdown = stopping
         if renewal.held:
             self._valid_until, self.consumers = (
                 started + self.database.options.lease_seconds,

@@ -19,6 +19,8 @@ class Event(enum.Enum):
     RETRIED = enum.auto()
     REPLACED = enum.auto()
     IGNORED = enum.auto()
+    # It has stopped at a checkpoint, for a shutdown. This ending alone keeps the message.
+    INTERRUPTED = enum.auto()
     REVOKED = enum.auto()
     EXPIRED = enum.auto()
     REJECTED = enum.auto()
@@ -39,6 +41,7 @@ _ENDINGS = {
     Event.RETRIED: ("retried", None),
     Event.REPLACED: ("replaced", None),
     Event.IGNORED: ("ignored", None),
+    Event.INTERRUPTED: ("interrupted", None),
     Event.REVOKED: ("revoked", None),
     Event.EXPIRED: ("expired", None),
     Event.REJECTED: ("rejected", "rejected"),

@@ -92,7 +92,9 @@ def show(ctx: click.Context, task_id: str, search_all: bool, as_json: bool) -> N
 @tasks.command()
 @click.argument("ids", metavar="[ID...]", nargs=-1)
 @options.filters
-@click.option("--state", type=click.Choice(cancelling.STATES), help="Only this state.")
+@click.option(
+    "--state", type=click.Choice(cancelling.STATES), help="Only this state. Without it: all but running."
+)
 @click.option("--all", "everything", is_flag=True, help="Every task that has not begun.")
 @click.option("--yes", is_flag=True, help="Do not ask before cancelling by filter.")
 @options.dry_run
@@ -108,7 +110,7 @@ def cancel(
     as_json: bool,
     **filters: Any,
 ) -> None:
-    """Revoke queued tasks, whether or not a worker is up."""
+    """Revoke tasks, whether or not a worker is up."""
     bulk.require_one_way("task", ids, everything, filters)
     admin, verb = admin_of(ctx), "Would cancel" if dry_run else "Cancelled"
     if ids:
@@ -127,7 +129,11 @@ def cancel(
 
 
 def _claim_note(task: api.Task) -> str:
-    return f" {task.worker} has claimed it: if it has begun, it runs to its end." if task.worker else ""
+    return (
+        f" {task.worker} has claimed it: if it has begun, it runs to its next checkpoint or its end."
+        if task.worker
+        else ""
+    )
 
 
 def _cancel_matching(admin: Admin, chosen: api.Filter, *, ask: bool, dry_run: bool) -> tuple[int, str]:
@@ -139,5 +145,5 @@ def _cancel_matching(admin: Admin, chosen: api.Filter, *, ask: bool, dry_run: bo
         bulk.confirm(f"cancel {what}")
         cancelling.require_no_more(admin, selection)
     with bulk.running("Cancelling", selection.total, what) as advance:
-        total = cancelling.cancel(admin, selection, advance)
+        total = cancelling.cancel(admin, chosen, selection, advance)
     return total, counted(total, "task")

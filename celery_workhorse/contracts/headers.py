@@ -30,6 +30,8 @@ IMPORTED = "workhorse_imported"
 PLACEHOLDER = "<encrypted>"
 # A header from a producer that has the task's function: its positional parameters, with commas between them.
 ARGUMENT_NAMES = "workhorse_parameters"
+# A header of a call that a checkpoint has written, and of its retries. A crash never ends such a call.
+CHECKPOINTED = "workhorse_checkpointed"
 
 _MAX_HEADER_CHARACTERS = 65536
 _INTEGER = re.compile("[0-9]{1,18}")

@@ -192,7 +192,8 @@ class TaskContract(ResolvedContract):
             self.refuse(self.payload_error(spec, payload))
             return Call(headers, call.args, call.kwargs)
         payload, original = self._downgrade(payload, spec.name, target, headers)
-        return Call(self.version_headers[target].with_sensitive(headers.sensitive), (), payload, original)
+        older = self.version_headers[target].with_sensitive(headers.sensitive)
+        return Call(older.replace(result_version=headers.result_version), (), payload, original)
 
     def _downgrade(
         self, payload: Payload, start: VersionName, target: VersionName, headers: ContractHeaders

@@ -5,11 +5,11 @@ from typing import Any, TypeVar, overload
 from celery_workhorse.contracts.sensitive import NOTHING
 from celery_workhorse.contrib.connections import connection_source
 from celery_workhorse.db import caller_transaction, finish_records
-from celery_workhorse.db.endings import current_ending
-from celery_workhorse.db.errors import ConfigurationError, LeaseLostError
+from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.encryption.finish_records import record_of
 from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.task import execution
+from celery_workhorse.task.checkpoints import attempt_of
 from celery_workhorse.task.requests import sensitive_of
 from celery_workhorse.upstream.running import running_tasks
 from celery_workhorse.worker.attempt import Attempt
@@ -33,18 +33,9 @@ def finish_on(connection: object, result: Any = None) -> Any:
     takes what ``publish_on`` takes. In eager mode and in a direct call it only returns ``result``.
     """
     running = running_tasks()
-    if not running or running[-1].request.is_eager or running[-1].request.called_directly:
-        return result
-    attempt = current_ending.get()
-    if not isinstance(attempt, Attempt):
-        raise ConfigurationError(
-            f"finish_on needs the workhorse:// broker, and {running[-1].name} came from another one."
-        )
-    if any(task is not attempt.task for task in running) or attempt.depth > 1:
-        return result
-    if not attempt.depth:
-        raise ConfigurationError(f"Call finish_on in the function of {attempt.task.name}, and not in a hook.")
-    _record(attempt, connection, execution.checked_result(attempt.task, result))
+    attempt = attempt_of(running[-1], "finish_on") if running else None
+    if isinstance(attempt, Attempt):
+        _record(attempt, connection, execution.checked_result(attempt.task, result))
     return result
 
 
@@ -72,8 +63,4 @@ def _record(attempt: Attempt, connection: object, result: Any) -> None:
     if written is not None:
         attempt.transaction = transaction, written.transaction_id
     if written is None or not (written.is_read_committed or attempt.check_claim()):
-        attempt.is_stale = not attempt.is_abandoned
-        raise LeaseLostError(
-            f"This worker has lost its claim on {task.name}[{attempt.task_id}], so another one runs it or "
-            "has run it. Let this error roll the transaction back."
-        )
+        raise attempt.lease_lost()

@@ -62,4 +62,6 @@ def cancel() -> Response | str:
     if not selection.after:
         cancelling.require_no_more(g.admin, selection)
     filters = forms.query_values(*_FILTERS)
-    return bulk.advance(_CANCEL, selection, filters, lambda part: bulk.Done(cancelling.cancel(g.admin, part)))
+    return bulk.advance(
+        _CANCEL, selection, filters, lambda part: bulk.Done(cancelling.cancel(g.admin, _filter(), part))
+    )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from celery_workhorse.db.connection import Row, Runner, Statement
+from celery_workhorse.db.endings import Claim
 from celery_workhorse.db.needs import Need
 
 # A claim takes no further message once it has this many bytes: a sixth of a second on a gigabit link.
@@ -30,6 +31,13 @@ SELECT * FROM workhorse.claim($1, NULL, ARRAY(
     SELECT id FROM workhorse.message WHERE task_id = $2 AND blocked_on = 'unroutable' AND consumer IS NULL
     FOR UPDATE SKIP LOCKED))
 """
+
+_LOOK = """
+SELECT (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id)
+FROM workhorse.message m WHERE id = $2 AND (consumer = $1) IS TRUE
+"""
+
+ClaimState = Literal["held", "cancelled", "lost"]
 
 # For a transaction that only claims. A claim that a crash forgets only makes a message come again.
 SKIP_DISK_WAIT = Statement("SELECT set_config('synchronous_commit', 'off', true)")
@@ -143,9 +151,10 @@ def start(
     return verdict
 
 
-def is_held(runner: Runner, holder: str, message_id: int) -> bool:
-    rows = runner.run("SELECT consumer = $1 FROM workhorse.message WHERE id = $2", holder, message_id)
-    return rows == [(True,)]
+def look(runner: Runner, claim: Claim) -> ClaimState:
+    """What has become of the claim of a running task."""
+    rows = runner.run(_LOOK, claim.holder, claim.message_id, prepare=True)
+    return "lost" if not rows else "cancelled" if rows[0][0] else "held"
 
 
 def release(

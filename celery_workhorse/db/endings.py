@@ -42,7 +42,7 @@ class Refusal(NamedTuple):
     """Why an ending has had no effect."""
 
     message_id: int | None
-    # "lost" or "busy", or one of those in functions/check_chords.sql.
+    # "lost", "busy" or "cancelled", or one of those in functions/check_chords.sql.
     verdict: str
     chord: str | None
 
@@ -118,6 +118,8 @@ class Ending:
     dead_letter: DeadLetter | None = None
     # Whether the worker knows that the task's finish_on has committed.
     recorded: bool = False
+    # Whether it is to be refused if the task has been cancelled, because it sends what follows the task.
+    unless_cancelled: bool = False
     writes: Writes = dataclasses.field(default_factory=Writes)
     ended_at: float = dataclasses.field(default_factory=time.monotonic)
 
@@ -130,8 +132,8 @@ class Ending:
         )
 
     def history_at_start(self, encoding: str) -> tuple[int | None, str | None, str | None]:
-        """For ``claims.start``. A task with early ack always gets to an ending, which says all this."""
-        if self.acked_early or not self.history:
+        """What the history is to say of a run that is handed back, and so never gets to its ending."""
+        if not self.history:
             return None, None, None
         parent, root = (
             text and text.encode(encoding, "backslashreplace").decode(encoding)
@@ -163,6 +165,7 @@ class Ending:
             **self.writes.encode(data),
             "dead_letter": self.dead_letter and [_text(text, _TEXT_LIMIT) for text in self.dead_letter],
             "recorded": self.recorded,
+            "unless_cancelled": self.unless_cancelled,
             # Then the function must look whether the task's finish_on has committed.
             "unsuccessful": self.outcome != "succeeded" and self.attempt > 0,
         }
@@ -224,7 +227,7 @@ def apply_writes(database: Database, writes: Writes) -> list[Refusal]:
 
 
 def write_and_join(database: Database, own: Writes, write: Callable[[Writes], Sequence[Refusal]]) -> bool:
-    """Write, and join each chord that these writes complete. Returns False if the claim is lost.
+    """Write, and join each chord that these writes complete. Returns False if they are refused for good.
 
     The server refuses writes that would complete a chord and do not say what follows it. The join then adds
     that, and they are written again. So the chord's end and its body's message share one transaction.
@@ -232,7 +235,7 @@ def write_and_join(database: Database, own: Writes, write: Callable[[Writes], Se
     writes = own
     while refused := write(writes):
         verdicts = {refusal.chord: refusal.verdict for refusal in refused}
-        if "lost" in verdicts.values():
+        if not {"lost", "cancelled"}.isdisjoint(verdicts.values()):
             return False
         if "changed" in verdicts.values():
             writes = own

@@ -71,9 +71,9 @@ def register(
     )
 
 
-def renew(runner: Runner, holder: str, queues: Sequence[str]) -> Renewal:
-    statement = "SELECT * FROM workhorse.renew($1, $2)"
-    ((held, consumers, others),) = runner.run(statement, holder, list(queues), prepare=True)
+def renew(runner: Runner, holder: str, queues: Sequence[str], *, stopping: bool) -> Renewal:
+    statement = "SELECT * FROM workhorse.renew($1, $2, $3)"
+    ((held, consumers, others),) = runner.run(statement, holder, list(queues), stopping, prepare=True)
     return Renewal(held, consumers or {}, [SeenLease._make(other) for other in others or ()])
 
 

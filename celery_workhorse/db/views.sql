@@ -161,7 +161,8 @@ SELECT m.id AS message_id, m.task_id, m.task, m.contract_version, m.queue,
     EXISTS (SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id AND r.revoked_at >= m.enqueued_at) AS cancelled,
     m.started_at,
     CASE WHEN m.due_at = 'infinity' THEN workhorse.blocked_text(m.blocked_on, m.blocked_value) END
-        COLLATE "default" AS blocked_on
+        COLLATE "default" AS blocked_on,
+    m.checkpointed_at
 FROM workhorse.message m
 WHERE m.task IS NOT NULL;
 

@@ -104,6 +104,14 @@ PATCHES = [
         test="system/endings/test_stale_workers.py::test_a_worker_that_lost_its_lease_changes_nothing",
     ),
     Patch(
+        targets=["celery.app.task:Task.retry"],
+        how=patching.wrap,
+        use=reports.retry_from_checkpoint,
+        when=conditions.claimed_task,
+        reason="A retry starts from the task's last checkpoint, and not from the call that its attempt got.",
+        test="system/long_tasks/test_checkpoints.py::test_a_retry_and_a_redrive_start_from_the_last_checkpoint",
+    ),
+    Patch(
         targets=["celery.signals:worker_ready"],
         how=patching.connect,
         use=lifecycle.on_ready,

@@ -7,10 +7,11 @@ from kombu.utils.json import JSONEncoder
 from celery_workhorse.contracts import json_values
 from celery_workhorse.contracts.instances import open_up
 from celery_workhorse.task.base import ContractTask
+from celery_workhorse.task.checkpoints import TaskInterrupted
 from celery_workhorse.task.decorator import contract_task
 from celery_workhorse.task.registry import sync_contracts
 
-__all__ = ["ContractTask", "contract_task", "sync_contracts"]
+__all__ = ["ContractTask", "TaskInterrupted", "contract_task", "sync_contracts"]
 
 
 def _as_kombu_encodes(value: Any) -> Any:

@@ -21,6 +21,7 @@ from celery_workhorse.db import settings
 from celery_workhorse.encryption.keyring import read_keyring
 from celery_workhorse.task import (
     async_functions,
+    checkpoints,
     decryption,
     eager_checks,
     execution,
@@ -45,6 +46,9 @@ class ContractTask(Task):
     limits: ClassVar[Sequence[Concurrency | Rate]] = ()
     typing: ClassVar[bool | None]
     throws: ClassVar[Any]
+
+    checkpoint = checkpoints.checkpoint
+    stopping = checkpoints.StoppingAttribute()
 
     _declared_contract: ClassVar[TaskContract | None] = None
     _flow_control: ClassVar[flow_control.FlowControl | None] = None
@@ -167,6 +171,7 @@ class ContractTask(Task):
         if attempt is None:
             return super().retry(args, kwargs, *starargs, **options)
         if args is not None or kwargs is not None:
+            checkpoints.before_retry(self)
             # Checked here, because Celery turns an error in the publish of a retry into a rejection.
             args, kwargs = instances.flat_call(self, args, kwargs, options)
             stated = signatures.stated_headers(self.name, {VERSION: options.pop(VERSION, None)})

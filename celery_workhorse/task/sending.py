@@ -52,7 +52,7 @@ from celery_workhorse.upstream.sending import marked_serializer, represent
 OWN_FIELDS = (VERSION, LABEL, ORIGINAL, ENCRYPTED, KEY_IDS, ARGUMENT_NAMES, SHAPE, reprs.CHECKSUM)
 
 # Each further try needs another change of policy within one round trip.
-_STALE_TRIES = 10
+STALE_TRIES = 10
 
 
 class ScheduledCall(NamedTuple):
@@ -145,7 +145,7 @@ def _send_checked(app: Any, publish: Any, producer: Any, name: str, message: Any
     passed_on = without_own_fields(options)
     if extra_headers:
         passed_on["headers"] = without_own_fields(options["headers"])
-    tries = _STALE_TRIES
+    tries = STALE_TRIES
     while True:
         written, revision = prepare(registry, database, call, options)
         if name not in registry.tasks:

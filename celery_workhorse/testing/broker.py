@@ -2,10 +2,11 @@
 
 import contextlib
 import os
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from celery_workhorse.db import caller_transaction
+from celery_workhorse.db import caller_transaction, outages
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.options import Options
@@ -15,6 +16,7 @@ from celery_workhorse.testing import sql as stored
 from celery_workhorse.testing.enqueued import Enqueued
 from celery_workhorse.testing.failures import Failures
 from celery_workhorse.upstream import embedding
+from celery_workhorse.worker.checkpoints import Checkpoints
 from celery_workhorse.worker.consumer import Consumer
 
 # Celery lets these outrank every setting. They also keep other apps and child processes off the real broker.
@@ -27,6 +29,22 @@ _VARIABLES = (
 
 # Not the app's own schema, so that a URL that is wrong by mistake cannot empty a real queue.
 _SCHEMA = "workhorse_test"
+
+
+@contextlib.contextmanager
+def _shutdown_after_checkpoint() -> Iterator[None]:
+    """Not before it: inside ``publish_on``, the checkpoint that stops a task is rolled back."""
+    save = Checkpoints.save
+
+    def save_and_shut_down(checkpoints: Checkpoints, arguments: dict[str, Any]) -> None:
+        save(checkpoints, arguments)
+        outages.set_stopping(bool(checkpoints.last and checkpoints.last.is_progress))
+
+    try:
+        with mock.patch.object(Checkpoints, "save", save_and_shut_down):
+            yield
+    finally:
+        outages.set_stopping(False)
 
 
 class Broker:
@@ -115,11 +133,18 @@ class Broker:
             )
 
     def drain(
-        self, *, scheduled: bool = True, allow_failures: bool = False, limit: int = 1000
+        self,
+        *,
+        scheduled: bool = True,
+        allow_failures: bool = False,
+        interrupt: bool = False,
+        limit: int = 1000,
     ) -> list[Enqueued]:
         """Run what waits, and what that enqueues, in this thread. Returns what was delivered, in order.
 
         With ``scheduled``, tasks that are due later or wait for a rate run too, in their turn and at once.
+        With ``interrupt``, a shutdown follows each checkpoint that changes a call. So the task stops at its
+        next one, and is delivered again.
         """
         __tracebackhide__ = True
         self._require_no_transaction("drain")
@@ -142,7 +167,8 @@ class Broker:
                         message.row.body,
                     )
                     delivered.append(enqueued.read(self.app, row))
-                    run(message)
+                    with _shutdown_after_checkpoint() if interrupt else contextlib.nullcontext():
+                        run(message)
                     if message.was_put_back:
                         delivered.pop()
                     # Until its ending is written, it holds the slots that the next task may wait for.

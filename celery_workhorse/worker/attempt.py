@@ -13,6 +13,8 @@ from celery.app.task import Context
 from celery.exceptions import Ignore, Retry
 
 from celery_workhorse.broker.outcomes import Event
+from celery_workhorse.contracts.binding import Payload
+from celery_workhorse.contracts.headers import CHECKPOINTED
 from celery_workhorse.db import claims, endings, finish_records, limits, outages
 from celery_workhorse.db.caller_transaction import CallerTransaction
 from celery_workhorse.db.database import Database
@@ -22,9 +24,11 @@ from celery_workhorse.db.outages import TaskClock
 from celery_workhorse.encryption.finish_records import result_in
 from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.task.async_functions import refuse_coroutine
+from celery_workhorse.task.checkpoints import RunningAttempt, Stopping, TaskInterrupted
 from celery_workhorse.task.flow_control import FLOW_CONTROL
 from celery_workhorse.upstream import tracing
 from celery_workhorse.worker import reports
+from celery_workhorse.worker.checkpoints import Checkpoints
 from celery_workhorse.worker.ending import OpenEnding
 
 logger = logging.getLogger(__name__)
@@ -67,7 +71,7 @@ def run_task(
     """What the pool runs in place of Celery's tracer.
 
     ``clock`` is that of a task with time limits. Returns the tracer's answer, which is None if the task has
-    not started, and a ``Report``.
+    not started or was interrupted, and a ``Report``.
     """
     trace, task = tracing.tracer_and_task(name, fast=bool(flags & FAST_TRACER))
     attempt = Attempt(Claim._make(claim), flags, task, request)
@@ -80,6 +84,8 @@ def run_task(
         answer = trace(name, task_id, request, *message)
         endings.collector.set(None)
         return answer, attempt.end(answer[1].exception if answer[0] else None, request)
+    except TaskInterrupted as interruption:
+        return None, attempt.end_interrupted(interruption.reason)
     finally:
         clock.stop()
         if attempt.collector is not None:
@@ -125,7 +131,7 @@ def _around_function(task: Any, function: Callable[..., Any], args: Any, kwargs:
         attempt.depth -= 1
 
 
-class Attempt(OpenEnding):
+class Attempt(OpenEnding, RunningAttempt):
     def __init__(self, claim: Claim, flags: int, task: Any, request: Mapping[str, Any]) -> None:
         prepared = self._prepared = _prepared(task, claim)
         # This process is alive, so a WorkerLostError too is one that the task has raised itself.
@@ -134,11 +140,11 @@ class Attempt(OpenEnding):
         self.flags = flags
         self._is_revoked = self._is_postponed = False
         self.has_called = False
-        # How many calls of the task's function are under way. Any but the first is a direct call.
         self.depth = 0
         self.collector: Collector | None = None
         # The transaction in which the task has called finish_on, and its id.
         self.transaction: tuple[CallerTransaction, str] | None = None
+        self._checkpoints: Checkpoints | None = None
         self._sent_by_function: Writes | None = None
         self._chain: list[Any] | None = None
         self._began_at = time.monotonic()
@@ -146,7 +152,10 @@ class Attempt(OpenEnding):
 
     def start(self) -> bool:
         """Mark the task as started. Its function must not be called unless this returns True."""
-        if not self.flags & HAS_RECORD:
+        if outages.is_stopping():
+            # Threads and greenlets would work off their whole backlog first.
+            self.is_abandoned = True
+        elif not self.flags & HAS_RECORD:
             try:
                 self._mark_as_started()
             except ConnectionLost as error:
@@ -156,13 +165,16 @@ class Attempt(OpenEnding):
 
     def _mark_as_started(self) -> None:
         database, (message_id, holder, worker, *_) = self.database, self.claim
-        early, rates = self.ending.acked_early, self._prepared.rates
+        early = self.ending.acked_early and not self._fields.get(CHECKPOINTED)
+        rates = self._prepared.rates
         # If a crash forgot the mark, an early-ack task would start twice, and a rate would be passed.
         durable = early or bool(rates)
         parent = self.ending.parent_id
         parent_id = (
             parent if self._prepared.frees_key and isinstance(parent, str) and parent.isprintable() else None
         )
+        # With early ack it always gets to an ending, which says all this.
+        history = (None, None, None) if early else self.ending.history_at_start(database.encoding)
         # After a refused login the message goes back at once, since other workers may be able to run it.
         verdict = outages.retry_through_outage(
             lambda: claims.start(
@@ -172,7 +184,7 @@ class Attempt(OpenEnding):
                 message_id,
                 early=early,
                 durable=durable,
-                history=self.ending.history_at_start(database.encoding),
+                history=history,
                 frees_key=self._prepared.frees_key,
                 parent_id=parent_id,
             ),
@@ -188,7 +200,9 @@ class Attempt(OpenEnding):
         """Run the task's function. Once it has returned, what Celery sends is a part of the ending."""
         self.has_called = self.ignores_reports = True
         try:
-            result = self._recorded_result()[0] if self.flags & HAS_RECORD else function(*args, **kwargs)
+            result = (
+                self._recorded_result()[0] if self.flags & HAS_RECORD else self._run(function, args, kwargs)
+            )
             refuse_coroutine(self.task.name, result)
         except Exception as error:
             if not (self.transaction and (recorded := self._recorded_result(has_raised=True))):
@@ -214,6 +228,29 @@ class Attempt(OpenEnding):
         endings.collector.set(self.collector)
         return result
 
+    def _run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        try:
+            result = function(*args, **kwargs)
+        finally:
+            was_open = self._checkpoints is not None and self._roll_back_if_open(
+                self._checkpoints.transaction
+            )
+        if was_open:
+            raise self._left_open("of its last checkpoint")
+        return result
+
+    def checkpoint(self, arguments: Payload) -> None:
+        self._checkpoints = self._checkpoints or Checkpoints(self)
+        self._checkpoints.save(arguments)
+
+    def stopping(self) -> Stopping | None:
+        self._checkpoints = self._checkpoints or Checkpoints(self)
+        return self._checkpoints.stopping()
+
+    def use_last_checkpoint(self) -> None:
+        if self._checkpoints is not None:
+            self._checkpoints.put_in_request()
+
     def _stop_clock(self) -> None:
         if self.ending.run_seconds is None:
             self.ending.ended_at = time.monotonic()
@@ -224,11 +261,8 @@ class Attempt(OpenEnding):
         read = functools.partial(finish_records.read, self.database, self.claim.message_id)
         record = self.wait_for(read)
         if record is None:
-            if self._roll_back_if_open() and not has_raised:
-                raise ConfigurationError(
-                    f"{self.task.name} returned with the transaction that it gave to finish_on still open, "
-                    "so that has been rolled back. Commit it before the task returns."
-                )
+            if self._roll_back_if_open(self.transaction) and not has_raised:
+                raise self._left_open("that it gave to finish_on")
             # If the task's connection broke, the server may still be carrying out its commit.
             self.wait_for(lambda: finish_records.wait_for_writer(self.database, self.claim.message_id))
             record = self.wait_for(read)
@@ -238,27 +272,35 @@ class Attempt(OpenEnding):
         self.ending.recorded, self.ending.writes = True, Writes()
         return (result_in(Keyring.of(self.task.app), record, str(self.task_id)),)
 
-    def _roll_back_if_open(self) -> bool:
+    def _roll_back_if_open(self, transaction: tuple[CallerTransaction, str] | None) -> bool:
         """The transaction holds the message's row, so no ending could ever be written."""
-        if self.transaction is None:
+        if transaction is None or not self.is_open(*transaction):
             return False
-        connection, transaction_id = self.transaction[0].caller.connection, self.transaction[1]
-        # A pool may have given the connection to someone else by now.
-        is_open = not connection.closed and self.wait_for(
-            lambda: finish_records.is_in_progress(self.database, transaction_id)
-        )
-        if is_open:
-            connection.rollback()
-        return is_open
+        transaction[0].caller.connection.rollback()
+        return True
 
-    def before_failure(self, error: BaseException) -> None:
-        """Drops what was collected for the task's success."""
+    def _left_open(self, which: str) -> ConfigurationError:
+        return ConfigurationError(
+            f"{self.task.name} returned with the transaction {which} still open, "
+            "so that has been rolled back. Commit it before the task returns."
+        )
+
+    def has_follow_ups(self, request: Any) -> bool:
+        return bool(self._chain) or super().has_follow_ups(request)
+
+    def drop_follow_ups(self) -> None:
+        super().drop_follow_ups()
         if self.collector is not None:
             self.collector.open = False
+            # A chord that is counted elsewhere has been told for good.
+            self.has_returned_part &= not self.ending.writes.parts
             self.ending.writes = self._sent_by_function or Writes()
         if self._chain:
             # Before 5.7, Celery has taken the next step off it by now.
             self.task.request.chain = self._chain
+
+    def before_failure(self, error: BaseException) -> None:
+        self.drop_follow_ups()
         if isinstance(error, ConnectionLost) and outages.is_stopping():
             # The task did not fail: its worker stopped waiting for the database.
             self.abandon(error)
@@ -313,6 +355,17 @@ class Attempt(OpenEnding):
         elif not self.is_over and self.ending.writes.parts:
             # A soft time limit has interrupted the commit, and the main process cannot join a chord.
             self.on_reported()
+        return self.report()
+
+    def end_interrupted(self, reason: Stopping) -> Report:
+        """The worker's main process ends a cancelled task, as it does any that is revoked."""
+        logger.info("Task %s[%s] has stopped at a checkpoint: %s", self.task.name, self.task_id, reason)
+        self._is_revoked = reason == "cancelled" and not self.is_over
+        if not (self._is_revoked or self.is_over):
+            # A retry that it has sent would run beside its own next attempt.
+            self.ending.writes = Writes()
+            self.decide(Event.INTERRUPTED)
+            self.commit_or_abandon()
         return self.report()
 
     def report(self) -> Report:

@@ -176,6 +176,11 @@ class Consumer(consumer.Consumer):
                     session.lease.has_crashed = True
             raise
 
+    def stop(self) -> None:
+        # Celery sends no signal for a shutdown by remote control until the running tasks have ended.
+        outages.set_stopping(True)
+        super().stop()
+
     def shutdown(self) -> None:
         super().shutdown()
         for session in self._sessions:

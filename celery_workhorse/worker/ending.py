@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 from celery_workhorse.broker import outcomes
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
-from celery_workhorse.db import claims, endings, leases, outages
+from celery_workhorse.db import claims, endings, finish_records, leases, outages
+from celery_workhorse.db.caller_transaction import CallerTransaction
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import Claim, Collector, Ending, Refusal, Writes
-from celery_workhorse.db.errors import ConnectionLost, StatementError
+from celery_workhorse.db.errors import ConnectionLost, LeaseLostError, StatementError
 from celery_workhorse.task.call_secrets import letter_without_secrets
 
 logger = logging.getLogger(__name__)
@@ -57,10 +58,18 @@ class OpenEnding:
         # Whether the task's chord has been told of it.
         self.has_returned_part = False
         self.continued = False
+        # Whether the task is known to have been cancelled while it ran.
+        self.is_cancelled = False
+        # Whether its writes send what follows the task, which a cancel forbids.
+        self.sends_follow_ups = False
 
     @property
     def is_over(self) -> bool:
         return self.is_stale or self.is_abandoned or self.is_written
+
+    @property
+    def must_drop_follow_ups(self) -> bool:
+        return self.is_cancelled and self.sends_follow_ups and not self.is_over
 
     @contextlib.contextmanager
     def as_current(self) -> Iterator[None]:
@@ -81,14 +90,29 @@ class OpenEnding:
 
     def check_claim(self) -> bool:
         """Before an effect that the ending's transaction cannot take back: another backend, or an errback."""
-        claim = self.claim
         try:
-            self.is_stale = not self.wait_for(
-                lambda: claims.is_held(self.database, claim.holder, claim.message_id)
-            )
+            self.note_claim(self.wait_for(lambda: claims.look(self.database, self.claim)))
         except ConnectionLost as error:
             self.abandon(error)
         return not self.is_over
+
+    def note_claim(self, state: claims.ClaimState) -> None:
+        self.is_stale = state == "lost"
+        self.is_cancelled |= state == "cancelled"
+
+    def lease_lost(self) -> LeaseLostError:
+        """Notes that the claim is gone, and returns the error that tells the task so."""
+        self.is_stale = not self.is_abandoned
+        return LeaseLostError(
+            f"This worker has lost its claim on {self.task.name}[{self.task_id}], so another one runs it or "
+            "has run it. Let this error end the task, and roll back any transaction."
+        )
+
+    def is_open(self, transaction: CallerTransaction, transaction_id: str) -> bool:
+        """For a transaction of the task's own. A pool may have given its connection to someone else."""
+        return not transaction.caller.connection.closed and self.wait_for(
+            lambda: finish_records.is_in_progress(self.database, transaction_id)
+        )
 
     def abandon(self, error: Exception) -> None:
         logger.error(
@@ -101,6 +125,13 @@ class OpenEnding:
         if letter := self.ending.dead_letter:
             self.ending.dead_letter = letter_without_secrets(self.task, self._fields, letter)
 
+    def has_follow_ups(self, request: Any) -> bool:
+        return bool(request.chain or request.callbacks or request.chord)
+
+    def drop_follow_ups(self) -> None:
+        """Forget what was collected for the task's success."""
+        self.sends_follow_ups = False
+
     def before_failure(self, error: BaseException) -> None:
         """Celery is about to report that the task has failed."""
 
@@ -110,22 +141,25 @@ class OpenEnding:
     def commit(self, *, waits_for_row: bool = True) -> None:
         """Write the ending now. An error of the server's is raised; an outage is waited out.
 
-        Without ``waits_for_row``, it stays unwritten if another transaction has locked the message.
+        Without ``waits_for_row``, it stays unwritten if another transaction has locked the message. So it
+        does if it ``sends_follow_ups`` and turns out to be cancelled.
         """
         database, claim = self.database, self.claim
-        unanswered, is_busy = 0, False
+        unanswered, verdict = 0, ""
 
         def write_once(writes: Writes) -> list[Refusal]:
-            nonlocal unanswered, is_busy
+            nonlocal unanswered, verdict
             unanswered += 1
-            ending = dataclasses.replace(self.ending, writes=writes).encode()
+            ending = dataclasses.replace(
+                self.ending, writes=writes, unless_cancelled=self.sends_follow_ups
+            ).encode()
             statement = endings.finish_statement(
                 claim.holder, claim.worker, [ending], database.encoding, wake=database.options.notify
             )
             rows = database.run(statement.sql, *statement.params, prepare=True)
             unanswered -= 1
             refused = list(map(Refusal._make, rows))
-            if is_busy := bool(refused and refused[0].verdict == "busy"):
+            if (verdict := refused[0].verdict if refused else "") == "busy":
                 if waits_for_row:
                     raise ConnectionLost(
                         f"The message of task {self.task_id} is locked by another transaction."
@@ -136,7 +170,9 @@ class OpenEnding:
         has_claim = endings.write_and_join(
             database, self.ending.writes, lambda writes: self.wait_for(lambda: write_once(writes))
         )
-        if not is_busy:
+        if verdict == "cancelled":
+            self.is_cancelled = True
+        elif verdict != "busy":
             # While the lease stands nobody has taken the message, so a try without an answer has ended it.
             self.is_written = has_claim or (
                 unanswered > 0 and self.wait_for(lambda: leases.exists(database, claim.holder))

@@ -1,6 +1,7 @@
 """Celery reports an outcome through its result backend. This mixin makes that a part of the task's ending."""
 
 import contextlib
+import copy
 import functools
 import logging
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from celery_workhorse.db.errors import ConnectionLost
 from celery_workhorse.db.identity import is_same_database
 from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.results import propagation
+from celery_workhorse.task import checkpoints
 from celery_workhorse.task.call_secrets import cut_log_record
 from celery_workhorse.upstream import tracing
 from celery_workhorse.worker.ending import OpenEnding, current
@@ -48,10 +50,24 @@ class EndingReports:
         if (ending := _ending_of(task_id, request)) is None:
             write()
             return
+        ending.sends_follow_ups = ending.has_follow_ups(request)
         if store_result or request.chord:
             _report(ending, self, write)
         ending.decide(Event.RETURNED)
-        ending.on_reported()
+        if not ending.must_drop_follow_ups:
+            # It is the ending's own transaction that finds a cancel, so that no task pays for a look.
+            ending.on_reported()
+        if ending.must_drop_follow_ups:
+            ending.drop_follow_ups()
+            alone = copy.copy(request)
+            alone.chord = None
+            _report(ending, self, lambda: _revoke_follow_ups(ending, self, request, "was cancelled"))
+            _report(
+                ending,
+                self,
+                lambda: self._base.mark_as_done(task_id, result, alone, store_result, *more, **options),
+            )
+            ending.on_reported()
 
     def mark_as_failure(
         self, task_id: Any, exc: Any, traceback: Any = None, request: Any = None, *more: Any, **options: Any
@@ -170,6 +186,9 @@ def _report(
     """``has_effects`` says that the write does what no transaction can take back."""
     if ending.is_over or ((has_effects or not _joins(ending, backend)) and not ending.check_claim()):
         return
+    if ending.must_drop_follow_ups:
+        # Another backend would count it in its chord at once.
+        return
     ending.ignores_reports = True
     try:
         with ending.collecting():
@@ -193,16 +212,22 @@ def _call_errbacks(backend: Any, request: Any, error: BaseException, traceback: 
 
 def end_ignored(ending: OpenEnding, backend: Any, request: Any) -> None:
     """As Celery promises, the task's own state stays as it left it. What waits for it will never run."""
-    error = TaskRevokedError(f"The task {request.id}, which it waited for, raised Ignore.")
-
-    def write() -> None:
-        propagation.end_follow_ups(backend, request, error, states.REVOKED)
-        if request.chord and not ending.has_returned_part:
-            backend.on_chord_part_return(request, states.REVOKED, error)
-
     ending.decide(Event.IGNORED)
-    if request.chain or request.callbacks or request.chord:
-        _report(ending, backend, write)
+    if ending.has_follow_ups(request):
+        _report(ending, backend, lambda: _revoke_follow_ups(ending, backend, request, "raised Ignore"))
+
+
+def _revoke_follow_ups(ending: OpenEnding, backend: Any, request: Any, why: str) -> None:
+    error = TaskRevokedError(f"The task {request.id}, which it waited for, {why}.")
+    propagation.end_follow_ups(backend, request, error, states.REVOKED)
+    if request.chord and not ending.has_returned_part:
+        backend.on_chord_part_return(request, states.REVOKED, error)
+
+
+def retry_from_checkpoint(original: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Wraps ``Task.retry``."""
+    checkpoints.before_retry(task)
+    return original(task, *args, **kwargs)
 
 
 def send_with_ending(original: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -20,7 +20,8 @@ from kombu.utils.encoding import safe_repr
 from celery_workhorse.broker.fields import fault_in_body, fault_in_headers
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
-from celery_workhorse.db import outages, revocations
+from celery_workhorse.contracts.headers import CHECKPOINTED
+from celery_workhorse.db import checkpoints, outages, revocations
 from celery_workhorse.db.endings import Claim, EncodedEnding
 from celery_workhorse.db.errors import ConnectionLost
 from celery_workhorse.upstream import pool_jobs, pools
@@ -164,7 +165,7 @@ class TrackedRequest(Request):
         return pools.revoked_at(self.id) >= message.received_at - message.row.age
 
     def end_as_revoked(self) -> None:
-        """For a task whose start has found a revoke that this worker had not heard of."""
+        """For a task whose start or checkpoint has found a revoke that this worker had not heard of."""
         if not self.message.acknowledged:
             self._announce_revoked("revoked", False, None, False)
 
@@ -191,8 +192,29 @@ class TrackedRequest(Request):
             kind = Terminated if pools.was_revoked_or_cancelled(self) else WorkerLostError
             error = kind(f"The task ended its process with {type(error).__name__}.")
             exc_info = _info_of(error)
+        if isinstance(error, WorkerLostError) and self._outlives_its_process():
+            logger.warning("%s[%s] has lost its process, and is handed back: %s", self.type, self.id, error)
+            state.task_ready(self)
+            return self._requeue(lost=True)
         with self._handling(error, exc_info.traceback):
             return super().on_failure(exc_info, *args, **kwargs)
+
+    def _outlives_its_process(self) -> bool:
+        """Whatever ``task_reject_on_worker_lost`` says."""
+        if self.message.acknowledged or pools.was_revoked_or_cancelled(self):
+            return False
+        return (self.task.acks_late and outages.is_stopping()) or self._losses().has_checkpoint
+
+    def _losses(self) -> checkpoints.Losses:
+        """Only the task's own process and the database know of a checkpoint since the claim."""
+        database, now = self.message.holder.database, None
+        with contextlib.suppress(ConnectionLost):
+            now = outages.retry_through_outage(
+                lambda: checkpoints.losses(database, self.claim), database.outage_seconds
+            )
+        if now is None:
+            return checkpoints.Losses(self.message.row.losses, has_checkpoint=False)
+        return now._replace(has_checkpoint=now.has_checkpoint or bool(self.request_dict.get(CHECKPOINTED)))
 
     def on_timeout(self, soft: bool, timeout: float) -> Any:
         with contextlib.nullcontext() if soft else self._handling(TimeLimitExceeded(timeout)):
@@ -252,7 +274,7 @@ class TrackedRequest(Request):
         died = isinstance(error, WorkerLostError)
         # Another backend has its success, but its process died before the follow-ups were enqueued.
         is_half_done = self._announced == "succeeded" and pools.has_follow_ups(self)
-        if acks_late and self._announced == "cancelled":
+        if self._announced == "cancelled" and (acks_late or self._losses().has_checkpoint):
             message.hand_back()
         elif acks_late and (self._wants_requeue or is_half_done):
             self._requeue(lost=died or isinstance(error, TimeLimitExceeded))
@@ -277,9 +299,10 @@ class TrackedRequest(Request):
             self.send_event("task-failed", exception=safe_repr(error), traceback=traceback)
 
     def _requeue(self, *, lost: bool) -> None:
-        message = self.message
-        deliveries = message.row.losses + 1
-        if lost and deliveries >= message.holder.database.options.max_deliveries:
+        # In a shutdown it has most likely been killed for taking too long.
+        message, lost = self.message, lost and not outages.is_stopping()
+        most = message.holder.database.options.max_deliveries
+        if lost and (deliveries := self._losses().deliveries + 1) >= most:
             dead_letters.fail_poison_message(self.consumer, message, deliveries)
         else:
             message.hand_back(lost=lost)

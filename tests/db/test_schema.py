@@ -83,7 +83,7 @@ def test_two_releases_use_their_own_functions_until_the_earlier_ones_are_unused(
         assert schema.drop_unused_functions(later) == [
             "Kept the functions of release 0.3, which a live worker uses."
         ]
-    assert leases.renew(database, holder, ["celery"]).held
+    assert leases.renew(database, holder, ["celery"], stopping=False).held
     leases.unregister(database, holder, wake=False)
 
     with another_release(database_url, "0000aaaa", (9, 0)) as later:

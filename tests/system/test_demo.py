@@ -35,6 +35,7 @@ def test_the_demo_passes(run_demo):
     assert "its result: refunded 500 cents for order 7" in done.stdout
     assert "stored result: {'message_id': 'mail-2'}" in done.stdout
     assert "the points, added once: [(10,)]" in done.stdout
+    assert "its attempts: ['interrupted', 'succeeded']" in done.stdout
     assert "a queued voucher in `tasks show`: {'percent': 10}" in done.stdout
 
 

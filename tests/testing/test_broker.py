@@ -235,3 +235,21 @@ def test_drain_runs_a_tasks_next_run_after_its_retry(site, ran):
     with Broker(app, site.url) as broker:
         poll.delay(0)
         assert [call.payload["number"] for call in broker.drain()] == ran == [0, 0, 1]
+
+
+def test_a_drain_can_interrupt_tasks_at_their_checkpoints(site, app, ran):
+    @app.task(name="export", bind=True)
+    def export(self, after=0):
+        self.checkpoint(after=after)
+        while after < 5:
+            ran.append(after := after + 1)
+            self.checkpoint(after=after)
+        return after
+
+    with Broker(app, site.url) as broker:
+        result = (export.s(0) | app.tasks["add"].s(1)).delay()
+        delivered = broker.drain(interrupt=True)
+        assert [call.payload.get("after") for call in delivered] == [0, 2, 4, None]
+        assert (result.get(), ran) == (6, [1, 2, 3, 4, 5])
+        export.delay()
+        assert len(broker.drain()) == 1

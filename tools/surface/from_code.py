@@ -35,6 +35,7 @@ _NOT_SETTINGS = {
     "workhorse_reprs",
     "workhorse_attempt",
     "workhorse_call",
+    "workhorse_checkpointed",
     "workhorse_csrf",
     "workhorse_limit_keys",
     "workhorse_mapping",
@@ -102,7 +103,7 @@ def _class(subject, cls):
     for name in members:
         is_public = not name.startswith("_") or name in _SPECIAL_METHODS
         # What it overrides stays, whether or not it does.
-        if not is_public or any(hasattr(base, name) for base in foreign):
+        if not is_public or any(_has_of_its_own(base, name) for base in foreign):
             continue
         member = getattr(cls, name, None)
         if inspect.isroutine(member) and name not in _SPECIAL_METHODS:
@@ -114,6 +115,12 @@ def _class(subject, cls):
 
 def _is_ours(base, cls):
     return base.__module__.partition(".")[0] == cls.__module__.partition(".")[0]
+
+
+def _has_of_its_own(base, name):
+    """A patch may have given it one of ours."""
+    home = getattr(inspect.getattr_static(base, name, None), "__module__", None)
+    return hasattr(base, name) and not str(home).startswith("celery_workhorse.")
 
 
 def _is_required(parameter):

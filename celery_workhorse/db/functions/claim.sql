@@ -25,7 +25,9 @@ BEGIN
         WHERE id = ANY (picked)
         RETURNING id, priority, redelivered, losses, isolated, deferrals,
             coalesce(date_part('epoch', now() - first_deferred_at), 0), date_part('epoch', now() - enqueued_at),
-            (now() - enqueued_at > (SELECT message_ttl FROM workhorse.queue WHERE name = source)) IS TRUE,
+            -- One that has a checkpoint has started in time.
+            (now() - enqueued_at > (SELECT message_ttl FROM workhorse.queue WHERE name = source)) IS TRUE
+                AND checkpointed_at IS NULL,
             -- False if the id was revoked before this message was sent, and null if it never was.
             (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id),
             blocked_on, task, task_id, envelope, body,

@@ -1,6 +1,7 @@
 -- The one way out of the message table. Ends each message that `holder` still has, with all that its
 -- ending writes. Returns a row only for those that it did not end: 'lost' (the claim is gone), 'busy'
--- (its row is locked; try again), or a verdict of check_chords.
+-- (its row is locked; try again), 'cancelled' (it must not send what follows it), or a verdict of check_chords.
+-- The message of an interrupted task stays, and is handed back.
 CREATE FUNCTION workhorse.finish(holder uuid, worker_name text, endings jsonb,
     data bytea, durable boolean, wake text)
 RETURNS TABLE(message_id bigint, verdict text, chord text) LANGUAGE plpgsql
@@ -10,6 +11,7 @@ SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     ids bigint[] := ARRAY(SELECT (e -> 'id')::bigint FROM jsonb_array_elements(endings) e);
     held bigint[];
+    kept bigint[] := '{}';
     ending record;
     succeeded_keys text[] COLLATE "C";
     succeeded_ids text[];
@@ -40,6 +42,11 @@ BEGIN
                 -- Its finish_on has committed, so it has succeeded. Another delivery completes it.
                 PERFORM workhorse.release(holder, ARRAY[ending.id], false, false, false, wake IS NOT NULL);
                 RETURN QUERY SELECT ending.id, 'lost', NULL;
+            ELSIF ending.more ? 'unless_cancelled' AND (
+                SELECT (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id)
+                FROM workhorse.message m WHERE id = ending.id
+            ) THEN
+                RETURN QUERY SELECT ending.id, 'cancelled', NULL;
             ELSE
                 RETURN QUERY
                 SELECT ending.id, c.* FROM workhorse.apply_writes(ending.more, substring(data FROM ending.at + 1), wake) c;
@@ -59,6 +66,10 @@ BEGIN
                     ending.more #>> '{dead_letter,0}', ending.more #>> '{dead_letter,1}', ending.more #>> '{dead_letter,2}'
                 FROM workhorse.message WHERE id = ending.id;
             END IF;
+            IF ending.outcome = 'interrupted' THEN
+                kept := kept || ending.id;
+                held := array_remove(held, ending.id);
+            END IF;
             IF ending.outcome = 'revoked' THEN
                 -- The revoke has done its work, unless the task was routed to other queues too.
                 DELETE FROM workhorse.revocation r
@@ -68,17 +79,23 @@ BEGIN
         END LOOP;
     END IF;
 
-    WITH ended AS (
-        DELETE FROM workhorse.message m
-        USING jsonb_to_recordset(endings) e (
-            id bigint, at integer, ago float8, outcome text, run float8, attempt integer, parent text, root text,
-            error text, history boolean, arguments jsonb)
-        -- On m, or a plan that was made for an empty table reads all of it for each statement.
-        WHERE m.id = e.id AND m.id = ANY (held)
-        RETURNING m.task, m.task_id, m.contract_version, m.queue, m.enqueued_at, m.started_by, m.unique_keys, e.*,
+    WITH removed AS (
+        DELETE FROM workhorse.message WHERE id = ANY (held)
+        RETURNING id, task, task_id, contract_version, queue, enqueued_at, started_at, started_by, unique_keys,
+            redelivered AND checkpointed_at IS NOT NULL AS was_resumed
+    ), ended AS (
+        SELECT m.task, m.task_id, m.contract_version, m.queue, m.enqueued_at, m.started_by, m.unique_keys, m.was_resumed, e.*,
             statement_timestamp() - e.ago * interval '1 s' AS finished_at,
             coalesce(statement_timestamp() - (e.ago + e.run) * interval '1 s',
                      CASE WHEN e.outcome = 'worker_lost' THEN m.started_at END) AS started_at
+        FROM (
+            TABLE removed UNION ALL
+            SELECT id, task, task_id, contract_version, queue, enqueued_at, started_at, started_by, unique_keys,
+                redelivered
+            FROM workhorse.message WHERE kept <> '{}' AND id = ANY (kept)
+        ) m JOIN jsonb_to_recordset(endings) e (
+            id bigint, at integer, ago float8, outcome text, run float8, attempt integer, parent text, root text,
+            error text, history boolean, arguments jsonb) USING (id)
     ), recorded AS (
         INSERT INTO workhorse.attempt
             (enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue, worker,
@@ -92,7 +109,9 @@ BEGIN
         SELECT statement_timestamp(), hashtextextended(task_id, 0) FROM ended WHERE history IS NOT TRUE AND task_id IS NOT NULL
     ), counted AS (
         INSERT INTO workhorse.uncounted_attempt
-        SELECT finished_at, run, CASE WHEN started_at IS NOT NULL THEN greatest(0, date_part('epoch', started_at - enqueued_at)) END,
+        -- A task that goes on from a checkpoint has not been waiting since its enqueue.
+        SELECT finished_at, run,
+            CASE WHEN started_at IS NOT NULL AND NOT was_resumed THEN greatest(0, date_part('epoch', started_at - enqueued_at)) END,
             task, coalesce(contract_version, ''), queue, outcome, coalesce(started_by, worker_name), error
         FROM ended WHERE task IS NOT NULL
     )
@@ -104,6 +123,11 @@ BEGIN
             SELECT key FROM workhorse.unique_key
             WHERE key = ANY (succeeded_keys) AND task_id = ANY (succeeded_ids) AND keep_until > clock_timestamp()
             FOR NO KEY UPDATE SKIP LOCKED));
+    END IF;
+
+    IF kept <> '{}' THEN
+        -- The last argument but one erases the mark, whose attempt has been recorded above.
+        PERFORM workhorse.release(holder, kept, false, false, true, wake IS NOT NULL);
     END IF;
 
     -- Last, and by id as waiters lock them, so that these locks are short and cannot cross.

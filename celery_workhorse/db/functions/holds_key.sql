@@ -12,6 +12,7 @@ BEGIN
         SELECT FROM workhorse.message m
         WHERE task_id = held.task_id
           AND workhorse.will_run(
-              task_id, least(enqueued_at, held.taken_at), held.expires_at, blocked_on, claimed_at, started_at)
+              task_id, least(enqueued_at, held.taken_at), held.expires_at, blocked_on, claimed_at, started_at,
+              checkpointed_at)
           AND (NOT held.debounced OR consumer IS NULL AND unique_keys IS NOT NULL AND started_at IS NULL));
 END $$;

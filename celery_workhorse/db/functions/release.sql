@@ -25,7 +25,7 @@ BEGIN
     FOR released IN
         WITH held AS (
             SELECT id, enqueued_at, started_at, started_by, started_attempt, started_parent, started_root,
-                task, task_id, contract_version, queue, reason,
+                task, task_id, contract_version, queue, reason, redelivered AND checkpointed_at IS NOT NULL AS was_resumed,
                 -- A suspect that has killed its worker becomes a dead letter at its next claim.
                 reason IS NOT NULL OR isolated AND lost AS awaits_ending
             FROM workhorse.message m, LATERAL (SELECT CASE
@@ -33,7 +33,7 @@ BEGIN
                 WHEN workhorse.awaits_ending(blocked_on) THEN blocked_on
                 WHEN acked_early AND NOT unstarted THEN 'worker_lost' END) why (reason)
             WHERE id = ANY (ids) AND (consumer = holder) IS TRUE
-        ), interrupted AS (
+        ), unended AS (
             SELECT * FROM held WHERE started_at IS NOT NULL AND task IS NOT NULL AND NOT (awaits_ending OR unstarted)
         ), recorded AS (
             INSERT INTO workhorse.attempt
@@ -41,15 +41,16 @@ BEGIN
                  parent_id, root_id, outcome, error_type)
             SELECT enqueued_at, started_at, statement_timestamp(), started_attempt, task, task_id, contract_version,
                 queue, started_by, started_parent, started_root, ended_as, ended_by
-            FROM interrupted WHERE started_attempt IS NOT NULL
+            FROM unended WHERE started_attempt IS NOT NULL
         ), counted AS (
             INSERT INTO workhorse.uncounted_attempt
             -- Nobody knows how long a lost run has taken.
             SELECT statement_timestamp(),
                 CASE WHEN ended_as = 'requeued' THEN greatest(0, date_part('epoch', now() - started_at)) END,
-                greatest(0, date_part('epoch', started_at - enqueued_at)), task, coalesce(contract_version, ''), queue,
+                CASE WHEN NOT was_resumed THEN greatest(0, date_part('epoch', started_at - enqueued_at)) END,
+                task, coalesce(contract_version, ''), queue,
                 ended_as, started_by, ended_by
-            FROM interrupted
+            FROM unended
         )
         UPDATE workhorse.message m
         SET consumer = NULL, claimed_at = NULL, redelivered = true, losses = losses + lost::integer,

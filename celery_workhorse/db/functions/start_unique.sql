@@ -23,7 +23,8 @@ BEGIN
         WHERE u.key = ANY (keys) AND u.message_id < entry.first_id AND u.task_id <> own.task_id AND NOT u.ended
           AND (NOT until_started OR u.task_id = parent_id)
           AND (m.consumer IS NOT NULL OR workhorse.will_run(
-              m.task_id, least(m.enqueued_at, u.taken_at), u.expires_at, m.blocked_on, m.claimed_at, m.started_at))
+              m.task_id, least(m.enqueued_at, u.taken_at), u.expires_at, m.blocked_on, m.claimed_at, m.started_at,
+              m.checkpointed_at))
     LOOP
         -- The retry of an older debounced call would run last, or hold this one up for its countdown.
         PERFORM FROM workhorse.message

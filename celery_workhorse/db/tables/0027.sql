@@ -33,6 +33,8 @@ ALTER TABLE workhorse.consumer
     ADD needs_met text[] COLLATE "C" NOT NULL DEFAULT '{}',
     -- Of the worker's encryption keys. It encrypts with the first.
     ADD key_ids text[] NOT NULL DEFAULT '{}',
+    -- Whether its worker has been told to shut down.
+    ADD stopping boolean NOT NULL DEFAULT false,
     ADD lease_seconds float8 NOT NULL DEFAULT 30,
     ADD release integer[] NOT NULL DEFAULT '{0,2}',
     ADD function_revision text NOT NULL DEFAULT '';
@@ -42,6 +44,9 @@ DROP TABLE workhorse.consumer_needs;
 -- `blocked_on` is the reason, and this is what the message waits for: the keys of its limits, or a need's value.
 ALTER TABLE workhorse.message ADD blocked_value text[] COLLATE "C" NOT NULL DEFAULT '{}';
 DROP INDEX IF EXISTS workhorse.message_blocked;
+
+-- When its task last replaced its call by a checkpoint.
+ALTER TABLE workhorse.message ADD checkpointed_at timestamptz;
 
 -- Each task's parameters, as the worker that started last has them.
 CREATE TABLE workhorse.task_parameters (

@@ -1,4 +1,4 @@
-"""Cancelling queued tasks. A worker then ends each as revoked, with its chain and its chord."""
+"""Cancelling live tasks. A worker then ends each as revoked, with its chain and its chord."""
 
 from collections.abc import Sequence
 
@@ -11,8 +11,7 @@ from celery_workhorse.operations.tasks import sql as stored
 from celery_workhorse.operations.tasks import task_detail, tasks
 from celery_workhorse.operations.text import command, counted
 
-# A task that is running cannot be cancelled.
-STATES = tuple(state for state in stored.LIVE_STATES if state != "running")
+STATES = stored.LIVE_STATES
 
 _ESTIMATE_MARGIN = 1.5
 
@@ -35,7 +34,7 @@ def find(admin: Admin, task_ids: Sequence[str]) -> list[tasks.Task]:
 
 
 def cancel_ids(admin: Admin, task_ids: Sequence[str]) -> None:
-    """In one transaction. A task that has begun is not stopped."""
+    """In one transaction. A running task stops at its next checkpoint."""
     with statements.transaction(admin.database) as connection:
         revocations.revoke(connection, task_ids)
         selections.record(admin, connection, "cancel", list(task_ids))
@@ -45,7 +44,7 @@ def cancel_ids(admin: Admin, task_ids: Sequence[str]) -> None:
 
 
 def rows_of(chosen: tasks.Filter) -> scans.Rows:
-    """The matching tasks that have not begun and are not cancelled yet."""
+    """The matching tasks that are not cancelled yet. A running one only if the filter asks for that."""
     selections.check_filters(chosen._asdict(), state=STATES)
     return chosen.cancellable()
 
@@ -61,12 +60,13 @@ def require_no_more(admin: Admin, selection: Selection) -> None:
         )
 
 
-def cancel(admin: Admin, selection: Selection, progress: Progress = int) -> int:
+def cancel(admin: Admin, chosen: tasks.Filter, selection: Selection, progress: Progress = int) -> int:
     """Each batch is one transaction, so an interrupted run can be repeated."""
     total = 0
     for batch in selections.batches(admin, selection, progress):
         rows = stored.live_by_message(admin.database, batch)
-        if ids := [row.task_id for row in rows if row.task_id is not None and row.started_at is None]:
+        rows = [row for row in rows if row.started_at is None or chosen.names_running_tasks]
+        if ids := [row.task_id for row in rows if row.task_id is not None]:
             cancel_ids(admin, list(dict.fromkeys(ids)))
         total += len(ids)
     return total

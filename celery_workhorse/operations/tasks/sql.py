@@ -24,7 +24,7 @@ _STATES = {
 LIVE_STATES = tuple(_STATES)
 
 _CANCELLABLE = """
-started_at IS NULL AND NOT EXISTS (
+NOT EXISTS (
     SELECT FROM workhorse.revocation r WHERE r.task_id = t.task_id AND r.revoked_at >= t.enqueued_at)
 """
 
@@ -69,8 +69,14 @@ class Filter(NamedTuple):
         where = self._where("task IS NOT NULL", *conditions, *([_STATES[self.state]] if self.state else []))
         return Rows("message", where.add("id = ANY (?)", self.message_ids and list(self.message_ids)))
 
+    @property
+    def names_running_tasks(self) -> bool:
+        """Cancelling a backlog must not stop the work that is under way."""
+        return self.state == "running" or self.message_ids is not None
+
     def cancellable(self) -> Rows:
-        return self.live("task_id IS NOT NULL", _CANCELLABLE)
+        waiting = [] if self.names_running_tasks else ["started_at IS NULL"]
+        return self.live("task_id IS NOT NULL", _CANCELLABLE, *waiting)
 
     def ended(self, outcomes: Sequence[str]) -> Rows:
         where = self._where() if "succeeded" in outcomes else self._where(_IS_STILL_SO)

@@ -16,7 +16,7 @@ from tests.system.faults.servers import drop_connections, require_passwords, req
 POOLS = ("prefork", "prefork", "threads", "gevent")
 FAULTS = (
     *("kill_worker", "kill_child", "stop_worker", "drop_connections", "crash_server", "stall_standby"),
-    *("change_password", "step_clock"),
+    *("change_password", "step_clock", "deploy"),
 )
 
 # For every task but those that hang. No fault may use it up.
@@ -32,6 +32,7 @@ class FaultInjector:
         self._random = random
         self._lease_seconds = lease_seconds
         self._timers = []
+        self._draining = []
         self._clock_step = 0
         self._password_file = site.folder / "passwords"
         self._password_is_stale = False
@@ -61,6 +62,16 @@ class FaultInjector:
         number = self._random.randrange(len(POOLS))
         assert self.workers[number].alive, "A worker has ended by itself."
         self.workers[number].kill()
+        self.workers[number] = self._start(number, wait=False)
+        return True
+
+    def deploy(self):
+        """SIGTERM, with the new worker beside the old. False until a worker has started, and handles that."""
+        number = self._random.randrange(len(POOLS))
+        if self._password_is_stale or not self._is_ready(self.workers[number]):
+            return False
+        self.workers[number].popen.terminate()
+        self._draining.append(self.workers[number])
         self.workers[number] = self._start(number, wait=False)
         return True
 
@@ -135,3 +146,5 @@ class FaultInjector:
     def close(self):
         for timer in self._timers:
             timer.join()
+        for worker in self._draining:
+            worker.popen.wait(120)

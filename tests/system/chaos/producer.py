@@ -12,11 +12,23 @@ from tests.system.chaos.tasks import TIMED_QUEUE
 
 _CHORDS_PER_ROUND = 2
 _MEMBERS = 10
-# The shares of a round's tasks. A credit opens a connection, so there are few.
-_KINDS = {"late": 35, "early": 35, "credit": 5, "limited": 10, "early and limited": 5, "unique": 10}
+# The shares of a round's tasks. A credit and an export open a connection, so there are few.
+_KINDS = {
+    "late": 33,
+    "early": 33,
+    "credit": 5,
+    "limited": 10,
+    "early and limited": 5,
+    "unique": 10,
+    "export": 2,
+    "countdown": 2,
+}
+CHECKPOINTING = ("export", "countdown")
 _SHARE_IN_CHAINS = 0.15
 # The shares of the tasks that take so many seconds. The longest outlasts a lease.
 _LENGTHS = {0: 9894, 0.1: 100, 2: 5, 8: 1}
+# Those with checkpoints take longer, so that faults find them under way.
+_LONGER = {0: 60, 0.25: 38, 2: 2}
 _FOR_EVER = 10**6
 
 
@@ -53,9 +65,8 @@ class Producer:
             value %= 20
         self.signed[task_id] = name, value
         self._call.append(task_id)
-        (seconds,) = (
-            [_FOR_EVER] if name == "hangs" else self._random.choices(*zip(*_LENGTHS.items(), strict=True))
-        )
+        lengths = {_FOR_EVER: 1} if name == "hangs" else _LONGER if name in CHECKPOINTING else _LENGTHS
+        (seconds,) = self._random.choices(list(lengths), list(lengths.values()))
         return self._app.tasks[name].si(value, seconds).set(task_id=task_id)
 
     def _chord(self):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psycopg
 
-from celery_workhorse import Concurrency, ContractTask, Rate, Unique, finish_on
+from celery_workhorse import Concurrency, ContractTask, Rate, Unique, finish_on, publish_on
 from celery_workhorse.worker.attempt import Attempt
 from tests.support import libpq_url
 
@@ -14,6 +14,8 @@ MODULE = __name__
 
 # Lines of one length, so that the file's size counts the runs.
 LINE_BYTES = 40
+
+BATCHES = 5
 
 # The threads pool has no time limits, and does not consume this.
 TIMED_QUEUE = "timed"
@@ -25,6 +27,10 @@ def trace_file(folder):
 
 def given_file(folder):
     return Path(folder, "chaos.given")
+
+
+def saved_file(folder):
+    return Path(folder, "chaos.saved")
 
 
 def _append(file, task_id):
@@ -59,13 +65,31 @@ def register(app):
     app.task(work, name="early and limited", base=ContractTask, limits=limits[1:2], bind=True)
     app.task(work, name="unique", base=ContractTask, unique=Unique(by=["value"]), **late)
 
-    @app.task(
-        name="credit",
-        autoretry_for=(psycopg.OperationalError,),
-        max_retries=None,
-        default_retry_delay=0.5,
-        **late,
-    )
+    retried = {"autoretry_for": (psycopg.OperationalError,), "max_retries": None, "default_retry_delay": 0.5}
+
+    @app.task(name="export", bind=True, **retried)
+    def export(self, value, seconds=0, done=0):
+        """It has early ack, so only a checkpoint brings it back after a crash."""
+        trace(self)
+        with psycopg.connect(libpq_url(app.conf.broker_url), autocommit=True) as connection:
+            for batch in range(done + 1, BATCHES + 1):
+                with connection.transaction(), publish_on(connection):
+                    connection.execute("INSERT INTO exported VALUES (%s, %s)", [self.request.id, batch])
+                    self.checkpoint(done=batch)
+                    time.sleep(seconds / BATCHES)
+        return value
+
+    @app.task(name="countdown", bind=True)
+    def countdown(self, value, seconds=0, left=BATCHES):
+        """As the export, with its checkpoints on the package's own connection."""
+        trace(self)
+        while left:
+            time.sleep(seconds / BATCHES)
+            self.checkpoint(left=(left := left - 1))
+            _append(saved_file(app.conf.test_folder), f"{self.request.id} {left}")
+        return value
+
+    @app.task(name="credit", **retried, **late)
     def credit(self, cents, seconds=0):
         trace(self)
         with psycopg.connect(libpq_url(app.conf.broker_url)) as connection:

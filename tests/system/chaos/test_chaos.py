@@ -18,8 +18,8 @@ import pytest
 from celery_workhorse.db.database import Database
 from tests.support import wait_until
 from tests.system.chaos.fault_injection import FAULTS, FaultInjector
-from tests.system.chaos.producer import Producer
-from tests.system.chaos.tasks import LINE_BYTES, MODULE, given_file, trace_file
+from tests.system.chaos.producer import CHECKPOINTING, Producer
+from tests.system.chaos.tasks import BATCHES, LINE_BYTES, MODULE, given_file, saved_file, trace_file
 from tests.system.faults.servers import SteppingServer
 from tests.system.flow.tasks import held_keys, wait_until_no_slot_is_held
 
@@ -33,6 +33,7 @@ LEASE_SECONDS = 5
 # In the transaction of the insert itself, so that it counts exactly the enqueues that were committed.
 AUDIT = """
 CREATE TABLE ledger (task_id text, cents integer);
+CREATE TABLE exported (task_id text, batch integer);
 CREATE TABLE enqueued (task_id text, attempt integer);
 CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$
     BEGIN
@@ -90,10 +91,13 @@ def run(site, server, capsys, faults):
             f"Refused calls: {producer.refusals}. Repeats of unique tasks: {producer.duplicates}. "
             f"Runs: {runs.total()}, of which repeats: {repeats}. "
             f"Dead letters: {dict(collections.Counter(lost.values()))}. "
+            f"Interrupted: {site.count('attempt WHERE outcome = %s', 'interrupted')}. "
+            f"Batches: {site.query('SELECT count(*) FROM exported')[0][0]}. "
             f"Credits: {site.query('SELECT count(*), sum(cents) FROM ledger')[0]}."
         )
     assert len(producer.accepted) == len(faults) * TASKS_PER_ROUND
     check_endings(site, producer, runs, lost)
+    check_checkpoints(site, producer, lost)
     assert producer.duplicates > 0
     assert held_keys(site) == 0
     wait_until_no_slot_is_held(site)
@@ -125,7 +129,8 @@ def check_endings(site, producer, runs, lost):
     ended = collections.Counter(
         (task_id, attempt)
         for task_id, attempt, outcome in attempts
-        if outcome not in ("worker_lost", "requeued") or (task_id in lost and outcome == "worker_lost")
+        if outcome not in ("worker_lost", "requeued", "interrupted")
+        or (task_id in lost and outcome == "worker_lost")
     )
     assert [key for key, count in enqueued.items() if count > 1] == []
     assert (enqueued - ended, ended - enqueued) == ({}, {})
@@ -134,7 +139,7 @@ def check_endings(site, producer, runs, lost):
 
     # Only a task with early ack can be lost, and it takes the rest of its chain with it.
     assert set(lost.values()) <= {"worker_lost", "killed_worker"}
-    assert named("early", lost) == list(lost)
+    assert named(("early", *CHECKPOINTING), lost) == list(lost)
     failed = {*lost, *(ids[n] for ids in producer.chains for n in (1, 2) if lost.keys() & ids[:n])}
     failed.update(named("hangs", producer.accepted))
     rows = site.query("SELECT task_id, state, meta FROM workhorse.result WHERE state IS NOT NULL")
@@ -148,6 +153,19 @@ def check_endings(site, producer, runs, lost):
     due = collections.Counter((task_id, producer.signed[task_id][1]) for task_id in credits)
     assert (bool(due), ledger - due, due - ledger) == (True, {}, {})
     assert site.count("finish_record") == site.count("chord_part WHERE group_id NOT LIKE 'failed:%'") == 0
+
+
+def check_checkpoints(site, producer, lost):
+    """A task is lost only before its first checkpoint, and never goes back behind one."""
+    ended = {task_id for (task_id,) in site.query("SELECT task_id FROM enqueued")} - lost.keys()
+    exports = [task_id for task_id in ended if producer.signed[task_id][0] == "export"]
+    written = collections.Counter(site.query("SELECT task_id, batch FROM exported"))
+    due = collections.Counter((task_id, batch + 1) for task_id in exports for batch in range(BATCHES))
+    assert (bool(due), written - due, due - written) == (True, {}, {})
+
+    saved = collections.Counter(saved_file(site.folder).read_text().splitlines())
+    assert max(saved.values()) == 1
+    assert lost.keys().isdisjoint(line.split()[0] for line in saved)
 
 
 def wait_until_drained(site):

@@ -67,16 +67,21 @@ def _django(driver, url, name):
         yield connection
 
 
-def register(app):
-    broker_tasks.register(app)
-    folder, url = Path(app.conf.test_folder), app.conf.broker_url
-    underneath = app.conf.get("test_driver", "psycopg")
+def transaction(driver, url, name, underneath="psycopg"):
+    """One that has credited the name."""
     transactions = {
         "psycopg": _psycopg,
         "psycopg2": _psycopg2,
         "django": functools.partial(_django, underneath),
         "sqlalchemy": functools.partial(_sqlalchemy, underneath),
     }
+    return transactions[driver](url, name)
+
+
+def register(app):
+    broker_tasks.register(app)
+    folder, url = Path(app.conf.test_folder), app.conf.broker_url
+    underneath = app.conf.get("test_driver", "psycopg")
 
     def interrupt(name, how):
         if how == "wait":
@@ -94,7 +99,7 @@ def register(app):
         if (folder / f"{name}.runs").exists():
             before = inside = after = None
         app.tasks["note"].run(name)
-        with transactions[driver](url, name) as connection:
+        with transaction(driver, url, name, underneath) as connection:
             interrupt(name, before)
             result = finish_on(connection, {"credited": name})
             interrupt(name, inside)
