@@ -217,7 +217,7 @@ class ClaimLoop:
             message = self._session.admit(
                 subscription.channel, subscription.queue, row, subscription.no_ack, subscription.tag
             )
-            if message and not self._isolation.admits(subscription, message, time.monotonic()):
+            if message and not self._isolation.holds_back(subscription, message, time.monotonic()):
                 self.arrived.append((subscription, message))
 
     def _send(self, steps: list[_Step]) -> None:

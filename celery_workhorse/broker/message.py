@@ -89,7 +89,7 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
         self.runs_here = False
 
     @property
-    def is_stale(self) -> bool:
+    def is_expired(self) -> bool:
         """Past its queue's time to live, or its own."""
         try:
             return self.row.expired or self.row.age * 1000 > int(self.properties.get("expiration") or 0) > 0

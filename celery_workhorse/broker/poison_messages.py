@@ -23,7 +23,7 @@ class PoisonMessageIsolation:
         self._running: Message | None = None
         self._until = 0.0
 
-    def admits(self, subscription: Subscription, message: Message, now: float) -> bool:
+    def holds_back(self, subscription: Subscription, message: Message, now: float) -> bool:
         if message.row.losses < self._suspect_from or message.row.blocked_on or not message.lease:
             return False
         if not self.is_active:

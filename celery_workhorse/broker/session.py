@@ -132,7 +132,7 @@ class Session:
         if row.isolated:
             self.profile.on_poison_message(message)
             return None
-        if row.task is None and message.is_stale:
+        if row.task is None and message.is_expired:
             message.ack()
             return None
         # Dropping a task would leave its result pending and hang its chord: the worker ends both.

@@ -31,7 +31,7 @@ from celery_workhorse.task import (
     sending,
 )
 from celery_workhorse.task.previous_names import names_of, renamed_fields
-from celery_workhorse.task.requests import Attempt, call_of, sensitive_of
+from celery_workhorse.task.requests import ContractCall, call_of, sensitive_of
 from celery_workhorse.task.task_errors import RedactedAndExpected, replace_error
 from celery_workhorse.upstream.opt_in import opt_in
 from celery_workhorse.upstream.sending import renew_sender
@@ -167,7 +167,7 @@ class ContractTask(Task):
         return super().apply(args, kwargs, *starargs, **options)
 
     def retry(self, args: Any = None, kwargs: Any = None, *starargs: Any, **options: Any) -> Any:
-        attempt: Attempt | None = self.request.workhorse_attempt
+        attempt: ContractCall | None = self.request.workhorse_attempt
         if attempt is None:
             return super().retry(args, kwargs, *starargs, **options)
         if args is not None or kwargs is not None:

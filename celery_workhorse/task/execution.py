@@ -21,7 +21,7 @@ from celery_workhorse.task import previous_names
 from celery_workhorse.task.decryption import decrypt_request, decrypted_signature
 from celery_workhorse.task.instances import flat_result
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
-from celery_workhorse.task.requests import Attempt, call_of
+from celery_workhorse.task.requests import ContractCall, call_of
 from celery_workhorse.task.task_errors import retry_attempt, with_redacted_errors
 from celery_workhorse.upstream.wrapping import surround
 
@@ -69,7 +69,7 @@ def _start(before_start: Any, task: Any, request: Any) -> None:
 
     def start() -> None:
         accepted = contract.accept(call)
-        attempt = request.workhorse_attempt = Attempt(contract, call, accepted, request.is_eager)
+        attempt = request.workhorse_attempt = ContractCall(contract, call, accepted, request.is_eager)
         request.args, request.kwargs = accepted.args, accepted.kwargs
         before_start(request.id, accepted.args, accepted.kwargs)
         attempt.due = True
@@ -78,7 +78,7 @@ def _start(before_start: Any, task: Any, request: Any) -> None:
 
 
 def _hook(position: int, hook: Any, task: Any, args: Any, kwargs: Any) -> Any:
-    attempt: Attempt | None = task.request.workhorse_attempt
+    attempt: ContractCall | None = task.request.workhorse_attempt
     if attempt is not None and len(args) > position + 1:
         args = (*args[:position], attempt.accepted.args, attempt.accepted.kwargs, *args[position + 2 :])
     if (attempt.call.contract_headers if attempt else contract_of(task)).sensitive:
@@ -87,7 +87,7 @@ def _hook(position: int, hook: Any, task: Any, args: Any, kwargs: Any) -> Any:
 
 
 def _call(function: Any, task: Any, args: Any, kwargs: Any) -> Any:
-    attempt: Attempt | None = task.request.workhorse_attempt
+    attempt: ContractCall | None = task.request.workhorse_attempt
     if attempt is not None and attempt.due:
         attempt.due = False
         return _redacting_errors(task, attempt.call, lambda: _attempt(function, task, attempt))
@@ -103,7 +103,7 @@ def _result_of(function: Any, task: Any, contract: TaskContract, accepted: Migra
     return flat_result(task, contract, function(*args, **kwargs))
 
 
-def _attempt(function: Any, task: Any, attempt: Attempt) -> Any:
+def _attempt(function: Any, task: Any, attempt: ContractCall) -> Any:
     accepted = attempt.accepted
     result = _result_of(function, task, attempt.contract, accepted)
     if isinstance(result, Retry):
@@ -126,7 +126,7 @@ def _attempt(function: Any, task: Any, attempt: Attempt) -> Any:
 
 def checked_result(task: Any, result: Any) -> Any:
     """The result of the running task as its caller is to get it. Raises if its contract refuses it."""
-    attempt: Attempt | None = task.request.workhorse_attempt
+    attempt: ContractCall | None = task.request.workhorse_attempt
     if attempt is None:
         return result
     flat = flat_result(task, attempt.contract, result)

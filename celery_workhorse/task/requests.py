@@ -20,7 +20,7 @@ from celery_workhorse.task.registry import ContractRegistry
 
 
 @dataclasses.dataclass(repr=False, slots=True)
-class Attempt:
+class ContractCall:
     """One run of a contracted task. The request's own ``args`` and ``kwargs`` are the migrated ones."""
 
     contract: TaskContract
@@ -44,7 +44,7 @@ def fields_of(request: Any) -> Mapping[str, Any]:
 
 
 def call_of(name: str, request: Any) -> Call:
-    attempt: Attempt | None = request.workhorse_attempt
+    attempt: ContractCall | None = request.workhorse_attempt
     if attempt is not None:
         return attempt.call
     original = getattr(request, ORIGINAL) or (request.headers or {}).get(ORIGINAL)
@@ -59,7 +59,7 @@ def call_of(name: str, request: Any) -> Call:
 
 def sensitive_of(app: Any, request: Any) -> Sensitive | None:
     """None if the request has nothing to do with contracts."""
-    attempt: Attempt | None = getattr(request, "workhorse_attempt", None)
+    attempt: ContractCall | None = getattr(request, "workhorse_attempt", None)
     if attempt is not None:
         return attempt.call.contract_headers.sensitive
     name = getattr(request, "task", None)
@@ -78,7 +78,7 @@ def sensitive_of(app: Any, request: Any) -> Sensitive | None:
 
 
 def redacted_call(app: Any, request: Any) -> RedactedCall:
-    attempt: Attempt | None = getattr(request, "workhorse_attempt", None)
+    attempt: ContractCall | None = getattr(request, "workhorse_attempt", None)
     args, kwargs = getattr(request, "args", None) or (), getattr(request, "kwargs", None) or {}
     if attempt is not None:
         migrated = attempt.call.contract_headers.replace(

@@ -219,7 +219,7 @@ class Attempt(OpenEnding, RunningAttempt):
                 result = recorded[0]
         finally:
             self.ignores_reports = False
-            self._stop_clock()
+            self._note_run_time()
         if chain := self.task.request.chain:
             self._chain = list(chain)
         writes = self.ending.writes
@@ -251,7 +251,7 @@ class Attempt(OpenEnding, RunningAttempt):
         if self._checkpoints is not None:
             self._checkpoints.put_in_request()
 
-    def _stop_clock(self) -> None:
+    def _note_run_time(self) -> None:
         if self.ending.run_seconds is None:
             self.ending.ended_at = time.monotonic()
             self.ending.run_seconds = round(self.ending.ended_at - self._began_at, 6)
@@ -308,7 +308,7 @@ class Attempt(OpenEnding, RunningAttempt):
     def on_reported(self) -> None:
         if self.collector is not None:
             self.collector.open = False
-        self._stop_clock()
+        self._note_run_time()
         if not (self.is_over or self._can_hand_over()):
             try:
                 self._commit()

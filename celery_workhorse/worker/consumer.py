@@ -91,7 +91,7 @@ class Consumer(consumer.Consumer):
         self.runs_on_loop = isinstance(self.pool, solo.TaskPool)
         self.forks = isinstance(self.pool, prefork.TaskPool)
         self.time_limits = TimeLimits(self.timer, forks=self.forks)
-        stopping = RawArray(ctypes.c_byte, 1)
+        stopping = RawArray(ctypes.c_byte, 1) if self.forks else bytearray(1)
         outages.use_stopping_flag(stopping)
         if self.forks:
             pool_jobs.before_each_child(

@@ -267,7 +267,7 @@ def test_a_role_that_could_enqueue_by_sql_still_can_also_through_its_own_functio
 
 @pytest.mark.parametrize(
     "migrate",
-    [pytest.param(Releases.migrate_by_command, marks=pytest.mark.quick), Releases.migrate_by_script],
+    [pytest.param(Releases.migrate_by_command, marks=pytest.mark.usual), Releases.migrate_by_script],
 )
 def test_a_schema_of_another_name_is_upgraded(any_release, postgres, site, tmp_path, migrate):
     options, name = {"broker_transport_options": {"schema": "My-Jobs"}}, f"named_{uuid.uuid4().hex}"

@@ -176,7 +176,7 @@ def test_a_rolling_deploy_beside_another_app(site, clock):
     assert "hunter2" not in str(rows) + new_beat.log + old_beats[0].log
 
 
-@pytest.mark.quick
+@pytest.mark.usual
 def test_a_workers_own_beat_and_another_keep_one_pace_on_the_real_clock(site):
     configure(site, {"a": 0.5}, beat_max_loop_interval=None)
     worker = site.worker(tasks.MODULE, "--pool=solo", "--beat")

@@ -71,7 +71,7 @@ def test_an_ending_that_waits_for_a_standby_past_its_deadline_happens_once(own_s
 
 
 @pytest.mark.parametrize(
-    "setting", [pytest.param("statement_timeout", marks=pytest.mark.quick), "lock_timeout"]
+    "setting", [pytest.param("statement_timeout", marks=pytest.mark.usual), "lock_timeout"]
 )
 def test_a_timeout_of_the_servers_turns_no_success_into_a_failure(site, sql, setting):
     site.query(f"ALTER DATABASE {database_name(site)} SET {setting} = '1s'")
@@ -118,7 +118,7 @@ def test_djangos_assume_role_holds_behind_pgbouncer(postgres, site):
         assert Database.at(url).run("SELECT current_user::text") == [("postgres",)]
 
 
-@pytest.mark.quick
+@pytest.mark.usual
 def test_a_task_that_publishes_to_a_database_that_does_not_exist_fails(site):
     site.worker(MODULE)
     url = site.url.replace(f"/{database_name(site)}", "/no_such_database")
@@ -155,7 +155,7 @@ def test_tasks_end_though_the_role_has_fewer_connections_than_the_worker_has_pro
     assert len(runs(site, "slots")) == 8
 
 
-@pytest.mark.quick
+@pytest.mark.usual
 def test_an_error_text_that_the_databases_encoding_lacks_is_kept(postgres, sql, tmp_path):
     sql.execute("CREATE DATABASE latin ENCODING LATIN1 LOCALE 'C' TEMPLATE template0")
     with contextlib.closing(Site(postgres.url("latin"), tmp_path)) as site:
@@ -169,7 +169,7 @@ def test_an_error_text_that_the_databases_encoding_lacks_is_kept(postgres, sql, 
         assert app.tasks["echo"].delay("☃").get(timeout=20) == "☃"
 
 
-@pytest.mark.quick
+@pytest.mark.usual
 def test_housekeeping_outlives_an_error_that_is_not_the_databases(site, caplog):
     rounds = []
     jobs = {"divide": lambda: 1 / 0, "count": lambda: rounds.append(1) or len(rounds) < 3}

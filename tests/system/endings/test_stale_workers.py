@@ -46,7 +46,7 @@ def test_with_celerys_defaults_a_killed_workers_task_fails_and_its_prefetched_on
 @pytest.mark.parametrize(
     ("pool", "backend"),
     [
-        pytest.param("prefork", "ours", marks=pytest.mark.quick),
+        pytest.param("prefork", "ours", marks=pytest.mark.usual),
         ("prefork", "redis"),
         ("threads", "ours"),
         ("gevent", "ours"),
@@ -127,7 +127,7 @@ def test_a_task_that_ends_during_a_soft_shutdown_has_ended(site, pool, acks_late
     assert len(runs(site, "soft")) == 1
 
 
-@pytest.mark.quick
+@pytest.mark.usual
 def test_after_a_run_of_short_tasks_those_that_wait_behind_a_long_one_are_not_lost(site):
     site.settings["broker_transport_options"] = {"lease_seconds": 2}
     app = site.app(MODULE)

@@ -10,7 +10,7 @@ _OTHER_POOLS = ["solo", "threads", "gevent"]
 
 every_pool = pytest.mark.parametrize("pool", ["prefork", *_OTHER_POOLS])
 every_pool_and_prefork_in_make_test = pytest.mark.parametrize(
-    "pool", [pytest.param("prefork", marks=pytest.mark.quick), *_OTHER_POOLS]
+    "pool", [pytest.param("prefork", marks=pytest.mark.usual), *_OTHER_POOLS]
 )
 
 

@@ -113,7 +113,7 @@ FILLERS = {
 }
 
 
-@pytest.mark.quick
+@pytest.mark.usual
 def test_plans_that_were_made_for_empty_tables_read_no_other_keys_rows(site):
     app = site.app(MODULE)
     app.tasks["plain"].delay()
