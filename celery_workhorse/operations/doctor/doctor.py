@@ -54,8 +54,8 @@ def _obstacles(database: Database) -> list[Finding]:
     try:
         connection = database.connect(check_schema=False)
     except ConnectionLost as error:
-        # libpq's words for a server that target_session_attrs rules out.
-        if "session is read-only" in str(error):
+        # Our own words, and libpq's for a server that target_session_attrs rules out.
+        if "is read-only" in str(error):
             return [write_checks.READ_ONLY]
         raise
     with contextlib.closing(connection):
