@@ -5,11 +5,12 @@ Celery has no public answer. Handing back a claim whose task runs on would deliv
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 from celery.concurrency.asynpool import AsynPool, _get_job_writer
 from celery.worker import state
+from kombu.asynchronous import get_event_loop
 
 from celery_workhorse.db.connection import wait_for_sockets
 
@@ -64,11 +65,30 @@ def _await_handovers(processes: Any) -> None:
         if job._write_to and (writer := _get_job_writer(job)) in processes._active_writers:
             processes._flush_writer(job._write_to, writer)
     give_up_at = time.monotonic() + _HANDOVER_SECONDS
-    while time.monotonic() < give_up_at and any(
-        job._write_to and not job._accepted for job in list(processes._cache.values())
+    while time.monotonic() < give_up_at and (
+        any(job._write_to and not job._accepted for job in list(processes._cache.values()))
+        # A pool that shuts down would take the rest of such a report for a new one, and hang.
+        or any(map(_half_read, list(processes._fileno_to_outq)))
     ):
         for fd in wait_for_sockets(list(processes._fileno_to_outq), (), 0.05):
-            processes.handle_result_event(fd)
+            _read(processes, fd)
+
+
+def _half_read(fd: int) -> Generator[Any, Any, Any] | None:
+    """The event loop's reader of a child's report, if it has had only a part of it."""
+    hub = get_event_loop()
+    reader = ((hub and hub.readers.get(fd)) or (None,))[0]
+    return reader if isinstance(reader, Generator) else None
+
+
+def _read(processes: Any, fd: int) -> None:
+    if (reader := _half_read(fd)) is None:
+        processes.handle_result_event(fd)
+        return
+    try:
+        next(reader, None)
+    except (OSError, EOFError):
+        get_event_loop().remove_reader(fd)
 
 
 def revoked_at(task_id: str) -> float:
@@ -92,4 +112,4 @@ def read_reports(pool: Any, seconds: float) -> None:
         if not ready:
             return
         for fd in ready:
-            processes.handle_result_event(fd)
+            _read(processes, fd)

@@ -41,8 +41,9 @@ Report = tuple[Any, ...] | str | None
 # How the main process wants an attempt to be run, as bits, which are cheap to pickle.
 FAST_TRACER, IS_WATCHED, HAS_RECORD = 1, 2, 4
 
-# A larger result is written by the attempt itself, and not copied through the main process.
-_LARGEST_HANDED_OVER = 64 * 1024
+# A child writes a report of up to 16 KiB at once. Celery loses its place in one that it has only half read
+# when its connection drops.
+_LARGEST_HANDED_OVER = 8 * 1024
 
 # No thread may run a task while another one is still wrapping its function.
 _surrounding = threading.Lock()

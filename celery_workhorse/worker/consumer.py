@@ -5,7 +5,7 @@ import ctypes
 import functools
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from billiard.sharedctypes import RawArray
@@ -199,7 +199,7 @@ class Consumer(consumer.Consumer):
         requests = {task: task.Request for task in self.app.tasks.values()}
         own = {task for task in requests if "Request" in vars(task)}
         for task, base in requests.items():
-            _check_time_limits(task)
+            _check_time_limits(task, self.pool.options)
             base = symbol_by_name(base)
             bases = (TrackedRequest,) if issubclass(TrackedRequest, base) else (TrackedRequest, base)
             task.Request = type(base.__name__, bases, {"consumer": self})
@@ -285,9 +285,10 @@ class Consumer(consumer.Consumer):
                 self.app.backend.forget(task_id)
 
 
-def _check_time_limits(task: Any) -> None:
+def _check_time_limits(task: Any, pool: Mapping[str, Any]) -> None:
     """They may come from the settings, and those from the environment, as text."""
-    if fault := fault_in_options({"time_limit": task.time_limit, "soft_time_limit": task.soft_time_limit}):
+    hard, soft = task.time_limit or pool.get("timeout"), task.soft_time_limit or pool.get("soft_timeout")
+    if fault := fault_in_options({"time_limit": hard, "soft_time_limit": soft}):
         raise ConfigurationError(f"The task {task.name} cannot be run. {fault}.")
 
 

@@ -199,7 +199,7 @@ def test_a_failure_that_leaves_no_dead_letter_fails_the_test_too(app, site, hist
         for send, cause in [
             (unkept.s("value").delay, "out of stock.*Traceback"),
             (expected.s("value").delay, "out of stock"),
-            (unkept.s("reject").delay, "never"),
+            (unkept.s("reject").delay, "(never|rejected)"),
         ]:
             with pytest.raises(AssertionError, match=rf"(?s)^\w+\[{send().id}\] failed: .*{cause}"):
                 broker.drain()

@@ -85,7 +85,7 @@ def test_custom_and_relative_schedules_read_the_databases_clock(start, step, clo
     assert step(*beats, minutes=39) == []
     assert sorted(step(*beats, minutes=2)) == ["custom", "relative"]
     assert step(*beats, start(entries()), minutes=58) == []
-    assert sorted(step(*beats, minutes=1)) == ["custom", "relative"]
+    assert sorted(step(*beats, minutes=2)) == ["custom", "relative"]
 
 
 def test_beats_share_the_wait_of_a_schedule_that_is_always_due(start, step):

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import celery
 import pytest
 from celery import chain, chord, group
 from celery.exceptions import ChordError
@@ -206,7 +207,8 @@ def test_with_keys_the_servers_files_hold_no_secret(tmp_path, has_keys):
         worker = site.worker(MODULE, "--task-events")
         by_every_route(site, app)
         by_every_route(site, app, countdown=3600)
-        for how in ("calls", "replaces", "exhausts"):
+        # Before 5.7, a retry forgets ignore_result.
+        for how in ("calls", "replaces", "exhausts" if celery.VERSION >= (5, 7) else "fails"):
             # A result backend must keep an error whole, for its caller.
             app.tasks["login"].apply_async((HARMLESS, SECRET, how), ignore_result=True)
         for how in ("fails", "retries"):
