@@ -19,7 +19,9 @@ BEGIN
 
     FOR earlier IN
         SELECT DISTINCT m.id, m.task_id, m.queue, m.enqueued_at
-        FROM workhorse.unique_task u JOIN workhorse.message m USING (task_id)
+        FROM workhorse.unique_task u,
+            -- OFFSET keeps this a lookup by the id, also in a plan that was made for an empty table.
+            LATERAL (SELECT * FROM workhorse.message WHERE task_id = u.task_id OFFSET 0) m
         WHERE u.key = ANY (keys) AND u.message_id < entry.first_id AND u.task_id <> own.task_id AND NOT u.ended
           AND (NOT until_started OR u.task_id = parent_id)
           AND (m.consumer IS NOT NULL OR workhorse.will_run(
