@@ -217,6 +217,9 @@ class TrackedRequest(Request):
         return now._replace(has_checkpoint=now.has_checkpoint or bool(self.request_dict.get(CHECKPOINTED)))
 
     def on_timeout(self, soft: bool, timeout: float) -> Any:
+        if not (soft or self.consumer.forks):
+            # A greenlet has unwound by now, and its pool says no more of it.
+            self.note_return()
         with contextlib.nullcontext() if soft else self._handling(TimeLimitExceeded(timeout)):
             return super().on_timeout(soft, timeout)
 
