@@ -5,6 +5,7 @@ import time
 import uuid
 
 from celery import chain, chord, group
+from celery.result import GroupResult
 from kombu.exceptions import OperationalError
 
 from celery_workhorse.db.errors import ConnectionLost
@@ -89,5 +90,10 @@ class Producer:
                 if getattr(result, "duplicate", False) and result.id not in self._call:
                     self.duplicates += 1
                     return []
+                if isinstance(result, GroupResult):
+                    # A repeat in a group has the id of its first call.
+                    members = {member.id for member in result.results}
+                    self.duplicates += len(set(self._call) - members)
+                    self._call = [task_id for task_id in self._call if task_id in members]
                 self.accepted.update(self._call)
                 return self._call
