@@ -27,7 +27,7 @@ from celery_workhorse.task import (
     strategies,
     worker,
 )
-from celery_workhorse.upstream import results
+from celery_workhorse.upstream import canvas, results
 
 _SECRETS = "system/contracts/test_secrets.py::test_no_observer_sees_the_secret_that_every_handler_gets"
 _DUMPS = "upstream/test_contract_internals.py::test_no_log_line_dumps_a_message"
@@ -117,6 +117,14 @@ PATCHES = [
         when=conditions.results_with_repeats,
         reason="Repeats share their first call's id, and Celery would give the value to only one of them.",
         test="system/flow/test_unique_senders.py::test_the_repeats_in_a_group_have_the_first_calls_result",
+    ),
+    Patch(
+        targets=["celery.canvas:_maybe_group"],
+        how=patching.wrap,
+        use=canvas.keep_generators_name,
+        when="It only gives a generator of Celery's the name of the one that it reads.",
+        reason="A chord sends the members of a generator function as they come, as a group does.",
+        test="task/test_enqueue.py::test_a_chord_sends_the_members_of_a_generator_function_as_they_come",
     ),
     Patch(
         targets=["celery.app.task:Task.checkpoint"],

@@ -5,6 +5,7 @@ the public interface would produce them early, and reading them twice at once sk
 """
 
 from collections.abc import Callable, Iterator
+from types import GeneratorType
 from typing import Any
 
 from celery.utils.functional import _regen
@@ -15,6 +16,14 @@ def is_streaming(members: Any) -> bool:
     if not isinstance(members, _regen) or members._regen__done:
         return False
     return getattr(members._regen__it, "__name__", None) != "<genexpr>"
+
+
+def keep_generators_name(original: Callable[..., Any], tasks: Any, app: Any) -> Any:
+    """Wraps ``_maybe_group``, which puts every generator behind a generator expression of its own."""
+    members = original(tasks, app)
+    if isinstance(tasks, GeneratorType):
+        members._regen__it.__name__ = tasks.__name__
+    return members
 
 
 def produced(members: Any) -> list[Any]:

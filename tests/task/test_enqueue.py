@@ -94,6 +94,19 @@ def test_eager_mode_refuses_the_same_payloads(eager_app, define, name):
     ROUTES[name](job, ok, 2)
 
 
+def test_a_chord_sends_the_members_of_a_generator_function_as_they_come(site):
+    app, queued = site.app(), []
+
+    def members():
+        for number in range(4):
+            queued.append(site.count("message"))
+            yield app.signature("member", [number])
+
+    app.backend.database.check()
+    chord(members(), app.signature("body"), app=app).delay()
+    assert (queued[-1] > 0, site.count("message")) == (True, 4)
+
+
 def test_a_generator_streams_until_its_first_contracted_member(site, define):
     job, ok = tasks_of(site.app(), define)
     ok.delay()
