@@ -80,7 +80,8 @@ class FaultInjector:
         ready = [worker for worker in self.workers[:2] if self._is_ready(worker)]
         children = [child for worker in ready for child in psutil.Process(worker.pid).children()]
         with contextlib.suppress(psutil.NoSuchProcess):
-            if children:
+            # A worker that spawns also has a process that tracks its semaphores.
+            if children := [child for child in children if "_tracker" not in " ".join(child.cmdline())]:
                 children[-1].kill()
                 return True
         return False
