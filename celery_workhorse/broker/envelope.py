@@ -10,9 +10,11 @@ from kombu.exceptions import EncodeError
 from kombu.utils import json as kombu_json
 
 from celery_workhorse.compression import expanded_size
+from celery_workhorse.contracts import tags
 from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError
 from celery_workhorse.db.claims import Claimed
 from celery_workhorse.db.publishing import LIMIT_KEYS, SELECTION, TASK_FIELDS, Outgoing
+from celery_workhorse.db.tags import array_literal
 from celery_workhorse.db.unique_keys import UNIQUE
 from celery_workhorse.message import TaskMessage, may_be_protocol_1
 
@@ -66,6 +68,7 @@ def pack(message: Mapping[str, Any], exchange: str, routing_key: str) -> Outgoin
         envelope,
         body,
         limit_keys,
+        array_literal(tags.sound(given)) if task and (given := message["headers"].get(tags.TAGS)) else None,
     )
 
 

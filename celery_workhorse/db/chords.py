@@ -8,10 +8,10 @@ from celery_workhorse.db.database import Database
 
 # One snapshot for both tables: an end that commits meanwhile cannot leave the chord open but empty.
 _READ = """
-SELECT NULL, NULL, header, size, added, -1 AS group_index, -1 AS arrival
+SELECT NULL, NULL, header, size, added, -1 AS group_index, -1 AS arrival, NULL AS tags
 FROM workhorse.chord WHERE group_id = $1 AND state = 'open'
 UNION ALL
-SELECT task_id, state, value, NULL, NULL, group_index, arrival
+SELECT task_id, state, value, NULL, NULL, group_index, arrival, tags
 FROM workhorse.chord_part WHERE group_id = $1 AND $2
 ORDER BY group_index, arrival
 """
@@ -73,6 +73,7 @@ class Part(NamedTuple):
     seconds: float = 0
     # The chord fails as soon as its parts are larger than this together.
     max_bytes: int | None = None
+    tags: tuple[str, ...] | None = None
 
 
 class ChordEnd(NamedTuple):
@@ -125,9 +126,15 @@ def read_open(database: Database, group_id: str, *, with_parts: bool) -> OpenCho
     if not rows or rows[0][0] is not None:
         return None
     parts = [
-        Part(group_id, task_id, place, state, value) for task_id, state, value, _, _, place, _ in rows[1:]
+        Part(group_id, task_id, place, state, value, tags=tags and tuple(tags))
+        for task_id, state, value, _, _, place, _, tags in rows[1:]
     ]
     return OpenChord(rows[0][2], rows[0][3], rows[0][4], parts)
+
+
+def tags_of_parts(database: Database, group_id: str) -> list[list[str] | None]:
+    rows = database.run("SELECT DISTINCT tags FROM workhorse.chord_part WHERE group_id = $1", group_id)
+    return [tags for (tags,) in rows]
 
 
 def read_body(database: Database, group_id: str) -> bytes | None:

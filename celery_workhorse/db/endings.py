@@ -287,6 +287,7 @@ class CurrentEnding(Protocol):
     database: Database
     claim: Claim
     task_id: Any
+    tags: dict[str, str]
     ending: Ending
     # Whether the task has sent a message under its own id, by some other way than retry() or replace().
     continued: bool

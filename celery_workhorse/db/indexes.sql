@@ -20,3 +20,17 @@ CREATE INDEX CONCURRENTLY attempt_unsuccessful ON workhorse.attempt (outcome, id
 -- Finds the urgent messages among many that are overdue.
 CREATE INDEX CONCURRENTLY message_scheduled_priority ON workhorse.message (queue, priority, due_at)
     WHERE due_at < 'infinity';
+
+-- These find rows by the conditions in db/tags.py. A row without tags adds no entry. Whichever publish or claim
+-- fills an index's pending list must merge it, so that list is as short as PostgreSQL allows.
+CREATE INDEX CONCURRENTLY message_tags ON workhorse.message USING gin (workhorse.tag_buckets(tags))
+    WITH (gin_pending_list_limit = 64) WHERE tags IS NOT NULL;
+
+CREATE INDEX CONCURRENTLY attempt_tags ON workhorse.attempt USING gin (workhorse.tag_buckets(tags))
+    WITH (gin_pending_list_limit = 64) WHERE tags IS NOT NULL;
+
+CREATE INDEX CONCURRENTLY dead_letter_tags ON workhorse.dead_letter USING gin (workhorse.tag_buckets(tags))
+    WITH (gin_pending_list_limit = 64) WHERE tags IS NOT NULL;
+
+CREATE INDEX CONCURRENTLY result_tags ON workhorse.result USING gin (workhorse.tag_buckets(tags))
+    WITH (gin_pending_list_limit = 64) WHERE tags IS NOT NULL;

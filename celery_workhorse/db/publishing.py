@@ -24,7 +24,8 @@ LIMIT_KEYS = "workhorse_limit_keys"
 _CHUNK_MESSAGES = 1000
 _CHUNK_BYTES = 16 * 1024 * 1024
 
-_PUBLISH = "SELECT workhorse.publish($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, NULL)"
+_PUBLISH = """
+SELECT workhorse.publish($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11::text::text[], $12, $13, NULL)"""
 
 _PUBLISH_TRANSIENT = _PUBLISH + ", set_config('synchronous_commit', 'off', true)"
 
@@ -35,14 +36,15 @@ _PUBLISH_LOCKED = f"{_PUBLISH}, {LOCK_FOR_REPEATS.format('$6')}"
 
 # The envelopes go as bytes: escaping their quotes for an array of text takes longer than all the rest.
 _PUBLISH_MANY = """
-SELECT workhorse.publish(a, b, c, d, e, f, g, convert_from(h, 'UTF8'), i, j, NULL, $11, NULL)
+SELECT workhorse.publish(a, b, c, d, e, f, g, convert_from(h, 'UTF8'), i, j, k::text[], NULL, $12, NULL)
 FROM unnest($1::text[], $2::text[], $3::smallint[], $4::timestamptz[], $5::text[], $6::text[],
-            $7::text[], $8::bytea[], $9::bytea[], $10::text[]) AS m (a, b, c, d, e, f, g, h, i, j)
+            $7::text[], $8::bytea[], $9::bytea[], $10::text[], $11::text[])
+    AS m (a, b, c, d, e, f, g, h, i, j, k)
 """
 
 
 class Outgoing(NamedTuple):
-    """The first ten arguments of ``workhorse.publish``."""
+    """The first eleven arguments of ``workhorse.publish``."""
 
     exchange: str
     routing_key: str
@@ -54,6 +56,8 @@ class Outgoing(NamedTuple):
     envelope: str
     body: bytes
     limit_keys: str | None = None
+    # An array's literal.
+    tags: str | None = None
 
 
 def publish(

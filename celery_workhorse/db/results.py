@@ -20,10 +20,11 @@ class Result(NamedTuple):
     seconds: float | None
     content_type: str
     meta: bytes
+    tags: list[str] | None = None
 
 
-_STORE = "SELECT workhorse.store_result($1, $2, $3, $4, $5, $6, $7)"
-_STORE_IF_HELD = _STORE + " WHERE (SELECT consumer FROM workhorse.message WHERE id = $9) = $8"
+_STORE = "SELECT workhorse.store_result($1, $2, $3, $4, $5, $6, $7, $8)"
+_STORE_IF_HELD = _STORE + " WHERE (SELECT consumer FROM workhorse.message WHERE id = $10) = $9"
 
 # A row that is locked is being stored or watched again, and either way it is still wanted.
 _UNWATCH = """

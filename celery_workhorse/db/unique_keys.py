@@ -22,8 +22,8 @@ UNIQUE = "workhorse_unique"
 _PUBLISH = """
 SELECT copies, holder{} FROM workhorse.publish_unique(
     $1::text, $2::text, $3::smallint, $4::timestamptz, $5::text, $6::text, $7::text, $8::text, $9::bytea,
-    $10::text, $11::bigint, $12::text, string_to_array($13::text, ' '),
-    $14::float8, $15::timestamptz, $16::float8, $17::text, $18::boolean, $19::boolean)
+    $10::text, $11::text::text[], $12::bigint, $13::text, string_to_array($14::text, ' '),
+    $15::float8, $16::timestamptz, $17::float8, $18::text, $19::boolean, $20::boolean)
 """
 _PUBLISH_IN_TRANSACTION = _PUBLISH.format("")
 _PUBLISH_LOCKED = _PUBLISH.format(", " + LOCK_FOR_REPEATS.format("$6"))
@@ -32,7 +32,7 @@ _PUBLISH_LOCKED = _PUBLISH.format(", " + LOCK_FOR_REPEATS.format("$6"))
 _DEBOUNCE = """
 SELECT workhorse.debounce(
     string_to_array($1::text, ' '), $2::text, $3::float8, $4::float8, $5::smallint, $6::timestamptz,
-    $7::text, $8::text, $9::bytea, $10::text, $11::boolean, $12::boolean)
+    $7::text, $8::text, $9::bytea, $10::text, $11::text::text[], $12::boolean, $13::boolean)
 """
 
 _TAKE_IN_ORDER = """
@@ -142,7 +142,7 @@ def in_own_transaction(database: Database, write: Callable[[Runner], T]) -> T:
 
 
 def replace(runner: Runner, message: Outgoing, call: UniqueCall, *, wake: bool) -> None:
-    content = (message.contract_version, message.envelope, message.body, message.limit_keys)
+    content = (message.contract_version, message.envelope, message.body, message.limit_keys, message.tags)
     times = (call.delay, call.max_wait, message.priority, message.due_at)
     ((is_replaced,),) = _run(runner, _DEBOUNCE, call.keys, message.task_id, *times, *content, wake)
     call.holder = message.task_id if is_replaced else None

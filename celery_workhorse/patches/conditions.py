@@ -25,7 +25,13 @@ from celery_workhorse.db.endings import current_ending
 from celery_workhorse.db.url import is_workhorse_url
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.upstream import canvas, observers
-from celery_workhorse.upstream.opt_in import DRIVER, has_opted_in, is_known_to_have_opted_in, opts_in_now
+from celery_workhorse.upstream.opt_in import (
+    DRIVER,
+    has_opted_in,
+    is_known_to_have_opted_in,
+    opts_in_now,
+    settings_opt_in,
+)
 from celery_workhorse.upstream.results import repeated_call
 
 
@@ -53,6 +59,13 @@ def class_with_contract(cls: Any) -> bool:
 
 def class_of_app(cls: Any) -> bool:
     return is_known_to_have_opted_in(cls._app)
+
+
+def class_with_tags(cls: Any) -> bool:
+    """A ``ContractTask`` checks them itself, once it has read its contract."""
+    if getattr(cls, "tags", None) is None or hasattr(cls, "_declared_contract"):
+        return False
+    return is_known_to_have_opted_in(cls._app) or settings_opt_in(cls._app)
 
 
 def result_of_repeated_call(result: Any) -> bool:

@@ -25,6 +25,8 @@ from celery_workhorse.task import (
     sending,
     size_limits,
     strategies,
+    tag_options,
+    tagging,
     worker,
 )
 from celery_workhorse.upstream import canvas, results
@@ -40,6 +42,7 @@ def _before_any_task(task: Any, **_: Any) -> None:
     if request.is_eager:
         eager.start(task, request)
     call_secrets.note_secrets(task, request)
+    tagging.complete(task, request)
     if request.chain or request.callbacks or request.errbacks or request.chord is not None:
         embedded_signatures.prepare_follow_ups(task, request)
 
@@ -75,6 +78,14 @@ PATCHES = [
         when=conditions.class_of_app,
         reason="Celery would record an `async def` task as succeeded, though nothing has awaited it.",
         test="task/test_async_functions.py::test_an_async_task_is_refused_where_it_is_defined",
+    ),
+    Patch(
+        targets=["celery.app.task:Task.bind"],
+        how=patching.after_class_method,
+        use=tag_options.check_class,
+        when=conditions.class_with_tags,
+        reason="Refuses a tag that names no argument, or a sensitive one, where its task is defined.",
+        test="task/test_tags.py::test_a_bad_option_is_refused_where_its_task_is_defined",
     ),
     Patch(
         targets=["celery.app.amqp:AMQP._create_task_sender"],
@@ -251,6 +262,7 @@ PATCHES = [
             "celery.app.task:Context.workhorse_parameters",
             "celery.app.task:Context.workhorse_redacted",
             "celery.app.task:Context.workhorse_reprs",
+            "celery.app.task:Context.workhorse_tags",
         ],
         how=patching.assign,
         use=None,

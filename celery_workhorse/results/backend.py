@@ -8,8 +8,10 @@ from celery.result import result_from_tuple
 from kombu.exceptions import EncodeError
 from kombu.utils.encoding import ensure_bytes
 
+from celery_workhorse.contracts import tags
 from celery_workhorse.contracts.redaction.secrets import add_note
 from celery_workhorse.db import endings, housekeeping, results
+from celery_workhorse.db import tags as stored_tags
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConnectionLost, ConnectionRefused
 from celery_workhorse.db.identity import is_same_database
@@ -87,6 +89,7 @@ class Backend(Waiting, Chords, ResultBackend):
                 keep or None,
                 self.content_type,
                 encoded,
+                tags.to_column(_tags_of(task_id, request)),
             )
         )
         return result
@@ -150,3 +153,11 @@ class Backend(Waiting, Chords, ResultBackend):
     def cleanup(self) -> None:
         while housekeeping.prune_results(self.database):
             pass
+
+
+def _tags_of(task_id: Any, request: Any) -> tags.Tags | None:
+    """The steps that fail with a task have its error, and so its tags."""
+    ending, collector = endings.current_ending.get(), endings.collector.get()
+    if ending is not None and (ending.task_id == task_id or (collector and collector.open)):
+        return stored_tags.passed_on()
+    return tags.of_request(getattr(request, "__dict__", {}))

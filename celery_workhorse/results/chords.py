@@ -16,7 +16,7 @@ from kombu.exceptions import EncodeError, OperationalError
 from kombu.utils.encoding import ensure_bytes
 
 from celery_workhorse.broker import publishing
-from celery_workhorse.contracts import signatures
+from celery_workhorse.contracts import signatures, tags
 from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError
 from celery_workhorse.db import chords, endings, settings
 from celery_workhorse.db.chords import ChordEnd, ChordSize, ChordStart, OpenChord, Part
@@ -24,6 +24,7 @@ from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import Collector, Refusal, Writes
 from celery_workhorse.db.errors import ConnectionLost, StatementError
 from celery_workhorse.db.outages import retry_through_outage
+from celery_workhorse.db.tags import passed_on, passing_on
 from celery_workhorse.encryption import chord_parts
 from celery_workhorse.encryption.values import EncryptedResult
 
@@ -119,6 +120,7 @@ class Chords(base.Backend):
             value,
             self._open_seconds,
             MAX_BYTES,
+            tuple(tags.to_column(passed_on()) or ()) or None,
         )
 
     @functools.cached_property
@@ -153,13 +155,16 @@ class Chords(base.Backend):
         body = maybe_signature(body, app=self.app)
         if too_large:
             writes.chord_ends[group_id] = self._ended("failed")
-            self._fail_as_too_large(group_id, body)
+            each = self._retry_through_outage(lambda: chords.tags_of_parts(self.database, group_id))
+            with passing_on(tags.shared([passed_on() or {}, *map(tags.from_column, each)])):
+                self._fail_as_too_large(group_id, body)
             return
         members = (len(chord.parts), chord.added)
         parts = _merged(chord.parts, [part for part in writes.parts if part.group_id == group_id])
         if chord.size is not None and len(parts) >= chord.size + chord.added:
             earlier = len(writes.parts)
-            state = self._call_body(group_id, chord._replace(parts=parts), body)
+            with passing_on(_tags_of_body(parts)):
+                state = self._call_body(group_id, chord._replace(parts=parts), body)
             writes.chord_ends[group_id] = self._ended(state, members)
             if any(part.state != states.SUCCESS for part in parts):
                 for outer in writes.parts[earlier:]:
@@ -261,6 +266,14 @@ def _merged(stored: Sequence[Part], new: Sequence[Part]) -> list[Part]:
         if part.task_id not in parts or parts[part.task_id].state != states.SUCCESS:
             parts[part.task_id] = part
     return sorted(parts.values(), key=lambda part: (part.place is None, part.place or 0))
+
+
+def _tags_of_body(parts: Sequence[Part]) -> tags.Tags:
+    """Those that all the members share. If the chord fails with a member's error, that member's."""
+    first = next((part for part in parts if part.state in states.PROPAGATE_STATES), None)
+    if first is not None and first.state == states.FAILURE:
+        return tags.from_column(first.tags)
+    return tags.shared(tags.from_column(part.tags) for part in parts)
 
 
 def _shape(result: Any) -> str | list[Any]:

@@ -29,6 +29,7 @@ from celery_workhorse.task import (
     instances,
     reprs,
     sending,
+    tag_options,
 )
 from celery_workhorse.task.previous_names import names_of, renamed_fields
 from celery_workhorse.task.requests import ContractCall, call_of, sensitive_of
@@ -44,6 +45,7 @@ class ContractTask(Task):
     previous_names: ClassVar[Sequence[str]] = ()
     unique: ClassVar[Unique | Debounce | None] = None
     limits: ClassVar[Sequence[Concurrency | Rate]] = ()
+    tags: ClassVar[Sequence[str] | None]
     typing: ClassVar[bool | None]
     throws: ClassVar[Any]
 
@@ -69,6 +71,8 @@ class ContractTask(Task):
             run, declared = cls._function(), cls._declared_contract
             function = declared.function if declared else Function(run)
             cls._flow_control = flow_control.declare(cls, app, name, run, function)
+        if getattr(cls, "tags", None) is not None and cls._registered_name(app):
+            tag_options.check_class(cls)
         # A malformed key or pattern stops any process as it loads its tasks.
         read_keyring(app.conf)
         settings.sensitive_keys(app.conf)

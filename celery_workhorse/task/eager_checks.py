@@ -10,7 +10,7 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied
 from celery_workhorse.db.errors import ConfigurationError
-from celery_workhorse.task import eager, embedded_signatures, instances, sending
+from celery_workhorse.task import eager, embedded_signatures, instances, sending, tagging
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
 
 
@@ -47,6 +47,8 @@ def apply_task(
     registry = ContractRegistry.of(task.app)
     if getattr(task, DECLARED, None) is None and (task.name in MAPS or registry.limits.payload):
         checked_call(task, args, kwargs, options)
+    if (given := options.get(tagging.GIVEN)) is not None:
+        tagging.check_given(registry, task.name, given)
     links = {**options, **dict(zip(("link", "link_error"), more, strict=False))}
     for option in ("link", "link_error"):
         if links.get(option):

@@ -108,7 +108,7 @@ def _value_at(flow: FlowControl, steps: Steps, payload: Payload) -> Any:
     try:
         value = payload[name] if name in payload else flow.defaults.get(name)
         for step in steps[1:]:
-            value = _part_of(value, step)
+            value = part_of(value, step)
         return _comparable(value)
     except (TypeError, RecursionError) as error:
         if name not in payload:
@@ -121,7 +121,7 @@ def _value_at(flow: FlowControl, steps: Steps, payload: Payload) -> Any:
     )
 
 
-def _part_of(value: Any, step: str) -> Any:
+def part_of(value: Any, step: str) -> Any:
     """None if there is no such part."""
     if not isinstance(value, Mapping | list | tuple):
         value = _comparable(value)

@@ -16,7 +16,7 @@ from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.protocols import is_our_backend
-from celery_workhorse.task import call_origin, eager_checks, embedded_signatures, sending
+from celery_workhorse.task import call_origin, eager_checks, embedded_signatures, sending, tagging
 from celery_workhorse.task.registry import EMBEDDED_SECONDS, ContractRegistry
 from celery_workhorse.upstream import canvas, results
 
@@ -182,6 +182,10 @@ def run_chord(
     )
     if keys:
         stamped = signatures.inherit_sensitive_keys(stamped, keys)
+    if members.database and not (members.streaming or is_our_backend(app.backend)):
+        stamped = tagging.with_tags_of_members(
+            members.registry, stamped, members.tasks, members.args, members.options
+        )
     if stamped is not body:
         body = maybe_signature(stamped, app=app)
     with call_origin.sending_chord():

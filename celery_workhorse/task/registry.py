@@ -61,6 +61,8 @@ class ContractRegistry:
         self._declared: dict[Any, TaskContract] = {}
         self._selections: dict[tuple[Database, str], Selection] = {}
         self._parameters: dict[str, Parameters | None] = {}
+        # What task/tag_options.py has read for each task. None stands for any task that this process lacks.
+        self.tagged_arguments: dict[str | None, Any] = {}
         # How many tasks the app had when this was made, and the sensitive keys under their previous names.
         self._renamed: tuple[int, dict[str, Sensitive]] = (0, {})
 

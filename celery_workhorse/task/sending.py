@@ -1,5 +1,6 @@
 """Checks and labels every task message on its way to the broker."""
 
+import functools
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -40,6 +41,7 @@ from celery_workhorse.task import (
     outgoing_secrets,
     reprs,
     size_limits,
+    tagging,
 )
 from celery_workhorse.task.call_secrets import running_secrets
 from celery_workhorse.task.flow_control import FLOW_CONTROL
@@ -77,7 +79,10 @@ def without_own_fields(fields: Mapping[str, Any] | None) -> dict[str, Any]:
 def send(app: Any, publish: Any, producer: Any, name: str, message: Any, **options: Any) -> Any:
     token = call_origin.send_depth.set(call_origin.send_depth.get() + 1)
     try:
-        if UNIQUE_KEY in options or getattr(ContractRegistry.of(app).tasks.get(name), FLOW_CONTROL, None):
+        registry = ContractRegistry.of(app)
+        if tagging.may_have_tags(registry, name, options):
+            publish = functools.partial(tagging.publish_with_tags, registry, publish)
+        if UNIQUE_KEY in options or getattr(registry.tasks.get(name), FLOW_CONTROL, None):
             return flow_sending.send(_send_checked, app, publish, producer, name, message, **options)
         return _send_checked(app, publish, producer, name, message, **options)
     finally:
@@ -130,6 +135,7 @@ def _send_checked(app: Any, publish: Any, producer: Any, name: str, message: Any
     keyring = Keyring.of(app)
     has_ciphertexts = bool(call.encrypted)
     if any(embed.values()):
+        tagging.check_embedded(registry, database, unsent)
         stamp_version = embedded_signatures.version_stamper(registry, database)
 
         def visit(signature: signatures.Signature, supplied: signatures.Supplied) -> signatures.Signature:

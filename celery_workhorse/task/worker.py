@@ -17,7 +17,7 @@ from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
 from celery_workhorse.message import TaskMessage, UndecodableError, as_plain_type
 from celery_workhorse.protocols import is_deferrable
-from celery_workhorse.task import async_functions, previous_names
+from celery_workhorse.task import async_functions, previous_names, tag_options
 from celery_workhorse.task.decryption import with_decrypted_body
 from celery_workhorse.task.flow_receiving import within_limits
 from celery_workhorse.task.redacted_output import fields_of_message
@@ -36,6 +36,7 @@ _KEPT_PROPERTIES = ("correlation_id", "reply_to", "priority", "delivery_mode")
 def update_strategies(original: Any, consumer: Any) -> None:
     """Wraps ``Consumer.update_strategies``: the worker has connected, and an error here still stops it."""
     original(consumer)
+    tag_options.check_app(consumer.app)
     for name, task in consumer.app.tasks.items():
         async_functions.refuse(type(task))
         require_default_strategy(task)

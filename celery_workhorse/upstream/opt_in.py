@@ -30,7 +30,7 @@ def opts_in_now(app: Any) -> bool:
     # Finalizing binds the tasks that were waiting, and a ContractTask among them calls opt_in.
     if app.autofinalize:
         app.finalize(auto=True)
-    return is_known_to_have_opted_in(app) or _settings_opt_in(app)
+    return is_known_to_have_opted_in(app) or settings_opt_in(app)
 
 
 def is_known_to_have_opted_in(app: Any) -> bool:
@@ -44,7 +44,7 @@ def reconsider(app: Any) -> None:
         vars(app).pop(_ANSWER, None)
 
 
-def _settings_opt_in(app: Any) -> bool:
+def settings_opt_in(app: Any) -> bool:
     conf = app.conf
     chosen = (
         conf.broker_read_url,

@@ -16,6 +16,7 @@ from celery_workhorse.broker.fields import sound_fields
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.contracts.errors import WorkhorseError
+from celery_workhorse.contracts.tags import TAGS
 from celery_workhorse.db import claims, settings
 from celery_workhorse.db.claims import Claimed
 from celery_workhorse.db.database import Database
@@ -164,6 +165,7 @@ def report(app: Any, ending: OpenEnding, fields: Mapping[str, Any], error: Excep
 def _less_and_less_of(app: Any, database: Database, row: Claimed) -> Iterator[dict[str, Any]]:
     """The fields of its request: all, then those that its chord needs, then its id, and at last none."""
     fields, identity = fields_of(app, database, row), {"task": row.task, "id": row.task_id}
+    identity[TAGS] = fields.get(TAGS)
     if "args" in fields:
         yield fields
     if fields.get("group") and is_our_backend(app.backend):

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from celery_workhorse.broker import outcomes
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
+from celery_workhorse.contracts import tags
 from celery_workhorse.db import claims, endings, finish_records, leases, outages
 from celery_workhorse.db.caller_transaction import CallerTransaction
 from celery_workhorse.db.database import Database
@@ -38,6 +39,7 @@ class OpenEnding:
         self.task = task
         self._fields = fields
         self.task_id = fields.get("id")
+        self.tags = tags.of_request(fields)
         self.failure = failure
         retries = fields.get("retries")
         self.ending = Ending(

@@ -59,8 +59,9 @@ def dead_letter(site, *results, reason="failed", error="ValueError('no')"):
         """
         WITH moved AS (DELETE FROM workhorse.message WHERE task_id = ANY (%s) RETURNING *)
         INSERT INTO workhorse.dead_letter
-            (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, reason, error)
-        SELECT enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, %s, %s
+            (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, tags,
+             reason, error)
+        SELECT enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, tags, %s, %s
         FROM moved ORDER BY id
         """,
         [result.id for result in results],
@@ -73,8 +74,8 @@ def copy_messages(site, count):
     """Copies of the newest message, each with a task id of its own."""
     site.query(
         """
-        INSERT INTO workhorse.message (queue, priority, task, task_id, contract_version, envelope, body)
-        SELECT queue, priority, task, new_id, contract_version, replace(envelope, task_id, new_id), body
+        INSERT INTO workhorse.message (queue, priority, task, task_id, contract_version, envelope, body, tags)
+        SELECT queue, priority, task, new_id, contract_version, replace(envelope, task_id, new_id), body, tags
         FROM (SELECT * FROM workhorse.message WHERE task IS NOT NULL ORDER BY id DESC LIMIT 1) newest,
             (SELECT gen_random_uuid()::text AS new_id FROM generate_series(1, %s)) copies
         """,

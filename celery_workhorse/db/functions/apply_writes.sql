@@ -10,9 +10,9 @@ BEGIN
             RETURN;
         END IF;
         PERFORM workhorse.return_chord_part(
-            group_id, task_id, place, state, workhorse.slice(data, value), seconds)
+            group_id, task_id, place, state, workhorse.slice(data, value), seconds, tags)
         FROM jsonb_to_recordset(writes -> 'parts')
-            part (group_id text, task_id text, place integer, state text, value jsonb, seconds float8)
+            part (group_id text, task_id text, place integer, state text, value jsonb, seconds float8, tags text[])
         WHERE (writes -> 'chord_ends' ? group_id) IS NOT TRUE;
         PERFORM workhorse.end_chord(key, value ->> 'state', (value -> 'seconds')::float8)
         FROM jsonb_each(writes -> 'chord_ends');
@@ -29,17 +29,18 @@ BEGIN
     IF writes ? 'messages' THEN
         PERFORM workhorse.publish(
             exchange, routing_key, priority, due_at, task, task_id, contract_version,
-            convert_from(workhorse.slice(data, envelope), 'UTF8'), workhorse.slice(data, body), limit_keys, NULL, wake, NULL)
+            convert_from(workhorse.slice(data, envelope), 'UTF8'), workhorse.slice(data, body), limit_keys, tags,
+            NULL, wake, NULL)
         FROM jsonb_to_recordset(writes -> 'messages') message (
             exchange text, routing_key text, priority smallint, due_at timestamptz,
-            task text, task_id text, contract_version text, envelope jsonb, body jsonb, limit_keys text);
+            task text, task_id text, contract_version text, envelope jsonb, body jsonb, limit_keys text, tags text[]);
     END IF;
     IF writes ? 'blocked' THEN
-        INSERT INTO workhorse.message (queue, due_at, blocked_on, task, task_id, contract_version, envelope, body)
+        INSERT INTO workhorse.message (queue, due_at, blocked_on, task, task_id, contract_version, envelope, body, tags)
         SELECT routing_key, 'infinity', 'chord_too_large', task, task_id, contract_version,
-            convert_from(workhorse.slice(data, envelope), 'UTF8'), workhorse.slice(data, body)
+            convert_from(workhorse.slice(data, envelope), 'UTF8'), workhorse.slice(data, body), tags
         FROM jsonb_to_recordset(writes -> 'blocked')
-            message (routing_key text, task text, task_id text, contract_version text, envelope jsonb, body jsonb);
+            message (routing_key text, task text, task_id text, contract_version text, envelope jsonb, body jsonb, tags text[]);
         PERFORM pg_notify(workhorse.channel(writes #>> '{blocked,0,routing_key}'), 'scheduled') WHERE wake IS NOT NULL;
     END IF;
 END $$;

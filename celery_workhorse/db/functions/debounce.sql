@@ -1,7 +1,7 @@
 -- Gives a debounced task that still waits the content of a later call. Returns false if it no longer waits.
 CREATE FUNCTION workhorse.debounce(keys text[], waiting_id text, seconds float8,
     max_wait float8, new_priority smallint, not_before timestamptz, new_version text,
-    new_envelope text, new_body bytea, new_limit_keys text, wake boolean, brief boolean)
+    new_envelope text, new_body bytea, new_limit_keys text, new_tags text[], wake boolean, brief boolean)
 RETURNS boolean LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
 DECLARE
@@ -25,7 +25,7 @@ BEGIN
         UPDATE workhorse.message
         SET due_at = new_due_at, blocked_on = NULL, blocked_value = '{}', deferrals = 0, first_deferred_at = NULL,
             priority = new_priority, contract_version = new_version,
-            envelope = new_envelope, body = new_body, limit_keys = new_limit_keys
+            envelope = new_envelope, body = new_body, limit_keys = new_limit_keys, tags = new_tags
         WHERE id = waiting.id;
         -- Workers already expect a message that was scheduled for an earlier time.
         IF wake AND (waiting.due_at <= new_due_at) IS NOT TRUE THEN

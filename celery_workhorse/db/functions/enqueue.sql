@@ -3,7 +3,8 @@
 -- these checks nor read others' payloads.
 CREATE OR REPLACE FUNCTION workhorse.enqueue(task text, payload jsonb, version text DEFAULT NULL::text,
     queue text DEFAULT 'celery'::text, due_at timestamptz DEFAULT NULL::timestamptz,
-    priority integer DEFAULT 0, task_id text DEFAULT NULL::text, unique_key text DEFAULT NULL::text)
+    priority integer DEFAULT 0, task_id text DEFAULT NULL::text, unique_key text DEFAULT NULL::text,
+    tags jsonb DEFAULT NULL::jsonb)
 RETURNS text LANGUAGE plpgsql SECURITY DEFINER
 SET search_path = pg_catalog, pg_temp AS $$
 DECLARE
@@ -19,6 +20,8 @@ DECLARE
     problem text;
     keys text[];
     holder text;
+    tag_list text[];
+    tag_header jsonb;
 BEGIN
     problem := CASE
         WHEN coalesce(task, '') = '' THEN 'The task needs a name.'
@@ -35,7 +38,19 @@ BEGIN
         WHEN due_at >= '9999-01-01Z' THEN 'due_at must be before the year 9999.'
         WHEN task_id = '' THEN 'The task id must not be empty. Pass null to have one made.'
         WHEN unique_key = '' THEN 'The unique key must not be empty. Pass null for a task that is not unique.'
+        WHEN jsonb_typeof(tags) <> 'object' THEN 'The tags must be a JSON object, as in {"order_id": 4711}.'
     END;
+    IF problem IS NULL AND tags <> '{}' THEN
+        -- As contracts/tags.py has it.
+        SELECT array_agg(key || '=' || (value #>> '{}')), jsonb_object_agg(key, value #>> '{}'), CASE
+            WHEN count(*) > 8 THEN 'A call may have 8 tags.'
+            WHEN bool_or(octet_length(convert_to(key, 'UTF8')) NOT BETWEEN 1 AND 200 OR key ~ '[=[:cntrl:]]')
+                THEN 'A tag''s name is printable text of 1 to 200 bytes, without =.'
+            WHEN bool_or(jsonb_typeof(value) NOT IN ('string', 'number')
+                         OR octet_length(convert_to(value #>> '{}', 'UTF8')) NOT BETWEEN 1 AND 200)
+                THEN 'A tag''s value is a string or a number, of 1 to 200 bytes.' END
+        INTO tag_list, tag_header, problem FROM jsonb_each(tags);
+    END IF;
     IF problem IS NOT NULL THEN
         RAISE invalid_parameter_value USING MESSAGE = problem;
     END IF;
@@ -51,6 +66,14 @@ BEGIN
                 WHEN place IS NULL THEN format('%s has no stored version %s.', task, version)
                 ELSE format('Version %s of %s is newer than the selected one.', version, task) END,
                 selected, CASE WHEN policy.pinned IS NULL THEN 'deployed' ELSE 'pinned' END);
+        END IF;
+        IF tags IS NOT NULL THEN
+            SELECT min(name) INTO problem FROM jsonb_object_keys(tags) name
+            WHERE policy.sensitive::jsonb -> 'payload' ?| ARRAY[name, '/' || name];
+            IF problem IS NOT NULL THEN
+                RAISE invalid_parameter_value USING MESSAGE = format(
+                    'The contract of %s marks %s as sensitive, and a tag is stored in plain text.', task, problem);
+            END IF;
         END IF;
         -- A schema's pattern may hold the one escape that PostgreSQL cannot read.
         SELECT replace(v.document::text, E'\\u0000', E'\\u0001') INTO document
@@ -94,12 +117,12 @@ BEGIN
             'properties', jsonb_build_object(
                 'correlation_id', task_id, 'reply_to', '', 'delivery_mode', 2, 'priority', priority),
             -- Without the two reprs, Celery would log the values.
-            'headers', contract || jsonb_build_object(
+            'headers', contract || jsonb_strip_nulls(jsonb_build_object('workhorse_tags', tag_header)) || jsonb_build_object(
                 'lang', 'py', 'task', task, 'id', task_id, 'root_id', task_id, 'retries', 0,
                 'eta', to_char(due_at AT TIME ZONE 'UTC', 'YYYY-MM-DD"T"HH24:MI:SS.US"+00:00"'),
                 'origin', 'sql@' || session_user, 'argsrepr', '()', 'kwargsrepr', '{...}')
         )::text,
         convert_to('[[], ' || body || ', {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]', 'UTF8'),
-        NULL, NULL, 'always', keys);
+        NULL, tag_list, NULL, 'always', keys);
     RETURN task_id;
 END $$;

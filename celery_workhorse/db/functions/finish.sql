@@ -60,9 +60,9 @@ BEGIN
             END IF;
             IF ending.more ? 'dead_letter' THEN
                 INSERT INTO workhorse.dead_letter
-                    (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body,
+                    (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, tags,
                      reason, error, traceback)
-                SELECT enqueued_at, priority, queue, task, task_id, contract_version, envelope, body,
+                SELECT enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, tags,
                     ending.more #>> '{dead_letter,0}', ending.more #>> '{dead_letter,1}', ending.more #>> '{dead_letter,2}'
                 FROM workhorse.message WHERE id = ending.id;
             END IF;
@@ -81,16 +81,17 @@ BEGIN
 
     WITH removed AS (
         DELETE FROM workhorse.message WHERE id = ANY (held)
-        RETURNING id, task, task_id, contract_version, queue, enqueued_at, started_at, started_by, unique_keys,
+        RETURNING id, task, task_id, contract_version, queue, enqueued_at, started_at, started_by, unique_keys, tags,
             redelivered AND checkpointed_at IS NOT NULL AS was_resumed
     ), ended AS (
-        SELECT m.task, m.task_id, m.contract_version, m.queue, m.enqueued_at, m.started_by, m.unique_keys, m.was_resumed, e.*,
+        SELECT m.task, m.task_id, m.contract_version, m.queue, m.enqueued_at, m.started_by, m.unique_keys, m.tags,
+            m.was_resumed, e.*,
             statement_timestamp() - e.ago * interval '1 s' AS finished_at,
             coalesce(statement_timestamp() - (e.ago + e.run) * interval '1 s',
                      CASE WHEN e.outcome = 'worker_lost' THEN m.started_at END) AS started_at
         FROM (
             TABLE removed UNION ALL
-            SELECT id, task, task_id, contract_version, queue, enqueued_at, started_at, started_by, unique_keys,
+            SELECT id, task, task_id, contract_version, queue, enqueued_at, started_at, started_by, unique_keys, tags,
                 redelivered
             FROM workhorse.message WHERE kept <> '{}' AND id = ANY (kept)
         ) m JOIN jsonb_to_recordset(endings) e (
@@ -99,9 +100,9 @@ BEGIN
     ), recorded AS (
         INSERT INTO workhorse.attempt
             (enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue, worker,
-             parent_id, root_id, outcome, error_type, arguments)
+             parent_id, root_id, outcome, error_type, tags, arguments)
         SELECT enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue,
-            coalesce(started_by, worker_name), parent, root, outcome, error,
+            coalesce(started_by, worker_name), parent, root, outcome, error, tags,
             substring(data FROM at + (arguments -> 0)::integer + 1 FOR (arguments -> 1)::integer)
         FROM ended WHERE history AND task IS NOT NULL
     ), remembered AS (
@@ -134,10 +135,11 @@ BEGIN
     IF durable THEN
         PERFORM workhorse.store_result(
             r.task_id, r.state, r.task, r.attempt, r.seconds, r.content_type,
-            substring(data FROM e.at + (r.meta -> 0)::integer + 1 FOR (r.meta -> 1)::integer))
+            substring(data FROM e.at + (r.meta -> 0)::integer + 1 FOR (r.meta -> 1)::integer), r.tags)
         FROM jsonb_to_recordset(endings) e (id bigint, at integer, results jsonb),
             jsonb_to_recordset(e.results)
-                r (task_id text, state text, task text, attempt integer, seconds float8, content_type text, meta jsonb)
+                r (task_id text, state text, task text, attempt integer, seconds float8, content_type text, meta jsonb,
+                   tags text[])
         WHERE e.id = ANY (held) ORDER BY r.task_id;
         IF succeeded_keys IS NOT NULL THEN
             -- A repeat must find the result for as long as the key is kept.

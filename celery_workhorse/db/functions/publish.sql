@@ -3,7 +3,7 @@
 -- `wake` is 'always', 'coalesced' or null.
 CREATE FUNCTION workhorse.publish(exchange text, routing_key text, priority smallint, due_at timestamptz,
     task_name text, task_id text, contract_version text, envelope text, body bytea, limit_keys text,
-    selection bigint, wake text, unique_keys text[])
+    tags text[], selection bigint, wake text, unique_keys text[])
 RETURNS integer LANGUAGE plpgsql AS $$
 DECLARE
     queues text[] := ARRAY[routing_key];
@@ -23,8 +23,8 @@ BEGIN
             SELECT FROM workhorse.exchange e WHERE e.name = exchange AND e.type = 'fanout'
         ) THEN
             INSERT INTO workhorse.message
-                (queue, priority, due_at, blocked_on, task, task_id, contract_version, envelope, body)
-            VALUES (routing_key, priority, 'infinity', 'unroutable', task_name, task_id, contract_version, envelope, body);
+                (queue, priority, due_at, blocked_on, task, task_id, contract_version, envelope, body, tags)
+            VALUES (routing_key, priority, 'infinity', 'unroutable', task_name, task_id, contract_version, envelope, body, tags);
         END IF;
     END IF;
     IF due_at > clock_timestamp() THEN
@@ -34,8 +34,8 @@ BEGIN
     END IF;
     FOREACH target IN ARRAY queues LOOP
         INSERT INTO workhorse.message
-            (queue, priority, due_at, task, task_id, contract_version, envelope, body, limit_keys, unique_keys)
-        VALUES (target, priority, due_at, task_name, task_id, contract_version, envelope, body, limit_keys, unique_keys);
+            (queue, priority, due_at, task, task_id, contract_version, envelope, body, limit_keys, unique_keys, tags)
+        VALUES (target, priority, due_at, task_name, task_id, contract_version, envelope, body, limit_keys, unique_keys, tags);
         -- Transactions that notify commit one at a time. So while one is on its way to announce a
         -- queue, the others stay quiet; a consumer looks again shortly after each coalesced hint.
         IF wake = 'always' THEN

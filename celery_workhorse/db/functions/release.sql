@@ -25,7 +25,7 @@ BEGIN
     FOR released IN
         WITH held AS (
             SELECT id, enqueued_at, started_at, started_by, started_attempt, started_parent, started_root,
-                task, task_id, contract_version, queue, reason, redelivered AND checkpointed_at IS NOT NULL AS was_resumed,
+                task, task_id, contract_version, queue, tags, reason, redelivered AND checkpointed_at IS NOT NULL AS was_resumed,
                 -- A suspect that has killed its worker becomes a dead letter at its next claim.
                 reason IS NOT NULL OR isolated AND lost AS awaits_ending
             FROM workhorse.message m, LATERAL (SELECT CASE
@@ -38,9 +38,9 @@ BEGIN
         ), recorded AS (
             INSERT INTO workhorse.attempt
                 (enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue, worker,
-                 parent_id, root_id, outcome, error_type)
+                 parent_id, root_id, outcome, error_type, tags)
             SELECT enqueued_at, started_at, statement_timestamp(), started_attempt, task, task_id, contract_version,
-                queue, started_by, started_parent, started_root, ended_as, ended_by
+                queue, started_by, started_parent, started_root, ended_as, ended_by, tags
             FROM unended WHERE started_attempt IS NOT NULL
         ), counted AS (
             INSERT INTO workhorse.uncounted_attempt

@@ -105,3 +105,28 @@ CREATE TABLE workhorse.unique_task (
     PRIMARY KEY (key, message_id)
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
 CREATE INDEX unique_task_ended ON workhorse.unique_task (message_id) WHERE ended;
+
+-- Each element is NAME=VALUE, with at most one for a name. Null for a call that has no tags.
+ALTER TABLE workhorse.message ADD tags text[] COLLATE "C";
+ALTER TABLE workhorse.attempt ADD tags text[] COLLATE "C";
+ALTER TABLE workhorse.dead_letter ADD tags text[] COLLATE "C";
+ALTER TABLE workhorse.result ADD tags text[] COLLATE "C";
+ALTER TABLE workhorse.chord_part ADD tags text[] COLLATE "C";
+
+-- What the indexes on tags hold: for each tag, 16 bits of its value's hash and 4 of its name's. GIN never removes
+-- a key, so the tags themselves would grow an index for ever, and stay in it after an erasure.
+-- It is here because it is a part of those indexes, and so must never change.
+CREATE FUNCTION workhorse.tag_buckets(tags text[]) RETURNS integer[]
+LANGUAGE plpgsql IMMUTABLE STRICT PARALLEL SAFE AS $$
+DECLARE
+    tag text COLLATE "C";
+    buckets integer[] := '{}';
+BEGIN
+    FOREACH tag IN ARRAY tags LOOP
+        buckets := buckets || (
+            (hashtext(substr(tag, strpos(tag, '=') + 1)) & 65535) * 16 + (hashtext(split_part(tag, '=', 1)) & 15));
+    END LOOP;
+    RETURN buckets;
+END $$;
+-- Whoever writes a row calls it, also where new functions are nobody's by default.
+GRANT EXECUTE ON FUNCTION workhorse.tag_buckets(text[]) TO PUBLIC;
