@@ -28,11 +28,13 @@ def queues() -> None:
 @click.pass_context
 def list_(ctx: click.Context, as_json: bool) -> None:
     """List each queue's depth, waiting time and consumers."""
-    found = api.listing(admin_of(ctx))
+    admin = admin_of(ctx)
+    found, limited = api.listing(admin), api.limited(admin)
     if as_json:
-        output.print_json({"queues": found})
+        output.print_json({"queues": found, "limited": limited})
     else:
         print_queues(found)
+        print_limited(limited)
 
 
 @queues.command()
@@ -146,3 +148,10 @@ def print_queues(found: Sequence[Queue]) -> None:
         ),
         empty="There are no queues.",
     )
+
+
+def print_limited(limited: Sequence[api.Limited]) -> None:
+    if limited:
+        output.print_line()
+        rows = ((one.queue, one.messages, duration(one.wait_seconds), one.waits_for) for one in limited)
+        output.print_table(("queue", "behind a limit", "wait", "the first waits for"), rows, empty="")

@@ -4,7 +4,7 @@ import click
 
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of
-from celery_workhorse.cli.queues import print_queues
+from celery_workhorse.cli.queues import print_limited, print_queues
 from celery_workhorse.operations import paging
 from celery_workhorse.operations.audit import audit_log
 from celery_workhorse.operations.doctor import doctor as checks
@@ -16,7 +16,7 @@ from celery_workhorse.operations.text import duration
 @options.as_json
 @click.pass_context
 def status(ctx: click.Context, as_json: bool) -> None:
-    """Show the queues, the live workers and operators' recent actions."""
+    """Show the queues, the live and lost workers, and operators' recent actions."""
     found = queues.status(admin_of(ctx))
     if as_json:
         output.print_json(found)
@@ -35,15 +35,32 @@ def status(ctx: click.Context, as_json: bool) -> None:
             ),
             empty="",
         )
+    print_limited(found.limited)
     output.print_line()
     output.print_table(
-        ("worker", "pid", "queues", "claimed", "connected"),
-        ((w.hostname, str(w.pid), w.queues, w.claimed, w.started_at) for w in found.workers),
+        ("worker", "pid", "queues", "claimed", "connected", "last seen"),
+        ((w.hostname, str(w.pid), w.queues, w.claimed, w.started_at, w.last_seen_at) for w in found.workers),
         empty="No worker is live.",
     )
+    _print_lost(found.lost_workers)
     if found.recent_actions:
         output.print_line()
         output.print_table(("at", "actor", "action", "subject"), found.recent_actions, empty="")
+
+
+def _print_lost(lost: queues.LostWorkers) -> None:
+    if not lost.total:
+        return
+    rows = []
+    for worker in lost.latest:
+        running = [f"{one.task}[{one.id}]" for one in worker.held if one.started]
+        rows.append(
+            (worker.hostname, str(worker.pid), worker.queues, worker.claimed, worker.last_seen_at, running)
+        )
+    output.print_line()
+    output.print_table(("lost worker", "pid", "queues", "held", "last seen", "was running"), rows, empty="")
+    if lost.total > len(rows):
+        output.print_line(f"The latest {len(rows)} of {lost.total:,} lost workers.")
 
 
 @click.command()

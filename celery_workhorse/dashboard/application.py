@@ -30,6 +30,13 @@ from celery_workhorse.operations.stats import stats
 
 _STATUS = {BadRequest: 400, NotFound: 404, StatementError: 500, ConnectionLost: 503, SchemaError: 503}
 
+# What may pass by itself, so that the page waits for it.
+_TROUBLES = {
+    ConnectionLost: "The database is down",
+    SchemaError: "The database is not set up",
+    StatementError: "The database refused a statement",
+}
+
 
 def create_app(
     source: Any, *, password: str | None, read_only: bool = False, allowed_hosts: Iterable[str] = ()
@@ -93,8 +100,11 @@ def _error_page(error: WorkhorseError) -> tuple[str, int]:
     status = code_of(error, _STATUS, 409)
     # libpq indents its later lines with a tab, which the page would show as an escape.
     message = str(error).replace("\n\t", "\n")
-    return flask.render_template("error.html", status=status, message=message), status
+    trouble = next((words for kind, words in _TROUBLES.items() if isinstance(error, kind)), None)
+    return flask.render_template("error.html", status=status, message=message, trouble=trouble), status
 
 
 def _not_found_page(_: HTTPException) -> tuple[str, int]:
-    return flask.render_template("error.html", status=404, message="There is no such page."), 404
+    return flask.render_template(
+        "error.html", status=404, message="There is no such page.", trouble=None
+    ), 404

@@ -24,6 +24,7 @@ def overview() -> str:
         "overview.html",
         counts=queue_counts.shared().read(g.admin),
         workers=queues.workers(g.admin),
+        lost=queues.lost_workers(g.admin),
         failures=stats.failures_by_hour(g.admin, _CHART_HOURS),
         recent_actions=queues.recent_actions(g.admin),
         blockers=snapshots.blockers(g.admin.database),
@@ -32,7 +33,7 @@ def overview() -> str:
 
 @pages.get("/workers")
 def workers() -> str:
-    return render_template("workers.html", workers=queues.workers(g.admin))
+    return render_template("workers.html", workers=queues.workers(g.admin), lost=queues.lost_workers(g.admin))
 
 
 @pages.get("/audit")
@@ -58,7 +59,7 @@ def metrics() -> Response:
 def pause() -> Response:
     queue = request.args["queue"]
     queues.set_paused(g.admin, queue, True)
-    notice = f"{queue} is paused. It still takes messages, and those already claimed still run."
+    notice = f"Paused {queue}. It still takes messages, and those already claimed still run."
     return notices.redirect(url_for("pages.overview"), notice)
 
 
@@ -66,4 +67,4 @@ def pause() -> Response:
 def resume() -> Response:
     queue = request.args["queue"]
     queues.set_paused(g.admin, queue, False)
-    return notices.redirect(url_for("pages.overview"), f"{queue} is open again.")
+    return notices.redirect(url_for("pages.overview"), f"Resumed {queue}.")

@@ -112,6 +112,7 @@ class Ending:
     attempt: int = 0
     parent_id: Any = None
     root_id: Any = None
+    group_id: Any = None
     arguments: bytes | None = None
     run_seconds: float | None = None
     error_type: str | None = None
@@ -150,6 +151,8 @@ class Ending:
             fields.update(history=True, attempt=self.attempt, root=_text(self.root_id, _NAME_LIMIT))
             if self.parent_id:
                 fields["parent"] = _text(self.parent_id, _NAME_LIMIT)
+            if self.group_id:
+                fields["group_id"] = _text(self.group_id, _NAME_LIMIT)
             if data:
                 fields["arguments"] = (0, len(data))
         if self.writes.results:

@@ -14,6 +14,13 @@ CREATE INDEX CONCURRENTLY message_nearly_limited ON workhorse.message (queue, du
 CREATE INDEX CONCURRENTLY attempt_parent ON workhorse.attempt (hashtextextended(parent_id, 0))
     WHERE parent_id IS NOT NULL;
 
+-- Finds the members of a group.
+CREATE INDEX CONCURRENTLY attempt_group ON workhorse.attempt (hashtextextended(group_id, 0)) WHERE group_id IS NOT NULL;
+
+-- Finds what operators have done to a task. Other entries may hold text that jsonb refuses.
+CREATE INDEX CONCURRENTLY audit_tasks ON workhorse.audit USING gin ((detail::jsonb -> 'ids') jsonb_path_ops)
+    WHERE starts_with(detail::text, '{"ids":');
+
 -- Lists the few failures among many successes. A success adds no entry.
 CREATE INDEX CONCURRENTLY attempt_unsuccessful ON workhorse.attempt (outcome, id) WHERE outcome <> 'succeeded';
 

@@ -18,7 +18,8 @@ VALUES ($1, $2, $3, $4, $5, $6, now() + $6::float8 * interval '1 s', $7, $8, $9,
 """
 
 _UNREGISTER = """
-WITH ended AS (DELETE FROM workhorse.consumer WHERE id = $1)
+WITH ended AS (DELETE FROM workhorse.consumer WHERE id = $1),
+    returned AS (DELETE FROM workhorse.lost_worker WHERE id = $1)
 SELECT workhorse.release($1, '{}', true, false, false, $2)
 """
 

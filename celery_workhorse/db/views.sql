@@ -173,7 +173,8 @@ SELECT DISTINCT ON (hostname, pid) hostname, pid, started_at, expires_at,
     ARRAY(SELECT q FROM unnest(queues) q WHERE q NOT LIKE '%.pidbox' AND q NOT LIKE 'celeryev.%' ORDER BY q) AS queues,
     tasks,
     sum((SELECT count(*) FROM workhorse.message m WHERE m.consumer = c.id)) OVER (PARTITION BY hostname, pid)::bigint
-        AS claimed
+        AS claimed,
+    expires_at - lease_seconds * interval '1 s' AS last_seen_at
 FROM workhorse.consumer c
 WHERE tasks IS NOT NULL AND expires_at > now()
 ORDER BY hostname, pid, started_at DESC;

@@ -48,6 +48,7 @@ class OpenEnding:
             attempt=retries + 1 if type(retries) is int and 0 <= retries < 10**9 else 1,
             parent_id=fields.get("parent_id"),
             root_id=fields.get("root_id"),
+            group_id=fields.get("group"),
             arguments=claim.arguments,
         )
         # The claim is gone, so nothing may be written.

@@ -114,7 +114,7 @@ def test_behind_a_tls_proxy_actions_work_and_each_client_is_told_apart(site, app
         pages = ann.crawl("/")
         assert {"/stats", "/contracts/version?task=mail.send&version=1"} <= pages.keys()
         assert "; Secure" in ann.cookies["workhorse_csrf"]
-        assert "celery is paused." in ann.press(pages["/"], "Pause").text
+        assert "Paused celery." in ann.press(pages["/"], "Pause").text
         assert site.query("SELECT actor FROM workhorse.audit WHERE action = 'pause'") == [
             ("ann@127.0.0.2 (dashboard)",)
         ]
@@ -156,7 +156,7 @@ def test_under_a_path_of_a_django_project_every_link_and_action_stays_there(site
     assert "Synced" in ann.press(question, re.search(r"Sync \d+ contracts?", question)[0]).text
     pages = ann.crawl("/ops/jobs/")
     assert any(address.startswith("/ops/jobs/contracts/version?") for address in pages)
-    assert "celery is paused." in ann.press(pages["/ops/jobs/"], "Pause").text
+    assert "Paused celery." in ann.press(pages["/ops/jobs/"], "Pause").text
     assert site.query("SELECT name FROM jobs.queue WHERE paused") == [("celery",)]
     assert {re.search("Path=([^;]*)", cookie)[1] for cookie in ann.cookies.values()} == {"/ops/jobs"}
     assert "workhorse_queue_paused" in ann.send("/ops/jobs/metrics").text

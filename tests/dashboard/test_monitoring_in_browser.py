@@ -86,7 +86,7 @@ def test_a_queue_is_paused_and_the_doctor_and_the_audit_say_so(site, app, browse
     url_only(site)("queues", "pause", MARKUP)
     browser.open("/")
     enter(browser, "Pause celery")
-    assert "celery is paused." in browser.text(".notice")
+    assert "Paused celery." in browser.text(".notice")
     browser.review("overview-paused")
     enter(browser, "all of them")
     assert "anonymous@127.0.0.1 (dashboard)" in browser.text()

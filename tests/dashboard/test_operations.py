@@ -34,9 +34,9 @@ def test_a_queue_is_paused_and_resumed_and_a_second_click_says_the_same(site, ap
     client = client_of(site.url)
     page = client.get("/").text
     paused = [press(client, page, "Pause").text for _ in range(2)]
-    assert ["celery is paused." in one for one in paused] == [True, True]
+    assert ["Paused celery." in one for one in paused] == [True, True]
     assert site.count("queue WHERE paused") == 1
-    assert "celery is open again." in press(client, paused[0], "Resume").text
+    assert "Resumed celery." in press(client, paused[0], "Resume").text
     assert (site.count("queue WHERE paused"), audited(site)) == (0, ["pause", "resume"])
 
 

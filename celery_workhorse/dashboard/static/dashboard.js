@@ -41,24 +41,33 @@ function update(old, fresh) {
   }, children[anchor]);
 }
 
-async function show(response) {
+// Its message is for the user.
+class Trouble extends Error {}
+
+async function pageOf(response) {
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  if (!page.querySelector("main")) throw new Error(`The answer had the status ${response.status}.`);
-  return () => {
-    // Rows that come or go above the user's place must not move it.
-    const isInView = (element) => {
-      const { top, bottom } = element.getBoundingClientRect();
-      return bottom > 0 && top < innerHeight;
-    };
-    const places = [...main.querySelectorAll(":focus"), ...main.querySelectorAll("tr[data-key]")]
-      .filter(isInView)
-      .map((element) => [element, element.getBoundingClientRect().top]);
-    update(main, page.querySelector("main"));
-    const [place, top] = places.find(([element]) => element.isConnected) ?? [];
-    if (place && scrollY) scrollBy(0, place.getBoundingClientRect().top - top);
-    update(freshness.querySelector("time"), page.querySelector(".freshness time"));
-    document.title = page.title;
+  const content = page.querySelector("main");
+  if (!content) throw new Error(`The answer had the status ${response.status}.`);
+  if (content.dataset.trouble) throw new Trouble(`${content.dataset.trouble}.`);
+  return page;
+}
+
+function show(page) {
+  // Rows that come or go above the user's place must not move it.
+  const isInView = (element) => {
+    const { top, bottom } = element.getBoundingClientRect();
+    return bottom > 0 && top < innerHeight;
   };
+  const places = [...main.querySelectorAll(":focus:not(.notice)"), ...main.querySelectorAll("tr[data-key]")]
+    .filter(isInView)
+    .map((element) => [element, element.getBoundingClientRect().top]);
+  update(main, page.querySelector("main"));
+  // A notice tells of a moment, so it stays for one refresh only.
+  main.querySelector(".notice")?.removeAttribute("data-keep");
+  const [place, top] = places.find(([element]) => element.isConnected) ?? [];
+  if (place && scrollY) scrollBy(0, place.getBoundingClientRect().top - top);
+  for (const part of ["header nav", ".freshness time"]) update(document.querySelector(part), page.querySelector(part));
+  document.title = page.title;
 }
 
 function keepFresh() {
@@ -68,7 +77,7 @@ function keepFresh() {
   const restAfter = (milliseconds) =>
     Math.max(1000 * freshness.dataset.seconds, freshness.dataset.factor * milliseconds);
   const [loaded] = performance.getEntriesByType("navigation");
-  let due = performance.now() + restAfter(loaded.responseStart - loaded.requestStart);
+  let due = performance.now() + restAfter(main.dataset.trouble ? 0 : loaded.responseStart - loaded.requestStart);
   let isPaused = false;
   let failure = "";
 
@@ -91,13 +100,15 @@ function keepFresh() {
           note.textContent = "Reload the page to sign in again.";
           return;
         }
-        if (response.status >= 500) throw new Error(`The answer had the status ${response.status}.`);
-        const apply = await show(response);
-        if (!obstacle()) apply();
+        const page = await pageOf(response);
+        // The page that was asked for may be one that must not refresh.
+        if (main.dataset.trouble) return location.reload();
+        if (!obstacle()) show(page);
         failure = "";
-      } catch {
-        failure = "Could not refresh. Trying again.";
+      } catch (error) {
+        failure = `${error instanceof Trouble ? error.message : "Could not refresh."} Trying again.`;
       }
+      freshness.classList.toggle("failing", Boolean(failure));
       due = performance.now() + restAfter(failure ? 0 : performance.now() - started);
     }
     const said = obstacle() || failure;
@@ -126,9 +137,11 @@ async function carryOn() {
       const address = new URL(form.getAttribute("action"), location.origin);
       const response = await fetch(address, { method: "POST", body, redirect: "manual" });
       if (response.type === "opaqueredirect") return location.replace(stop.href);
-      (await show(response))();
-    } catch {
-      freshness.querySelector("[role=status]").textContent = "The last request failed. Press Continue.";
+      show(await pageOf(response));
+      freshness.querySelector("[role=status]").textContent = "";
+    } catch (error) {
+      const cause = error instanceof Trouble ? error.message : "The last request failed.";
+      freshness.querySelector("[role=status]").textContent = `${cause} Press Continue.`;
       form.hidden = false;
       return;
     }
@@ -154,6 +167,35 @@ addEventListener("pageshow", (event) => {
   if (event.persisted) [...document.forms].forEach((form) => form.reset());
 });
 
+// An action ends on the page where it began, and there the user's place is restored.
+const here = location.pathname + "?" + [...new URLSearchParams(location.search)].filter(([, value]) => value).sort();
+
+function rememberPlace({ target }) {
+  if (!freshness.dataset.seconds || !main.contains(target)) return;
+  const rows = [...main.querySelectorAll("tr[data-key]")];
+  const row = target.closest("tr[data-key]") ?? main.querySelector("tr:has(input:checked)");
+  sessionStorage.place = JSON.stringify({ page: digest(here), scrollY, row: rows.indexOf(row) });
+}
+
+// An address can hold a tag's value, which must not be stored.
+function digest(text) {
+  return [...text].reduce((sum, letter) => (sum * 31 + letter.codePointAt(0)) % 65521, 0);
+}
+
+function restorePlace() {
+  const notice = main.querySelector(".notice");
+  const place = JSON.parse(sessionStorage.place ?? "{}");
+  if (!notice) return;
+  notice.focus({ preventScroll: true });
+  if (place.page !== digest(here)) return;
+  scrollTo(0, place.scrollY);
+  const rows = main.querySelectorAll("tr[data-key]");
+  // Not its button, or a second Enter would act on another row.
+  rows[Math.min(place.row, rows.length - 1)]?.querySelector("a")?.focus();
+}
+
+document.addEventListener("submit", rememberPlace);
+restorePlace();
 document.documentElement.classList.add("scripted");
 if (main.querySelector("#continue form")) carryOn();
 else if (freshness.dataset.seconds) keepFresh();

@@ -1,4 +1,4 @@
--- Removes one batch of old revokes, idle temporary queues and expired events, and hands back orphaned claims.
+-- Removes one batch of old revokes, lost workers, idle temporary queues and expired events, and hands back orphaned claims.
 -- Returns true when there is more to do.
 CREATE FUNCTION workhorse.prune_queues(batch integer)
 RETURNS boolean LANGUAGE plpgsql
@@ -20,6 +20,11 @@ BEGIN
         SELECT task_id FROM workhorse.revocation r WHERE revoked_at < now() - interval '3 hours'
           AND NOT EXISTS (SELECT FROM workhorse.message m WHERE m.task_id = r.task_id)
         LIMIT batch));
+    GET DIAGNOSTICS removed = ROW_COUNT;
+    most := greatest(most, removed);
+
+    DELETE FROM workhorse.lost_worker WHERE id = ANY (ARRAY(
+        SELECT id FROM workhorse.lost_worker WHERE reaped_at < now() - interval '1 hour' LIMIT batch));
     GET DIAGNOSTICS removed = ROW_COUNT;
     most := greatest(most, removed);
 

@@ -48,6 +48,23 @@ DROP INDEX IF EXISTS workhorse.message_blocked;
 -- When its task last replaced its call by a checkpoint.
 ALTER TABLE workhorse.message ADD checkpointed_at timestamptz;
 
+-- Nothing else tells which tasks a plain group had, once they have ended.
+ALTER TABLE workhorse.attempt ADD group_id text;
+
+-- The leases of workers that have run out, for an hour. A worker that comes back deletes its row.
+CREATE TABLE workhorse.lost_worker (
+    id uuid PRIMARY KEY,
+    hostname text NOT NULL,
+    pid integer NOT NULL,
+    queues text[] NOT NULL,
+    last_seen_at timestamptz NOT NULL,
+    claimed bigint NOT NULL,
+    -- See functions/held_by.sql.
+    held json NOT NULL,
+    reaped_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX lost_worker_reaped_at ON workhorse.lost_worker (reaped_at);
+
 -- Each task's parameters, as the worker that started last has them.
 CREATE TABLE workhorse.task_parameters (
     task text PRIMARY KEY,

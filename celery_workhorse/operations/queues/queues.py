@@ -7,10 +7,28 @@ from celery_workhorse.operations import statements
 from celery_workhorse.operations.audit import sql
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.errors import NotFound
+from celery_workhorse.operations.queues import flow_status
 from celery_workhorse.operations.queues import sql as stored
 from celery_workhorse.operations.text import command
 
 _RECENT_ACTIONS = 5
+_MOST_LOST_WORKERS = 50
+
+
+class Limited(NamedTuple):
+    """The messages of a queue that wait behind one limit."""
+
+    queue: str
+    messages: int
+    # These three are of the one that has waited longest.
+    wait_seconds: float
+    first_id: str | None
+    waits_for: str
+
+
+class LostWorkers(NamedTuple):
+    latest: list[stored.LostWorker]
+    total: int
 
 
 class Status(NamedTuple):
@@ -18,10 +36,19 @@ class Status(NamedTuple):
     workers: list[stored.Worker]
     recent_actions: list[sql.Action]
     blocked: list[stored.Blocked]
+    limited: list[Limited]
+    lost_workers: LostWorkers
 
 
 def status(admin: Admin) -> Status:
-    return Status(listing(admin), workers(admin), recent_actions(admin), blocked(admin))
+    return Status(
+        listing(admin),
+        workers(admin),
+        recent_actions(admin),
+        blocked(admin),
+        limited(admin),
+        lost_workers(admin),
+    )
 
 
 def recent_actions(admin: Admin) -> list[sql.Action]:
@@ -34,6 +61,22 @@ def listing(admin: Admin) -> list[stored.Queue]:
 
 def blocked(admin: Admin) -> list[stored.Blocked]:
     return stored.blocked(admin.database)
+
+
+def limited(admin: Admin) -> list[Limited]:
+    """A queue's own ``wait_seconds`` leaves these out, because more workers would not shorten their wait."""
+    backlogs = stored.limit_backlogs(admin.database)
+    firsts = [one.first_message_id for one in backlogs]
+    limits = flow_status.limits_of(admin.database, firsts) if firsts else {}
+    return [
+        Limited(queue, messages, seconds, task_id, flow_status.reason(limits[message_id]))
+        for queue, messages, seconds, message_id, task_id in backlogs
+    ]
+
+
+def lost_workers(admin: Admin) -> LostWorkers:
+    """Those of the last hour."""
+    return LostWorkers(*stored.lost_workers(admin.database, _MOST_LOST_WORKERS))
 
 
 def workers(admin: Admin) -> list[stored.Worker]:

@@ -10,8 +10,9 @@ from celery_workhorse.operations import paging, selections
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
 from celery_workhorse.operations.errors import BadRequest
-from celery_workhorse.operations.tasks import flow_status, task_states
+from celery_workhorse.operations.queues import flow_status
 from celery_workhorse.operations.tasks import sql as stored
+from celery_workhorse.operations.tasks import task_states
 from celery_workhorse.operations.tasks.sql import Filter
 from celery_workhorse.operations.tasks.waiting import Holder, waits
 

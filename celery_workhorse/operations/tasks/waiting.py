@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from celery_workhorse.db import needs
 from celery_workhorse.operations.context import Admin
-from celery_workhorse.operations.tasks import flow_status
+from celery_workhorse.operations.queues import flow_status
 from celery_workhorse.operations.tasks import sql as stored
 from celery_workhorse.operations.text import moment
 

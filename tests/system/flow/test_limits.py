@@ -8,7 +8,7 @@ from celery import chord, group
 
 from celery_workhorse import Concurrency, Rate
 from celery_workhorse.db.database import Database
-from celery_workhorse.operations.tasks import flow_status
+from celery_workhorse.operations.queues import flow_status
 from celery_workhorse.testing import Broker
 from tests.support import wait_until
 from tests.system.flow.tasks import (
