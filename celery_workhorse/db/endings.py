@@ -153,6 +153,8 @@ class Ending:
                 fields["parent"] = _text(self.parent_id, _NAME_LIMIT)
             if self.group_id:
                 fields["group_id"] = _text(self.group_id, _NAME_LIMIT)
+            if self.error_type and self.outcome != "retried" and self.writes.messages:
+                fields["errbacks"] = [_text(message.task_id, _NAME_LIMIT) for message in self.writes.messages]
             if data:
                 fields["arguments"] = (0, len(data))
         if self.writes.results:

@@ -96,13 +96,13 @@ BEGIN
             FROM workhorse.message WHERE kept <> '{}' AND id = ANY (kept)
         ) m JOIN jsonb_to_recordset(endings) e (
             id bigint, at integer, ago float8, outcome text, run float8, attempt integer, parent text, root text,
-            group_id text, error text, history boolean, arguments jsonb) USING (id)
+            group_id text, errbacks text[], error text, history boolean, arguments jsonb) USING (id)
     ), recorded AS (
         INSERT INTO workhorse.attempt
             (enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue, worker,
-             parent_id, root_id, group_id, outcome, error_type, tags, arguments)
+             parent_id, root_id, group_id, errbacks, outcome, error_type, tags, arguments)
         SELECT enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue,
-            coalesce(started_by, worker_name), parent, root, group_id, outcome, error, tags,
+            coalesce(started_by, worker_name), parent, root, group_id, errbacks, outcome, error, tags,
             substring(data FROM at + (arguments -> 0)::integer + 1 FOR (arguments -> 1)::integer)
         FROM ended WHERE history AND task IS NOT NULL
     ), remembered AS (

@@ -48,8 +48,8 @@ DROP INDEX IF EXISTS workhorse.message_blocked;
 -- When its task last replaced its call by a checkpoint.
 ALTER TABLE workhorse.message ADD checkpointed_at timestamptz;
 
--- Nothing else tells which tasks a plain group had, once they have ended.
-ALTER TABLE workhorse.attempt ADD group_id text;
+-- Once the messages are gone, nothing else tells a plain group's members, or the ids of the tasks that a failure sent.
+ALTER TABLE workhorse.attempt ADD group_id text, ADD errbacks text[];
 
 -- The leases of workers that have run out, for an hour. A worker that comes back deletes its row.
 CREATE TABLE workhorse.lost_worker (

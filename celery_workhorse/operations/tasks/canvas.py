@@ -14,10 +14,15 @@ class Step(NamedTuple):
     state: str
     # The positions, among the canvas's steps, of those that it comes directly after.
     after: list[int]
+    # Whether it was sent because the step before it failed.
+    is_errback: bool = False
 
 
 class Part(NamedTuple):
-    """A "chain" of parts that run one after another, or a "group" of parts that run side by side."""
+    """A "chain" of parts that run one after another, or a "group" of parts that run side by side.
+
+    Or "errbacks": a step, and then the parts that its failure has sent.
+    """
 
     kind: str
     parts: Sequence["Part | Step"]
@@ -46,10 +51,22 @@ class Canvas(NamedTuple):
 
     def arranged(self) -> Part | Step:
         ancestors = self._ancestors()
+        # By the position of a step that has failed: its errbacks, with all that comes after them.
+        aside: dict[int, list[int]] = {}
 
         def arrange(positions: list[int]) -> Part | Step:
+            for own in sorted(positions, key=lambda position: len(ancestors[position])):
+                failed = next((one for one in self.steps[own].after if one in positions), None)
+                if self.steps[own].is_errback and own in positions and failed is not None:
+                    # Of a circle, the failed step stays.
+                    moved = [one for one in positions if own in {one, *ancestors[one]} and one != failed]
+                    aside.setdefault(failed, []).extend(moved)
+                    positions = [one for one in positions if one not in moved]
             if len(positions) == 1:
-                return self.steps[positions[0]]
+                step, errbacks = self.steps[positions[0]], aside.pop(positions[0], None)
+                if errbacks:
+                    return Part("errbacks", [step, *map(arrange, _branches(errbacks, ancestors))])
+                return step
             if len(branches := _branches(positions, ancestors)) > 1:
                 return Part("group", [arrange(branch) for branch in branches])
             return Part("chain", [arrange(stage) for stage in _stages(positions, ancestors)])
@@ -96,6 +113,10 @@ def _stages(positions: list[int], ancestors: Mapping[int, set[int]]) -> list[lis
 
 def tree(part: Part | Step, own: str = "", below: str = "") -> Iterator[tuple[str, Part | Step]]:
     """Each line of a text tree: the branches that lead to it, and what it shows."""
+    if isinstance(part, Part) and part.kind == "errbacks":
+        yield own, part.parts[0]
+        yield from tree(Part("on failure", part.parts[1:]), below + "`- ", below + "   ")
+        return
     yield own, part
     if isinstance(part, Part):
         for inner in part.parts[:-1]:

@@ -12,6 +12,7 @@ from kombu.utils.functional import maybe_list
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.signatures import Signature
+from celery_workhorse.db import history
 from celery_workhorse.db.connection import Runner
 from celery_workhorse.message import TaskMessage, UndecodableError
 from celery_workhorse.operations import decoding, statements
@@ -51,6 +52,11 @@ class _Graph:
         # By group id: the tasks that return to the group, and those that its chord's body begins with.
         self.members: dict[str, set[Key]] = collections.defaultdict(set)
         self.bodies: dict[str, set[Key]] = collections.defaultdict(set)
+        # The ids that failures have sent, and for each step the names of the errbacks that a message gives it.
+        self.errback_ids: set[Key] = set()
+        self.errback_names: dict[Key, set[str]] = collections.defaultdict(set)
+        # The steps that have only a failure's result, such as the body of a failed chord.
+        self.cut_off: set[Key] = set()
         self.is_whole = True
 
     def add(self, key: Key, after: Iterable[Key] = ()) -> None:
@@ -79,6 +85,9 @@ class _Graph:
         """``fields`` are a message's embedded signatures or a signature's options. Returns the last steps."""
         for callback in maybe_list(fields.get("callbacks") or fields.get("link")) or ():
             self._add_signature(callback, last)
+        for errback in signatures.first_tasks(maybe_list(fields.get("errbacks") or fields.get("link_error"))):
+            for key in last:
+                self.errback_names[key].add(errback["task"])
         if is_id(group_id):
             first = signatures.first_tasks(fields.get("chord"))
             self.add_group(group_id, last, [key for task in first if (key := _id_of(task))])
@@ -129,10 +138,21 @@ class _Graph:
                 self.names.get(key),
                 self.states.get(key) or (task_states.PENDING if key in self.names else task_states.UNKNOWN),
                 sorted(positions[other] for other in self.after[key] if other in positions),
+                self._is_errback(key),
             )
             for key in keys
         ]
         return Canvas(steps, self.is_whole, searched_all)
+
+    def _is_errback(self, key: Key) -> bool:
+        if key in self.errback_ids:
+            return True
+        if key in self.cut_off or key in self.signatures or any(key in body for body in self.bodies.values()):
+            return False
+        return any(
+            before in self.cut_off or self.names.get(key) in self.errback_names.get(before, ())
+            for before in self.after[key]
+        )
 
     def _connected(self) -> list[Key]:
         """A search also finds messages that merely mention the id. In an order that a refresh keeps."""
@@ -153,6 +173,7 @@ class _Reader:
         self._root_id: object = None
         self._ended_groups: set[str] = set()
         self._searched: set[object] = set()
+        self._has_history = not history.is_empty(broker)
         self.graph = _Graph(task_id)
         self._read_whole = [task_id]
 
@@ -219,6 +240,7 @@ class _Reader:
                 graph.add_parent(attempt.task_id, attempt.parent_id)
             if attempt.task_id == self._task_id:
                 self._root_id = attempt.root_id
+        graph.errback_ids.update(stored.errbacks(self._broker, ids))
         children = stored.children(self._broker, ids, MOST_SIDE_BY_SIDE + 1)
         counts = collections.Counter(parent for parent, _ in children)
         graph.is_whole &= max(counts.values(), default=0) <= MOST_SIDE_BY_SIDE
@@ -228,6 +250,8 @@ class _Reader:
     def _read_results(self, ids: list[str]) -> None:
         graph, parents = self.graph, {}
         for result in stored.results(self._backend, ids):
+            if result.task_id not in graph.states and result.state == "FAILURE" and self._has_history:
+                graph.cut_off.add(result.task_id)
             graph.states.setdefault(result.task_id, task_states.of_result(result.state))
             if result.task:
                 graph.names.setdefault(result.task_id, result.task)

@@ -113,6 +113,12 @@ def last_attempts(runner: Runner, task_ids: Sequence[str]) -> list[LastAttempt]:
     return [LastAttempt._make(row) for row in runner.run(_ATTEMPTS, list(task_ids))]
 
 
+def errbacks(runner: Runner, task_ids: Sequence[str]) -> list[str]:
+    """The ids of the tasks that any failure of these has sent."""
+    statement = "SELECT unnest(errbacks) FROM workhorse.attempt WHERE task_id = ANY ($1)"
+    return [task_id for (task_id,) in runner.run(statement, list(task_ids))]
+
+
 def children(runner: Runner, task_ids: Sequence[str], limit: int) -> list[tuple[str, str]]:
     """The parent's id and the child's, from the history, with at most ``limit`` for each parent."""
     return [(parent, child) for parent, child in runner.run(_CHILDREN, list(task_ids), limit)]
