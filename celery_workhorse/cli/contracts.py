@@ -7,6 +7,7 @@ import click
 
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of, app_of
+from celery_workhorse.cli.next_steps import worded
 from celery_workhorse.cli.scaffold import scaffold
 from celery_workhorse.db.url import is_workhorse_url
 from celery_workhorse.operations.context import Admin
@@ -207,6 +208,8 @@ def check(
     else:
         verdict = gate.check_without_database(app, ignore)
         passed = f"No problem in the contracts or the schedules. Tried {counted(verdict.tried, 'call')}."
+    problems = [one._replace(reason=worded(one.reason, one.next_steps)) for one in verdict.problems]
+    verdict = verdict._replace(problems=problems)
     if as_json:
         output.print_json(verdict)
     elif update:

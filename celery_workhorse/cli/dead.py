@@ -7,6 +7,7 @@ import click
 
 from celery_workhorse.cli import bulk, options, output
 from celery_workhorse.cli.context import admin_of
+from celery_workhorse.cli.next_steps import worded
 from celery_workhorse.cli.task_detail import print_detail
 from celery_workhorse.operations import paging
 from celery_workhorse.operations.context import Admin
@@ -118,7 +119,8 @@ def redrive(
             admin, selection, detached=detached, resume_chord=resume_chord, dry_run=dry_run, progress=advance
         )
     if as_json:
-        output.print_json({**report._asdict(), "dry_run": dry_run})
+        reasons = [one._replace(reason=worded(one.reason, one.next_steps)) for one in report.reasons]
+        output.print_json({**report._asdict(), "reasons": reasons, "dry_run": dry_run})
     else:
         output.print_line(
             f"{'Would redrive' if dry_run else 'Redrove'} {counted(report.redriven, 'dead letter')}."

@@ -9,10 +9,18 @@ from typing import Any
 
 import click
 
+from celery_workhorse.cli.next_steps import worded
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, SchemaError
 from celery_workhorse.operations import text
-from celery_workhorse.operations.errors import BadRequest, NotFound, code_of, explained
+from celery_workhorse.operations.errors import (
+    BadRequest,
+    NotFound,
+    SkippedMessage,
+    code_of,
+    explained,
+    next_steps_of,
+)
 from celery_workhorse.operations.paging import Place, Position
 
 # The exit codes. Click itself ends with 2 for wrong usage.
@@ -35,8 +43,9 @@ _EXIT_CODES = {
 
 def as_click_error(error: WorkhorseError) -> click.ClickException:
     error = explained(error)
+    message = worded(str(error), next_steps_of(error))
     # Later lines are indented, so that a name with a line break in it cannot pass for another message.
-    lines = (text.printable(line.strip("\t")) for line in str(error).split("\n"))
+    lines = (text.printable(line.strip("\t")) for line in message.split("\n"))
     problem = click.ClickException("\n  ".join(lines))
     problem.exit_code = code_of(error, _EXIT_CODES, PROBLEM)  # type: ignore[misc]
     return problem
@@ -109,12 +118,12 @@ def print_fields(pairs: Iterable[tuple[str, object]]) -> None:
         click.echo(f"{label.ljust(width)}  {cell(value)}")
 
 
-def print_skipped(total: int, reasons: Sequence[tuple[str, str]], dry_run: bool) -> None:
+def print_skipped(total: int, reasons: Sequence[SkippedMessage], dry_run: bool) -> None:
     if total:
         some = f"; the first {len(reasons)}" if total > len(reasons) else ""
         print_line(f"{'Would leave' if dry_run else 'Left'} {total:,}{some}:")
-        for task_id, reason in reasons:
-            print_line(f"  {task_id}: {reason}")
+        for one in reasons:
+            print_line(f"  {one.id}: {worded(one.reason, one.next_steps)}")
 
 
 def print_page(

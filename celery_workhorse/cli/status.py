@@ -4,6 +4,7 @@ import click
 
 from celery_workhorse.cli import options, output
 from celery_workhorse.cli.context import admin_of
+from celery_workhorse.cli.next_steps import worded
 from celery_workhorse.cli.queues import print_limited, print_queues
 from celery_workhorse.operations import paging
 from celery_workhorse.operations.audit import audit_log
@@ -86,7 +87,7 @@ def audit(ctx: click.Context, limit: int, after: str | None, before: str | None,
 @click.pass_context
 def doctor(ctx: click.Context, as_json: bool) -> None:
     """Look for problems, and say how to fix each. Exits 1 if there is one."""
-    findings = checks.examine(admin_of(ctx))
+    findings = [one._replace(cure=worded(one.cure, one.next_steps)) for one in checks.examine(admin_of(ctx))]
     if as_json:
         output.print_json({"findings": findings})
     elif findings:

@@ -7,12 +7,13 @@ import click
 
 from celery_workhorse.cli import bulk, options, output
 from celery_workhorse.cli.context import admin_of
+from celery_workhorse.cli.group_detail import print_group
 from celery_workhorse.cli.task_detail import holders_of, print_detail, state_of
 from celery_workhorse.operations import paging, selections
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.errors import NotFound
 from celery_workhorse.operations.tasks import cancel as cancelling
-from celery_workhorse.operations.tasks import task_detail, task_states
+from celery_workhorse.operations.tasks import canvas_groups, task_detail, task_states
 from celery_workhorse.operations.tasks import tasks as api
 from celery_workhorse.operations.text import counted
 
@@ -82,6 +83,10 @@ def show(ctx: click.Context, task_id: str, search_all: bool, as_json: bool) -> N
     try:
         detail = task_detail.show(admin, task_id, search_all=search_all)
     except NotFound as error:
+        whole = search_all or not output.wants_quick_answer(as_json)
+        if group := canvas_groups.find(admin, task_id, search_all=whole):
+            print_group(group, as_json)
+            return
         if error.searched_all:
             raise
         # A script takes the exit code to mean that there is no such task.

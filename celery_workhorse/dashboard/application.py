@@ -15,6 +15,7 @@ from celery_workhorse.dashboard import (  # noqa: F401 (the routes register them
     contract_routes,
     dead_letter_routes,
     formatting,
+    forms,
     health_routes,
     notices,
     overview_routes,
@@ -25,7 +26,7 @@ from celery_workhorse.dashboard import (  # noqa: F401 (the routes register them
 from celery_workhorse.dashboard.access_control import AccessControl
 from celery_workhorse.db.errors import ConnectionLost, SchemaError, StatementError
 from celery_workhorse.operations.context import Admin
-from celery_workhorse.operations.errors import BadRequest, NotFound, code_of, explained
+from celery_workhorse.operations.errors import BadRequest, NotFound, code_of, explained, next_steps_of
 from celery_workhorse.operations.stats import stats
 
 _STATUS = {BadRequest: 400, NotFound: 404, StatementError: 500, ConnectionLost: 503, SchemaError: 503}
@@ -63,7 +64,7 @@ def create_app(
     application.jinja_env.filters.update(
         formatting.FILTERS, rate=stats.rate_in_words, seconds=stats.seconds_in_words
     )
-    application.jinja_env.globals.update(read_only=read_only, task_url=formatting.task_url)
+    application.jinja_env.globals.update(read_only=read_only, task_url=formatting.task_url, place=forms.place)
     access_control = AccessControl(password, allowed_hosts, read_only=read_only)
 
     @application.get("/livez")
@@ -101,10 +102,11 @@ def _error_page(error: WorkhorseError) -> tuple[str, int]:
     # libpq indents its later lines with a tab, which the page would show as an escape.
     message = str(error).replace("\n\t", "\n")
     trouble = next((words for kind, words in _TROUBLES.items() if isinstance(error, kind)), None)
-    return flask.render_template("error.html", status=status, message=message, trouble=trouble), status
+    shown = {"message": message, "steps": next_steps_of(error), "trouble": trouble}
+    return flask.render_template("error.html", status=status, **shown), status
 
 
 def _not_found_page(_: HTTPException) -> tuple[str, int]:
     return flask.render_template(
-        "error.html", status=404, message="There is no such page.", trouble=None
+        "error.html", status=404, message="There is no such page.", steps=(), trouble=None
     ), 404

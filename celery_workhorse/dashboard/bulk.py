@@ -4,8 +4,9 @@ Each request does a part and answers with the form for the next, so the server k
 page stops the action between two batches.
 """
 
+import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from flask import g, render_template, request, url_for
 from werkzeug import Response
@@ -13,12 +14,16 @@ from werkzeug import Response
 from celery_workhorse.dashboard import forms, notices
 from celery_workhorse.dashboard.formatting import task_url
 from celery_workhorse.operations import selections
+from celery_workhorse.operations.errors import BadRequest, NextStep, SkippedMessage
 from celery_workhorse.operations.scans import Rows
 from celery_workhorse.operations.selections import Selection
 from celery_workhorse.operations.text import counted
 
 # A request takes a second or two for this many.
 ROWS_PER_REQUEST = 2_000
+
+# A confirmation names so many.
+NAMED_ROWS = 10
 
 # The reasons travel in the form, whose size is limited.
 _MOST_REASONS = 10
@@ -38,11 +43,16 @@ class Action(NamedTuple):
 class Done(NamedTuple):
     total: int
     left: int = 0
-    reasons: Sequence[tuple[str, str]] = ()
+    reasons: Sequence[SkippedMessage] = ()
 
 
-def confirmation(action: Action, rows: Rows, filters: Mapping[str, str]) -> str:
-    selection, ticked = selections.select(g.admin, rows, quick=True), forms.selected_rows()
+def confirmation(
+    action: Action,
+    selection: Selection,
+    filters: Mapping[str, str],
+    ticked: list[int] | None,
+    **shown: object,
+) -> str:
     address = url_for(
         f"actions.{action.verb}",
         through=selection.through,
@@ -50,7 +60,9 @@ def confirmation(action: Action, rows: Rows, filters: Mapping[str, str]) -> str:
         about=None if selection.total_is_exact else 1,
         selected=None if ticked is None else 1,
         row=ticked,
+        task_page=request.args.get("task_page"),
         **filters,  # type: ignore[arg-type]
+        **forms.place(),
     )
     return render_template(
         "confirm.html",
@@ -60,7 +72,8 @@ def confirmation(action: Action, rows: Rows, filters: Mapping[str, str]) -> str:
         filters=filters,
         ticked=ticked,
         address=address,
-        back=_list_url(action, filters),
+        back=_way_back(action, filters),
+        **shown,
     )
 
 
@@ -86,10 +99,9 @@ def advance(
         "done": _sent("done") + done.total,
         "left": _sent("left") + done.left,
     }
-    new_reasons = (f"{name}: {reason}"[:_REASON_CHARACTERS] for name, reason in done.reasons)
-    reasons = [*request.form.getlist("reason"), *new_reasons][:_MOST_REASONS]
-    back = request.args.get("task_page")
-    back = task_url(back) if back else _list_url(action, filters)
+    new_reasons = (one._replace(reason=one.reason[:_REASON_CHARACTERS]) for one in done.reasons)
+    reasons = [*_earlier_reasons(), *new_reasons][:_MOST_REASONS]
+    back = _way_back(action, filters)
     is_over, dry_run = part.through == selection.through, "dry_run" in request.form
     if is_over and not (counts["left"] or dry_run):
         total = selection.total if selection.total_is_exact else counts["seen"]
@@ -101,6 +113,7 @@ def advance(
         total=max(selection.total, counts["seen"]),
         about=_about(selection),
         reasons=reasons,
+        reasons_to_send=json.dumps(reasons),
         filters=filters,
         is_over=is_over,
         dry_run=dry_run,
@@ -114,6 +127,9 @@ def _outcome(action: Action, done: int, total: int) -> str:
     if not done:
         subject = f"The {action.noun} has" if total == 1 else f"These {action.noun}s have"
         return f"{subject} been {gone} already, so nothing more was done."
+    if done > total:
+        parts = f"{total:,} as chosen, and {done - total:,} more of the same chord"
+        return f"{action.past} {counted(done, action.noun)}: {parts}."
     others = f" The other {total - done:,} had been {gone} already." if done < total else ""
     return f"{action.past} {counted(done, action.noun)}.{others}"
 
@@ -126,5 +142,18 @@ def _sent(name: str) -> int:
     return forms.number(name, request.form.get(name, "0"))
 
 
-def _list_url(action: Action, filters: Mapping[str, str]) -> str:
-    return url_for(f"pages.{action.section}", **filters, **forms.query_values("after", "before"))  # type: ignore[arg-type]
+def _earlier_reasons() -> list[SkippedMessage]:
+    try:
+        return [
+            SkippedMessage(str(name), str(reason), [NextStep._make(step) for step in steps])
+            for name, reason, steps in json.loads(request.form.get("reasons", "[]"))
+        ]
+    except (TypeError, ValueError):
+        raise BadRequest("The request is damaged. Reload the page and try again.") from None
+
+
+def _way_back(action: Action, filters: Mapping[str, Any]) -> str:
+    """To the page on which the action began."""
+    if task_id := request.args.get("task_page"):
+        return task_url(task_id)
+    return url_for(f"pages.{action.section}", **filters, **forms.place())

@@ -6,7 +6,7 @@ from werkzeug import Response
 from celery_workhorse.dashboard import bulk, forms
 from celery_workhorse.dashboard.blueprints import actions, pages
 from celery_workhorse.operations import selections
-from celery_workhorse.operations.dead_letters import dead_letters
+from celery_workhorse.operations.dead_letters import chord_effects, dead_letters
 from celery_workhorse.operations.dead_letters import redrive as redriving
 from celery_workhorse.operations.errors import BadRequest
 from celery_workhorse.operations.selections import Selection
@@ -39,8 +39,7 @@ def dead() -> tuple[str, int]:
     try:
         chosen = _filter()
         if action := _ACTIONS.get(request.args.get("confirm", "")):
-            named = filters | selections.named(chosen._asdict())
-            return bulk.confirmation(action, dead_letters.rows_of(g.admin, chosen), named), 200
+            return _confirmation(action, chosen, filters | selections.named(chosen._asdict())), 200
         page = dead_letters.page(g.admin, chosen, forms.position())
         groups = dead_letters.groups(g.admin, chosen, _MOST_GROUPS, quick=True)
     except BadRequest as error:
@@ -56,6 +55,18 @@ def dead() -> tuple[str, int]:
         reasons=dead_letters.REASONS,
     )
     return html, 400 if problem else 200
+
+
+def _confirmation(action: bulk.Action, chosen: dead_letters.Filter, filters: dict[str, str]) -> str:
+    ticked = forms.selected_rows()
+    if (task_id := request.args.get("id")) is not None:
+        selection = dead_letters.choose(g.admin, dead_letters.with_ids([task_id]))
+        ticked = selections.first_ids(g.admin, selection, bulk.NAMED_ROWS)
+    else:
+        selection = selections.select(g.admin, dead_letters.rows_of(g.admin, chosen), quick=True)
+    named = dead_letters.by_row(g.admin, selections.first_ids(g.admin, selection, bulk.NAMED_ROWS))
+    effects = chord_effects.of(g.admin, selection)
+    return bulk.confirmation(action, selection, filters, ticked, named=named, effects=effects)
 
 
 def _confirmed() -> Selection:

@@ -1,7 +1,7 @@
 """The filters and functions that the templates use to show values."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 from typing import Any
 
@@ -10,9 +10,12 @@ import flask
 from celery_workhorse.dashboard.blueprints import pages
 from celery_workhorse.operations import text
 
-# A longer payload is cut, because it could freeze the browser.
-_MAX_VALUE_CHARACTERS = 200_000
-_MAX_ERROR_CHARACTERS = 20_000
+# A longer text is cut, because it could freeze the browser.
+_MAX_CHARACTERS = 200_000
+
+# A text is folded if it has more than this.
+_UNFOLDED_LINES = 24
+_UNFOLDED_CHARACTERS = 1500
 
 # A page refreshes after this many seconds, or this many times as long as it took to load if that is more.
 REFRESH_SECONDS = 5
@@ -39,10 +42,20 @@ def task_url(task_id: str, near: str | None = None) -> str:
 
 
 def _json(value: Any) -> str:
-    return _cut(text.as_json(value, ascii_only=False), _MAX_VALUE_CHARACTERS)
+    return text.as_json(value, ascii_only=False)
 
 
-def _cut(whole: str, limit: int = _MAX_ERROR_CHARACTERS) -> str:
+def _start_of(whole: str) -> str:
+    return "\n".join(whole[:_UNFOLDED_CHARACTERS].split("\n")[:_UNFOLDED_LINES])
+
+
+def _split_at(sentence: str, ids: Iterable[str | None]) -> list[str]:
+    """Every second piece is one of the ids. An id may be a plain word, so it must stand alone."""
+    choices = "|".join(map(re.escape, sorted(filter(None, ids), key=len, reverse=True)))
+    return re.split(rf"(?<![\w-])({choices})(?![\w-])", sentence) if choices else [sentence]
+
+
+def _cut(whole: str, limit: int = _MAX_CHARACTERS) -> str:
     """Keeps both ends, because a traceback's last lines say most."""
     if len(whole) <= limit:
         return whole
@@ -50,7 +63,7 @@ def _cut(whole: str, limit: int = _MAX_ERROR_CHARACTERS) -> str:
     return f"{whole[: limit // 2]}\n{mark}\n{whole[-(limit // 2) :]}"
 
 
-FILTERS: dict[str, Callable[..., str]] = {
+FILTERS: dict[str, Callable[..., Any]] = {
     "counted": text.counted,
     "cut": _cut,
     "duration": text.duration,
@@ -59,4 +72,6 @@ FILTERS: dict[str, Callable[..., str]] = {
     "moment": text.moment,
     "number": "{:,}".format,
     "relative": text.relative,
+    "split_at": _split_at,
+    "start_of": _start_of,
 }

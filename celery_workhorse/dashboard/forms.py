@@ -17,6 +17,11 @@ def position() -> paging.Position:
     return paging.Position(request.args.get("after"), request.args.get("before"), quick=True)
 
 
+def place() -> dict[str, Any]:
+    """Which page of a list the request came from."""
+    return query_values("after", "before")
+
+
 def number(name: str, text: str) -> int:
     if text.isascii() and text.isdigit() and len(text) <= 18:
         return int(text)

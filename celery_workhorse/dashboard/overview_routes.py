@@ -7,15 +7,12 @@ from celery_workhorse.dashboard import forms, notices, queue_counts
 from celery_workhorse.dashboard import metrics as prometheus
 from celery_workhorse.dashboard.blueprints import actions, pages
 from celery_workhorse.db import snapshots
-from celery_workhorse.operations import text
 from celery_workhorse.operations.audit import audit_log
 from celery_workhorse.operations.queues import queues
 from celery_workhorse.operations.stats import stats
 
 _CHART_HOURS = 24
-
-# A bulk action records a thousand ids in each entry.
-_DETAIL_CHARACTERS = 2000
+_RECENT_ACTIONS = 5
 
 
 @pages.get("/")
@@ -26,7 +23,7 @@ def overview() -> str:
         workers=queues.workers(g.admin),
         lost=queues.lost_workers(g.admin),
         failures=stats.failures_by_hour(g.admin, _CHART_HOURS),
-        recent_actions=queues.recent_actions(g.admin),
+        recent_actions=audit_log.latest(g.admin, _RECENT_ACTIONS),
         blockers=snapshots.blockers(g.admin.database),
     )
 
@@ -38,16 +35,10 @@ def workers() -> str:
 
 @pages.get("/audit")
 def audit() -> str:
+    if "entry" in request.args:
+        entry = audit_log.entry(g.admin, forms.number("entry", request.args["entry"]))
+        return render_template("audit_entry.html", entry=entry)
     return render_template("audit.html", page=audit_log.page(g.admin, forms.position()))
-
-
-@pages.app_template_filter()
-def brief_json(value: object) -> str:
-    whole = text.as_json(value, indent=None, ascii_only=False)
-    rest = len(whole) - _DETAIL_CHARACTERS
-    return (
-        whole if rest <= 0 else f"{whole[:-rest]}\n… and {rest:,} more characters; `audit --json` prints all."
-    )
 
 
 @pages.get("/metrics")

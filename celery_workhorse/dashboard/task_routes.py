@@ -5,9 +5,13 @@ from werkzeug import Response
 
 from celery_workhorse.dashboard import bulk, forms
 from celery_workhorse.dashboard.blueprints import actions, pages
+from celery_workhorse.operations import selections
+from celery_workhorse.operations.audit import audit_log
 from celery_workhorse.operations.errors import BadRequest, NotFound
+from celery_workhorse.operations.paging import DEFAULT_LIMIT
 from celery_workhorse.operations.tasks import cancel as cancelling
-from celery_workhorse.operations.tasks import task_detail, task_states
+from celery_workhorse.operations.tasks import canvas_groups, task_detail, task_states
+from celery_workhorse.operations.tasks import sql as stored
 from celery_workhorse.operations.tasks import tasks as task_api
 
 _FILTERS = ("task", "queue", "version", "state")
@@ -28,7 +32,10 @@ def tasks() -> tuple[str, int]:
     filters, page, problem = forms.query_values(*_FILTERS), None, None
     try:
         if request.args.get("confirm") == _CANCEL.verb:
-            return bulk.confirmation(_CANCEL, cancelling.rows_of(_filter()), filters), 200
+            selection = selections.select(g.admin, cancelling.rows_of(_filter()), quick=True)
+            first = selections.first_ids(g.admin, selection, bulk.NAMED_ROWS)
+            named = task_api.live(g.admin, stored.live_by_message(g.admin.database, first))
+            return bulk.confirmation(_CANCEL, selection, filters, forms.selected_rows(), named=named), 200
         page = task_api.page(g.admin, _filter(), forms.position())
     except BadRequest as error:
         if error.field is None:
@@ -52,8 +59,16 @@ def task(task_id: str) -> tuple[str, int]:
     try:
         detail = task_detail.show(g.admin, task_id, search_all=search_all, near=request.args.get("near"))
     except NotFound as error:
-        return render_template("no_task.html", task_id=task_id, error=error, is_still=search_all), 404
-    return render_template("task.html", detail=detail, is_still=search_all), 200
+        if group := canvas_groups.find(g.admin, task_id, search_all=search_all):
+            place = {"start": forms.number("place", request.args.get("after", "0")), "size": DEFAULT_LIMIT}
+            return render_template("group.html", group=group, is_still=search_all, **place), 200
+        actions = audit_log.of_task(g.admin, task_id.strip())
+        page = render_template(
+            "no_task.html", task_id=task_id, error=error, actions=actions, is_still=search_all
+        )
+        return page, 404
+    actions = audit_log.of_task(g.admin, str(detail.task.id))
+    return render_template("task.html", detail=detail, actions=actions, is_still=search_all), 200
 
 
 @actions.post("/tasks/cancel")

@@ -1,6 +1,7 @@
 """Why an operator's request was not carried out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.db.errors import SchemaError, StatementError
@@ -8,7 +9,47 @@ from celery_workhorse.db.errors import SchemaError, StatementError
 _INSUFFICIENT_PRIVILEGE = "42501"
 
 
-class BadRequest(WorkhorseError):
+class NextStep(NamedTuple):
+    """What an operator can do about a message. A command names its flag for it, and a page has a button."""
+
+    kind: Literal[
+        "baseline",
+        "cancel",
+        "detach",
+        "discard",
+        "force",
+        "ignore",
+        "list_blocked",
+        "list_contracts",
+        "list_queues",
+        "pin",
+        "resume_chord",
+        "resume_queue",
+        "rollback",
+        "show_task",
+        "unpin",
+    ]
+    id: str | None = None
+    task: str | None = None
+    version: str | None = None
+    queue: str | None = None
+
+
+class SkippedMessage(NamedTuple):
+    """One that an action on many has left as it was."""
+
+    id: str
+    reason: str
+    next_steps: Sequence[NextStep] = ()
+
+
+class OperationError(WorkhorseError):
+    def __init__(self, message: str, *, next_steps: Sequence[NextStep] = ()) -> None:
+        super().__init__(message)
+        self.next_steps = next_steps
+
+
+class BadRequest(OperationError):
     """A filter or a cursor that cannot work. ``field`` names the filter."""
 
     def __init__(self, message: str, *, field: str | None = None) -> None:
@@ -16,16 +57,22 @@ class BadRequest(WorkhorseError):
         self.field = field
 
 
-class NotFound(WorkhorseError):
+class NotFound(OperationError):
     """No such task, queue or contract. Unless ``searched_all``, a longer search may yet find it."""
 
-    def __init__(self, message: str, *, searched_all: bool = True) -> None:
-        super().__init__(message)
+    def __init__(
+        self, message: str, *, searched_all: bool = True, next_steps: Sequence[NextStep] = ()
+    ) -> None:
+        super().__init__(message, next_steps=next_steps)
         self.searched_all = searched_all
 
 
-class Refused(WorkhorseError):
+class Refused(OperationError):
     """The action would do harm. Nothing was changed."""
+
+
+def next_steps_of(error: Exception) -> Sequence[NextStep]:
+    return error.next_steps if isinstance(error, OperationError) else ()
 
 
 def code_of(error: WorkhorseError, codes: Mapping[type[WorkhorseError], int], default: int) -> int:

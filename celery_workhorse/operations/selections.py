@@ -47,6 +47,15 @@ def first_part(admin: Admin, selection: Selection, size: int) -> Selection:
     return selection._replace(total=len(ids))
 
 
+def first_ids(admin: Admin, selection: Selection, limit: int) -> list[int]:
+    """The rows that a confirmation names."""
+    rows = selection.rows._replace(where=selection.rows.between(0, selection.through))
+    limit = min(limit, selection.total)
+    if not limit:
+        return []
+    return scans.find(admin.database, rows, after=None, descending=False, limit=limit, to_the_end=True).ids
+
+
 def batches(admin: Admin, selection: Selection, progress: Progress) -> Iterator[list[int]]:
     for found in scans.sizes(admin.database, selection.rows, selection.after, selection.through):
         for batch in scans.batches(found):

@@ -115,7 +115,8 @@ def as_json(value: Any, *, indent: int | None = 2, ascii_only: bool = True) -> s
 
 def _plain(value: Any) -> Any:
     if isinstance(value, tuple) and hasattr(value, "_asdict"):
-        value = value._asdict()
+        # The commands put these into words.
+        value = {name: field for name, field in value._asdict().items() if name != "next_steps"}
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -8,6 +8,7 @@ from celery_workhorse.contracts import stored_contract
 from celery_workhorse.contracts.compatibility import Fit
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.stored_contract import Policy
+from celery_workhorse.operations.errors import NextStep
 from celery_workhorse.operations.selections import Progress
 
 # Given a label and a total, shows the progress of the block.
@@ -22,6 +23,7 @@ class Problem(NamedTuple):
     reason: str
     # Some of the tasks that are affected, where those were read.
     ids: Sequence[str] = ()
+    next_steps: Sequence[NextStep] = ()
 
 
 class Verdict(NamedTuple):

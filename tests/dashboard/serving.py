@@ -50,3 +50,10 @@ def samples_of(metrics):
         for family in text_string_to_metric_families(metrics)
         for sample in family.samples
     }
+
+
+def follow(client, page, label):
+    """The page behind the first link whose text begins so."""
+    address = re.search(f'href="([^"]*)"[^>]*>{re.escape(label)}', page)
+    assert address, f"No link {label!r} in {page}"
+    return client.get(html.unescape(address[1]), buffered=True).text

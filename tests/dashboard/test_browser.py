@@ -291,9 +291,11 @@ def test_a_failed_chord_is_drawn_resumed_and_seen_to_finish(site, app, browser):
     browser.press("fragile")
     browser.review("canvas")
     mend(site)
-    browser.press("Resume its chord")
-    wait_until(lambda: len(browser.find(".step.succeeded")) == 7, 60)
+    browser.press("Resume its chord…")
+    browser.review("resume")
+    browser.press("Redrive as chosen")
     assert browser.text(".notice") == "Redrove 1 dead letter."
+    wait_until(lambda: len(browser.find(".step.succeeded")) == 7, 60)
     assert site.app().AsyncResult(last.id).get(timeout=30) == 4
 
 

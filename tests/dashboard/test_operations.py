@@ -154,12 +154,12 @@ def test_doctor_the_gate_and_the_keys_say_what_their_commands_say(site, read_onl
     assert has_written is not read_only
 
 
-def test_the_audit_pages_both_ways_on_both_faces_and_marks_a_cut_detail(site, app):
+def test_the_audit_pages_both_ways_on_both_faces_and_has_each_detail_whole(site, app):
     site.query("TRUNCATE workhorse.audit RESTART IDENTITY")
     site.query(
         "INSERT INTO workhorse.audit (actor, action, subject, detail) "
         "SELECT '<i>ann</i>', 'pause', 'q' || n, "
-        "json_build_object('ids', repeat('x', 40 * n)) FROM generate_series(1, 60) n"
+        "json_build_object('note', repeat('x', 40 * n)) FROM generate_series(1, 60) n"
     )
     console, client = url_only(site), client_of(site.url)
     first = console.json("audit", "--limit=40")
@@ -169,5 +169,6 @@ def test_the_audit_pages_both_ways_on_both_faces_and_marks_a_cut_detail(site, ap
     assert console.json("audit", "--limit=40", "--before", second["previous"]) == first
     assert "q60" in console("audit")
     page = client.get("/audit").text
-    assert ("60 actions" in page, "more characters" in page, "after=11" in page) == (True, True, True)
+    assert ("60 actions" in page, "x" * 100 in page, "after=11" in page) == (True, False, True)
+    assert "x" * 2400 in client.get("/audit?entry=60").text
     assert ("<i>ann</i>" in text_of(page), "<i>ann" in page) == (True, False)

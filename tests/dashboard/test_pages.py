@@ -11,6 +11,7 @@ from werkzeug.test import Client
 from celery_workhorse import Contract, ContractTask, Version, sync_contracts
 from celery_workhorse.dashboard import bulk, create_app
 from celery_workhorse.operations import scans, selections
+from tests.dashboard.serving import follow
 from tests.support.operating import copy_messages, dead_letter, pretend_worker, url_only
 
 HOSTILE = "../<script>alert(1)</script>\"'&{{7*7}}\u202e\n?#%2F"
@@ -33,10 +34,6 @@ def submit(client, page, action, **chosen):
     hidden = re.findall('type="hidden" name="(.+?)" value="(.*?)"', form)
     data = MultiDict([*((name, html.unescape(value)) for name, value in hidden), *chosen.items()])
     return client.post(html.unescape(address), data=data, follow_redirects=True)
-
-
-def follow(client, page, label):
-    return client.get(html.unescape(re.search(f'href="([^"]*)">{label}', page)[1])).text
 
 
 def test_mounted_under_a_path_every_link_works_and_users_text_stays_text(site):
@@ -115,7 +112,7 @@ def test_a_large_action_goes_part_by_part_and_says_what_it_leaves(site, app, cli
             counts.append(site.count("message"))
         assert (counts, "2 of 5" in pages[0], "4 of 5" in pages[1]) == (queued, True, True)
         assert f"<h1>{heading} 4 dead letters" in pages[-1]
-        assert f"{expired.id}: It expired" in pages[-1]
+        assert f"{expired.id}</a>: It expired" in pages[-1]
 
 
 def test_a_cancel_is_refused_if_more_tasks_have_come_into_its_state(site, app, client):
@@ -206,11 +203,11 @@ def test_text_that_is_spelled_with_joiners_is_shown_as_written_and_found(site, a
     assert name in client.get("/tasks", query_string={"id": f" {task_id} "}).text
 
 
-def test_a_long_error_is_marked_where_it_is_cut(site, app, client):
+def test_a_long_error_is_folded_and_marked_where_it_was_cut(site, app, client):
     result = app.tasks["echo"].delay()
     dead_letter(site, result, error=f"ValueError('{'x' * 100_000}"[: 64 * 1024])
     page = client.get(f"/tasks/{result.id}").text
-    assert ("characters are cut here" in page, "the rest was not stored" in page) == (True, True)
+    assert ("All 65,5" in page, "the rest was not stored" in page) == (True, True)
     assert "the rest was not stored" in url_only(site)("dead", "show", result.id)
 
 

@@ -142,7 +142,7 @@ def test_a_large_backlog_is_estimated_and_nothing_is_called_safe_until_all_of_it
     copy_messages(site, 2000)
     log, send = version_usage.listing(Admin.of(app))
     assert (send.exact, log.versions[0].safe_to_retire) == (False, False)
-    assert "--exact" in log.versions[0].needed_because
+    assert "only a sample" in log.versions[0].needed_because
     assert [send.versions[1].queued, send.versions[1].embedded] == pytest.approx([4001, 2001], rel=0.25)
     for words in (("contracts", "list"), ("contracts", "show", "mail.send", 2)):
         answers = (console.at_terminal(*words), console.at_terminal(*words, "--exact"), console(*words))

@@ -6,6 +6,9 @@ from typing import NamedTuple
 from celery_workhorse.operations import paging
 from celery_workhorse.operations.audit import sql as stored
 from celery_workhorse.operations.context import Admin
+from celery_workhorse.operations.errors import NotFound
+
+_MOST_OF_A_TASK = 20
 
 
 class Page(NamedTuple):
@@ -24,3 +27,17 @@ def page(admin: Admin, position: paging.Position) -> Page:
         found, position, lambda entry: str(entry.id), lambda: stored.count(admin.database)
     )
     return Page(entries, *place)
+
+
+def entry(admin: Admin, entry_id: int) -> stored.Entry:
+    if (found := stored.entry(admin.database, entry_id)) is None:
+        raise NotFound(f"The audit has no entry {entry_id}.")
+    return found
+
+
+def of_task(admin: Admin, task_id: str) -> list[stored.Entry]:
+    return stored.naming(admin.database, task_id, _MOST_OF_A_TASK)
+
+
+def latest(admin: Admin, limit: int) -> list[stored.Entry]:
+    return stored.entries(admin.database, None, limit, older=True)

@@ -6,6 +6,13 @@ from typing import Any, NamedTuple
 from celery_workhorse.db.database import Database
 from celery_workhorse.operations.statements import Where, read
 
+# As the index audit_tasks is defined.
+_NAMING = """
+SELECT id, at, actor, action, subject, detail FROM workhorse.audit
+WHERE starts_with(detail::text, '{"ids":') AND detail::jsonb -> 'ids' @> jsonb_build_array($1::text)
+ORDER BY id + 0 DESC LIMIT $2
+"""
+
 
 class Action(NamedTuple):
     at: datetime
@@ -36,6 +43,16 @@ def entries(database: Database, start: int | None, limit: int, *, older: bool) -
         f"ORDER BY id {'DESC' if older else 'ASC'} LIMIT {where.param(limit)}"
     )
     return [Entry._make(row) for row in read(database, statement, *where.params)]
+
+
+def entry(database: Database, entry_id: int) -> Entry | None:
+    rows = read(database, f"SELECT {', '.join(Entry._fields)} FROM workhorse.audit WHERE id = $1", entry_id)
+    return Entry._make(rows[0]) if rows else None
+
+
+def naming(database: Database, task_id: str, limit: int) -> list[Entry]:
+    """The latest entries that have this task among their ids, oldest first."""
+    return [Entry._make(row) for row in reversed(read(database, _NAMING, task_id, limit))]
 
 
 def count(database: Database) -> int:

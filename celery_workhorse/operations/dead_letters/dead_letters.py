@@ -14,9 +14,8 @@ from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters import failed_chords_sql
 from celery_workhorse.operations.dead_letters import sql as stored
 from celery_workhorse.operations.dead_letters.sql import Filter, Group
-from celery_workhorse.operations.errors import NotFound
+from celery_workhorse.operations.errors import NextStep, NotFound
 from celery_workhorse.operations.selections import Progress, Selection
-from celery_workhorse.operations.text import command
 
 __all__ = ["REASONS", "Filter", "Progress"]
 
@@ -87,7 +86,11 @@ def rows_of(admin: Admin, chosen: Filter) -> scans.Rows:
 def page(admin: Admin, chosen: Filter, position: paging.Position) -> Page:
     """Newest first."""
     ids, place = paging.ids(admin.database, rows_of(admin, chosen), position, newest_first=True)
-    return Page([_listed(row) for row in stored.summaries(admin.database, Filter(letter_ids=ids))], *place)
+    return Page(by_row(admin, ids), *place)
+
+
+def by_row(admin: Admin, letter_ids: Sequence[int]) -> list[DeadLetter]:
+    return [_listed(row) for row in stored.summaries(admin.database, Filter(letter_ids=letter_ids))]
 
 
 def _listed(row: stored.DeadLetterSummary) -> DeadLetter:
@@ -109,8 +112,8 @@ def choose(admin: Admin, chosen: Filter) -> Selection:
         ids = [given if given in found else given.strip() for given in chosen.task_ids]
         if missing := [given for given in ids if given not in found]:
             raise NotFound(
-                f"There is no dead letter with the id {', '.join(map(repr, missing))}. Nothing was changed. "
-                f"{command('tasks', 'show', missing[0])} tells what has become of the task."
+                f"There is no dead letter with the id {', '.join(map(repr, missing))}. Nothing was changed.",
+                next_steps=[NextStep("show_task", missing[0])],
             )
         chosen = with_ids(ids)
     return selections.select(admin, rows_of(admin, chosen))

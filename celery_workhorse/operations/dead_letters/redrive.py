@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 from celery_workhorse.contracts import signatures
 from celery_workhorse.db.chords import KEPT
-from celery_workhorse.db.connection import Connection
+from celery_workhorse.db.connection import Connection, Runner
 from celery_workhorse.message import TaskMessage, UndecodableError
 from celery_workhorse.operations import decoding, selections
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters import dead_letters, failed_chords_sql
 from celery_workhorse.operations.dead_letters import sql as stored
 from celery_workhorse.operations.decoding import is_id
+from celery_workhorse.operations.errors import NextStep, OperationError, SkippedMessage
 from celery_workhorse.operations.queues import sql
 from celery_workhorse.operations.selections import Progress, Selection
 from celery_workhorse.operations.text import moment
@@ -21,19 +22,11 @@ from celery_workhorse.operations.text import moment
 # A report names this many of the letters that it leaves, and counts them all.
 NAMED = 100
 
-_ENDED_CHORD = (
-    "Its chord has already failed. Resume that (--resume-chord), or run the task without it (--detached)."
-)
+_ENDED_CHORD = "Its chord has already failed."
 _NOT_KEPT = (
-    "Its chord cannot be resumed, because the other members' results were not kept. "
-    "Run the task without the chord (--detached), or send the chord again."
+    "Its chord cannot be resumed, because the other members' results were not kept. It can be sent again."
 )
 _NO_LETTER = "Its chord cannot be resumed, because the member {} has failed too and has no dead letter."
-
-
-class SkippedMessage(NamedTuple):
-    id: str
-    reason: str
 
 
 class Report(NamedTuple):
@@ -60,7 +53,7 @@ class _Plan(NamedTuple):
     caused: list[_Member]
 
 
-class _CannotRedrive(Exception):
+class _CannotRedrive(OperationError):
     pass
 
 
@@ -77,7 +70,7 @@ def redrive(
     redriven, left = 0, 0
     reasons: list[SkippedMessage] = []
     # The tasks of each chord that has been tried, with the reason why it was not resumed, if any.
-    tried: dict[str, str | None] = {}
+    tried: dict[str, _CannotRedrive | None] = {}
     for batch in selections.batches(admin, selection, progress):
         with dead_letters.transactions(admin) as (broker, backend):
             letters = stored.letters(broker, batch, lock=not dry_run)
@@ -91,19 +84,24 @@ def redrive(
         for task_id in stranded:
             if resume_chord and task_id not in tried:
                 redriven += _resume(admin, task_id, tried, dry_run)
-            if reason := tried[task_id] if resume_chord else _ENDED_CHORD:
-                refused.append(SkippedMessage(task_id, reason))
+            detach = NextStep("detach", task_id)
+            if not resume_chord:
+                refused.append(
+                    SkippedMessage(task_id, _ENDED_CHORD, [NextStep("resume_chord", task_id), detach])
+                )
+            elif obstacle := tried[task_id]:
+                refused.append(SkippedMessage(task_id, str(obstacle), [*obstacle.next_steps, detach]))
         left += len(refused)
         reasons += refused[: NAMED - len(reasons)]
     return Report(redriven, left, reasons)
 
 
-def _resume(admin: Admin, task_id: str, tried: dict[str, str | None], dry_run: bool) -> int:
+def _resume(admin: Admin, task_id: str, tried: dict[str, _CannotRedrive | None], dry_run: bool) -> int:
     """Reopen the chords that this task has failed, and send all their failed members, or do nothing."""
     task_ids = {task_id}
     try:
         with dead_letters.transactions(admin) as (broker, backend):
-            kept, task_ids = _failed_together(backend, task_id)
+            kept, task_ids = failed_together(backend, [task_id])
             found = stored.summaries(broker, stored.Filter(task_ids=sorted(task_ids)))
             letters = stored.letters(broker, [row.letter_id for row in found], lock=not dry_run)
             if not kept or failed_chords_sql.resumable(backend, kept, lock=not dry_run) != set(kept):
@@ -111,11 +109,14 @@ def _resume(admin: Admin, task_id: str, tried: dict[str, str | None], dry_run: b
             dead = {letter.task_id for letter in letters}
             for member, cause in failed_chords_sql.causes(backend, kept):
                 if cause not in dead:
-                    raise _CannotRedrive(_NO_LETTER.format(member))
+                    raise _CannotRedrive(
+                        _NO_LETTER.format(member), next_steps=[NextStep("show_task", member)]
+                    )
             plans, refused = _plans(broker, letters, with_chord_bodies=True)
             if refused:
                 raise _CannotRedrive(
-                    f"Its chord cannot be resumed without {refused[0].id}. {refused[0].reason}"
+                    f"Its chord cannot be resumed without {refused[0].id}. {refused[0].reason}",
+                    next_steps=[NextStep("show_task", refused[0].id)],
                 )
             if not dry_run:
                 failed_chords_sql.reopen(backend, kept)
@@ -126,16 +127,16 @@ def _resume(admin: Admin, task_id: str, tried: dict[str, str | None], dry_run: b
             if not dry_run:
                 _carry_out(admin, broker, backend, plans, waiting, resume_chord=True)
     except _CannotRedrive as obstacle:
-        tried.update(dict.fromkeys(task_ids, str(obstacle)))
+        tried.update(dict.fromkeys(task_ids, obstacle))
         return 0
     tried.update(dict.fromkeys(task_ids))
     return len(plans)
 
 
-def _failed_together(backend: Connection, task_id: str) -> tuple[list[str], set[str]]:
-    """The kept chords that the task has failed, at any depth, and all the tasks that have failed those."""
+def failed_together(backend: Runner, first: Sequence[str]) -> tuple[list[str], set[str]]:
+    """The kept chords that these have failed, at any depth, and all the tasks that have failed those."""
     kept: set[str] = set()
-    task_ids = {task_id}
+    task_ids = set(first)
     while (
         more := {f.stored_id for f in failed_chords_sql.failures(backend, list(task_ids)) if f.has_ended}
         - kept

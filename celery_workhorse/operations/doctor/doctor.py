@@ -14,9 +14,10 @@ from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
 from celery_workhorse.operations.doctor import sql, stall_check, stall_sql, write_checks, write_sql
 from celery_workhorse.operations.doctor.findings import Finding
+from celery_workhorse.operations.errors import NextStep
 from celery_workhorse.operations.keys import keys
 from celery_workhorse.operations.queues import sql as queues
-from celery_workhorse.operations.text import command, counted, duration
+from celery_workhorse.operations.text import counted, duration
 from celery_workhorse.operations.versions import version_references
 
 _NOTIFICATION_SECONDS = 5
@@ -82,7 +83,8 @@ def _queues(admin: Admin, found: list[queues.Queue]) -> Iterator[Finding]:
             yield Finding(
                 "paused",
                 f"The queue {queue.queue!r} is paused, and holds {waiting}.",
-                f"Run {command('queues', 'resume', queue.queue)}.",
+                "Resume it, once the reason for the pause is gone.",
+                [NextStep("resume_queue", queue=queue.queue)],
             )
 
 
@@ -118,15 +120,16 @@ def _unknown_code(admin: Admin) -> Iterator[Finding]:
             yield Finding(
                 "unknown_task",
                 f"No live worker of the queue {queue!r} knows the task {task}, {where}",
-                "Start a worker whose code has that task, or has it in previous_names, or cancel them: "
-                f"{command('tasks', 'cancel', f'--task={task}', f'--queue={queue}')}.",
+                "Start a worker whose code has that task, or has it in previous_names, or cancel them.",
+                [NextStep("cancel", task=task, queue=queue)],
             )
         else:
             yield Finding(
                 "unknown_version",
                 f"No live worker of the queue {queue!r} knows version {version} of {task}, {where}",
-                "Start a worker whose code has that version. After a rollback, run "
-                "`celery -A APP workhorse contracts rollback` with the newer code.",
+                "Start a worker whose code has that version. "
+                "After a rollback, downgrade the calls with the newer code.",
+                [NextStep("rollback", task=task)],
             )
     for one in stuck.values():
         yield Finding(
@@ -134,8 +137,8 @@ def _unknown_code(admin: Admin) -> Iterator[Finding]:
             f"No live worker of the queue {one.queue!r} has the {one.blocked_on.removeprefix(needs.PREFIX)}, "
             f"which {counted(one.messages, 'message')} there must have. The first has waited "
             f"{duration(one.wait_seconds)}.",
-            "Start a worker that has it, or cancel them: "
-            f"{command('tasks', 'list', '--state=blocked', f'--queue={one.queue}')} gives their ids.",
+            "Start a worker that has it, or cancel them.",
+            [NextStep("list_blocked", queue=one.queue)],
         )
 
 

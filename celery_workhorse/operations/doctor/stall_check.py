@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from celery_workhorse.db.database import Database
 from celery_workhorse.operations.doctor import stall_sql
 from celery_workhorse.operations.doctor.findings import Finding
+from celery_workhorse.operations.errors import NextStep
 from celery_workhorse.operations.queues.sql import Queue
 from celery_workhorse.operations.text import counted, duration
 
@@ -55,6 +56,7 @@ def _behind_full_limits(database: Database, queues: set[str]) -> Iterator[Findin
                 f"slot is held by {limit.task}[{limit.task_id}].",
                 "If that task hangs, restart its worker, and give it a time limit. If it is only slow, the "
                 "limit is doing its job.",
+                [NextStep("show_task", limit.task_id)],
             )
 
 

@@ -15,10 +15,10 @@ from celery_workhorse.message import Accept, UndecodableError, accepted_by
 from celery_workhorse.operations import message_calls
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
+from celery_workhorse.operations.errors import NextStep
 from celery_workhorse.operations.gate import lockfile, proof, schedules
 from celery_workhorse.operations.gate.trial import Failure, Trial, Untried, without_warnings
 from celery_workhorse.operations.stored_rows import StoredMessage
-from celery_workhorse.operations.text import command
 from celery_workhorse.operations.verdict import Meter, Problem, Verdict, edits
 from celery_workhorse.operations.versions import version_references
 from celery_workhorse.operations.versions.version_references import TABLES
@@ -83,9 +83,11 @@ def _lost_pin(contract: TaskContract) -> Iterator[Problem]:
     if policy and policy.pinned is not None and contract.selected not in contract.specs:
         reason = (
             f"This code drops version {policy.pinned} of {policy.task}, which is pinned, so it could send no "
-            f"such task. Keep the version, or run {command('contracts', 'unpin', policy.task)}."
+            f"such task. Keep the version, or lift the pin."
         )
-        yield Problem("dropped", policy.task, policy.pinned, reason)
+        yield Problem(
+            "dropped", policy.task, policy.pinned, reason, next_steps=[NextStep("unpin", task=policy.task)]
+        )
 
 
 def _try_message(trial: Trial, row: StoredMessage, accept: Accept, *, is_dead: bool) -> None:

@@ -5,10 +5,13 @@ from collections.abc import Iterator, Mapping
 from inspect import Signature
 
 from celery_workhorse.contracts.stored_contract import Policy
+from celery_workhorse.operations.errors import NextStep
 from celery_workhorse.operations.gate import parameter_changes
 from celery_workhorse.operations.gate.task_function import HIDDEN
 from celery_workhorse.operations.gate.trial import Trial, Untried
 from celery_workhorse.operations.verdict import Problem
+
+_NOT_RECORDED = "No worker has recorded its parameters, so they may have changed."
 
 
 def problems(
@@ -18,7 +21,8 @@ def problems(
     for untried, count in sorted(trial.untried.items(), key=str):
         if obstacle := untried.obstacle or _obstacle(trial, untried, earlier, policies):
             reason = f"Could not try {untried.described(count)}. {obstacle}"
-            yield Problem("unproved", untried.task, untried.version, reason)
+            steps = [NextStep("baseline")] if obstacle == _NOT_RECORDED else []
+            yield Problem("unproved", untried.task, untried.version, reason, next_steps=steps)
 
 
 def _obstacle(
@@ -37,10 +41,7 @@ def _obstacle(
         return None
     before = earlier.get(untried.task, earlier.get(task.name))
     if before is None:
-        return (
-            "No worker has recorded its parameters, so they may have changed. "
-            "Give the lock file of the running release with --baseline."
-        )
+        return _NOT_RECORDED
     changes = parameter_changes.breaking(before, inspect.signature(task.run), contract, policy)
     if changes:
         return (

@@ -13,6 +13,7 @@ from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.contracts.partial_calls import PartialContract, PendingValue, ValueNeeded, holds_pending
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.operations import decoding, message_calls
+from celery_workhorse.operations.errors import NextStep
 from celery_workhorse.operations.gate.trial import Failure, Trial
 from celery_workhorse.operations.verdict import Problem
 from celery_workhorse.task import instances, previous_names
@@ -63,9 +64,10 @@ def _try(trial: Trial, schedules: Iterator[_Schedule], offline: bool) -> None:
             else:
                 text = (
                     f"{start} sends the task {task}, which this code does not have. "
-                    f"{previous_names.advice(trial.app, task)} If it is another app's, name it with --ignore."
+                    f"{previous_names.advice(trial.app, task)}"
                 )
-                trial.problems.append(Problem("dropped", task, version, text))
+                ignore = NextStep("ignore", task=task)
+                trial.problems.append(Problem("dropped", task, version, text, next_steps=[ignore]))
 
 
 def _failures(trial: Trial, schedule: _Schedule) -> Iterator[Failure | None]:

@@ -19,9 +19,10 @@ from celery_workhorse.contracts.partial_calls import PartialContract, PendingVal
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.stored_contract import Policy
 from celery_workhorse.contracts.task_contract import TaskContract
+from celery_workhorse.operations.errors import NextStep
 from celery_workhorse.operations.gate.task_function import TaskFunction
 from celery_workhorse.operations.message_calls import Embedded
-from celery_workhorse.operations.text import command, counted
+from celery_workhorse.operations.text import counted
 from celery_workhorse.operations.verdict import Problem, Verdict
 from celery_workhorse.operations.versions.contracts import declared_by
 from celery_workhorse.task import previous_names
@@ -248,24 +249,21 @@ class Trial:
                 holders = ", ".join(counted(count, holder) for holder, count in affected.holders.items())
                 if reason is None:
                     missing = f"version {version} of {task}" if task in self.tasks else f"task {task}"
-                    text = (
-                        f"This code has no {missing}. It is carried by {holders}. {self.cure(task, version)}"
-                    )
-                    yield Problem("dropped", task, version, text, affected.ids)
+                    cure, steps = self._cure(task, version)
+                    text = f"This code has no {missing}. It is carried by {holders}. {cure}"
+                    yield Problem("dropped", task, version, text, affected.ids, steps)
                 else:
                     yield Problem("fails", task, version, f"{holders} would fail: {reason}", affected.ids)
 
-    def cure(self, task: str, version: VersionName | None) -> str:
+    def _cure(self, task: str, version: VersionName | None) -> tuple[str, list[NextStep]]:
         contract = self.contracts.get(task)
         if contract and contract.is_newer(ContractHeaders(task, version)):
-            rollback = command("contracts", "rollback", task, "--to", contract.last, with_app=True)
-            return f"With the newer code, run {rollback}."
+            rollback = NextStep("rollback", task=task, version=str(contract.last))
+            return "Roll them back with the newer code.", [rollback]
+        keep = "Keep it until they have run, or cancel and discard them."
         if task in self.tasks:
-            return "Keep it until they have run, or cancel and discard them."
-        return (
-            "Keep it until they have run, or cancel and discard them. "
-            f"{previous_names.advice(self.app, task)} If it is another app's task, name it with --ignore."
-        )
+            return keep, []
+        return f"{keep} {previous_names.advice(self.app, task)}", [NextStep("ignore", task=task)]
 
 
 def _refutation(fit: compatibility.Fit) -> str:

@@ -13,8 +13,8 @@ from celery_workhorse.encryption.keyring import SETTING, Keyring
 from celery_workhorse.message import UndecodableError
 from celery_workhorse.operations import statements
 from celery_workhorse.operations.context import Admin
-from celery_workhorse.operations.dead_letters.redrive import NAMED, SkippedMessage
-from celery_workhorse.operations.errors import Refused
+from celery_workhorse.operations.dead_letters.redrive import NAMED
+from celery_workhorse.operations.errors import Refused, SkippedMessage
 from celery_workhorse.operations.keys import sql
 from celery_workhorse.operations.keys.row_secrets import RowReader
 from celery_workhorse.operations.keys.sql import Kind, StoredRow

@@ -6,10 +6,9 @@ from celery_workhorse.db import audit
 from celery_workhorse.operations import statements
 from celery_workhorse.operations.audit import sql
 from celery_workhorse.operations.context import Admin
-from celery_workhorse.operations.errors import NotFound
+from celery_workhorse.operations.errors import NextStep, NotFound
 from celery_workhorse.operations.queues import flow_status
 from celery_workhorse.operations.queues import sql as stored
-from celery_workhorse.operations.text import command
 
 _RECENT_ACTIONS = 5
 _MOST_LOST_WORKERS = 50
@@ -93,7 +92,7 @@ def set_paused(admin: Admin, queue: str, paused: bool) -> bool:
     """False if it was so already. A paused queue still takes messages; claimed ones still run."""
     with statements.transaction(admin.database) as connection:
         if not stored.exists(connection, queue):
-            raise NotFound(f"There is no queue {queue!r}. {command('queues', 'list')} names them all.")
+            raise NotFound(f"There is no queue {queue!r}.", next_steps=[NextStep("list_queues")])
         changed = stored.set_paused(connection, queue, paused)
         if changed:
             audit.record(connection, admin.actor, "pause" if paused else "resume", queue)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from celery_workhorse.db import revocations
 from celery_workhorse.operations import scans, selections, statements
 from celery_workhorse.operations.context import Admin
-from celery_workhorse.operations.errors import NotFound, Refused
+from celery_workhorse.operations.errors import NextStep, NotFound, Refused
 from celery_workhorse.operations.selections import Progress, Selection
 from celery_workhorse.operations.tasks import sql as stored
 from celery_workhorse.operations.tasks import task_detail, tasks
-from celery_workhorse.operations.text import command, counted
+from celery_workhorse.operations.text import counted
 
 STATES = stored.LIVE_STATES
 
@@ -26,9 +26,9 @@ def find(admin: Admin, task_ids: Sequence[str]) -> list[tasks.Task]:
             state = task_detail.show(admin, missing).task.state
         except NotFound as error:
             raise NotFound(f"{error} Nothing was cancelled.") from None
-        cure = f" {command('dead', 'discard', missing)} removes its dead letter." if state == "dead" else ""
         raise Refused(
-            f"The task {missing!r} is not queued; its state is: {state}. Nothing was cancelled.{cure}"
+            f"The task {missing!r} is not queued; its state is: {state}. Nothing was cancelled.",
+            next_steps=[NextStep("discard", missing)] if state == "dead" else [],
         )
     return tasks.live(admin, [rows[task_id] for task_id in ids])
 

@@ -52,7 +52,7 @@ class _Graph:
         # By group id: the tasks that return to the group, and those that its chord's body begins with.
         self.members: dict[str, set[Key]] = collections.defaultdict(set)
         self.bodies: dict[str, set[Key]] = collections.defaultdict(set)
-        # The ids that failures have sent, and for each step the names of the errbacks that a message gives it.
+        # The ids that failures have sent, and the names of each step's errbacks, as a message gives them.
         self.errback_ids: set[Key] = set()
         self.errback_names: dict[Key, set[str]] = collections.defaultdict(set)
         # The steps that have only a failure's result, such as the body of a failed chord.
@@ -86,15 +86,15 @@ class _Graph:
         for callback in maybe_list(fields.get("callbacks") or fields.get("link")) or ():
             self._add_signature(callback, last)
         for errback in signatures.first_tasks(maybe_list(fields.get("errbacks") or fields.get("link_error"))):
-            for key in last:
-                self.errback_names[key].add(errback["task"])
+            for step in last:
+                self.errback_names[step].add(errback["task"])
         if is_id(group_id):
             first = signatures.first_tasks(fields.get("chord"))
             self.add_group(group_id, last, [key for task in first if (key := _id_of(task))])
         self._add_signature(fields.get("chord"), last)
         # Celery stores the rest of a chain with its last step first.
-        for step in reversed(fields.get("chain") or ()):
-            last = self._add_signature(step, last)
+        for later in reversed(fields.get("chain") or ()):
+            last = self._add_signature(later, last)
         return last
 
     def _add_signature(self, signature: Any, before: list[Key]) -> list[Key]:

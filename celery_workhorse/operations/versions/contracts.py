@@ -10,7 +10,7 @@ from celery_workhorse.contracts.stored_contract import Document, Policy
 from celery_workhorse.contracts.task_contract import TaskContract
 from celery_workhorse.db import contracts
 from celery_workhorse.operations.context import Admin
-from celery_workhorse.operations.errors import BadRequest, NotFound, Refused
+from celery_workhorse.operations.errors import BadRequest, NextStep, NotFound, Refused
 from celery_workhorse.operations.versions import version_usage
 from celery_workhorse.task.registry import ContractRegistry
 
@@ -78,14 +78,14 @@ def forget(admin: Admin, task: str, version: str, *, force: bool = False) -> Non
     """The deployed version may be forgotten like any other, since that is how it is defined anew."""
     policy = version_usage.policy_of(admin, task)
     name = stored_version(policy, version)
-    # The store refuses a pinned one, in words of its own.
-    if name != policy.pinned:
-        start = f"Version {name} of {task} is not safe to retire:"
-        usage = version_usage.Evidence(admin, exact=True)
-        if reasons := usage.stored_reasons(policy, name):
-            raise Refused(f"{start} {reasons[0]}. Let those run, or cancel and discard them, first.")
-        if not force and (reasons := usage.live_reasons(policy, name)):
-            raise Refused(f"{start} {reasons[0]}. If you know that nothing will send it again, add --force.")
+    if name == policy.pinned:
+        raise Refused(f"Version {name} of {task} is pinned.", next_steps=[NextStep("unpin", task=task)])
+    start = f"Version {name} of {task} is not safe to retire:"
+    usage = version_usage.Evidence(admin, exact=True)
+    if reasons := usage.stored_reasons(policy, name):
+        raise Refused(f"{start} {reasons[0]}. Let those run, or cancel and discard them, first.")
+    if not force and (reasons := usage.live_reasons(policy, name)):
+        raise Refused(f"{start} {reasons[0]}.", next_steps=[NextStep("force", task=task, version=version)])
     contracts.forget(admin.database, task, name, admin.actor)
 
 

@@ -9,10 +9,9 @@ from celery_workhorse.message import UndecodableError
 from celery_workhorse.operations import statements
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
-from celery_workhorse.operations.dead_letters.redrive import NAMED, SkippedMessage
-from celery_workhorse.operations.errors import NotFound, Refused
+from celery_workhorse.operations.dead_letters.redrive import NAMED
+from celery_workhorse.operations.errors import NextStep, NotFound, Refused, SkippedMessage
 from celery_workhorse.operations.stored_rows import StoredMessage
-from celery_workhorse.operations.text import command
 from celery_workhorse.operations.verdict import Meter
 from celery_workhorse.operations.versions import contracts, version_references, version_usage
 from celery_workhorse.operations.versions.message_downgrade import MessageDowngrader
@@ -48,8 +47,8 @@ def downgrade(admin: Admin, task: str, version: str, *, dry_run: bool, meter: Me
     run = _Run(admin, task, version, dry_run, meter)
     if not (dry_run or run.is_pinned):
         raise Refused(
-            "Producers could go on writing newer versions. "
-            f"Run {command('contracts', 'pin', task, run.target)} first."
+            "Producers could go on writing newer versions.",
+            next_steps=[NextStep("pin", task=task, version=str(run.target))],
         )
     downgraded = run.over("message")
     return Report(downgraded, *run.left(), sum(row.dead for row in run.newer()))

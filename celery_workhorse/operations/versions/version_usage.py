@@ -13,16 +13,16 @@ from celery_workhorse.message import NeedsAppError, UndecodableError
 from celery_workhorse.operations import message_calls
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
-from celery_workhorse.operations.errors import NotFound
+from celery_workhorse.operations.errors import NextStep, NotFound
 from celery_workhorse.operations.queues import sql
 from celery_workhorse.operations.stats import totals_sql
-from celery_workhorse.operations.text import command, moment
+from celery_workhorse.operations.text import moment
 from celery_workhorse.operations.versions import version_references
 
 # A producer that has sent a version within this time is taken to be still running.
 _QUIET_SECONDS = 24 * 3600
 
-_ONLY_SAMPLED = "only a sample of the backlog was read; `contracts list --exact` reads it all"
+_ONLY_SAMPLED = "only a sample of the backlog was read"
 
 Counts = collections.Counter[tuple[str, VersionName | None]]
 
@@ -57,7 +57,7 @@ class Contract(NamedTuple):
 def policy_of(admin: Admin, task: str) -> Policy:
     policy = contracts.read(admin.database, task)
     if policy is None:
-        raise NotFound(f"No contract is stored for {task}. {command('contracts', 'list')} names them all.")
+        raise NotFound(f"No contract is stored for {task}.", next_steps=[NextStep("list_contracts")])
     return policy
 
 
