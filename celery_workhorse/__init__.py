@@ -27,10 +27,13 @@ if TYPE_CHECKING:
     from celery_workhorse.contrib.finishing import finish_on
     from celery_workhorse.contrib.transactions import publish_on
     from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, LeaseLostError, SchemaError
+    from celery_workhorse.operations.errors import BadRequest, NotFound, Refused
+    from celery_workhorse.operations.operator import Operator
     from celery_workhorse.task import ContractTask, TaskInterrupted, contract_task, sync_contracts
 
 __all__ = [
     "SENSITIVE_KEYS",
+    "BadRequest",
     "Concurrency",
     "ConfigurationError",
     "ConnectionLost",
@@ -44,8 +47,11 @@ __all__ = [
     "DecryptionError",
     "LeaseLostError",
     "MigrationError",
+    "NotFound",
+    "Operator",
     "Rate",
     "RedactedTaskError",
+    "Refused",
     "Schema",
     "SchemaError",
     "SizeLimitError",
@@ -71,6 +77,8 @@ _HOMES = (
     "task",
     "contrib.transactions",
     "contrib.finishing",
+    "operations.errors",
+    "operations.operator",
 )
 
 

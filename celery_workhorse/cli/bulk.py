@@ -8,17 +8,37 @@ import click
 
 from celery_workhorse.cli import output
 from celery_workhorse.operations import selections
+from celery_workhorse.operations.operator import Supervise
 from celery_workhorse.operations.text import counted, printable
+
+# The one dry run that has work to show.
+CHECKING = "Checking"
+
+
+class Supervision(Supervise):
+    """Says what an ``Operator`` is about to act on, asks, and then shows progress."""
+
+    def __init__(self, doing: str, noun: str, ids: Sequence[str], *, question: str | None = None) -> None:
+        """``question`` has {} for what is selected. Nothing is asked about rows that the user has named."""
+        self._doing, self._noun, self._is_named, self._question = doing, noun, bool(ids), question
+        self.asks, self.what = bool(question), ""
+
+    @contextlib.contextmanager
+    def __call__(self, selection: selections.Selection, *, dry_run: bool) -> Iterator[selections.Progress]:
+        named = ", ".join(f"{name} {value!r}" for name, value in selection.rows.filters.items())
+        self.what = counted(selection.total, self._noun) + (f" with {named}" if named else "")
+        if dry_run and self._doing != CHECKING:
+            yield int
+            return
+        if self._question and selection.total and not self._is_named:
+            confirm(self._question.format(self.what))
+        with running(self._doing, selection.total, None if self._is_named else self.what) as advance:
+            yield advance
 
 
 def require_one_way(noun: str, ids: Sequence[str], everything: bool, filters: Mapping[str, object]) -> None:
-    if bool(ids) + everything + bool(selections.named(filters)) != 1:
+    if bool(ids) + everything + any(value is not None for value in filters.values()) != 1:
         raise click.UsageError(f"Say which {noun}s in one way: by their ids, by filters, or with --all.")
-
-
-def described(total: int, noun: str, filters: Mapping[str, object]) -> str:
-    named = ", ".join(f"{name} {value!r}" for name, value in selections.named(filters).items())
-    return counted(total, noun) + (f" with {named}" if named else "")
 
 
 def confirm(action: str) -> None:

@@ -8,6 +8,7 @@ from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.url import SCHEME, is_workhorse_url
 from celery_workhorse.operations.context import Admin
+from celery_workhorse.operations.operator import Operator, Supervise, supervised
 
 
 def app_of(ctx: click.Context) -> Any:
@@ -31,6 +32,10 @@ def database_of(ctx: click.Context) -> Database:
 
 def admin_of(ctx: click.Context) -> Admin:
     return Admin.of(app_of(ctx))
+
+
+def operator_of(ctx: click.Context, supervise: Supervise) -> Operator:
+    return supervised(admin_of(ctx), supervise)
 
 
 def use_schema(ctx: click.Context, schema: str) -> None:

@@ -6,22 +6,19 @@ from typing import Any
 import click
 
 from celery_workhorse.cli import bulk, options, output
-from celery_workhorse.cli.context import admin_of
+from celery_workhorse.cli.context import admin_of, operator_of
 from celery_workhorse.cli.next_steps import worded
 from celery_workhorse.cli.task_detail import print_detail
+from celery_workhorse.contracts.tags import to_column
 from celery_workhorse.operations import paging
-from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters import dead_letters
-from celery_workhorse.operations.dead_letters import redrive as redriving
 from celery_workhorse.operations.dead_letters.dead_letters import Filter
-from celery_workhorse.operations.selections import Selection
 from celery_workhorse.operations.tasks import task_detail
-from celery_workhorse.operations.text import counted, parse_since
+from celery_workhorse.operations.text import counted
 
 _filter_options = options.combine(
     options.filters,
     click.option("--reason", type=click.Choice(dead_letters.REASONS), help="Only this reason."),
-    options.text_filter("--since", "WHEN", "Only newer ones, as in 2h or 2026-03-01T14:00Z."),
     options.text_filter("--error", "TYPE", "Only this type of error, as in TimeoutError."),
     options.text_filter("--text", "TEXT", "Only errors whose redacted text has this, in any case."),
 )
@@ -61,18 +58,21 @@ def list_(
     if group:
         if after or before:
             raise click.UsageError("Groups have no pages. Raise --limit to see more of them.")
-        _print_groups(dead_letters.groups(admin_of(ctx), _filter(**given), limit), as_json)
+        _print_groups(dead_letters.groups(admin_of(ctx), Filter(**given), limit), as_json)
         return
     position = paging.Position(after, before, limit, not search_all and output.wants_quick_answer(as_json))
-    page = dead_letters.page(admin_of(ctx), _filter(**given), position)
+    page = dead_letters.page(admin_of(ctx), Filter(**given), position)
     if as_json:
         output.print_json(page)
         return
-    rows = [
+    rows: list[tuple[object, ...]] = [
         (d.id, d.task, output.as_text(d.version), d.queue, d.reason, d.error_type, d.died_at)
         for d in page.dead_letters
     ]
-    headings = ("id", "task", "version", "queue", "reason", "error", "died")
+    headings = ["id", "task", "version", "queue", "reason", "error", "died"]
+    if any(d.tags for d in page.dead_letters):
+        headings += ["tags"]
+        rows = [(*row, to_column(d.tags)) for row, d in zip(rows, page.dead_letters, strict=True)]
     output.print_page(headings, rows, position, paging.Place(*page[1:]), "dead letter")
 
 
@@ -107,17 +107,24 @@ def show(ctx: click.Context, task_id: str, search_all: bool, as_json: bool) -> N
 @options.as_json
 @click.pass_context
 def redrive(
-    ctx: click.Context, /, dry_run: bool, detached: bool, resume_chord: bool, as_json: bool, **given: Any
+    ctx: click.Context,
+    /,
+    ids: Sequence[str],
+    everything: bool,
+    dry_run: bool,
+    detached: bool,
+    resume_chord: bool,
+    as_json: bool,
+    **given: Any,
 ) -> None:
     """Send dead letters again as they were. Exits 1 if any is left."""
     if detached and resume_chord:
         raise click.UsageError("Give either --detached or --resume-chord, and not both.")
-    admin = admin_of(ctx)
-    selection, what = _choose(admin, **given)
-    with bulk.running("Checking" if dry_run else "Redriving", selection.total, what) as advance:
-        report = redriving.redrive(
-            admin, selection, detached=detached, resume_chord=resume_chord, dry_run=dry_run, progress=advance
-        )
+    bulk.require_one_way("dead letter", ids, everything, given)
+    supervision = bulk.Supervision(bulk.CHECKING if dry_run else "Redriving", "dead letter", ids)
+    report = operator_of(ctx, supervision).redrive(
+        *ids, all=everything, detached=detached, resume_chord=resume_chord, dry_run=dry_run, **given
+    )
     if as_json:
         reasons = [one._replace(reason=worded(one.reason, one.next_steps)) for one in report.reasons]
         output.print_json({**report._asdict(), "reasons": reasons, "dry_run": dry_run})
@@ -134,33 +141,25 @@ def redrive(
 @click.option("--yes", is_flag=True, help="Do not ask before discarding by filter.")
 @options.as_json
 @click.pass_context
-def discard(ctx: click.Context, /, dry_run: bool, yes: bool, as_json: bool, **given: Any) -> None:
+def discard(
+    ctx: click.Context,
+    /,
+    ids: Sequence[str],
+    everything: bool,
+    dry_run: bool,
+    yes: bool,
+    as_json: bool,
+    **given: Any,
+) -> None:
     """Delete dead letters permanently."""
-    admin = admin_of(ctx)
-    selection, what = _choose(admin, **given)
-    total = selection.total
-    if total and not dry_run:
-        if what and not yes:
-            bulk.confirm(f"delete {what} for good")
-        with bulk.running("Discarding", total, what) as advance:
-            total = dead_letters.discard(admin, selection, advance)
+    bulk.require_one_way("dead letter", ids, everything, given)
+    supervision = bulk.Supervision(
+        "Discarding", "dead letter", ids, question=None if yes else "delete {} for good"
+    )
+    total = operator_of(ctx, supervision).discard(*ids, all=everything, dry_run=dry_run, **given)
     if as_json:
         output.print_json({"discarded": total, "dry_run": dry_run})
     elif dry_run:
-        output.print_line(f"Would discard {what or counted(total, 'dead letter')}.")
+        output.print_line(f"Would discard {supervision.what}.")
     else:
         output.print_line(f"Discarded {counted(total, 'dead letter')}.")
-
-
-def _filter(since: str | None, **given: Any) -> Filter:
-    return Filter(since=None if since is None else parse_since(since), **given)
-
-
-def _choose(
-    admin: Admin, /, ids: Sequence[str], everything: bool, **given: Any
-) -> tuple[Selection, str | None]:
-    """Also describes the letters, unless they were given by id."""
-    chosen = _filter(**given)
-    bulk.require_one_way("dead letter", ids, everything, chosen._asdict())
-    selection = dead_letters.choose(admin, dead_letters.with_ids(ids) if ids else chosen)
-    return selection, None if ids else bulk.described(selection.total, "dead letter", chosen._asdict())

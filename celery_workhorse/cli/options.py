@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import click
 
 from celery_workhorse.operations import paging
+from celery_workhorse.operations.filters import parse_tags
+from celery_workhorse.operations.text import parse_since
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -40,10 +42,39 @@ def text_filter(name: str, metavar: str, help: str) -> Callable[[F], F]:
     )
 
 
-filters = combine(
+def time_filter(name: str, help: str) -> Callable[[F], F]:
+    return click.option(
+        name,
+        metavar="WHEN",
+        help=help,
+        callback=lambda _, __, given: None if given is None else parse_since(given.strip()),
+    )
+
+
+def tag(help: str, *, required: bool = False) -> Callable[[F], F]:
+    return click.option(
+        "--tag",
+        "tags",
+        metavar="NAME=VALUE",
+        multiple=True,
+        required=required,
+        help=help,
+        callback=lambda _, __, given: parse_tags(given) or None,
+    )
+
+
+# Those that the totals can answer too.
+name_filters = combine(
     text_filter("--task", "NAME", "Only this task."),
     text_filter("--queue", "NAME", "Only this queue."),
     text_filter("--version", "VERSION", "Only this contract version."),
+)
+
+filters = combine(
+    name_filters,
+    tag("Only tasks with this tag. Give it again for more."),
+    time_filter("--since", "Only newer ones, as in 2h or 2026-03-01T14:00Z."),
+    time_filter("--until", "Only older ones."),
 )
 
 pagination = combine(

@@ -11,7 +11,7 @@ _PERCENTILES = ("p50", "p95", "p99")
 
 
 @click.command()
-@options.filters
+@options.name_filters
 @click.option(
     "--since",
     default=api.DEFAULT_SINCE,

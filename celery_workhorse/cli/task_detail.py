@@ -1,6 +1,7 @@
 """Printing all that is known of one task, for ``tasks show`` and ``dead show``."""
 
 from celery_workhorse.cli import output
+from celery_workhorse.contracts.tags import to_column
 from celery_workhorse.operations import text
 from celery_workhorse.operations.tasks import canvas as canvases
 from celery_workhorse.operations.tasks.task_detail import TaskDetail
@@ -22,6 +23,7 @@ def print_detail(detail: TaskDetail, as_json: bool) -> None:
             ("task", task.task),
             ("version", output.as_text(task.version)),
             ("state", state_of(task)),
+            ("tags", to_column(task.tags)),
             ("progress", progress and str(progress)),
             ("reason", dead_letter.reason if dead_letter else None),
             (

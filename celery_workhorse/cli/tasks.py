@@ -6,14 +6,15 @@ from typing import Any
 import click
 
 from celery_workhorse.cli import bulk, options, output
-from celery_workhorse.cli.context import admin_of
+from celery_workhorse.cli.context import admin_of, operator_of
 from celery_workhorse.cli.group_detail import print_group
 from celery_workhorse.cli.task_detail import holders_of, print_detail, state_of
-from celery_workhorse.operations import paging, selections
-from celery_workhorse.operations.context import Admin
+from celery_workhorse.contracts.tags import to_column
+from celery_workhorse.operations import paging
 from celery_workhorse.operations.errors import NotFound
+from celery_workhorse.operations.operator import Operator
 from celery_workhorse.operations.tasks import cancel as cancelling
-from celery_workhorse.operations.tasks import canvas_groups, task_detail, task_states
+from celery_workhorse.operations.tasks import canvas_groups, task_states
 from celery_workhorse.operations.tasks import tasks as api
 from celery_workhorse.operations.text import counted
 
@@ -47,6 +48,7 @@ def list_(
     if as_json:
         output.print_json(page)
         return
+    has_tags = any(t.tags for t in page.tasks)
     rows = [
         {
             "id": t.id,
@@ -56,6 +58,7 @@ def list_(
             "state": state_of(t),
         }
         | _columns(t, chosen.state)
+        | ({"tags": to_column(t.tags)} if has_tags else {})
         for t in page.tasks
     ]
     headings = list(rows[0]) if rows else []
@@ -63,6 +66,8 @@ def list_(
 
 
 def _columns(task: api.Task, state: str | None) -> dict[str, object]:
+    if state == task_states.ANY:
+        return {"enqueued": task.enqueued_at, "finished": task.finished_at, "error": task.error_type}
     if state in task_states.OUTCOMES:
         return {"worker": task.worker, "finished": task.finished_at, "error": task.error_type}
     if state in ("claimed", "running"):
@@ -81,17 +86,14 @@ def show(ctx: click.Context, task_id: str, search_all: bool, as_json: bool) -> N
     """Show one task's payload, attempts, outcome and canvas, without its sensitive keys."""
     admin = admin_of(ctx)
     try:
-        detail = task_detail.show(admin, task_id, search_all=search_all)
-    except NotFound as error:
+        detail = Operator(admin).task(task_id, search_all=search_all)
+    except NotFound:
         whole = search_all or not output.wants_quick_answer(as_json)
-        if group := canvas_groups.find(admin, task_id, search_all=whole):
-            print_group(group, as_json)
-            return
-        if error.searched_all:
+        if not (group := canvas_groups.find(admin, task_id, search_all=whole)):
             raise
-        # A script takes the exit code to mean that there is no such task.
-        detail = task_detail.show(admin, task_id, search_all=True)
-    print_detail(detail, as_json)
+        print_group(group, as_json)
+    else:
+        print_detail(detail, as_json)
 
 
 @tasks.command()
@@ -117,15 +119,13 @@ def cancel(
 ) -> None:
     """Revoke tasks, whether or not a worker is up."""
     bulk.require_one_way("task", ids, everything, filters)
-    admin, verb = admin_of(ctx), "Would cancel" if dry_run else "Cancelled"
-    if ids:
-        found = cancelling.find(admin, ids)
-        if not dry_run:
-            cancelling.cancel_ids(admin, [str(task.id) for task in found])
-        total, lines = len(found), [f"{verb} {task.task}[{task.id}].{_claim_note(task)}" for task in found]
-    else:
-        total, what = _cancel_matching(admin, api.Filter(**filters), ask=not yes, dry_run=dry_run)
-        lines = [f"{verb} {what}."]
+    verb = "Would cancel" if dry_run else "Cancelled"
+    named = cancelling.find(admin_of(ctx), ids) if ids else []
+    supervision = bulk.Supervision("Cancelling", "task", ids, question=None if yes else "cancel {}")
+    total = operator_of(ctx, supervision).cancel(*ids, all=everything, dry_run=dry_run, **filters)
+    lines = [f"{verb} {task.task}[{task.id}].{_claim_note(task)}" for task in named] or [
+        f"{verb} {supervision.what if dry_run or not total else counted(total, 'task')}."
+    ]
     if as_json:
         output.print_json({"cancelled": total, "dry_run": dry_run})
     else:
@@ -139,16 +139,3 @@ def _claim_note(task: api.Task) -> str:
         if task.worker
         else ""
     )
-
-
-def _cancel_matching(admin: Admin, chosen: api.Filter, *, ask: bool, dry_run: bool) -> tuple[int, str]:
-    selection = selections.select(admin, cancelling.rows_of(chosen))
-    what = bulk.described(selection.total, "task", chosen._asdict())
-    if dry_run or not selection.total:
-        return selection.total, what
-    if ask:
-        bulk.confirm(f"cancel {what}")
-        cancelling.require_no_more(admin, selection)
-    with bulk.running("Cancelling", selection.total, what) as advance:
-        total = cancelling.cancel(admin, chosen, selection, advance)
-    return total, counted(total, "task")

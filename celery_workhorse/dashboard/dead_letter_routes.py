@@ -39,7 +39,7 @@ def dead() -> tuple[str, int]:
     try:
         chosen = _filter()
         if action := _ACTIONS.get(request.args.get("confirm", "")):
-            return _confirmation(action, chosen, filters | selections.named(chosen._asdict())), 200
+            return _confirmation(action, chosen, filters | chosen.named()), 200
         page = dead_letters.page(g.admin, chosen, forms.position())
         groups = dead_letters.groups(g.admin, chosen, _MOST_GROUPS, quick=True)
     except BadRequest as error:

@@ -52,6 +52,8 @@ class RecordedAttempt(NamedTuple):
     arguments: bytes | None
     task_id: str | None
     parent_id: str | None
+    tags: list[str] | None
+    id: int
 
 
 _ATTEMPTS = f"SELECT {', '.join(RecordedAttempt._fields)} FROM workhorse.attempt"

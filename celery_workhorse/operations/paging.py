@@ -23,6 +23,8 @@ class Position(NamedTuple):
     limit: int = DEFAULT_LIMIT
     # Whether to give a short page, and not to search a long table to its end.
     quick: bool = False
+    # Whether the total is wanted.
+    counts: bool = True
 
     @property
     def cursor(self) -> str | None:
@@ -55,7 +57,7 @@ def ids(
     onward = found[position.limit - 1] if len(found) > position.limit else stopped_at
     # One step past the cursor, so that the way back begins with the cursor's own row.
     back = None if start is None else max(0, start + (-1 if descending else 1))
-    return _placed(found[: position.limit], position, onward, back, lambda: scans.total(database, rows))
+    return placed(found[: position.limit], position, onward, back, lambda: scans.total(database, rows))
 
 
 def cut(
@@ -64,13 +66,14 @@ def cut(
     """``found`` were read away from the cursor, with a limit of one more, to learn whether more follow."""
     onward = cursor(found[position.limit - 1]) if len(found) > position.limit else None
     back = position.cursor and (cursor(found[0]) if found else position.cursor)
-    return _placed(found[: position.limit], position, onward, back, lambda: scans.Total(count(), True))
+    return placed(found[: position.limit], position, onward, back, lambda: scans.Total(count(), True))
 
 
-def _placed(
+def placed(
     rows: Sequence[T], position: Position, onward: object, back: object, count: Callable[[], scans.Total]
 ) -> tuple[Sequence[T], Place]:
-    total, is_exact = (len(rows), True) if onward is None and back is None else count()
+    is_whole = onward is None and back is None
+    total, is_exact = count() if position.counts and not is_whole else (len(rows), is_whole)
     further, nearer = (None if cursor is None else str(cursor) for cursor in (onward, back))
     if position.before is None:
         return rows, Place(further, nearer, max(total, len(rows)), is_exact)
@@ -82,7 +85,7 @@ def row_id(cursor: str | None) -> int | None:
         return None
     if cursor.isascii() and cursor.isdigit() and len(cursor) <= 18:
         return int(cursor)
-    raise _foreign(cursor)
+    raise foreign(cursor)
 
 
 def timed_cursor(when: datetime, task_id: str) -> str:
@@ -96,8 +99,8 @@ def timed_key(cursor: str | None) -> tuple[datetime, str] | None:
         when, task_id = json.loads(base64.urlsafe_b64decode(cursor))
         return datetime.fromisoformat(when), str(task_id)
     except (RecursionError, TypeError, ValueError):
-        raise _foreign(cursor) from None
+        raise foreign(cursor) from None
 
 
-def _foreign(cursor: str) -> BadRequest:
+def foreign(cursor: str) -> BadRequest:
     return BadRequest(f"{cursor!r} is not a cursor of this list. Pass the one that its last page ended with.")

@@ -1,7 +1,7 @@
 """Finding and counting the rows that match a filter, in tables that are large and have no index for it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from celery_workhorse.db.connection import Runner
@@ -24,11 +24,18 @@ _FEW = 10_000
 _LAST_ID = 2**63 - 1
 
 
+Table = Literal["message", "dead_letter", "attempt"]
+
+
 class Rows(NamedTuple):
     """``where`` may refer to the table as ``t``."""
 
-    table: Literal["message", "dead_letter", "attempt"]
+    table: Table
     where: Where
+    # Whether an index finds just these rows. They are then read in one step, and counted exactly.
+    is_indexed: bool = False
+    # The filters that chose them, for the audit.
+    filters: Mapping[str, str] = {}
 
     def between(self, low: int, high: int) -> Where:
         where = Where([*self.where.conditions], [*self.where.params])
@@ -71,6 +78,16 @@ def find(
             )
             ids.extend(row_id for (row_id,) in connection.run(statement, *where.params))
 
+        if rows.is_indexed:
+            take(
+                *(
+                    (0, (_LAST_ID if after is None else after) - 1)
+                    if descending
+                    else ((after or 0) + 1, _LAST_ID)
+                ),
+                "id + 0",
+            )
+            return Found(ids, None)
         deadline = time.monotonic() + SECONDS
         for number, (low, high) in enumerate(_windows(connection, rows.table, after, descending)):
             if number and time.monotonic() > deadline:
@@ -88,7 +105,7 @@ def find(
 def estimate(database: Database, rows: Rows) -> int | None:
     """From a sample, which unlike the planner's is never stale. None for a table that is quickly counted."""
     ((pages,),) = database.run(f"SELECT pg_relation_size('workhorse.{rows.table}') / 8192")
-    if pages <= _COUNTED_PAGES[rows.table]:
+    if rows.is_indexed or pages <= _COUNTED_PAGES[rows.table]:
         return None
     share = _SAMPLED_PAGES / pages
     sample = f"workhorse.{rows.table} t TABLESAMPLE SYSTEM ({100 * share:f}) REPEATABLE (0)"

@@ -1,15 +1,13 @@
 """The set of rows that a bulk action was counted on, and the batches in which it is worked through."""
 
-from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from celery_workhorse.db import audit
 from celery_workhorse.db.connection import Connection
 from celery_workhorse.operations import scans
 from celery_workhorse.operations.context import Admin
-from celery_workhorse.operations.errors import BadRequest
-from celery_workhorse.operations.text import counted, moment
+from celery_workhorse.operations.text import counted
 
 Progress = Callable[[int], object]
 
@@ -63,25 +61,17 @@ def batches(admin: Admin, selection: Selection, progress: Progress) -> Iterator[
             progress(len(batch))
 
 
-def record(admin: Admin, connection: Connection, action: str, ids: list[str], **detail: object) -> None:
+def record(
+    admin: Admin,
+    connection: Connection,
+    action: str,
+    ids: list[str],
+    of: Selection | None = None,
+    **detail: object,
+) -> None:
     """Write one batch to the audit, in its own transaction."""
+    if of is not None and of.rows.filters:
+        detail["filter"] = of.rows.filters
     if ids:
         subject = ids[0] if len(ids) == 1 else counted(len(ids), "task")
         audit.record(connection, admin.actor, action, subject, ids=ids, **detail)
-
-
-def named(filters: Mapping[str, object]) -> dict[str, str]:
-    """The filters that were given, as a confirmation shows them."""
-    return {
-        name: moment(value) if isinstance(value, datetime) else value
-        for name, value in filters.items()
-        if isinstance(value, str | datetime)
-    }
-
-
-def check_filters(filters: Mapping[str, object], **choices: tuple[str, ...]) -> None:
-    for name, value in named(filters).items():
-        if "\0" in value:
-            raise BadRequest(f"The {name} has a NUL character, which cannot be stored as text.", field=name)
-        if value not in choices.get(name, [value]):
-            raise BadRequest(f"{value!r} is not a {name}. They are: {', '.join(choices[name])}.", field=name)

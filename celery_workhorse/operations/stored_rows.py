@@ -37,3 +37,4 @@ class Result(NamedTuple):
     stored_at: datetime
     content_type: str
     meta: bytes
+    tags: list[str] | None = None

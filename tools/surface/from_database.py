@@ -46,7 +46,16 @@ _JSON_CALLS = {
 }
 
 # The keys below these are the user's own names.
-_USERS_OWN = {".workers[].tasks", ".call.payload", ".call.headers", ".result.value", ".actions[].detail"}
+_USERS_OWN = {
+    ".tasks[].tags",
+    ".task.tags",
+    ".dead_letters[].tags",
+    ".workers[].tasks",
+    ".call.payload",
+    ".call.headers",
+    ".result.value",
+    ".actions[].detail",
+}
 
 
 @contextlib.contextmanager
@@ -69,7 +78,7 @@ def app_in_use(url):
     app.conf.workhorse_encryption_keys = ["B" * 43]
 
     with start_worker(app, perform_ping_check=False), connect(app) as connection:
-        job.apply_async([1], task_id="done").get(timeout=60)
+        job.apply_async([1], task_id="done", tags={"order_id": 1}).get(timeout=60)
         job.apply_async([0], task_id="failed").get(timeout=60, propagate=False)
         job.apply_async([1], task_id="waiting", countdown=3600, link=job.s())
         app.backend.store_result("waiting", {"current": 1, "total": 2}, "PROGRESS")

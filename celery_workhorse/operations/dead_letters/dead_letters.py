@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import version_name
+from celery_workhorse.contracts.tags import Tags, from_column
 from celery_workhorse.db.connection import Connection
 from celery_workhorse.operations import paging, redacted_outcomes, scans, selections, statements
 from celery_workhorse.operations.context import Admin
@@ -45,6 +46,7 @@ class DeadLetter(NamedTuple):
     died_at: datetime
     # A task that dies again gets a new one.
     letter_id: int
+    tags: Tags
 
 
 class Page(NamedTuple):
@@ -79,7 +81,7 @@ def with_ids(ids: Sequence[str]) -> Filter:
 
 
 def rows_of(admin: Admin, chosen: Filter) -> scans.Rows:
-    selections.check_filters(chosen._asdict(), reason=REASONS)
+    chosen.check(reason=REASONS)
     return chosen.rows(redacted_outcomes.withheld_errors(admin) if chosen.text is not None else None)
 
 
@@ -95,7 +97,9 @@ def by_row(admin: Admin, letter_ids: Sequence[int]) -> list[DeadLetter]:
 
 def _listed(row: stored.DeadLetterSummary) -> DeadLetter:
     name = id_of(row.letter_id, row.task_id)
-    return DeadLetter(name, row.task, version_of(row.version), *row[4:], row.letter_id)
+    return DeadLetter(
+        name, row.task, version_of(row.version), *row[4:9], row.letter_id, from_column(row.tags)
+    )
 
 
 def groups(admin: Admin, chosen: Filter, limit: int, *, quick: bool = False) -> Groups:
@@ -125,7 +129,7 @@ def discard(admin: Admin, selection: Selection, progress: Progress = int) -> int
         with transactions(admin) as (broker, backend):
             ids = [id_of(*letter) for letter in stored.discard(broker, batch)]
             failed_chords_sql.forget(backend, ids)
-            selections.record(admin, broker, "discard", ids)
+            selections.record(admin, broker, "discard", ids, selection)
         total += len(ids)
     return total
 

@@ -79,11 +79,11 @@ def redrive(
             stranded = [] if detached else [plan.id for plan in plans if _ended(plan, waiting)]
             plans = [plan for plan in plans if detached or not _ended(plan, waiting)]
             if plans and not dry_run:
-                _carry_out(admin, broker, backend, plans, waiting, detached=detached)
+                _carry_out(admin, broker, backend, plans, waiting, selection, detached=detached)
         redriven += len(plans)
         for task_id in stranded:
             if resume_chord and task_id not in tried:
-                redriven += _resume(admin, task_id, tried, dry_run)
+                redriven += _resume(admin, selection, task_id, tried, dry_run)
             detach = NextStep("detach", task_id)
             if not resume_chord:
                 refused.append(
@@ -96,7 +96,9 @@ def redrive(
     return Report(redriven, left, reasons)
 
 
-def _resume(admin: Admin, task_id: str, tried: dict[str, _CannotRedrive | None], dry_run: bool) -> int:
+def _resume(
+    admin: Admin, selection: Selection, task_id: str, tried: dict[str, _CannotRedrive | None], dry_run: bool
+) -> int:
     """Reopen the chords that this task has failed, and send all their failed members, or do nothing."""
     task_ids = {task_id}
     try:
@@ -125,7 +127,7 @@ def _resume(admin: Admin, task_id: str, tried: dict[str, _CannotRedrive | None],
             if any(_ended(plan, waiting) for plan in plans):
                 raise _CannotRedrive(_NOT_KEPT)
             if not dry_run:
-                _carry_out(admin, broker, backend, plans, waiting, resume_chord=True)
+                _carry_out(admin, broker, backend, plans, waiting, selection, resume_chord=True)
     except _CannotRedrive as obstacle:
         tried.update(dict.fromkeys(task_ids, obstacle))
         return 0
@@ -165,6 +167,7 @@ def _carry_out(
     backend: Connection,
     plans: Sequence[_Plan],
     waiting: dict[str, bool],
+    selection: Selection,
     **detail: bool,
 ) -> None:
     # A chord further out must not wait again for the body of an inner one that stays failed.
@@ -177,7 +180,7 @@ def _carry_out(
     stored.reopen_results(backend, [task_id for plan in plans for task_id in plan.results])
     copies = [copy for plan in plans for copy in plan.copies]
     stored.redrive(broker, copies)
-    selections.record(admin, broker, "redrive", [plan.id for plan in plans], **detail)
+    selections.record(admin, broker, "redrive", [plan.id for plan in plans], of=selection, **detail)
     if admin.database.options.notify:
         for queue in {copy.queue for copy in copies}:
             sql.wake(broker, queue)

@@ -1,17 +1,20 @@
 """Finding, redriving and discarding dead letters."""
 
+import dataclasses
 from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from celery_workhorse.db.connection import Runner
 from celery_workhorse.db.database import Database
+from celery_workhorse.operations import filters
 from celery_workhorse.operations.scans import Rows
-from celery_workhorse.operations.statements import Where, read
+from celery_workhorse.operations.statements import read
 from celery_workhorse.operations.stored_rows import Content, WithheldErrors
 
 _LISTED = """
-SELECT id, task_id, task, contract_version, queue, reason, workhorse.error_type(error), enqueued_at, died_at
+SELECT id, task_id, task, contract_version, queue, reason, workhorse.error_type(error), enqueued_at, died_at,
+    tags
 FROM workhorse.dead_letter
 """
 
@@ -92,12 +95,9 @@ _NAMES_TYPE = """CASE
     ELSE split_part(left(error, 200), '(', 1) || '(' END"""
 
 
-class Filter(NamedTuple):
-    task: str | None = None
-    queue: str | None = None
-    version: str | None = None
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Filter(filters.Filter):
     reason: str | None = None
-    since: datetime | None = None
     # The error's type, and a part of its text in any case.
     error: str | None = None
     text: str | None = None
@@ -106,9 +106,7 @@ class Filter(NamedTuple):
     letter_ids: Sequence[int] | None = None
 
     def rows(self, withheld: WithheldErrors | None = None) -> Rows:
-        where = Where().add("task = ?", self.task).add("queue = ?", self.queue)
-        where.add("contract_version = ?", self.version).add("reason = ?", self.reason)
-        where.add("died_at >= ?", self.since)
+        where = self.where("dead_letter").add("reason = ?", self.reason)
         # What is no name must not be compared with the start of a text that is withheld.
         where.add(
             _HAS_TYPE if str(self.error).isidentifier() else "workhorse.error_type(error) = ?", self.error
@@ -127,7 +125,7 @@ class Filter(NamedTuple):
             where.conditions.append(f"(task_id = ANY ({tasks}) OR task_id IS NULL AND id = ANY ({letters}))")
         elif self.letter_ids is not None:
             where.add("id = ANY (?)", list(self.letter_ids))
-        return Rows("dead_letter", where)
+        return self.rows_in("dead_letter", where)
 
 
 def _stored_forms(text: str) -> list[str]:
@@ -155,6 +153,7 @@ class DeadLetterSummary(NamedTuple):
     error_type: str | None
     enqueued_at: datetime
     died_at: datetime
+    tags: list[str] | None
 
 
 class DeadLetterRow(NamedTuple):
@@ -187,7 +186,7 @@ def summaries(runner: Runner, chosen: Filter) -> list[DeadLetterSummary]:
 def groups(database: Database, rows: Rows, newest: int | None) -> list[Group]:
     """The largest first. With ``newest``, only of the matching letters among that many."""
     last = database.run("SELECT coalesce(max(id), 0) FROM workhorse.dead_letter")[0][0]
-    where = rows.between(0 if newest is None else last - newest + 1, last)
+    where = rows.between(0 if newest is None or rows.is_indexed else last - newest + 1, last)
     statement = (
         "SELECT task, workhorse.error_type(error), sum(n)::bigint, min(first), max(last) FROM ("
         f"SELECT task, {_NAMES_TYPE} AS error, count(*) AS n, min(died_at) AS first, max(died_at) AS last "

@@ -8,10 +8,10 @@ from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.errors import NextStep, NotFound, Refused
 from celery_workhorse.operations.selections import Progress, Selection
 from celery_workhorse.operations.tasks import sql as stored
-from celery_workhorse.operations.tasks import task_detail, tasks
+from celery_workhorse.operations.tasks import task_detail, task_states, tasks
 from celery_workhorse.operations.text import counted
 
-STATES = stored.LIVE_STATES
+STATES = (*stored.LIVE_STATES, task_states.ANY)
 
 _ESTIMATE_MARGIN = 1.5
 
@@ -33,11 +33,11 @@ def find(admin: Admin, task_ids: Sequence[str]) -> list[tasks.Task]:
     return tasks.live(admin, [rows[task_id] for task_id in ids])
 
 
-def cancel_ids(admin: Admin, task_ids: Sequence[str]) -> None:
+def cancel_ids(admin: Admin, task_ids: Sequence[str], of: Selection | None = None) -> None:
     """In one transaction. A running task stops at its next checkpoint."""
     with statements.transaction(admin.database) as connection:
         revocations.revoke(connection, task_ids)
-        selections.record(admin, connection, "cancel", list(task_ids))
+        selections.record(admin, connection, "cancel", list(task_ids), of)
     # Its start would find the revocation too, but this shows a prefetched task as revoked at once.
     if claimed := [row.task_id for row in stored.live(admin.database, task_ids) if row.state == "claimed"]:
         admin.app.control.revoke(claimed)
@@ -45,7 +45,7 @@ def cancel_ids(admin: Admin, task_ids: Sequence[str]) -> None:
 
 def rows_of(chosen: tasks.Filter) -> scans.Rows:
     """The matching tasks that are not cancelled yet. A running one only if the filter asks for that."""
-    selections.check_filters(chosen._asdict(), state=STATES)
+    chosen.check(state=STATES)
     return chosen.cancellable()
 
 
@@ -67,6 +67,6 @@ def cancel(admin: Admin, chosen: tasks.Filter, selection: Selection, progress: P
         rows = stored.live_by_message(admin.database, batch)
         rows = [row for row in rows if row.started_at is None or chosen.names_running_tasks]
         if ids := [row.task_id for row in rows if row.task_id is not None]:
-            cancel_ids(admin, list(dict.fromkeys(ids)))
+            cancel_ids(admin, list(dict.fromkeys(ids)), selection)
         total += len(ids)
     return total

@@ -1,11 +1,13 @@
 """Live messages, the history and stored results, by filter and by task id."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
 from celery_workhorse.db.connection import Runner
 from celery_workhorse.db.database import Database
+from celery_workhorse.operations import filters
 from celery_workhorse.operations.scans import Rows
 from celery_workhorse.operations.statements import Where, read
 from celery_workhorse.operations.stored_rows import Result
@@ -14,6 +16,8 @@ from celery_workhorse.operations.stored_rows import Result
 _STATES = {
     "ready": "consumer IS NULL AND (due_at IS NULL OR due_at <= now())",
     "scheduled": "due_at > now() AND due_at < 'infinity'",
+    # Those of the scheduled ones that wait to retry. Only a message's headers say so.
+    "retrying": """due_at > now() AND due_at < 'infinity' AND envelope ~ '"retries": ?[1-9]'""",
     "blocked": "due_at = 'infinity'",
     "claimed": "consumer IS NOT NULL",
     "running": (
@@ -38,11 +42,15 @@ AND (SELECT true FROM workhorse.message WHERE task_id = t.task_id LIMIT 1) IS NU
 _LIVE = f"""
 SELECT message_id, task_id, task, contract_version, queue,
     CASE WHEN state = 'claimed' AND (SELECT {_STATES["running"]} FROM workhorse.message WHERE id = message_id)
-         THEN 'running' ELSE state END,
+         THEN 'running'
+         WHEN state = 'scheduled'
+            AND (SELECT {_STATES["retrying"]} FROM workhorse.message WHERE id = message_id)
+         THEN 'retrying' ELSE state END,
     priority, enqueued_at, due_at, worker, deferrals, cancelled, started_at, blocked_on,
     state = 'claimed' AND NOT EXISTS (
         SELECT FROM workhorse.message m JOIN workhorse.consumer c ON c.id = m.consumer
-        WHERE m.id = message_id AND c.expires_at > now())
+        WHERE m.id = message_id AND c.expires_at > now()),
+    (SELECT tags FROM workhorse.message WHERE id = message_id)
 FROM workhorse.tasks_view
 """
 
@@ -53,34 +61,41 @@ FROM unnest($1::text[]) wanted
 """
 
 
-class Filter(NamedTuple):
-    task: str | None = None
-    queue: str | None = None
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Filter(filters.Filter):
     # None: every live state.
     state: str | None = None
-    version: str | None = None
     message_ids: Sequence[int] | None = None
 
-    def _where(self, *conditions: str) -> Where:
-        where = Where([*conditions]).add("task = ?", self.task).add("queue = ?", self.queue)
-        return where.add("contract_version = ?", self.version)
-
     def live(self, *conditions: str) -> Rows:
-        where = self._where("task IS NOT NULL", *conditions, *([_STATES[self.state]] if self.state else []))
-        return Rows("message", where.add("id = ANY (?)", self.message_ids and list(self.message_ids)))
+        in_state = [_STATES[self.state]] if self.state in _STATES else []
+        where = self.where("message", "task IS NOT NULL", *conditions, *in_state)
+        return self.rows_in("message", where.add("id = ANY (?)", self.message_ids and list(self.message_ids)))
 
     @property
     def names_running_tasks(self) -> bool:
         """Cancelling a backlog must not stop the work that is under way."""
-        return self.state == "running" or self.message_ids is not None
+        return self.state in ("running", "any") or self.message_ids is not None
 
     def cancellable(self) -> Rows:
         waiting = [] if self.names_running_tasks else ["started_at IS NULL"]
         return self.live("task_id IS NOT NULL", _CANCELLABLE, *waiting)
 
     def ended(self, outcomes: Sequence[str]) -> Rows:
-        where = self._where() if "succeeded" in outcomes else self._where(_IS_STILL_SO)
-        return Rows("attempt", where.add("outcome = ANY (?)", list(outcomes)))
+        where = self.where("attempt", *([] if "succeeded" in outcomes else [_IS_STILL_SO]))
+        return self.rows_in("attempt", where.add("outcome = ANY (?)", list(outcomes)))
+
+    def last_attempts(self) -> Rows:
+        return self.rows_in("attempt", self.where("attempt", f"(outcome = 'succeeded' OR {_IS_STILL_SO})"))
+
+    def beyond_results(self) -> str | None:
+        """The first filter that is given, and is for something that a result does not record."""
+        recorded = ("task", "state", "tag", "tag_value", "since", "until")
+        return next((name for name in self.named() if name not in recorded), None)
+
+    def results(self, states: Iterable[str], *conditions: str) -> Where:
+        where = self.where("result", "(expires_at <= now()) IS NOT TRUE", *conditions)
+        return where.add("state = ANY (?)", list(states))
 
 
 class LiveTask(NamedTuple):
@@ -100,6 +115,7 @@ class LiveTask(NamedTuple):
     blocked_on: str | None
     # It is claimed under a lease that has run out.
     is_lost: bool
+    tags: list[str] | None
 
 
 class QueueState(NamedTuple):
@@ -112,6 +128,7 @@ class Finished(NamedTuple):
     task: str | None
     state: str
     stored_at: datetime
+    tags: list[str] | None
 
 
 def live_by_message(runner: Runner, message_ids: Sequence[int]) -> list[LiveTask]:
@@ -136,37 +153,27 @@ def queue_states(runner: Runner, queues: Sequence[str]) -> dict[str, QueueState]
 
 
 def result_page(
-    database: Database,
-    *,
-    task: str | None,
-    state: str,
-    after: tuple[datetime, str] | None,
-    descending: bool,
-    limit: int,
+    database: Database, where: Where, *, after: tuple[datetime, str] | None, descending: bool, limit: int
 ) -> list[Finished]:
-    """Each page scans the table: an index for this would slow every task's end."""
-    where = Where().add("state = ?", state).add("task = ?", task)
+    """Without a tag, each page scans the table: an index for this would slow every task's end."""
     beyond, order = ("<", "DESC") if descending else (">", "ASC")
     if after:
         key = f"({where.param(after[0])}, {where.param(after[1])})"
         where.conditions.append(f"(stored_at, task_id) {beyond} {key}")
     statement = (
-        f"SELECT task_id, task, state, stored_at FROM workhorse.results_view WHERE {where} "
+        f"SELECT {', '.join(Finished._fields)} FROM workhorse.result t WHERE {where} "
         f"ORDER BY stored_at {order}, task_id {order} LIMIT {where.param(limit)}"
     )
     return [Finished._make(row) for row in read(database, statement, *where.params)]
 
 
-def count_results(database: Database, *, task: str | None, state: str) -> int:
-    where = Where().add("state = ?", state).add("task = ?", task)
-    return int(
-        read(database, f"SELECT count(*) FROM workhorse.results_view WHERE {where}", *where.params)[0][0]
-    )
+def count_results(database: Database, where: Where) -> int:
+    return int(read(database, f"SELECT count(*) FROM workhorse.result t WHERE {where}", *where.params)[0][0])
 
 
 def result(runner: Runner, task_id: str) -> Result | None:
     rows = runner.run(
-        "SELECT task, state, stored_at, content_type, meta FROM workhorse.result "
+        "SELECT task, state, stored_at, content_type, meta, tags FROM workhorse.result "
         "WHERE task_id = $1 AND state IS NOT NULL AND (expires_at <= now()) IS NOT TRUE",
         task_id,
     )

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from celery_workhorse.contracts.headers import VERSION, version_name
 from celery_workhorse.contracts.signatures import Signature
+from celery_workhorse.contracts.tags import from_column
 from celery_workhorse.db import contracts, history
 from celery_workhorse.operations import redacted_fields
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters import dead_letters, failed_chords_sql
 from celery_workhorse.operations.dead_letters import sql as stored_letters
-from celery_workhorse.operations.dead_letters.dead_letters import version_of
 from celery_workhorse.operations.errors import NotFound
 from celery_workhorse.operations.redacted_outcomes import Outcome
 from celery_workhorse.operations.stored_rows import Result
@@ -102,9 +102,7 @@ def _recorded(admin: Admin, task_id: str) -> TaskDetail | None:
     for letter in stored_letters.summaries(admin.database, dead_letters.with_ids([task_id]))[:1]:
         if kept := stored_letters.content(admin.database, letter.letter_id):
             if task is None:
-                version, envelope = version_of(letter.version), kept.envelope
-                task = Task(task_id, letter.task, "dead", version, letter.queue, None, letter.enqueued_at)
-                task = task._replace(finished_at=letter.died_at, error_type=letter.error_type)
+                task, envelope = tasks.dead(letter)._replace(id=task_id), kept.envelope
                 call = reader.call(letter.task, kept.envelope, kept.body)
             dead_letter = DeadLetterInfo(
                 letter.reason,
@@ -132,11 +130,11 @@ def _recorded(admin: Admin, task_id: str) -> TaskDetail | None:
 
 
 def _of_result(admin: Admin, task_id: str, result: Result) -> Task:
-    state = task_states.of_result(result.state)
+    state, tags = task_states.of_result(result.state), from_column(result.tags)
     if state != task_states.UNKNOWN:
-        return Task(task_id, result.task, state, finished_at=result.stored_at)
+        return Task(task_id, result.task, state, finished_at=result.stored_at, tags=tags)
     waiting = "It has reported its progress, but it has no message, so no worker of this broker runs it."
-    return Task(task_id, result.task, state, waiting=waiting)
+    return Task(task_id, result.task, state, waiting=waiting, tags=tags)
 
 
 def _placed_in_canvas(
@@ -154,7 +152,9 @@ def _placed_in_canvas(
     if not (ended and task_id in search.signatures):
         return found
     unsent = _pending(admin, task_id, search.signatures[task_id], search.canvas)
-    task = unsent.task._replace(state=found.task.state, finished_at=found.task.finished_at)
+    task = unsent.task._replace(
+        state=found.task.state, finished_at=found.task.finished_at, tags=found.task.tags
+    )
     return found._replace(task=task, call=unsent.call)
 
 

@@ -13,8 +13,10 @@ OUTCOMES = {
 
 RESULT_STATES = {"succeeded": states.SUCCESS, "failed": states.FAILURE, "revoked": states.REVOKED}
 
+ANY = "any"
+
 # Those that a list can be filtered by.
-STATES = (*LIVE_STATES, *OUTCOMES)
+STATES = (*LIVE_STATES, *OUTCOMES, ANY)
 
 # A later step of a canvas, which has no message yet.
 PENDING = "pending"

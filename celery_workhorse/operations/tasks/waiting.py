@@ -79,6 +79,8 @@ def _reason(
         sentences.append(f"It is blocked on {row.blocked_on}.")
     elif is_postponed:
         sentences.append(_POSTPONED)
+    elif row.state == "retrying" and row.due_at:
+        sentences.append(f"It waits to retry at {moment(row.due_at)}.")
     elif row.state == "scheduled" and row.due_at:
         sentences.append(f"It is not due until {moment(row.due_at)}.")
     if queue.paused:
