@@ -17,9 +17,11 @@ from celery_workhorse.dashboard import (  # noqa: F401 (the routes register them
     formatting,
     forms,
     health_routes,
+    list_filters,
     notices,
     overview_routes,
     queue_counts,
+    search_routes,
     stats_routes,
     task_routes,
 )
@@ -64,7 +66,13 @@ def create_app(
     application.jinja_env.filters.update(
         formatting.FILTERS, rate=stats.rate_in_words, seconds=stats.seconds_in_words
     )
-    application.jinja_env.globals.update(read_only=read_only, task_url=formatting.task_url, place=forms.place)
+    application.jinja_env.globals.update(
+        read_only=read_only,
+        task_url=formatting.task_url,
+        place=forms.place,
+        tags_of=list_filters.tags_of,
+        with_tags=list_filters.with_tags,
+    )
     access_control = AccessControl(password, allowed_hosts, read_only=read_only)
 
     @application.get("/livez")

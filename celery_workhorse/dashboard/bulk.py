@@ -15,6 +15,7 @@ from celery_workhorse.dashboard import forms, notices
 from celery_workhorse.dashboard.formatting import task_url
 from celery_workhorse.operations import selections
 from celery_workhorse.operations.errors import BadRequest, NextStep, SkippedMessage
+from celery_workhorse.operations.operator import Operator, Supervise, supervised
 from celery_workhorse.operations.scans import Rows
 from celery_workhorse.operations.selections import Selection
 from celery_workhorse.operations.text import counted
@@ -49,7 +50,7 @@ class Done(NamedTuple):
 def confirmation(
     action: Action,
     selection: Selection,
-    filters: Mapping[str, str],
+    filters: Mapping[str, Any],
     ticked: list[int] | None,
     **shown: object,
 ) -> str:
@@ -61,7 +62,7 @@ def confirmation(
         selected=None if ticked is None else 1,
         row=ticked,
         task_page=request.args.get("task_page"),
-        **filters,  # type: ignore[arg-type]
+        **filters,
         **forms.place(),
     )
     return render_template(
@@ -89,10 +90,13 @@ def confirmed(rows: Rows) -> Selection:
 
 
 def advance(
-    action: Action, selection: Selection, filters: Mapping[str, str], work: Callable[[Selection], Done]
+    action: Action, selection: Selection, filters: Mapping[str, Any], work: Callable[[Operator], Done]
 ) -> Response | str:
+    """``work`` gets an operator whose action takes the next part of the selection."""
     part = selections.first_part(g.admin, selection, ROWS_PER_REQUEST)
-    done = work(part)
+    supervise = Supervise()
+    supervise.confirmed = part
+    done = work(supervised(g.admin, supervise))
     counts = {
         "after": part.through,
         "seen": _sent("seen") + part.total,

@@ -3,16 +3,15 @@
 from flask import g, render_template, request
 from werkzeug import Response
 
-from celery_workhorse.dashboard import bulk, forms
+from celery_workhorse.dashboard import bulk, forms, list_filters
 from celery_workhorse.dashboard.blueprints import actions, pages
 from celery_workhorse.operations import selections
 from celery_workhorse.operations.dead_letters import chord_effects, dead_letters
-from celery_workhorse.operations.dead_letters import redrive as redriving
 from celery_workhorse.operations.errors import BadRequest
+from celery_workhorse.operations.operator import Operator
 from celery_workhorse.operations.selections import Selection
-from celery_workhorse.operations.text import parse_since
 
-_FILTERS = ("task", "queue", "version", "reason", "since", "error", "text")
+_FILTERS = ("reason", "error", "text")
 
 _MOST_GROUPS = 10
 
@@ -25,21 +24,17 @@ _ACTIONS = {
 def _filter() -> dead_letters.Filter:
     if (ticked := forms.selected_rows()) is not None:
         return dead_letters.Filter(letter_ids=ticked)
-    given = forms.query_values(*_FILTERS)
-    if "since" in given:
-        # A confirmation passes it on as a time, to the second, so that the set does not move with the clock.
-        given["since"] = parse_since(given["since"]).replace(microsecond=0)
-    return dead_letters.Filter(**given)
+    return dead_letters.Filter(**list_filters.fields(list_filters.read(*_FILTERS)))
 
 
 @pages.get("/dead")
 def dead() -> tuple[str, int]:
-    filters = forms.query_values(*_FILTERS)
+    filters = list_filters.read(*_FILTERS)
     page = groups = problem = None
     try:
         chosen = _filter()
         if action := _ACTIONS.get(request.args.get("confirm", "")):
-            return _confirmation(action, chosen, filters | chosen.named()), 200
+            return _confirmation(action, chosen, list_filters.with_fixed_times(filters, chosen)), 200
         page = dead_letters.page(g.admin, chosen, forms.position())
         groups = dead_letters.groups(g.admin, chosen, _MOST_GROUPS, quick=True)
     except BadRequest as error:
@@ -57,7 +52,7 @@ def dead() -> tuple[str, int]:
     return html, 400 if problem else 200
 
 
-def _confirmation(action: bulk.Action, chosen: dead_letters.Filter, filters: dict[str, str]) -> str:
+def _confirmation(action: bulk.Action, chosen: dead_letters.Filter, filters: list_filters.Query) -> str:
     ticked = forms.selected_rows()
     if (task_id := request.args.get("id")) is not None:
         selection = dead_letters.choose(g.admin, dead_letters.with_ids([task_id]))
@@ -79,22 +74,21 @@ def _confirmed() -> Selection:
 def redrive() -> Response | str:
     chords = request.form.get("chords")
 
-    def work(part: Selection) -> bulk.Done:
-        report = redriving.redrive(
-            g.admin,
-            part,
-            detached=chords == "detach" or "detached" in request.form,
+    def work(operator: Operator) -> bulk.Done:
+        report = operator.redrive(
+            all=True,
+            detached=chords == "detach",
             resume_chord=chords == "resume",
             dry_run="dry_run" in request.form,
         )
         return bulk.Done(*report)
 
-    return bulk.advance(_ACTIONS["redrive"], _confirmed(), forms.query_values(*_FILTERS), work)
+    return bulk.advance(_ACTIONS["redrive"], _confirmed(), list_filters.read(*_FILTERS), work)
 
 
 @actions.post("/dead/discard")
 def discard() -> Response | str:
-    def work(part: Selection) -> bulk.Done:
-        return bulk.Done(dead_letters.discard(g.admin, part))
+    def work(operator: Operator) -> bulk.Done:
+        return bulk.Done(operator.discard(all=True))
 
-    return bulk.advance(_ACTIONS["discard"], _confirmed(), forms.query_values(*_FILTERS), work)
+    return bulk.advance(_ACTIONS["discard"], _confirmed(), list_filters.read(*_FILTERS), work)

@@ -71,6 +71,7 @@ FILTERS: dict[str, Callable[..., Any]] = {
     "json": _json,
     "moment": text.moment,
     "number": "{:,}".format,
+    "one_line": text.printable,
     "relative": text.relative,
     "split_at": _split_at,
     "start_of": _start_of,

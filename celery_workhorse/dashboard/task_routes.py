@@ -3,40 +3,55 @@
 from flask import g, render_template, request
 from werkzeug import Response
 
-from celery_workhorse.dashboard import bulk, forms
+from celery_workhorse.dashboard import bulk, forms, list_filters
 from celery_workhorse.dashboard.blueprints import actions, pages
 from celery_workhorse.operations import selections
 from celery_workhorse.operations.audit import audit_log
 from celery_workhorse.operations.errors import BadRequest, NotFound
+from celery_workhorse.operations.operator import Operator
 from celery_workhorse.operations.paging import DEFAULT_LIMIT
 from celery_workhorse.operations.tasks import cancel as cancelling
 from celery_workhorse.operations.tasks import canvas_groups, task_detail, task_states
 from celery_workhorse.operations.tasks import sql as stored
 from celery_workhorse.operations.tasks import tasks as task_api
 
-_FILTERS = ("task", "queue", "version", "state")
+# The state of a list of all that have not ended.
+_LIVE = "live"
 
 _CANCEL = bulk.Action("cancel", "Cancelling", "Cancelled", "task", "tasks")
 
 
-def _filter() -> task_api.Filter:
+def _query() -> list_filters.Query:
+    return list_filters.read("state")
+
+
+def _to_cancel() -> task_api.Filter:
+    """Running tasks only if they are ticked, or their state is named."""
     if (ticked := forms.selected_rows()) is not None:
         return task_api.Filter(message_ids=ticked)
-    return task_api.Filter(**forms.query_values(*_FILTERS))
+    fields = list_filters.fields(_query())
+    if fields.get("state") in (_LIVE, task_states.ANY):
+        del fields["state"]
+    return task_api.Filter(**fields)
 
 
 @pages.get("/tasks")
 def tasks() -> tuple[str, int]:
     if (task_id := request.args.get("id", "")).strip():
         return task(task_id)
-    filters, page, problem = forms.query_values(*_FILTERS), None, None
+    filters, page, problem, same_id = _query(), None, None, None
+    tags = list_filters.tags_of(filters)
+    # Whoever asks for a task by its name or a tag wants to know what has become of it.
+    state = filters.get("state", task_states.ANY if tags or "task" in filters else _LIVE)
     try:
         if request.args.get("confirm") == _CANCEL.verb:
-            selection = selections.select(g.admin, cancelling.rows_of(_filter()), quick=True)
-            first = selections.first_ids(g.admin, selection, bulk.NAMED_ROWS)
-            named = task_api.live(g.admin, stored.live_by_message(g.admin.database, first))
-            return bulk.confirmation(_CANCEL, selection, filters, forms.selected_rows(), named=named), 200
-        page = task_api.page(g.admin, _filter(), forms.position())
+            return _confirmation(filters), 200
+        chosen = task_api.Filter(
+            **list_filters.fields(filters) | {"state": None if state == _LIVE else state}
+        )
+        page = task_api.page(g.admin, chosen, forms.position())
+        if chosen.tag_value and task_detail.is_recorded(g.admin, chosen.tag_value):
+            same_id = chosen.tag_value
     except BadRequest as error:
         if error.field is None:
             raise
@@ -46,11 +61,21 @@ def tasks() -> tuple[str, int]:
         page=page,
         problem=problem,
         filters=filters,
-        states=task_states.STATES,
-        has_ended=filters.get("state") in task_states.OUTCOMES,
-        can_cancel=filters.get("state") in (None, *cancelling.STATES),
+        state=state,
+        states=(_LIVE, task_states.ANY, *(one for one in task_states.STATES if one != task_states.ANY)),
+        has_ended=state in task_states.OUTCOMES,
+        same_id=same_id,
     )
     return html, 400 if problem else 200
+
+
+def _confirmation(filters: list_filters.Query) -> str:
+    chosen = _to_cancel()
+    selection = selections.select(g.admin, cancelling.rows_of(chosen), quick=True)
+    first = selections.first_ids(g.admin, selection, bulk.NAMED_ROWS)
+    named = task_api.live(g.admin, stored.live_by_message(g.admin.database, first))
+    filters = list_filters.with_fixed_times(filters, chosen)
+    return bulk.confirmation(_CANCEL, selection, filters, forms.selected_rows(), named=named)
 
 
 @pages.get("/tasks/<path:task_id>")
@@ -73,10 +98,14 @@ def task(task_id: str) -> tuple[str, int]:
 
 @actions.post("/tasks/cancel")
 def cancel() -> Response | str:
-    selection = bulk.confirmed(cancelling.rows_of(_filter()))
+    chosen = _to_cancel()
+    selection = bulk.confirmed(cancelling.rows_of(chosen))
     if not selection.after:
         cancelling.require_no_more(g.admin, selection)
-    filters = forms.query_values(*_FILTERS)
-    return bulk.advance(
-        _CANCEL, selection, filters, lambda part: bulk.Done(cancelling.cancel(g.admin, _filter(), part))
-    )
+
+    def work(operator: Operator) -> bulk.Done:
+        if chosen.names_running_tasks:
+            return bulk.Done(operator.cancel(state=task_states.ANY))
+        return bulk.Done(operator.cancel(all=True))
+
+    return bulk.advance(_CANCEL, selection, _query(), work)

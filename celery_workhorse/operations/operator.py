@@ -55,6 +55,9 @@ class Supervise:
     # Whether the user is asked to confirm the count.
     asks = False
 
+    # Rows that a page has had counted and confirmed. The action takes these, and counts none of its own.
+    confirmed: Selection | None = None
+
     def __call__(self, selection: Selection, *, dry_run: bool) -> contextlib.AbstractContextManager[Progress]:
         return contextlib.nullcontext(int)
 
@@ -109,7 +112,7 @@ class Operator:
             if not dry_run:
                 cancelling.cancel_ids(admin, [str(task.id) for task in found])
             return len(found)
-        selection = selections.select(admin, cancelling.rows_of(chosen))
+        selection = self._supervise.confirmed or selections.select(admin, cancelling.rows_of(chosen))
         with self._supervise(selection, dry_run=dry_run) as progress:
             if dry_run or not selection.total:
                 return selection.total
@@ -150,7 +153,9 @@ class Operator:
 
     def _dead_letters(self, ids: Sequence[TaskId], everything: bool, filters: Mapping[str, Any]) -> Selection:
         chosen = _chosen(dead_letters.Filter, ids, everything, filters)
-        return dead_letters.choose(self._admin, dead_letters.with_ids(_texts(ids)) if ids else chosen)
+        return self._supervise.confirmed or dead_letters.choose(
+            self._admin, dead_letters.with_ids(_texts(ids)) if ids else chosen
+        )
 
 
 def supervised(admin: Admin, supervise: Supervise) -> Operator:

@@ -121,7 +121,7 @@ def test_a_failed_task_is_found_from_the_overview_redriven_and_seen_to_finish(si
     assert worker.hostname in browser.text()
     browser.review("workers")
 
-    browser.type("id", secret.id)
+    browser.type("q", secret.id)
     assert "Hidden keys: /note/pin token" in browser.text("#payload")
     assert "hunter2" not in browser.driver.page_source
     browser.element("Traceback").click()
@@ -262,7 +262,7 @@ def test_a_page_refreshes_without_losing_the_users_place(site, app, browser):
 def test_a_large_cancel_shows_its_progress_and_can_be_stopped(site, sql, app, browser):
     app.tasks["echo"].delay()
     copy_messages(site, 6999)
-    browser.open("/tasks?task=echo")
+    browser.open("/tasks?task=echo&state=live")
     browser.press("Cancel these…")
     with sql.transaction():
         # Holds up the second request, in its first batch.

@@ -166,13 +166,13 @@ def test_a_read_only_dashboard_offers_no_action_on_tasks_or_dead_letters(site, a
 def test_lists_page_both_ways(site, app, client):
     app.tasks["echo"].delay()
     copy_messages(site, 119)
-    pages = [client.get("/tasks?task=echo").text]
+    pages = [client.get("/tasks?task=echo&state=live").text]
     for label in ("Next page", "Next page", "Previous page", "Previous page"):
         pages.append(follow(client, pages[-1], label))
     rows = [re.findall(r'<tr data-key="(\d+)"', page) for page in pages]
     assert [(int(keys[0]), len(keys)) for keys in rows] == [(1, 50), (51, 50), (101, 20), (51, 50), (1, 50)]
     assert ["Previous page" in page for page in pages] == [False, True, True, True, False]
-    assert all("120 match" in page for page in pages)
+    assert all("120 live match" in page for page in pages)
 
 
 def test_a_filter_that_is_not_valid_is_explained_beside_its_field(client):

@@ -80,6 +80,11 @@ def show(admin: Admin, task_id: str, *, search_all: bool = False, near: str | No
     return found._replace(canvas=search.canvas if len(search.canvas.steps) > 1 else None)
 
 
+def is_recorded(admin: Admin, task_id: str) -> bool:
+    """By the indexes alone, so not for a step that is still to be sent."""
+    return _recorded(admin, task_id) is not None
+
+
 def show_dead(admin: Admin, task_id: str, *, search_all: bool = False) -> TaskDetail:
     detail = show(admin, task_id, search_all=search_all)
     if detail.dead_letter is None:
