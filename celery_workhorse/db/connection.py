@@ -115,7 +115,9 @@ class Connection:
                 self._open(settings)
             except (psycopg.OperationalError, ConnectionLost) as error:
                 errors.append(str(error))
+                login.note_attempt(settings, has_failed=True)
             else:
+                login.note_attempt(settings, has_failed=False)
                 return
         raise login.failure(errors)
 

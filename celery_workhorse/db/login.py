@@ -27,11 +27,14 @@ _REFUSAL = re.compile(
     r"|no pg_hba.conf entry|.*authentication failed"
 )
 
+# The addresses at which this process's last try has failed. One that is silent costs a timeout for each try.
+_failed: set[tuple[Any, ...]] = set()
+
 
 def attempts(
     parameters: Mapping[str, str], deadline: float, password: PasswordSource | None
 ) -> list[dict[str, Any]]:
-    """The settings for each address that the parameters name, in order.
+    """The settings for each address that the parameters name. A former primary comes last.
 
     The caller asks each server whether it takes writes. libpq would go by the greeting, and a pooler repeats
     the one that it got before a standby was promoted.
@@ -45,9 +48,18 @@ def attempts(
     if password is not None:
         settings["password"] = _password_from(password)
     try:
-        return [dict(attempt) for attempt in conninfo_attempts(settings)]
+        listed = [dict(attempt) for attempt in conninfo_attempts(settings)]
     except psycopg.OperationalError as error:
         raise failure([str(error)]) from None
+    return sorted(listed, key=lambda one: _address(one) in _failed) if wants_writes(parameters) else listed
+
+
+def note_attempt(settings: Mapping[str, Any], *, has_failed: bool) -> None:
+    (_failed.add if has_failed else _failed.discard)(_address(settings))
+
+
+def _address(settings: Mapping[str, Any]) -> tuple[Any, ...]:
+    return tuple(map(settings.get, ("host", "hostaddr", "port", "dbname")))
 
 
 def wants_writes(parameters: Mapping[str, str]) -> bool:

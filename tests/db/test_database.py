@@ -1,10 +1,13 @@
 import contextlib
+import os
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from celery_workhorse.db.database import POOL_SIZE, Database
 from celery_workhorse.db.errors import ConnectionLost, StatementError
+from tests.system.faults.servers import Proxy
 
 
 def test_any_number_of_threads_share_a_few_connections(database_url):
@@ -54,3 +57,23 @@ def test_a_transaction_that_raises_writes_nothing(database_url):
 def test_a_name_that_is_no_text_is_refused_clearly(database_url, name):
     with pytest.raises(StatementError, match="cannot be stored as text"):
         Database.at(database_url).run("SELECT $1::text", name)
+
+
+def test_a_host_that_has_failed_is_tried_last_until_the_others_fail(postgres, database_url):
+    name = database_url.partition("@/")[2].partition("?")[0]
+    with contextlib.closing(Proxy(postgres)) as first, contextlib.closing(Proxy(postgres)) as second:
+        hosts = f"127.0.0.1:{first.port},127.0.0.1:{second.port}"
+        database = Database.at(f"workhorse://postgres@{hosts}/{name}?sslmode=disable&connect_timeout=2")
+
+        def port_of_new_connection():
+            connection = database.connect(check_schema=False)
+            with contextlib.closing(connection), socket.socket(fileno=os.dup(connection.fd)) as own:
+                return own.getpeername()[1]
+
+        assert port_of_new_connection() == first.port
+        first.fall_silent()
+        assert port_of_new_connection() == second.port
+        first.resume()
+        assert port_of_new_connection() == second.port
+        second.fall_silent()
+        assert port_of_new_connection() == first.port
