@@ -38,10 +38,10 @@ SELECT workhorse.delete_chords(ARRAY[$3::text]) FROM noted LIMIT 1
 
 # It serves only a picture, so it need not wait for the disk.
 _RECORD_HISTORY = """
-INSERT INTO workhorse.chord_history
+INSERT INTO workhorse.chord_history (group_id, expires_at, members, body)
 SELECT $1, now() + $2 * interval '1 day', $3, $4 FROM set_config('synchronous_commit', 'off', true)
 ON CONFLICT (group_id) DO UPDATE
-SET expires_at = excluded.expires_at, members = excluded.members, body = excluded.body
+SET expires_at = excluded.expires_at, members = excluded.members, body = excluded.body, ended_at = now()
 """
 
 # Begins the id under which a failed chord is kept. See functions/end_chord.sql.

@@ -41,3 +41,7 @@ CREATE INDEX CONCURRENTLY dead_letter_tags ON workhorse.dead_letter USING gin (w
 
 CREATE INDEX CONCURRENTLY result_tags ON workhorse.result USING gin (workhorse.tag_buckets(tags))
     WITH (gin_pending_list_limit = 64) WHERE tags IS NOT NULL;
+
+-- Finds the ended chords of a task. Whichever ending fills the pending list must merge it, so that is short.
+CREATE INDEX CONCURRENTLY chord_history_ids ON workhorse.chord_history USING gin (workhorse.id_buckets(members || body))
+    WITH (gin_pending_list_limit = 64);

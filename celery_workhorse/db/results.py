@@ -26,6 +26,26 @@ class Result(NamedTuple):
 _STORE = "SELECT workhorse.store_result($1, $2, $3, $4, $5, $6, $7, $8)"
 _STORE_IF_HELD = _STORE + " WHERE (SELECT consumer FROM workhorse.message WHERE id = $10) = $9"
 
+# Celery lets a revoke overwrite these states. A message's mark tells of a start that has stored no state.
+_HAS_NOT_STARTED = """
+(SELECT state NOT IN ('PENDING', 'RECEIVED', 'RETRY', 'REJECTED') AND (expires_at <= now()) IS NOT TRUE
+ FROM workhorse.result WHERE task_id = given.id) IS NOT TRUE
+AND (SELECT true FROM workhorse.message WHERE task_id = given.id AND started_at IS NOT NULL LIMIT 1) IS NULL
+"""
+
+# The planner may take the tables for empty, and would then read them whole for each id.
+_BY_INDEX = "SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)"
+
+_NOT_STARTED = f"SELECT id FROM unnest($1::text[]) given (id) WHERE {_HAS_NOT_STARTED}"
+
+# By id, as endings and waiters lock them.
+_STORE_UNLESS_STARTED = f"""
+SELECT workhorse.store_result(id, state, task, attempt, seconds, content_type, meta, NULL)
+FROM unnest($1::text[], $2::text[], $3::text[], $4::integer[], $5::float8[], $6::text[], $7::bytea[])
+    given (id, state, task, attempt, seconds, content_type, meta)
+WHERE {_HAS_NOT_STARTED} ORDER BY id
+"""
+
 # A row that is locked is being stored or watched again, and either way it is still wanted.
 _UNWATCH = """
 WITH watched AS (
@@ -48,6 +68,21 @@ def store(database: Database, result: Result) -> None:
 def store_if_held(database: Database, result: Result, holder: str, message_id: int) -> None:
     """Store a running task's own state, unless its worker has lost the claim."""
     database.run(_STORE_IF_HELD, *result, holder, message_id)
+
+
+def not_started(database: Database, task_ids: Sequence[str]) -> list[str]:
+    """Those that neither run nor have a final result."""
+    with database.transaction() as connection:
+        connection.run(_BY_INDEX)
+        return [task_id for (task_id,) in connection.run(_NOT_STARTED, list(task_ids))]
+
+
+def store_unless_started(database: Database, results: Sequence[Result]) -> None:
+    """In one statement. Their tags stay as they are."""
+    *columns, _tags = map(list, zip(*results, strict=True))
+    with database.transaction() as connection:
+        connection.run(_BY_INDEX)
+        connection.run(_STORE_UNLESS_STARTED, *columns)
 
 
 def read(

@@ -4,6 +4,7 @@ import time
 
 from celery_workhorse.patches import broker_hooks, chains, conditions, flower_broker, patching, producers
 from celery_workhorse.patches.patching import Patch
+from celery_workhorse.results import revokes
 from celery_workhorse.upstream import opt_in
 from celery_workhorse.worker import consumer, lifecycle, reports
 
@@ -110,6 +111,14 @@ PATCHES = [
         when=conditions.claimed_task,
         reason="A retry starts from the task's last checkpoint, and not from the call that its attempt got.",
         test="system/long_tasks/test_checkpoints.py::test_a_retry_and_a_redrive_start_from_the_last_checkpoint",
+    ),
+    Patch(
+        targets=["celery.worker.control:_revoke"],
+        how=patching.wrap,
+        use=revokes.revoke,
+        when=conditions.workhorse_backend,
+        reason="Each worker would read and write the result of each revoked id, and take no task meanwhile.",
+        test="system/broker/test_growth.py::test_a_revoke_of_many_ids_takes_a_few_transactions",
     ),
     Patch(
         targets=["celery.signals:worker_ready"],

@@ -24,6 +24,7 @@ from celery_workhorse.db import caller_transaction
 from celery_workhorse.db.endings import current_ending
 from celery_workhorse.db.url import is_workhorse_url
 from celery_workhorse.message import TaskMessage
+from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.upstream import canvas, observers
 from celery_workhorse.upstream.opt_in import (
     DRIVER,
@@ -87,6 +88,10 @@ def workhorse_url(url: Any, /, *_: Any, **__: Any) -> bool:
 
 def workhorse_broker(app: Any, /, *_: Any, **__: Any) -> bool:
     return bool(app.producer_pool.connections.connection.transport.driver_type == DRIVER)
+
+
+def workhorse_backend(owner: Any, /, *_: Any, **__: Any) -> bool:
+    return is_our_backend(owner.app.backend)
 
 
 def workhorse_producer(producer: Any, /, *_: Any, **__: Any) -> bool:

@@ -139,8 +139,13 @@ class Chords(base.Backend):
             lambda: chords.read_open(self.database, group_id, with_parts=with_parts)
         )
 
-    def _ended(self, state: str, members: tuple[int, int] | None = None) -> ChordEnd:
-        return ChordEnd(state, max(self.expires or 0, _DAY), members)
+    def _ended(self, writes: Writes, state: str, members: tuple[int, int] | None = None) -> ChordEnd:
+        """An ended chord goes with its results, unless a member may still return.
+
+        That is so if it ends before they all have, or if their messages are elsewhere and can come again.
+        """
+        seconds = self.expires or _DAY
+        return ChordEnd(state, seconds if members and writes.ends_message else max(seconds, _DAY), members)
 
     def _join(self, group_id: str, body: Any, too_large: bool) -> None:
         """Add the chord's end, and its body or its failure, to the writes of its last member.
@@ -154,7 +159,7 @@ class Chords(base.Backend):
             return
         body = maybe_signature(body, app=self.app)
         if too_large:
-            writes.chord_ends[group_id] = self._ended("failed")
+            writes.chord_ends[group_id] = self._ended(writes, "failed")
             each = self._retry_through_outage(lambda: chords.tags_of_parts(self.database, group_id))
             with passing_on(tags.shared([passed_on() or {}, *map(tags.from_column, each)])):
                 self._fail_as_too_large(group_id, body)
@@ -165,7 +170,7 @@ class Chords(base.Backend):
             earlier = len(writes.parts)
             with passing_on(_tags_of_body(parts)):
                 state = self._call_body(group_id, chord._replace(parts=parts), body)
-            writes.chord_ends[group_id] = self._ended(state, members)
+            writes.chord_ends[group_id] = self._ended(writes, state, members)
             if any(part.state != states.SUCCESS for part in parts):
                 for outer in writes.parts[earlier:]:
                     self._note_failure(outer, inner_chord=group_id)

@@ -91,7 +91,7 @@ def test_two_releases_use_their_own_functions_until_the_earlier_ones_are_unused(
         sql.execute(_A_WEEK_LATER)
         assert schema.drop_unused_functions(later) == ["Removed the functions of release 0.3."]
     left = {name for (name,) in sql.execute(_FUNCTIONS)}
-    assert (len(left), left & ours) == (len(ours), {*sql_files.PUBLIC_FUNCTIONS, "tag_buckets"})
+    assert (len(left), left & ours) == (len(ours), {*sql_files.PUBLIC_FUNCTIONS, "tag_buckets", "id_buckets"})
     assert sql.execute("SELECT workhorse.enqueue('echo', '{}', task_id => 'id')").fetchone() == ("id",)
 
     # A rollback installs its functions again, and leaves the later release's views and functions alone.

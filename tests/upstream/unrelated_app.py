@@ -180,6 +180,7 @@ def use_with_a_worker(app):
             seen["results"].append([result.get(timeout=30, interval=0.01), result.args])
         header = [tasks["echo"].s(1), tasks["echo"].s(2)]
         seen["results"].append(chord(header, tasks["echo"].s()).delay().get(timeout=30, interval=0.01))
+        seen["revoked"] = app.control.revoke("unsent", reply=True, limit=1, timeout=30)[0].popitem()[1]
         body = {"task": "echo"}
         for method in (consumer.on_decode_error, consumer.on_unknown_message, consumer.on_invalid_task):
             message = Message(json.dumps(body), headers={}, channel=mock.Mock(no_ack_consumers=None))

@@ -20,7 +20,7 @@ BEGIN
         DELETE FROM workhorse.chord WHERE group_id = kept_id;
         INSERT INTO workhorse.chord (group_id, state, size, added, returned, result_bytes, expires_at, header, body)
         SELECT kept_id, 'kept', ended.size, ended.added, count(*), coalesce(sum(octet_length(value)), 0),
-            now() + interval '1 hour', ended.header, ended.body
+            now() + least(seconds, 3600) * interval '1 s', ended.header, ended.body
         FROM workhorse.chord_part WHERE group_id = kept_id;
     ELSE
         PERFORM workhorse.delete_chords(ARRAY[kept_id]);

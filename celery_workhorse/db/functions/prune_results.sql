@@ -20,19 +20,22 @@ BEGIN
         SELECT group_id FROM workhorse.result_group WHERE expires_at <= now()
         ORDER BY expires_at LIMIT batch FOR UPDATE SKIP LOCKED));
     GET DIAGNOSTICS groups = ROW_COUNT;
+    -- These are a part of the history, so they also go once its limit of rows has taken their members.
     DELETE FROM workhorse.chord_history WHERE group_id = ANY (ARRAY(
-        SELECT group_id FROM workhorse.chord_history WHERE expires_at <= now()
-        ORDER BY expires_at LIMIT batch FOR UPDATE SKIP LOCKED));
+        SELECT group_id FROM (
+            SELECT group_id, expires_at, ended_at FROM workhorse.chord_history ORDER BY expires_at LIMIT batch) oldest
+        WHERE expires_at <= now() OR ended_at < (SELECT finished_at FROM workhorse.attempt ORDER BY id LIMIT 1)));
     GET DIAGNOSTICS histories = ROW_COUNT;
     chords := ARRAY(
         SELECT group_id FROM workhorse.chord WHERE expires_at <= now()
         ORDER BY expires_at LIMIT batch FOR UPDATE SKIP LOCKED);
-    -- A failed chord is kept for another hour as long as one of its dead letters is.
-    UPDATE workhorse.chord c SET expires_at = now() + interval '1 hour'
-    WHERE group_id = ANY (chords) AND state = 'kept' AND (
-        SELECT true FROM workhorse.chord_failure f WHERE f.group_id = c.group_id
-          AND (SELECT true FROM workhorse.dead_letter d WHERE d.task_id = f.task_id LIMIT 1)
-        LIMIT 1);
+    -- A failed chord is kept as long as one of its dead letters is. The older that is, the later the next look.
+    UPDATE workhorse.chord c SET expires_at = coalesce((
+        SELECT now() + least(greatest(now() - d.died_at, interval '1 s'), interval '1 hour')
+        FROM workhorse.chord_failure f,
+            LATERAL (SELECT died_at FROM workhorse.dead_letter WHERE task_id = f.task_id LIMIT 1) d
+        WHERE f.group_id = c.group_id LIMIT 1), expires_at)
+    WHERE group_id = ANY (chords) AND state = 'kept';
     PERFORM workhorse.delete_chords(ARRAY(
         SELECT group_id FROM workhorse.chord WHERE group_id = ANY (chords) AND (expires_at <= now()) IS TRUE));
     RETURN greatest(results, groups, histories, cardinality(chords)) = batch;

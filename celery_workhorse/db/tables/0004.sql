@@ -74,7 +74,6 @@ CREATE TABLE workhorse.message (
     toast.autovacuum_vacuum_threshold = 2000,
     toast.vacuum_truncate = false
 );
--- A body is read once: compressing it costs more than it saves.
 ALTER TABLE workhorse.message ALTER body SET STORAGE EXTERNAL, ALTER envelope SET STORAGE EXTERNAL;
 -- A row is in exactly one of these three, so that no state slows the scan of another.
 CREATE INDEX message_ready ON workhorse.message (queue, priority, id)

@@ -123,6 +123,24 @@ CREATE TABLE workhorse.unique_task (
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
 CREATE INDEX unique_task_ended ON workhorse.unique_task (message_id) WHERE ended;
 
+-- Each message of a chain carries all the later steps. Only rows over toast_tuple_target are compressed.
+ALTER TABLE workhorse.message ALTER body SET STORAGE EXTENDED;
+DO $$ BEGIN
+    -- The default, pglz, packs as tightly but is several times slower. A few builds have no other.
+    IF (SELECT 'lz4' = ANY (enumvals) FROM pg_settings WHERE name = 'default_toast_compression') THEN
+        ALTER TABLE workhorse.message ALTER body SET COMPRESSION lz4;
+    END IF;
+END $$;
+
+ALTER TABLE workhorse.chord_history ADD ended_at timestamptz NOT NULL DEFAULT now();
+
+-- GIN never removes a key, so this index on the ids themselves grew for ever. Its successor has 18 bits of each.
+DROP INDEX workhorse.chord_history_tasks;
+-- It is here because it is a part of that index, and so must never change.
+CREATE FUNCTION workhorse.id_buckets(ids text[]) RETURNS integer[]
+LANGUAGE sql IMMUTABLE STRICT PARALLEL SAFE AS $$ SELECT ARRAY(SELECT hashtext(id) & 262143 FROM unnest(ids) id) $$;
+GRANT EXECUTE ON FUNCTION workhorse.id_buckets(text[]) TO PUBLIC;
+
 -- Each element is NAME=VALUE, with at most one for a name. Null for a call that has no tags.
 ALTER TABLE workhorse.message ADD tags text[] COLLATE "C";
 ALTER TABLE workhorse.attempt ADD tags text[] COLLATE "C";

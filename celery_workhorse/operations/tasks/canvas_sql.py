@@ -42,7 +42,8 @@ FROM workhorse.result WHERE task_id = ANY ($1) AND state IS NOT NULL AND (expire
 _ENDED_CHORDS = """
 SELECT group_id, members[:$2] || ARRAY(SELECT unnest(members) INTERSECT SELECT unnest($1::text[])), body[:$2],
     cardinality(members)
-FROM workhorse.chord_history WHERE (members || body) && $1::text[]
+FROM workhorse.chord_history WHERE workhorse.id_buckets(members || body) && workhorse.id_buckets($1::text[])
+  AND EXISTS (SELECT unnest(members || body) INTERSECT SELECT unnest($1::text[]))
 """
 
 # Open chords are few, and their parts have an index only by chord.
