@@ -39,6 +39,7 @@ class Lease:
         queues: list[str],
         needs_met: Collection[Need] = (),
         key_ids: Sequence[str] = (),
+        release: str | None = None,
     ) -> None:
         self.id = str(uuid.uuid4())
         self.database = database
@@ -66,7 +67,7 @@ class Lease:
         self._valid_until = self._renew_at + database.options.lease_seconds
 
         seconds = database.options.lease_seconds
-        leases.register(database, self.id, hostname, queues, tasks, seconds, needs_met, key_ids)
+        leases.register(database, self.id, hostname, queues, tasks, seconds, needs_met, key_ids, release)
 
     def is_valid(self, now: float) -> bool:
         return now < self._valid_until and not self.over

@@ -77,6 +77,7 @@ class Session:
                 self._queues(),
                 profile.needs_met,
                 profile.key_ids,
+                profile.release,
             )
             heartbeat.keep(self.lease)
             if profile.limits:

@@ -32,6 +32,7 @@ class WorkerProfile:
     # It claims the messages that are blocked on one of these.
     needs_met: frozenset[Need] = frozenset()
     key_ids: Sequence[str] = ()
+    release: str | None = None
     # It fails those that have been blocked for this long, on a need that no live worker meets.
     defer_seconds: float = math.inf
     concurrency: int | None = None

@@ -12,6 +12,7 @@ _PERCENTILES = ("p50", "p95", "p99")
 
 @click.command()
 @options.name_filters
+@options.text_filter("--release", "NAME", "Only what this release of the app ran.")
 @click.option(
     "--since",
     default=api.DEFAULT_SINCE,
@@ -33,14 +34,15 @@ def stats(
     task: str | None,
     queue: str | None,
     version: str | None,
+    release: str | None,
     since: str,
     until: str | None,
     by: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Show counts, failure rate, run time and wait, by task, version and queue."""
-    selected = api.Filter(*api.parse_span(since.strip(), until), task, version, queue)
-    fields = api.grouping(by or api.FIELDS)
+    """Show counts, failure rate, run time and wait, by task, version, queue or release."""
+    selected = api.Filter(*api.parse_span(since.strip(), until), task, version, queue, release)
+    fields = api.grouping(by or api.DEFAULT_FIELDS)
     found = api.summary(admin_of(ctx), selected, fields)
     if as_json:
         output.print_json(found)

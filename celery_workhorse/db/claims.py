@@ -141,11 +141,22 @@ def start(
     history: tuple[int | None, str | None, str | None] = (None, None, None),
     frees_key: bool = False,
     parent_id: str | None = None,
+    release: str | None = None,
 ) -> Verdict:
     """``history`` has the number of the attempt, and the ids of its parent and its root."""
-    statement = "SELECT workhorse.start($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)"
+    statement = "SELECT workhorse.start($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)"
     rows = runner.run(
-        statement, holder, worker, message_id, early, durable, *history, frees_key, parent_id, prepare=True
+        statement,
+        holder,
+        worker,
+        message_id,
+        early,
+        durable,
+        *history,
+        frees_key,
+        parent_id,
+        release,
+        prepare=True,
     )
     verdict: Verdict = rows[0][0]
     return verdict
@@ -173,7 +184,7 @@ def isolate(runner: Runner, holder: str, message_id: int) -> None:
     """It names the worker at once, since the message may kill that even before its task starts."""
     runner.run(
         "UPDATE workhorse.message SET isolated = true, "
-        "started_by = (SELECT hostname FROM workhorse.consumer WHERE id = $1) "
+        "(started_by, started_release) = (SELECT hostname, release FROM workhorse.consumer WHERE id = $1) "
         "WHERE id = $2 AND (consumer = $1) IS TRUE",
         holder,
         message_id,

@@ -36,6 +36,7 @@ class Claim(NamedTuple):
     worker: str
     history: bool
     arguments: bytes | None
+    release: str | None = None
 
 
 class Refusal(NamedTuple):
@@ -117,6 +118,8 @@ class Ending:
     run_seconds: float | None = None
     error_type: str | None = None
     dead_letter: DeadLetter | None = None
+    # Of the worker that writes it. It counts only if no worker has started the task.
+    release: str | None = None
     # Whether the worker knows that the task's finish_on has committed.
     recorded: bool = False
     # Whether it is to be refused if the task has been cancelled, because it sends what follows the task.
@@ -147,6 +150,8 @@ class Ending:
         fields: dict[str, Any] = {"id": self.message_id, "outcome": self.outcome, "run": self.run_seconds}
         if self.error_type:
             fields["error"] = _text(self.error_type, _NAME_LIMIT)
+        if self.release:
+            fields["release"] = self.release
         if self.history:
             fields.update(history=True, attempt=self.attempt, root=_text(self.root_id, _NAME_LIMIT))
             if self.parent_id:

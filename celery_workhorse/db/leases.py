@@ -11,10 +11,13 @@ from celery_workhorse.db.needs import Need
 from celery_workhorse.db.schema_scripts import RELEASE
 
 _REGISTER = """
+WITH noted AS (
+    INSERT INTO workhorse.app_release (release) SELECT $11::text WHERE $11 IS NOT NULL ON CONFLICT DO NOTHING
+)
 INSERT INTO workhorse.consumer
     (id, hostname, pid, queues, tasks, lease_seconds, expires_at,
-     needs_met, key_ids, release, function_revision)
-VALUES ($1, $2, $3, $4, $5, $6, now() + $6::float8 * interval '1 s', $7, $8, $9, $10)
+     needs_met, key_ids, package_version, function_revision, release)
+VALUES ($1, $2, $3, $4, $5, $6, now() + $6::float8 * interval '1 s', $7, $8, $9, $10, $11)
 """
 
 _UNREGISTER = """
@@ -56,6 +59,7 @@ def register(
     seconds: float,
     needs_met: Collection[Need] = (),
     key_ids: Sequence[str] = (),
+    release: str | None = None,
 ) -> None:
     runner.run(
         _REGISTER,
@@ -69,6 +73,7 @@ def register(
         list(key_ids),
         list(RELEASE),
         sql_files.revision(),
+        release,
     )
 
 

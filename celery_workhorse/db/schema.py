@@ -25,17 +25,17 @@ WHERE schemaname = $1 AND tablename IN ('schema_migration', 'function_revision')
 
 _REVISIONS = """
 SELECT (SELECT max(oldest_release) FROM workhorse.schema_migration),
-    max(release), (bool_or(revision = $1)) IS TRUE
+    max(package_version), (bool_or(revision = $1)) IS TRUE
 FROM workhorse.function_revision
 """
 
 # The last column is how many days ago another revision took its place.
 _REPLACED = """
-SELECT revision, release, EXISTS (
+SELECT revision, package_version, EXISTS (
         SELECT FROM workhorse.consumer WHERE function_revision = r.revision AND expires_at > now()),
     (SELECT date_part('epoch', now() - min(installed_at)) / 86400 FROM workhorse.function_revision later
      WHERE later.installed_at > r.installed_at)
-FROM workhorse.function_revision r WHERE revision <> $1 AND release <= $2 ORDER BY installed_at
+FROM workhorse.function_revision r WHERE revision <> $1 AND package_version <= $2 ORDER BY installed_at
 """
 
 _DROP_REVISION = """

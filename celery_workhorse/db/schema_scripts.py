@@ -100,7 +100,7 @@ def _functions(*, shared: bool) -> str:
         )
     names = _array([f"{name}_{revision}" for name in own])
     return (
-        f"{sql}INSERT INTO workhorse.function_revision (revision, release, functions)\n"
+        f"{sql}INSERT INTO workhorse.function_revision (revision, package_version, functions)\n"
         f"VALUES ('{revision}', '{_array(RELEASE)}', '{names}')\n"
         "ON CONFLICT (revision) DO UPDATE SET installed_at = excluded.installed_at;\n"
     )

@@ -1,5 +1,6 @@
 """The app's settings that the broker follows, checked as they are read."""
 
+import os
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -8,6 +9,9 @@ from celery_workhorse.db.errors import ConfigurationError
 
 # A century keeps the arithmetic inside the range of PostgreSQL's timestamps.
 _LONGEST_DAYS = 36500
+
+# A name is stored with every attempt.
+_LONGEST_RELEASE = 200
 
 
 def defer_seconds(conf: Mapping[str, Any]) -> float:
@@ -19,6 +23,24 @@ def dead_letter_days(conf: Mapping[str, Any]) -> float | None:
     if conf.get("workhorse_dead_letter_days", True) is None:
         return None
     return _number(conf, "workhorse_dead_letter_days", 14, _LONGEST_DAYS) or None
+
+
+def release(conf: Mapping[str, Any]) -> str | None:
+    source, name = "setting workhorse_release", conf.get("workhorse_release")
+    if name is None:
+        source, name = "variable WORKHORSE_RELEASE", os.environ.get("WORKHORSE_RELEASE", "")
+    # A build's number will do, but not a float, which makes 1.10 the same as 1.1.
+    text = str(name).strip()
+    if not isinstance(name, str | int) or isinstance(name, bool) or not _is_release(text):
+        raise ConfigurationError(
+            f"The {source} must be one line of text with at most {_LONGEST_RELEASE} characters, "
+            f"such as a version or a commit's hash, not {name!r}."
+        )
+    return text or None
+
+
+def _is_release(text: str) -> bool:
+    return text.isprintable() and len(text) <= _LONGEST_RELEASE
 
 
 def sensitive_keys(conf: Mapping[str, Any]) -> Patterns:

@@ -3,7 +3,7 @@
 
 CREATE OR REPLACE VIEW workhorse.attempts_view AS
 SELECT task_id, task, contract_version, queue, worker, attempt, parent_id, root_id,
-    enqueued_at, started_at, finished_at, outcome, error_type
+    enqueued_at, started_at, finished_at, outcome, error_type, release
 FROM workhorse.attempt;
 
 CREATE OR REPLACE VIEW workhorse.audit_view AS
@@ -20,7 +20,7 @@ FROM workhorse.contract_version v JOIN workhorse.contract_policy p USING (task);
 CREATE OR REPLACE VIEW workhorse.dead_letters_view AS
 SELECT id AS letter_id, task_id, task, contract_version, queue, reason,
     workhorse.error_type(error) AS error_type,
-    enqueued_at, died_at
+    enqueued_at, died_at, release
 FROM workhorse.dead_letter;
 
 -- A backlog is counted in its index. Only the message at the head of each priority is read.
@@ -140,15 +140,16 @@ SELECT minute, task, contract_version, queue, outcome, count(*) AS attempts,
     workhorse.histogram(run_bucket, count(*)) AS run_histogram,
     workhorse.histogram(wait_bucket, count(*)) AS wait_histogram,
     workhorse.add_bins(string_agg((65536 + workhorse.time_bin(run_seconds))::text, ',')) AS run_bins,
-    workhorse.add_bins(string_agg((65536 + workhorse.time_bin(wait_seconds))::text, ',')) AS wait_bins
+    workhorse.add_bins(string_agg((65536 + workhorse.time_bin(wait_seconds))::text, ',')) AS wait_bins,
+    release
 FROM (
-    SELECT task, contract_version, queue, outcome, run_seconds, wait_seconds,
+    SELECT task, contract_version, queue, outcome, coalesce(release, '') AS release, run_seconds, wait_seconds,
         date_bin('1 minute', finished_at, '2000-01-01Z') AS minute,
         width_bucket(run_seconds, workhorse.histogram_bounds()) AS run_bucket,
         width_bucket(wait_seconds, workhorse.histogram_bounds()) AS wait_bucket
     FROM workhorse.uncounted_attempt
 ) placed
-GROUP BY minute, task, contract_version, queue, outcome, run_bucket, wait_bucket;
+GROUP BY minute, task, contract_version, queue, outcome, release, run_bucket, wait_bucket;
 
 -- A message that has come due is ready, whether or not a worker has been by to notice.
 CREATE OR REPLACE VIEW workhorse.tasks_view AS
@@ -162,7 +163,8 @@ SELECT m.id AS message_id, m.task_id, m.task, m.contract_version, m.queue,
     m.started_at,
     CASE WHEN m.due_at = 'infinity' THEN workhorse.blocked_text(m.blocked_on, m.blocked_value) END
         COLLATE "default" AS blocked_on,
-    m.checkpointed_at
+    m.checkpointed_at,
+    (SELECT c.release FROM workhorse.consumer c WHERE c.id = m.consumer) AS release
 FROM workhorse.message m
 WHERE m.task IS NOT NULL;
 
@@ -174,15 +176,33 @@ SELECT DISTINCT ON (hostname, pid) hostname, pid, started_at, expires_at,
     tasks,
     sum((SELECT count(*) FROM workhorse.message m WHERE m.consumer = c.id)) OVER (PARTITION BY hostname, pid)::bigint
         AS claimed,
-    expires_at - lease_seconds * interval '1 s' AS last_seen_at
+    expires_at - lease_seconds * interval '1 s' AS last_seen_at,
+    release
 FROM workhorse.consumer c
 WHERE tasks IS NOT NULL AND expires_at > now()
 ORDER BY hostname, pid, started_at DESC;
+
+-- The totals before `since` are read from the hours in attempt_rollup, because their shorter periods get deleted.
+-- It is a view because a function would run with the rights of whoever reads stats_view.
+CREATE OR REPLACE VIEW workhorse.kept_minutes AS
+SELECT least(date_bin('1 hour', now() - interval '48 hours', '2000-01-01Z'),
+    coalesce(max(start) + interval '1 hour', '-infinity')) AS since
+FROM workhorse.attempt_rollup WHERE seconds = 3600;
 
 CREATE OR REPLACE VIEW workhorse.stats_view AS
 SELECT minute, task, nullif(contract_version, '') AS contract_version, queue, outcome,
     sum(attempts)::bigint AS attempts, sum(run_seconds) AS run_seconds, sum(wait_seconds) AS wait_seconds,
     workhorse.sum_histograms(run_histogram) AS run_histogram,
-    workhorse.sum_histograms(wait_histogram) AS wait_histogram
-FROM (SELECT * FROM workhorse.attempt_total UNION ALL SELECT * FROM workhorse.uncounted_total) total
-GROUP BY minute, task, total.contract_version, queue, outcome;
+    workhorse.sum_histograms(wait_histogram) AS wait_histogram,
+    nullif(release, '') AS release, minutes
+FROM (
+    SELECT *, 1 AS minutes FROM workhorse.attempt_total WHERE minute >= (SELECT since FROM workhorse.kept_minutes)
+    UNION ALL
+    SELECT *, 1 FROM workhorse.uncounted_total
+    UNION ALL
+    SELECT start, task, contract_version, queue, outcome, attempts, run_seconds, wait_seconds,
+        run_histogram, wait_histogram, run_bins, wait_bins, release, 60
+    FROM workhorse.attempt_rollup
+    WHERE seconds = 3600 AND start > now() - interval '721 hours' AND start < (SELECT since FROM workhorse.kept_minutes)
+) total
+GROUP BY minute, task, total.contract_version, queue, outcome, total.release, minutes;

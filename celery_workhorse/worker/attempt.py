@@ -188,6 +188,7 @@ class Attempt(OpenEnding, RunningAttempt):
                 history=history,
                 frees_key=self._prepared.frees_key,
                 parent_id=parent_id,
+                release=self.claim.release,
             ),
             database.outage_seconds,
             through_refusals=False,

@@ -88,6 +88,7 @@ class Consumer(consumer.Consumer):
         self._defer_seconds = settings.defer_seconds(self.app.conf)
         self.dead_letter_days = settings.dead_letter_days(self.app.conf)
         self.history = settings.history(self.app.conf)
+        self.release = settings.release(self.app.conf)
         self.runs_on_loop = isinstance(self.pool, solo.TaskPool)
         self.forks = isinstance(self.pool, prefork.TaskPool)
         self.time_limits = TimeLimits(self.timer, forks=self.forks)
@@ -123,6 +124,7 @@ class Consumer(consumer.Consumer):
             needs_met=frozenset(need for name, task in tasks.items() for need in _needs_met_by(name, task))
             | frozenset(map(needs.key, [*key_ids, ANY_KEY] if key_ids else ())),
             key_ids=key_ids,
+            release=self.release,
             defer_seconds=self._defer_seconds,
             concurrency=self._concurrency,
             one_at_a_time=self.runs_on_loop,

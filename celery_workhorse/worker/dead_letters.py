@@ -111,7 +111,9 @@ def end_unroutable(database: Database, task: Outgoing) -> None:
 def _end_message(consumer: Any, message: Message, event: Event, error: Exception | None) -> OpenEnding:
     lease = message.lease
     assert lease is not None
-    claim = Claim(message.row.id, lease.id, lease.hostname, consumer.history.mode != "off", None)
+    claim = Claim(
+        message.row.id, lease.id, lease.hostname, consumer.history.mode != "off", None, consumer.release
+    )
     ending = end(consumer.app, lease.database, claim, message.row, event, error)
     ending.settle(message)
     return ending

@@ -50,6 +50,7 @@ class OpenEnding:
             root_id=fields.get("root_id"),
             group_id=fields.get("group"),
             arguments=claim.arguments,
+            release=claim.release,
         )
         # The claim is gone, so nothing may be written.
         self.is_stale = False

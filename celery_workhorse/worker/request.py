@@ -70,7 +70,14 @@ class TrackedRequest(Request):
             assert message.lease is not None
             message.tracked = True
             arguments = history.arguments_of(self, mode)
-            self._claim = Claim(message.row.id, message.lease.id, self.hostname, mode != "off", arguments)
+            self._claim = Claim(
+                message.row.id,
+                message.lease.id,
+                self.hostname,
+                mode != "off",
+                arguments,
+                self.consumer.release,
+            )
         return self._claim
 
     def _execute(self, pool: Any, **_: Any) -> Any:

@@ -6,6 +6,8 @@ import psycopg
 import pytest
 
 from celery_workhorse.dashboard import create_app
+from celery_workhorse.db import totals
+from celery_workhorse.db.database import Database
 from tests.dashboard.serving import press, samples_of, text_of
 from tests.support import libpq_url, wait_until
 from tests.support.operating import copy_messages, dead_letter, pretend_worker, url_only
@@ -83,8 +85,9 @@ def test_the_exporters_metrics_and_the_charts_outlast_pruning_and_a_redrive(site
     redriven = counters(scrape(client))
     assert all(redriven[key] >= number for key, number in counters(before).items())
     site.internal("SELECT workhorse.count_attempts()")
-    site.query("UPDATE workhorse.attempt_total SET minute = minute - interval '31 days'")
-    site.internal("SELECT workhorse.prune_history(1000)")
+    site.query("UPDATE workhorse.attempt_total SET minute = minute - interval '33 days'")
+    while totals.tidy(Database.at(site.url)):
+        pass
     assert site.count("attempt_total") == 0
     assert counters(scrape(client)) == redriven
     assert value(scrape(client), "celery_worker_up", hostname="test") == 0

@@ -121,7 +121,11 @@ def test_any_span_has_exactly_its_attempts_however_far_they_are_rolled_up(site, 
             selected = stats.Filter(*(now - timedelta(minutes=age) for age in (oldest, newest)))
             summary = stats.summary(admin, selected)
             steps = stats.over_time(admin, selected, stats.FIELDS, summary.groups)
-            times = [now - timedelta(minutes=age) for age in ages if newest < age <= oldest]
+            for asked, given in zip(selected[:2], summary[:2], strict=True):
+                assert abs(asked - given) < timedelta(minutes=1 if now - asked <= timedelta(days=2) else 60)
+            assert summary.since <= selected.since < selected.until <= summary.until
+            every = (now - timedelta(minutes=age) for age in ages)
+            times = [at for at in every if summary.since <= at < summary.until]
             expected = collections.Counter(max(one.start for one in steps if one.start <= at) for at in times)
             assert summary.total.failed == len(times)
             assert summary.total.run_seconds.mean == pytest.approx(0.2)
@@ -129,6 +133,10 @@ def test_any_span_has_exactly_its_attempts_however_far_they_are_rolled_up(site, 
             assert {
                 one.start: one.figures[0].attempts for one in steps if one.figures[0].attempts
             } == expected
+        rows = site.query("SELECT minute, minutes, attempts FROM workhorse.stats_view")
+        assert sum(attempts for *_, attempts in rows) == len(ages)
+        for start, minutes, _ in rows:
+            assert any(0 <= (now - start) / timedelta(minutes=1) - age < minutes for age in ages)
 
     add()
     check()
@@ -141,9 +149,56 @@ def test_any_span_has_exactly_its_attempts_however_far_they_are_rolled_up(site, 
     check()
     housekeeping(site, admin)
     check()
-    # Long spans no longer read the minutes.
-    site.query("DELETE FROM workhorse.attempt_total WHERE minute < now() - interval '2 days'")
+    # And these to hours whose minutes are gone.
+    add()
+    site.internal("SELECT workhorse.count_attempts()")
+    check()
+    housekeeping(site, admin)
+    check()
     assert stats.summary(admin, stats.Filter(now - timedelta(days=29))).total.attempts == len(ages)
+
+
+def test_old_minutes_are_kept_only_as_hours(site, admin):
+    # As release 0.2 has stored them: with no bins and no release.
+    site.query(
+        "INSERT INTO workhorse.attempt_total SELECT date_trunc('minute', now()) - n * interval '1 minute', "
+        "'t', '', 'q', 'failed', 3, 1.5, 0, '{0,3}', '{3}' FROM generate_series(1, 10 * 1440) n"
+    )
+    by_hour = (
+        "SELECT date_trunc('hour', minute), sum(attempts), sum(run_seconds), sum(run_histogram[2]) "
+        "FROM workhorse.stats_view GROUP BY 1 ORDER BY 1"
+    )
+    before = site.query(by_hour)
+    while totals.tidy(admin.database):
+        assert site.query("SELECT sum(attempts) FROM workhorse.stats_view") == [(3 * 10 * 1440,)]
+    assert site.query(by_hour) == before
+    assert 48 * 60 <= site.count("attempt_total") <= 50 * 60
+    assert site.count("attempt_rollup") <= 50 * 6 + 10 * 25
+    assert site.count("stats_view WHERE minutes = 60") in (8 * 24, 8 * 24 + 1)
+
+    # A short span in those hours is drawn by the hour, and not as one minute with all of its attempts.
+    since = datetime.now(timezone.utc).replace(minute=20) - timedelta(days=5)
+    selected = stats.Filter(since, since + timedelta(hours=1))
+    steps = stats.over_time(admin, selected, ["task"], stats.summary(admin, selected, ["task"]).groups)
+    assert [(one.seconds, one.figures[0].attempts) for one in steps] == [(3600, 180)] * 2
+
+
+def test_releases_are_compared_however_far_the_totals_are_rolled_up(site, admin, console):
+    for ago in (0, 3 * 3600, 4 * 86400):
+        ended(site, 2, ago=ago, outcome="failed")
+        site.query("UPDATE workhorse.uncounted_attempt SET release = 'b' WHERE outcome = 'failed'")
+        ended(site, 3, ago=ago)
+    for _ in range(2):
+        groups = console.json("stats", "--by=release", "--since=9d")["groups"]
+        assert [(one["release"], one["attempts"], one["failed"]) for one in groups] == [
+            (None, 9, 0),
+            ("b", 6, 6),
+        ]
+        assert console.json("stats", "--release=b", "--since=9d")["total"]["attempts"] == 6
+        assert len(console.json("stats")["groups"]) == 1
+        in_view = site.query("SELECT release, sum(attempts) FROM workhorse.stats_view GROUP BY 1 ORDER BY 1")
+        assert in_view == [("b", 6), (None, 9)]
+        housekeeping(site, admin)
 
 
 def test_what_is_too_old_is_pruned_and_nothing_else(site, admin):
@@ -151,10 +206,10 @@ def test_what_is_too_old_is_pruned_and_nothing_else(site, admin):
     ended(site, 2, ago=29 * 86400)
     site.query("UPDATE workhorse.uncounted_attempt SET worker = 'celery@gone'")
     ended(site, 4, ago=29 * 86400)
-    ended(site, 8, ago=3600)
+    ended(site, 8, ago=900)
     site.query("UPDATE workhorse.uncounted_attempt SET worker = 'celery@here' WHERE worker IS NULL")
     housekeeping(site, admin)
-    assert site.query("SELECT sum(attempts) FROM workhorse.attempt_rollup WHERE seconds = 600") == [(14,)]
+    assert site.query("SELECT sum(attempts) FROM workhorse.attempt_rollup WHERE seconds = 3600") == [(6,)]
     assert site.query("SELECT hostname, attempts FROM workhorse.attempt_counter") == [("here", 12)]
 
     site.query("TRUNCATE workhorse.audit")

@@ -90,8 +90,8 @@ def wait_for_dead_letters(site, count):
 def pretend_worker(site, name, queues, tasks, seconds=3600):
     """A lease, for tests of what is read from one."""
     site.query(
-        "INSERT INTO workhorse.consumer (id, hostname, pid, queues, tasks, expires_at, needs_met, release, "
-        "function_revision) "
+        "INSERT INTO workhorse.consumer (id, hostname, pid, queues, tasks, expires_at, needs_met, "
+        "package_version, function_revision) "
         "VALUES (gen_random_uuid(), %s, 1, %s, %s, now() + %s * interval '1 s', %s, '{9}', '')",
         name,
         queues,

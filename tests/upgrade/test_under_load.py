@@ -107,7 +107,7 @@ def test_an_old_worker_takes_no_lease_and_no_task_after_the_upgrade(any_both):
 
     frozen.signal_all(signal.SIGCONT)
     for worker in (frozen, both.old.worker(MODULE, wait=False)):
-        refusal = "consumer_needs" if both.released.schema_version > 4 else 'column "release"'
+        refusal = "consumer_needs" if both.released.schema_version > 4 else 'column "package_version"'
         wait_until(lambda: refusal in worker.log or both.runs(), 60, what="its try to take a lease")  # noqa: B023
     assert (both.runs(), both.count("workers_view")) == ({}, 0)
     assert both.count("tasks_view WHERE state = 'claimed'") == 0

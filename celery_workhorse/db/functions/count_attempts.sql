@@ -26,8 +26,8 @@ BEGIN
         SELECT minute, task, contract_version, queue, outcome, sum(attempts), sum(run_seconds), sum(wait_seconds),
             workhorse.sum_histograms(run_histogram), workhorse.sum_histograms(wait_histogram),
             workhorse.add_bins(string_agg(array_to_string(run_bins, ','), ',')),
-            workhorse.add_bins(string_agg(array_to_string(wait_bins, ','), ','))
-        FROM workhorse.uncounted_total GROUP BY minute, task, contract_version, queue, outcome
+            workhorse.add_bins(string_agg(array_to_string(wait_bins, ','), ',')), release
+        FROM workhorse.uncounted_total GROUP BY minute, task, contract_version, queue, outcome, release
     ), late AS (
         -- Those whose period has been rolled up without them.
         INSERT INTO workhorse.attempt_rollup
@@ -37,7 +37,7 @@ BEGIN
     )
     INSERT INTO workhorse.attempt_total AS t SELECT * FROM by_minute
     ON CONFLICT (minute, hashtextextended(task, 0), hashtextextended(contract_version, 0),
-        hashtextextended(queue, 0), outcome) DO UPDATE
+        hashtextextended(queue, 0), outcome, hashtextextended(release, 0)) DO UPDATE
     SET attempts = t.attempts + excluded.attempts,
         run_seconds = t.run_seconds + excluded.run_seconds,
         wait_seconds = t.wait_seconds + excluded.wait_seconds,

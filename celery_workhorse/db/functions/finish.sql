@@ -33,7 +33,7 @@ BEGIN
     -- The usual ending, a success with at most a result, has no `more`.
     IF endings @? '$[*].more' THEN
         FOR ending IN
-            SELECT * FROM jsonb_to_recordset(endings) e (id bigint, at integer, outcome text, more jsonb)
+            SELECT * FROM jsonb_to_recordset(endings) e (id bigint, at integer, outcome text, release text, more jsonb)
             WHERE more IS NOT NULL AND id = ANY (held)
         LOOP
             IF NOT ending.more ? 'recorded' AND EXISTS (
@@ -61,8 +61,9 @@ BEGIN
             IF ending.more ? 'dead_letter' THEN
                 INSERT INTO workhorse.dead_letter
                     (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, tags,
-                     reason, error, traceback)
+                     release, reason, error, traceback)
                 SELECT enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, tags,
+                    CASE WHEN started_by IS NULL THEN ending.release ELSE started_release END,
                     ending.more #>> '{dead_letter,0}', ending.more #>> '{dead_letter,1}', ending.more #>> '{dead_letter,2}'
                 FROM workhorse.message WHERE id = ending.id;
             END IF;
@@ -82,27 +83,28 @@ BEGIN
     WITH removed AS (
         DELETE FROM workhorse.message WHERE id = ANY (held)
         RETURNING id, task, task_id, contract_version, queue, enqueued_at, started_at, started_by, unique_keys, tags,
-            redelivered AND checkpointed_at IS NOT NULL AS was_resumed
+            started_release, redelivered AND checkpointed_at IS NOT NULL AS was_resumed
     ), ended AS (
         SELECT m.task, m.task_id, m.contract_version, m.queue, m.enqueued_at, m.started_by, m.unique_keys, m.tags,
             m.was_resumed, e.*,
+            CASE WHEN m.started_by IS NULL THEN e.release ELSE m.started_release END AS ran_release,
             statement_timestamp() - e.ago * interval '1 s' AS finished_at,
             coalesce(statement_timestamp() - (e.ago + e.run) * interval '1 s',
                      CASE WHEN e.outcome = 'worker_lost' THEN m.started_at END) AS started_at
         FROM (
             TABLE removed UNION ALL
             SELECT id, task, task_id, contract_version, queue, enqueued_at, started_at, started_by, unique_keys, tags,
-                redelivered
+                started_release, redelivered
             FROM workhorse.message WHERE kept <> '{}' AND id = ANY (kept)
         ) m JOIN jsonb_to_recordset(endings) e (
             id bigint, at integer, ago float8, outcome text, run float8, attempt integer, parent text, root text,
-            group_id text, errbacks text[], error text, history boolean, arguments jsonb) USING (id)
+            group_id text, errbacks text[], error text, release text, history boolean, arguments jsonb) USING (id)
     ), recorded AS (
         INSERT INTO workhorse.attempt
             (enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue, worker,
-             parent_id, root_id, group_id, errbacks, outcome, error_type, tags, arguments)
+             parent_id, root_id, group_id, errbacks, outcome, error_type, tags, release, arguments)
         SELECT enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue,
-            coalesce(started_by, worker_name), parent, root, group_id, errbacks, outcome, error, tags,
+            coalesce(started_by, worker_name), parent, root, group_id, errbacks, outcome, error, tags, ran_release,
             substring(data FROM at + (arguments -> 0)::integer + 1 FOR (arguments -> 1)::integer)
         FROM ended WHERE history AND task IS NOT NULL
     ), remembered AS (
@@ -113,7 +115,7 @@ BEGIN
         -- A task that goes on from a checkpoint has not been waiting since its enqueue.
         SELECT finished_at, run,
             CASE WHEN started_at IS NOT NULL AND NOT was_resumed THEN greatest(0, date_part('epoch', started_at - enqueued_at)) END,
-            task, coalesce(contract_version, ''), queue, outcome, coalesce(started_by, worker_name), error
+            task, coalesce(contract_version, ''), queue, outcome, coalesce(started_by, worker_name), error, ran_release
         FROM ended WHERE task IS NOT NULL
     )
     SELECT array_agg(key), array_agg(task_id) INTO succeeded_keys, succeeded_ids

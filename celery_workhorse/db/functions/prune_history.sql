@@ -1,4 +1,4 @@
--- Removes one batch each of old dead letters, history and totals. Returns true when there is more to do.
+-- Removes one batch each of old dead letters and history. Returns true when there is more to do.
 CREATE FUNCTION workhorse.prune_history(batch integer)
 RETURNS boolean LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off AS $$
@@ -16,9 +16,16 @@ BEGIN
 
     -- A worker's wish counts for a day after it was last seen, so that a restart deletes nothing.
     -- A queue keeps its last one for as long as no other worker comes.
-    DELETE FROM workhorse.retention r
-    WHERE seen_at < (SELECT max(seen_at) FROM workhorse.retention WHERE queue = r.queue) - interval '1 day'
-       OR seen_at < now() - interval '1 day' AND NOT EXISTS (SELECT FROM workhorse.dead_letter WHERE queue = r.queue);
+    -- Containers bring a new name at each start, so a wish that another worker repeats goes as soon as the metrics
+    -- no longer ask for its host.
+    DELETE FROM workhorse.retention WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM (
+            SELECT ctid, queue, seen_at, max(seen_at) OVER (PARTITION BY queue) AS queue_seen_at,
+                max(seen_at) OVER (PARTITION BY queue, dead_letter_days, history_days, history_rows) AS wish_seen_at
+            FROM workhorse.retention) r
+        WHERE seen_at < least(wish_seen_at, now() - interval '3 hours') OR seen_at < queue_seen_at - interval '1 day'
+           OR seen_at < now() - interval '1 day'
+              AND NOT EXISTS (SELECT FROM workhorse.dead_letter WHERE queue = r.queue OFFSET 0)));
 
     FOR kept IN
         SELECT queue, max(dead_letter_days) AS days FROM workhorse.retention
@@ -53,11 +60,7 @@ BEGIN
         most := batch;
     END IF;
 
-    DELETE FROM workhorse.attempt_total WHERE minute < now() - interval '30 days' AND minute <= (
-        SELECT max(minute) FROM (SELECT minute FROM workhorse.attempt_total ORDER BY minute LIMIT batch) oldest);
-    GET DIAGNOSTICS removed = ROW_COUNT;
-
     -- Left when a queue is purged.
     DELETE FROM workhorse.finish_record f WHERE NOT EXISTS (SELECT FROM workhorse.message WHERE id = f.message_id);
-    RETURN greatest(most, removed) >= batch;
+    RETURN most >= batch;
 END $$;

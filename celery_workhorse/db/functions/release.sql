@@ -24,7 +24,7 @@ BEGIN
     END IF;
     FOR released IN
         WITH held AS (
-            SELECT id, enqueued_at, started_at, started_by, started_attempt, started_parent, started_root,
+            SELECT id, enqueued_at, started_at, started_by, started_attempt, started_parent, started_root, started_release,
                 task, task_id, contract_version, queue, tags, reason, redelivered AND checkpointed_at IS NOT NULL AS was_resumed,
                 -- A suspect that has killed its worker becomes a dead letter at its next claim.
                 reason IS NOT NULL OR isolated AND lost AS awaits_ending
@@ -38,9 +38,9 @@ BEGIN
         ), recorded AS (
             INSERT INTO workhorse.attempt
                 (enqueued_at, started_at, finished_at, attempt, task, task_id, contract_version, queue, worker,
-                 parent_id, root_id, outcome, error_type, tags)
+                 parent_id, root_id, outcome, error_type, tags, release)
             SELECT enqueued_at, started_at, statement_timestamp(), started_attempt, task, task_id, contract_version,
-                queue, started_by, started_parent, started_root, ended_as, ended_by, tags
+                queue, started_by, started_parent, started_root, ended_as, ended_by, tags, started_release
             FROM unended WHERE started_attempt IS NOT NULL
         ), counted AS (
             INSERT INTO workhorse.uncounted_attempt
@@ -49,7 +49,7 @@ BEGIN
                 CASE WHEN ended_as = 'requeued' THEN greatest(0, date_part('epoch', now() - started_at)) END,
                 CASE WHEN NOT was_resumed THEN greatest(0, date_part('epoch', started_at - enqueued_at)) END,
                 task, coalesce(contract_version, ''), queue,
-                ended_as, started_by, ended_by
+                ended_as, started_by, ended_by, started_release
             FROM unended
         )
         UPDATE workhorse.message m

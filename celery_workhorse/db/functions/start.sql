@@ -4,7 +4,7 @@
 -- `attempt`, `parent` and `root` are for the history, should the run never get to its ending.
 CREATE FUNCTION workhorse.start(holder uuid, worker_name text, message_id bigint, early boolean, durable boolean,
     attempt integer DEFAULT NULL, parent text DEFAULT NULL, root text DEFAULT NULL,
-    frees_key boolean DEFAULT false, parent_id text DEFAULT NULL)
+    frees_key boolean DEFAULT false, parent_id text DEFAULT NULL, app_release text DEFAULT NULL)
 RETURNS text LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
@@ -16,7 +16,7 @@ BEGIN
     END IF;
     -- The expression keeps the planner off message_claimed, which is full of dead entries.
     UPDATE workhorse.message m SET started_at = now(), started_by = worker_name, acked_early = early,
-        started_attempt = attempt, started_parent = parent, started_root = root
+        started_attempt = attempt, started_parent = parent, started_root = root, started_release = app_release
     WHERE id = message_id AND (consumer = holder) IS TRUE
       AND (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id) IS NOT TRUE
     RETURNING unique_keys IS NOT NULL INTO is_unique;

@@ -5,7 +5,7 @@ SET LOCAL enable_seqscan = off;
 SET LOCAL jit = off;
 WITH older AS (
     SELECT id, gen_random_uuid() AS new_id FROM workhorse.consumer c
-    WHERE coalesce(to_jsonb(c) -> 'release', '[0, 0]') < to_jsonb('{oldest}'::integer[])
+    WHERE coalesce(to_jsonb(c) -> 'package_version', '[0, 0]') < to_jsonb('{oldest}'::integer[])
 ), leases AS (
     UPDATE workhorse.consumer c SET id = new_id FROM older WHERE c.id = older.id
 )

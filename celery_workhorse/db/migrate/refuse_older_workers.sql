@@ -2,7 +2,7 @@ DO $$
 DECLARE
     older text := (
         SELECT string_agg(DISTINCT format('%s (process %s)', hostname, pid), ', ') FROM workhorse.consumer c
-        WHERE expires_at > now() AND coalesce(to_jsonb(c) -> 'release', '[0, 0]') < to_jsonb('{oldest}'::integer[]));
+        WHERE expires_at > now() AND coalesce(to_jsonb(c) -> 'package_version', '[0, 0]') < to_jsonb('{oldest}'::integer[]));
 BEGIN
     IF older IS NOT NULL THEN
         RAISE object_in_use USING MESSAGE = format(

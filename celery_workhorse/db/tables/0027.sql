@@ -6,7 +6,7 @@ ALTER TABLE workhorse.schema_migration ADD oldest_release integer[];
 -- Each set of functions that has been installed. Their names end in its revision.
 CREATE TABLE workhorse.function_revision (
     revision text PRIMARY KEY,
-    release integer[] NOT NULL,
+    package_version integer[] NOT NULL,
     functions text[] NOT NULL,
     installed_at timestamptz NOT NULL DEFAULT clock_timestamp()
 );
@@ -36,9 +36,9 @@ ALTER TABLE workhorse.consumer
     -- Whether its worker has been told to shut down.
     ADD stopping boolean NOT NULL DEFAULT false,
     ADD lease_seconds float8 NOT NULL DEFAULT 30,
-    ADD release integer[] NOT NULL DEFAULT '{0,2}',
+    ADD package_version integer[] NOT NULL DEFAULT '{0,2}',
     ADD function_revision text NOT NULL DEFAULT '';
-ALTER TABLE workhorse.consumer ALTER release DROP DEFAULT, ALTER function_revision DROP DEFAULT;
+ALTER TABLE workhorse.consumer ALTER package_version DROP DEFAULT, ALTER function_revision DROP DEFAULT;
 DROP TABLE workhorse.consumer_needs;
 
 -- `blocked_on` is the reason, and this is what the message waits for: the keys of its limits, or a need's value.
@@ -92,6 +92,24 @@ ALTER TABLE workhorse.ended_task REPLICA IDENTITY FULL;
 -- The histograms in finer steps; see functions/time_bin.sql. Empty in the totals of release 0.2.
 ALTER TABLE workhorse.attempt_total ADD run_bins bigint[] NOT NULL DEFAULT '{}', ADD wait_bins bigint[] NOT NULL DEFAULT '{}';
 ALTER TABLE workhorse.attempt_rollup ADD run_bins bigint[] NOT NULL DEFAULT '{}', ADD wait_bins bigint[] NOT NULL DEFAULT '{}';
+
+-- A column called `release` has the app's setting workhorse_release. Without one it is null, or empty in a key.
+ALTER TABLE workhorse.consumer ADD release text;
+-- That of started_by, and meaningless while that is null.
+ALTER TABLE workhorse.message ADD started_release text;
+ALTER TABLE workhorse.attempt ADD release text;
+ALTER TABLE workhorse.dead_letter ADD release text;
+ALTER TABLE workhorse.uncounted_attempt ADD release text;
+ALTER TABLE workhorse.attempt_total ADD release text NOT NULL DEFAULT '';
+ALTER TABLE workhorse.attempt_rollup ADD release text NOT NULL DEFAULT '';
+
+-- Names have no order, so the newest release is the one whose first worker came last.
+CREATE TABLE workhorse.app_release (
+    release text PRIMARY KEY,
+    first_seen_at timestamptz NOT NULL DEFAULT now(),
+    -- Within an hour.
+    seen_at timestamptz NOT NULL DEFAULT now()
+);
 
 -- The jobs of housekeeping whose last try has failed.
 CREATE TABLE workhorse.housekeeping_failure (

@@ -7,7 +7,8 @@ ALTER TABLE workhorse.attempt_counter REPLICA IDENTITY FULL;
 -- On hashes, because the names together can be longer than an index entry may be.
 DROP INDEX IF EXISTS workhorse.attempt_total_key, workhorse.attempt_counter_key;
 CREATE UNIQUE INDEX attempt_total_key ON workhorse.attempt_total (
-    minute, hashtextextended(task, 0), hashtextextended(contract_version, 0), hashtextextended(queue, 0), outcome);
+    minute, hashtextextended(task, 0), hashtextextended(contract_version, 0), hashtextextended(queue, 0), outcome,
+    hashtextextended(release, 0));
 CREATE UNIQUE INDEX attempt_counter_key ON workhorse.attempt_counter (
     hashtextextended(hostname, 0), hashtextextended(task, 0), hashtextextended(queue, 0), outcome,
     hashtextextended(error_type, 0));

@@ -103,6 +103,7 @@ class Worker(NamedTuple):
     # The versions that it can run of each task; None for a task without a contract.
     tasks: dict[str, list[int | str] | None]
     last_seen_at: datetime
+    release: str | None
 
 
 class Held(NamedTuple):

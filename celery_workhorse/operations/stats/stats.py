@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from typing import NamedTuple
 
 from celery_workhorse.contracts.errors import VersionName
-from celery_workhorse.db.totals import BOUNDS, KEPT_DAYS
+from celery_workhorse.db.totals import BOUNDS, KEPT_DAYS, MINUTES_KEPT_HOURS
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
 from celery_workhorse.operations.errors import BadRequest
@@ -14,7 +14,8 @@ from celery_workhorse.operations.stats import totals_sql
 from celery_workhorse.operations.stats.percentiles import percentiles
 from celery_workhorse.operations.text import moment, parse_since
 
-FIELDS = ("task", "version", "queue")
+DEFAULT_FIELDS = ("task", "version", "queue")
+FIELDS = (*DEFAULT_FIELDS, "release")
 
 DEFAULT_SINCE = "1h"
 
@@ -30,6 +31,7 @@ class Filter(NamedTuple):
     task: str | None = None
     version: str | None = None
     queue: str | None = None
+    release: str | None = None
 
 
 class Times(NamedTuple):
@@ -42,10 +44,11 @@ class Times(NamedTuple):
 
 
 class Figures(NamedTuple):
-    # None for a field that was not grouped by, and for the version of a task without a contract.
+    # None for a field that was not grouped by, and for a version or a release that there is none of.
     task: str | None
     version: VersionName | None
     queue: str | None
+    release: str | None
     attempts: int
     succeeded: int
     failed: int
@@ -80,7 +83,7 @@ def parse_span(since: str, until: str | None) -> tuple[datetime, datetime | None
         raise BadRequest(str(error), field="until") from None
 
 
-def summary(admin: Admin, selected: Filter, by: Sequence[str] = FIELDS) -> Stats:
+def summary(admin: Admin, selected: Filter, by: Sequence[str] = DEFAULT_FIELDS) -> Stats:
     span, now = _span(admin, selected)
     by = grouping(by)
     sums = totals_sql.by_key(admin.database, span, _filters(selected), by)
@@ -94,7 +97,8 @@ def over_time(admin: Admin, selected: Filter, by: Sequence[str], groups: Sequenc
     """``groups`` are some of those that ``summary`` gave for the same fields."""
     span, now = _span(admin, selected)
     by = grouping(by)
-    step = next(one for one in _STEPS if span.until - span.since <= one * _MAX_POINTS)
+    shortest = max(_precision(now, span.since), (span.until - span.since) / _MAX_POINTS)
+    step = next(one for one in _STEPS if one >= shortest)
     keys = [
         tuple("" if (value := getattr(one, field)) is None else str(value) for field in by) for one in groups
     ]
@@ -135,7 +139,7 @@ def _span(admin: Admin, selected: Filter) -> tuple[totals_sql.Span, float]:
 
 
 def _span_at(now: float, selected: Filter) -> totals_sql.Span:
-    """Whole minutes, up to the one that is running."""
+    """Whole minutes, or whole hours where only those are kept, up to the minute that is running."""
     oldest, newest = int(now) - KEPT_DAYS * 86400, int(now) // 60 * 60 + 60
     since = max(int(selected.since.timestamp()), oldest)
     until = newest if selected.until is None else min(int(selected.until.timestamp()), newest)
@@ -147,7 +151,12 @@ def _span_at(now: float, selected: Filter) -> totals_sql.Span:
         raise BadRequest(
             f"The span begins at {moment(selected.since)}, which is not before its end.", field="since"
         )
-    return totals_sql.Span(since - since % 60, until + -until % 60)
+    return totals_sql.Span(since - since % _precision(now, since), until + -until % _precision(now, until))
+
+
+def _precision(now: float, time: int) -> int:
+    """The seconds of the shortest period that the totals have at this time."""
+    return 60 if time >= (now // 3600 - MINUTES_KEPT_HOURS) * 3600 else 3600
 
 
 def grouping(by: Sequence[str]) -> list[str]:
@@ -182,6 +191,7 @@ def _figures(by: Sequence[str], key: totals_sql.Key, sums: totals_sql.Sums) -> F
         names.get("task"),
         version_of(version),
         names.get("queue"),
+        names.get("release") or None,
         sums.attempts,
         sums.succeeded,
         sums.failed,

@@ -12,7 +12,7 @@ from celery_workhorse.operations.statements import Where, read, transaction
 # The outcomes that a task has not recovered from, and that nobody asked for.
 FAILURES = ("failed", "worker_lost", "undecodable", "rejected")
 
-_COLUMNS = {"task": "task", "version": "contract_version", "queue": "queue"}
+_COLUMNS = {"task": "task", "version": "contract_version", "queue": "queue", "release": "release"}
 
 _ROLLED_UP_UNTIL = """
 SELECT length, date_part('epoch', workhorse.rolled_up_until(length))::bigint
@@ -26,13 +26,14 @@ _UNCOUNTED = """(
         array_fill(0::bigint, ARRAY[coalesce(run_bucket, 0)]) || count(run_bucket) AS run_histogram,
         array_fill(0::bigint, ARRAY[coalesce(wait_bucket, 0)]) || count(wait_bucket) AS wait_histogram,
         workhorse.add_bins(string_agg((65536 + workhorse.time_bin(run_seconds))::text, ',')) AS run_bins,
-        workhorse.add_bins(string_agg((65536 + workhorse.time_bin(wait_seconds))::text, ',')) AS wait_bins
+        workhorse.add_bins(string_agg((65536 + workhorse.time_bin(wait_seconds))::text, ',')) AS wait_bins,
+        coalesce(release, '') AS release
     FROM (
         SELECT *, date_bin('1 minute', finished_at, '2000-01-01Z') AS start,
             width_bucket(run_seconds, workhorse.histogram_bounds()) AS run_bucket,
             width_bucket(wait_seconds, workhorse.histogram_bounds()) AS wait_bucket
         FROM workhorse.uncounted_attempt) placed
-    GROUP BY start, task, contract_version, queue, outcome, run_bucket, wait_bucket)"""
+    GROUP BY start, task, contract_version, queue, outcome, release, run_bucket, wait_bucket)"""
 
 _BY_OUTCOME = ", ".join(
     f"coalesce(sum(attempts) FILTER (WHERE outcome IN ({', '.join(map(repr, outcomes))})), 0)::bigint"
@@ -61,7 +62,8 @@ class Sums(NamedTuple):
     wait_bins: list[int]
 
 
-# The values of the fields that were grouped by. A task without a contract has the version "".
+# The values of the fields that were grouped by. A task without a contract has the version "",
+# and a worker without a release has the release "".
 Key = tuple[str, ...]
 
 
@@ -120,7 +122,7 @@ def _matching(filters: Mapping[str, str | None]) -> Where:
 
 def _read(database: Database, statement: str, where: Where, span: Span, lengths: Sequence[int]) -> list[Row]:
     with transaction(database) as connection:
-        # These only move on, so a part that is read from shorter periods is right all the same.
+        # These only move on, and shorter periods stay for an hour more, so a part read from those is right.
         ends = {length: end or 0 for length, end in connection.run(_ROLLED_UP_UNTIL) if length in lengths}
         # One statement, so that an attempt which is counted meanwhile is seen exactly once.
         parts = " UNION ALL ".join(

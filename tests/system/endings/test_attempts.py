@@ -44,11 +44,11 @@ def test_a_late_ack_run_whose_worker_was_killed_is_an_attempt_and_a_prefetched_t
     late_ack(site, lease_seconds=2)
     app = site.app(__name__)
     running, prefetched = app.tasks["gated"].delay("run"), app.tasks["echo"].delay()
-    first = site.worker(__name__, "--concurrency=1")
+    first = site.worker(__name__, "--concurrency=1", workhorse_release="a")
     wait_until(lambda: tasks.runs(site, "run") and site.count("tasks_view WHERE state = 'claimed'") == 2)
     first.kill()
     tasks.open_gate(site, "run")
-    second = site.worker(__name__, "--concurrency=1")
+    second = site.worker(__name__, "--concurrency=1", workhorse_release="b")
     wait_until_empty(site)
 
     assert attempts(site, running) == [
@@ -57,6 +57,9 @@ def test_a_late_ack_run_whose_worker_was_killed_is_an_attempt_and_a_prefetched_t
     ]
     assert attempts(site, prefetched) == [(second.hostname, "succeeded", True, prefetched.id)]
     assert totals(site) == {"worker_lost": 1, "succeeded": 2}
+    for view in ("attempts_view", "stats_view"):
+        releases = site.query(f"SELECT DISTINCT release, outcome FROM workhorse.{view} ORDER BY 1")
+        assert releases == [("a", "worker_lost"), ("b", "succeeded")]
     shown = url_only(site)("tasks", "show", running.id)
     assert first.hostname in shown
     assert second.hostname in shown
@@ -67,10 +70,10 @@ def test_a_task_that_kills_its_workers_names_those_and_not_the_one_that_ends_it(
     late_ack(site, lease_seconds=2, max_deliveries=2)
     result = site.app(__name__).tasks["kill_worker"].delay("poison")
     for _ in range(2):
-        site.worker(__name__, "--concurrency=1", wait=False).popen.wait(60)
-    site.worker(__name__, "--concurrency=1")
+        site.worker(__name__, "--concurrency=1", wait=False, workhorse_release="a").popen.wait(60)
+    site.worker(__name__, "--concurrency=1", workhorse_release="b")
     wait_until_empty(site)
-    assert site.query("SELECT reason FROM workhorse.dead_letters_view") == [("killed_worker",)]
+    assert site.query("SELECT reason, release FROM workhorse.dead_letters_view") == [("killed_worker", "a")]
     assert attempts(site, result) == [(f"worker{n}@test", "worker_lost", True, result.id) for n in (1, 2)]
 
 

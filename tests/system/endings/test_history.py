@@ -2,7 +2,7 @@
 
 import pytest
 
-from celery_workhorse.db import housekeeping
+from celery_workhorse.db import housekeeping, totals
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.settings import History
 from tests.support import wait_until
@@ -105,7 +105,7 @@ def test_a_wrong_setting_stops_the_worker_before_it_claims(site):
 def test_totals_are_the_same_before_and_after_they_are_rolled_up(site):
     database = Database.at(site.url)
     database.check()
-    totals = (
+    counted = (
         "SELECT attempts, run_seconds, run_histogram[1:3], run_histogram[21], wait_histogram[12] "
         "FROM workhorse.stats_view"
     )
@@ -115,9 +115,9 @@ def test_totals_are_the_same_before_and_after_they_are_rolled_up(site):
             "FROM unnest('{0,0.0078125,0.0078125,4000}'::float8[]) run"
         )
         expected = [(4 * times, 4000.015625 * times, [times, 0, 2 * times], times, 4 * times)]
-        assert site.query(totals) == expected
+        assert site.query(counted) == expected
         housekeeping.count_attempts(database)
-        assert (site.query(totals), site.count("uncounted_attempt")) == (expected, 0)
+        assert (site.query(counted), site.count("uncounted_attempt")) == (expected, 0)
 
 
 def prune(database):
@@ -134,7 +134,7 @@ def test_history_is_pruned_by_age_and_by_rows_with_no_right_but_to_change_rows(s
     )
     site.query(
         "INSERT INTO workhorse.attempt_total SELECT now() - days * interval '1 day', 't', '', 'q', 'failed', "
-        "days, 0, 0, '{}', '{}' FROM unnest('{29,31}'::int[]) days"
+        "days, 0, 0, '{}', '{}' FROM unnest('{1,33}'::int[]) days"
     )
     database = Database.at(new_role(site, "SELECT, INSERT, UPDATE, DELETE ON ALL TABLES IN SCHEMA workhorse"))
     kept = "SELECT min(attempt), count(*) FROM workhorse.attempt"
@@ -146,7 +146,9 @@ def test_history_is_pruned_by_age_and_by_rows_with_no_right_but_to_change_rows(s
     housekeeping.store_retention(database, "two", ["other"], 14, History("full", 2, 500))
     prune(database)
     assert site.query(kept) == [(4501, 500)]
-    assert site.query("SELECT attempts FROM workhorse.attempt_total") == [(29,)]
+    while totals.tidy(database):
+        pass
+    assert site.query("SELECT attempts FROM workhorse.attempt_total") == [(1,)]
 
 
 def test_a_short_retention_covers_only_the_queues_that_nobody_wants_kept_longer(site):
