@@ -40,7 +40,10 @@ def status(ctx: click.Context, as_json: bool) -> None:
     output.print_line()
     output.print_table(
         ("worker", "pid", "queues", "claimed", "connected", "last seen", "release"),
-        ((w.hostname, str(w.pid), w.queues, w.claimed, w.started_at, w.last_seen_at, w.release) for w in found.workers),
+        (
+            (w.hostname, str(w.pid), w.queues, w.claimed, w.started_at, w.last_seen_at, w.release)
+            for w in found.workers
+        ),
         empty="No worker is live.",
     )
     _print_lost(found.lost_workers)
