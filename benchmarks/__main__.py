@@ -26,6 +26,7 @@ from benchmarks import (
     profiles,
     redaction,
     scale,
+    schedules,
     servers,
 )
 
@@ -56,6 +57,7 @@ PARTS = {
     "operating": operating.operating,
     "migration": migration.pause,
     "import": importing.speed,
+    "schedules": schedules.many,
     "snapshot": endurance.snapshot,
     "expiry": endurance.expiry,
     "idle": endurance.idle,
@@ -75,6 +77,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--minutes", type=int, default=10, help="of the steady run")
     parser.add_argument("--backlog", type=int, default=1_000_000, help="messages queued in the migration")
+    parser.add_argument("--schedules", type=int, default=100_000, help="of which a tenth fall due together")
     parser.add_argument("--plot", type=Path, help="where to save a picture of the peers")
     options = parser.parse_args()
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, Celery {version('celery')}\n")

@@ -89,3 +89,17 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: 'The housekeeping job {{ $labels.name }} fails: {{ $labels.error }}'
+
+      - alert: WorkhorseNoBeat
+        expr: workhorse_schedules_overdue{cause="no_beat"} > 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No beat of the app {{ $labels.app_name }} runs, and its ticks are overdue.
+
+      - alert: WorkhorseScheduleOverdue
+        expr: workhorse_schedules_overdue{cause!="no_beat"} > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Ticks of the app {{ $labels.app_name }} are overdue ({{ $labels.cause }}). `celery workhorse doctor` names their schedules.'

@@ -1,9 +1,12 @@
 """Entries that are a chain, a group or a chord. Celery's beat takes them for calls of its built-in tasks."""
 
+import collections
+from collections.abc import Iterator
 from typing import Any
 
 from celery.beat import BeatLazyFunc
 from celery.canvas import Signature
+from celery.result import AsyncResult, ResultSet
 
 from celery_workhorse.contracts import signatures
 
@@ -25,6 +28,21 @@ def send(entry: Any) -> Any:
     kwargs = {name: value for name, value in entry.kwargs.items() if name not in _PARTS}
     canvas = Signature.from_dict(_copy(_signature(entry)), app=entry.app)
     return canvas.apply_async(_copy(tuple(entry.args or ())), _copy(kwargs))
+
+
+def task_ids(result: Any) -> Iterator[str]:
+    """Of all the tasks behind what a send has returned, the last ones first."""
+    waiting, seen = collections.deque([result]), set()
+    while waiting:
+        # The members of a group share their parent.
+        if (result := waiting.popleft()) is None or id(result) in seen:
+            continue
+        seen.add(id(result))
+        if isinstance(result, ResultSet):
+            waiting += result.results
+        elif isinstance(result, AsyncResult):
+            yield str(result.id)
+        waiting.append(getattr(result, "parent", None))
 
 
 def _signature(entry: Any) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """The instants that a crontab names in a time zone, also where a clock change skips or repeats a time."""
 
-from collections.abc import Iterator
+import array
+import bisect
+import functools
+from collections.abc import Iterator, Sequence
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 from typing import Any
 
@@ -21,14 +24,23 @@ class CrontabTicks:
         self._zone = zone
         # Such a crontab names a pace and no time of day, so it keeps that pace through a clock change.
         self._is_every_hour = len(crontab.hour) == 24
+        self._seconds = sorted(
+            3600 * hour + 60 * minute for hour in crontab.hour for minute in crontab.minute
+        )
+        # A tick asks for yesterday's and today's several times, and many schedules may share one crontab.
+        self._ticks_of = functools.lru_cache(maxsize=4)(self._find_ticks)
 
     def first_after(self, moment: datetime) -> datetime:
-        return next(tick for ticks in self._days(moment, _DAY) for tick in ticks if tick > moment)
+        at = moment.timestamp()
+        ticks = next(ticks for ticks in self._days(moment, _DAY) if ticks and ticks[-1] > at)
+        return datetime.fromtimestamp(ticks[bisect.bisect(ticks, at)], timezone.utc)
 
     def last_until(self, moment: datetime) -> datetime:
-        return next(tick for ticks in self._days(moment, -_DAY) for tick in reversed(ticks) if tick <= moment)
+        at = moment.timestamp()
+        ticks = next(ticks for ticks in self._days(moment, -_DAY) if ticks and ticks[0] <= at)
+        return datetime.fromtimestamp(ticks[bisect.bisect(ticks, at) - 1], timezone.utc)
 
-    def _days(self, moment: datetime, step: timedelta) -> Iterator[list[datetime]]:
+    def _days(self, moment: datetime, step: timedelta) -> Iterator[Sequence[int]]:
         """The ticks of each matching day. It starts a day early, since a clock change can cross midnight."""
         day, crontab = self._wall_time(moment).date() - step, self._crontab
         for _ in range(_SEARCH_DAYS):
@@ -41,17 +53,16 @@ class CrontabTicks:
             day += step
         raise ConfigurationError(f"No date and time match {crontab!r}.")
 
-    def _ticks_of(self, day: date) -> list[datetime]:
+    def _find_ticks(self, day: date) -> Sequence[int]:
+        """As Unix times, in order."""
         # A wall time is written as if it were in UTC, so that its instant is that minus an offset.
         midnight = datetime.combine(day, time(), timezone.utc)
         offsets = {self._wall_time(near) - near for near in (midnight - _DAY, midnight + 2 * _DAY)}
-        hours, minutes = self._crontab.hour, self._crontab.minute
-        wall_times = [midnight + (60 * hour + minute) * _MINUTE for hour in hours for minute in minutes]
         if len(offsets) == 1:
-            offset = offsets.pop()
-            return sorted(wall_time - offset for wall_time in wall_times)
+            start = int((midnight - offsets.pop()).timestamp())
+            return array.array("q", [start + seconds for seconds in self._seconds])
         ticks: set[datetime] = set()
-        for wall_time in wall_times:
+        for wall_time in (midnight + timedelta(seconds=seconds) for seconds in self._seconds):
             instants = self._instants(wall_time, offsets)
             if self._is_every_hour:
                 ticks.update(instants)
@@ -60,7 +71,7 @@ class CrontabTicks:
                 wall_time += _MINUTE
                 instants = self._instants(wall_time, offsets)
             ticks.add(min(instants))
-        return sorted(ticks)
+        return array.array("q", sorted(int(tick.timestamp()) for tick in ticks))
 
     def _instants(self, wall_time: datetime, offsets: set[timedelta]) -> list[datetime]:
         """None for a time that is skipped, and two for one that is repeated."""

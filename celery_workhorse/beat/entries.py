@@ -12,13 +12,13 @@ from celery_workhorse.task.beat import may_be_sensitive
 from celery_workhorse.task.registry import database_of
 
 
-def rows_of(app: Any) -> BeatEntries:
+def rows_of(app: Any, user: str = "celery_workhorse.beat:Scheduler") -> BeatEntries:
     """Opens no connection."""
     with app.connection_for_write() as connection:
         database = database_of(connection)
         if database is None:
             raise ConfigurationError(
-                "celery_workhorse.beat:Scheduler needs a workhorse:// broker, in whose database it records "
+                f"{user} needs a workhorse:// broker, in whose database beats record "
                 f"each tick, but the broker is {connection.transport.driver_type}. Change broker_url, or "
                 "choose another beat_scheduler and run only one beat."
             )

@@ -1,12 +1,13 @@
 """When each kind of Celery schedule is due, given its row and the database's time."""
 
-from datetime import datetime, timedelta
+from datetime import datetime, timedelta, tzinfo
 from typing import Any, NamedTuple, Protocol
 
 from celery import schedules
 from celery.utils.time import LocalTimezone
 
-from celery_workhorse.beat.beat_entries import EntryRow
+from celery_workhorse.beat import cron_strings
+from celery_workhorse.beat.beat_entries import EntryRow, Times, storable
 from celery_workhorse.beat.crontab_ticks import CrontabTicks
 from celery_workhorse.beat.overrides import using_clock
 from celery_workhorse.db.errors import ConfigurationError
@@ -32,18 +33,30 @@ class Due(NamedTuple):
 class Timetable(Protocol):
     # The fixed times, in words that every beat writes alike. Empty if each tick depends on the last.
     times: str
+    # For people. A stored schedule's timetable is made from this.
+    described: Times
 
     def due(self, row: EntryRow, now: datetime) -> Due: ...
 
 
+def due_of(timetable: Timetable, row: EntryRow, now: datetime) -> Due:
+    """The ticks of a pause are not missed ones, so none is sent when it ends."""
+    if not row.is_paused:
+        return timetable.due(row, now)
+    return Due(None, timetable.due(row._replace(resumed_at=now), now).next_check)
+
+
 def timetable_of(schedule: Any) -> Timetable:
-    if _behaves_as(schedule, schedules.crontab):
-        return _Crontab(schedule)
-    if _behaves_as(schedule, schedules.solar):
+    if behaves_as(schedule, schedules.crontab):
+        # Celery is asked, because its releases differ on whether a nowfun's time zone counts.
+        zone = schedule.remaining_delta(schedule.now())[0].tzinfo
+        # Celery's own class for the machine's zone does not know a repeated hour.
+        return Crontab(schedule, None if isinstance(schedule.tz, LocalTimezone) else zone)
+    if behaves_as(schedule, schedules.solar):
         return _Solar(schedule)
     # Celery rounds a relative interval to whole minutes, hours or days, if it is that long.
-    if _behaves_as(schedule, schedules.schedule) and not (schedule.relative and schedule.seconds >= 60):
-        return _Interval(schedule.run_every)
+    if behaves_as(schedule, schedules.schedule) and not (schedule.relative and schedule.seconds >= 60):
+        return Interval(schedule.run_every)
     if not hasattr(schedule, "is_due"):
         raise ConfigurationError(
             f"Its schedule must be seconds, a timedelta or one of Celery's schedules, not {schedule!r}."
@@ -51,14 +64,14 @@ def timetable_of(schedule: Any) -> Timetable:
     return _Custom(schedule)
 
 
-def _behaves_as(schedule: Any, kind: Any) -> bool:
+def behaves_as(schedule: Any, kind: Any) -> bool:
     methods = ("is_due", "remaining_estimate", "remaining_delta")
     return isinstance(schedule, kind) and all(
         getattr(type(schedule), method, None) is getattr(kind, method, None) for method in methods
     )
 
 
-class _Interval:
+class Interval:
     """Counts from when the last tick was due, and not from when it was sent, so that it does not drift."""
 
     times = ""
@@ -67,20 +80,22 @@ class _Interval:
         if every <= timedelta():
             raise ConfigurationError(f"Its interval must be above 0, not {every.total_seconds():g} seconds.")
         self._every = every
+        self.described = Times(seconds=every.total_seconds())
+
+    def first_after(self, moment: datetime) -> datetime:
+        return moment + self._every
 
     def due(self, row: EntryRow, now: datetime) -> Due:
         passed = max(0, (now - row.last_tick) // self._every)
         tick = row.last_tick + passed * self._every
-        return Due(tick if passed else None, tick + self._every)
+        return Due(tick if passed and tick > row.resumed_at else None, tick + self._every)
 
 
-class _Crontab:
-    def __init__(self, crontab: Any) -> None:
-        # Celery is asked, because its releases differ on whether a nowfun's time zone counts.
-        zone = crontab.remaining_delta(crontab.now())[0].tzinfo
-        # Celery's own class for the machine's zone does not know a repeated hour.
-        is_local = isinstance(crontab.tz, LocalTimezone)
-        self._ticks = CrontabTicks(crontab, None if is_local else zone)
+class Crontab:
+    """The zone None is the machine's own."""
+
+    def __init__(self, crontab: Any, zone: tzinfo | None) -> None:
+        self._ticks = CrontabTicks(crontab, zone)
         self._deadline_seconds = crontab.app.conf.beat_cron_starting_deadline
         fields = (
             crontab.minute,
@@ -90,10 +105,14 @@ class _Crontab:
             crontab.day_of_week,
         )
         numbers = " ".join(",".join(map(str, sorted(field))) for field in fields)
-        self.times = f"{numbers} {'local' if is_local else zone}"
+        self.times = f"{numbers} {zone or 'local'}"
+        self.described = Times(cron_strings.as_text(crontab), storable(str(zone or "local")))
+
+    def first_after(self, moment: datetime) -> datetime:
+        return self._ticks.first_after(moment)
 
     def due(self, row: EntryRow, now: datetime) -> Due:
-        first = self._ticks.first_after(max(row.last_tick, row.due_after))
+        first = self._ticks.first_after(max(row.last_tick, row.due_after, row.resumed_at))
         if first > now:
             return Due(None, first)
         tick = self._ticks.last_until(now)
@@ -106,9 +125,10 @@ class _Solar:
     def __init__(self, solar: Any) -> None:
         self._solar = solar
         self.times = f"{solar.event} {solar.lat} {solar.lon}"
+        self.described = Times(self.times)
 
     def due(self, row: EntryRow, now: datetime) -> Due:
-        first = self._first_after(max(row.last_tick + _SOLAR_MARGIN, row.due_after), now)
+        first = self._first_after(max(row.last_tick + _SOLAR_MARGIN, row.due_after, row.resumed_at), now)
         return Due(None, first) if first > now else Due(now, self._first_after(now + _SOLAR_MARGIN, now))
 
     def _first_after(self, moment: datetime, now: datetime) -> datetime:
@@ -124,9 +144,10 @@ class _Custom:
 
     def __init__(self, schedule: Any) -> None:
         self._schedule = schedule
+        self.described = Times(storable(type(schedule).__name__))
 
     def due(self, row: EntryRow, now: datetime) -> Due:
-        is_due, wait = self._ask(row.last_tick, now)
+        is_due, wait = self._ask(max(row.last_tick, row.resumed_at), now)
         # A schedule counts on beat to keep the wait that it asked for at its last tick, so all beats keep it.
         # A shorter wait in today's answer wins, since a deploy may have changed the schedule.
         rest_until = min(row.due_after, row.last_tick + wait)

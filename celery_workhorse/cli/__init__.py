@@ -20,6 +20,7 @@ _COMMANDS = {
     "keys": "keys:keys",
     "migrate": "migrate:migrate",
     "queues": "queues:queues",
+    "schedules": "schedules:schedules",
     "stats": "stats:stats",
     "status": "status:status",
     "tasks": "tasks:tasks",

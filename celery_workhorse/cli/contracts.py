@@ -18,6 +18,8 @@ from celery_workhorse.operations.versions import contracts as api
 from celery_workhorse.operations.versions import downgrade as downgrading
 from celery_workhorse.operations.versions import pin_warnings, version_detail, version_usage
 
+_CARRIERS = ("queued", "scheduled", "embedded", "dead", "schedules")
+
 _ESTIMATED = "The backlog is large, so these counts are estimates from a sample. Add --exact to read it all."
 
 
@@ -55,12 +57,12 @@ def list_(ctx: click.Context, task: str | None, exact: bool, as_json: bool) -> N
         output.print_json({"contracts": found})
         return
     output.print_table(
-        ("task", "version", "policy", "queued", "scheduled", "embedded", "dead", "workers", "safe to retire"),
+        ("task", "version", "policy", *_CARRIERS, "workers", "safe to retire"),
         (
             (
                 *(contract.task, str(use.version)),
                 [role for role in ("deployed", "pinned") if getattr(contract, role) == use.version],
-                *(use.queued, use.scheduled, use.embedded, use.dead),
+                *(getattr(use, kind) for kind in _CARRIERS),
                 use.workers if len(use.workers) < 4 else [use.workers[0], f"and {len(use.workers) - 1} more"],
                 "yes" if use.safe_to_retire else f"no: {use.needed_because}",
             )
@@ -90,7 +92,7 @@ def show(ctx: click.Context, task: str, version: str, exact: bool, as_json: bool
         [
             *[("task", task), ("version", str(detail.version))],
             ("policy", [role for role in ("deployed", "pinned") if getattr(detail, role)]),
-            *((kind, getattr(detail.usage, kind)) for kind in ("queued", "scheduled", "embedded", "dead")),
+            *((kind, getattr(detail.usage, kind)) for kind in _CARRIERS),
             ("workers", detail.usage.workers or "none"),
             ("safe to retire", "no" if detail.needed_because else "yes"),
         ]
@@ -226,6 +228,13 @@ def check(
     ctx.exit(output.PROBLEM if verdict.problems and not update else 0)
 
 
+def _print_schedules(count: int, dry_run: bool) -> None:
+    if count:
+        output.print_line(
+            f"{'Would downgrade' if dry_run else 'Downgraded'} {counted(count, 'stored schedule')}."
+        )
+
+
 def _print_verdict(verdict: Verdict, passed: str) -> None:
     for problem in verdict.problems:
         output.print_line(f"{problem.kind}: {problem.reason}")
@@ -272,6 +281,7 @@ def rollback(ctx: click.Context, task: str, version: str, yes: bool, dry_run: bo
             f"{'Would downgrade' if dry_run else 'Downgraded'} {counted(report.downgraded, 'message')} and "
             f"{counted(report.downgraded_dead_letters, 'dead letter')} to version {version}."
         )
+        _print_schedules(report.downgraded_schedules, dry_run)
         output.print_skipped(report.left, report.reasons, dry_run)
     ctx.exit(output.PROBLEM if report.left else 0)
 
@@ -290,6 +300,7 @@ def downgrade(ctx: click.Context, task: str, version: str, dry_run: bool, as_jso
     else:
         done = "Would downgrade" if dry_run else "Downgraded"
         output.print_line(f"{done} {counted(report.downgraded, 'message')} to version {version}.")
+        _print_schedules(report.downgraded_schedules, dry_run)
         output.print_skipped(report.left, report.reasons, dry_run)
         if report.dead:
             output.print_line(

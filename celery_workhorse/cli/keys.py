@@ -29,7 +29,7 @@ def list_(ctx: click.Context, as_json: bool) -> None:
         output.print_json(found)
         return
     output.print_table(
-        ("key", "position", "messages", "dead letters", "chords", "records", "workers"),
+        ("key", "position", "messages", "dead letters", "chords", "records", "schedules", "workers"),
         (
             (
                 key.key_id,
@@ -38,6 +38,7 @@ def list_(ctx: click.Context, as_json: bool) -> None:
                 key.stored.dead_letters,
                 key.stored.chord_parts + key.stored.chord_bodies,
                 key.stored.finish_records,
+                key.stored.schedules,
                 [f"{name} (encrypts)" if name in key.encrypting else name for name in key.workers],
             )
             for key in found.keys

@@ -54,7 +54,7 @@ def print_detail(detail: TaskDetail, as_json: bool) -> None:
         _print_canvas(canvas, task.id)
     if call:
         if call.payload or call.hidden_keys or not call.args:
-            _print_value("Payload", call.payload, call.hidden_keys, call.unreadable)
+            print_value("Payload", call.payload, call.hidden_keys, call.unreadable)
         if call.args:
             output.print_block("Positional arguments", text.as_json(call.args, ascii_only=False))
         # The canvas has the others.
@@ -67,10 +67,10 @@ def print_detail(detail: TaskDetail, as_json: bool) -> None:
             if lines:
                 output.print_block(title, lines)
     if result and not result.error:
-        _print_value(f"Result ({result.state})", result.value, result.hidden_keys, result.unreadable)
+        print_value(f"Result ({result.state})", result.value, result.hidden_keys, result.unreadable)
 
 
-def _print_value(title: str, value: object, hidden_keys: list[str], unreadable: str | None) -> None:
+def print_value(title: str, value: object, hidden_keys: list[str], unreadable: str | None) -> None:
     hidden = f", hiding: {', '.join(hidden_keys)}" if hidden_keys else ""
     output.print_block(
         title + hidden, f"Not shown. {unreadable}" if unreadable else text.as_json(value, ascii_only=False)

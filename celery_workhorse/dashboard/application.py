@@ -21,6 +21,7 @@ from celery_workhorse.dashboard import (  # noqa: F401 (the routes register them
     notices,
     overview_routes,
     queue_counts,
+    schedule_routes,
     search_routes,
     stats_routes,
     task_routes,

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from celery_workhorse.dashboard import celery_metrics, queue_counts
+from celery_workhorse.dashboard import celery_metrics, queue_counts, schedule_metrics
 from celery_workhorse.db import housekeeping_failures, snapshots
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.queues import queues
@@ -41,6 +41,7 @@ class _BrokerCollector(Collector):
         yield GaugeMetricFamily("workhorse_workers", "Live workers.", len(workers))
         yield from _of_snapshots(snapshots.holders(database))
         yield _of_housekeeping(self._admin)
+        yield from schedule_metrics.of_beat(database)
         yield from celery_metrics.of_tasks(counters_sql.counters(database))
         yield from celery_metrics.of_hosts(counters_sql.hosts(database))
         yield from celery_metrics.of_queues(counts.queues, workers)

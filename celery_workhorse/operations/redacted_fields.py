@@ -163,15 +163,18 @@ class Reader:
                 return self._bare_call(attempt.task, {VERSION: attempt.contract_version}, args, kwargs)
         return None
 
-    def unsent_call(self, signature: signatures.Signature) -> Call:
-        """A later step's own arguments. They are not named, as a result may yet be put before them."""
+    def unsent_call(self, signature: signatures.Signature, supplied: signatures.Supplied = None) -> Call:
+        """A signature's own arguments. They are named only if no result is yet to be put before them."""
         with contextlib.suppress(ContractValidationError, *decoding.MALFORMED):
-            shown = redact_signature(signature, self._resolve)
+            shown = redact_signature(signature, self._resolve, supplied)
             call = signatures.call_of(signature)
-            own = for_own_arguments(self._resolve(call.contract_headers), len(call.args), None)
+            own = for_own_arguments(self._resolve(call.contract_headers), len(call.args), supplied)
             hidden = _hidden_keys(own, call.args, call.kwargs)
             if any((signature.get("options") or {}).get(field) is not None for field in reprs.FIELDS):
                 return Call(None, None, [], _HIDDEN_BY_APP, {}, [])
+            if supplied == 0:
+                named = _named(own, list(shown["args"]), dict(shown["kwargs"]))
+                return Call(*named, hidden, None, {}, [])
             return Call(
                 decoding.showable(shown["kwargs"]), decoding.showable(shown["args"]), hidden, None, {}, []
             )

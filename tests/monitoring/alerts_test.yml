@@ -141,3 +141,23 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, name: prune_history, error: permission denied}
             exp_annotations: {summary: 'The housekeeping job prune_history fails: permission denied'}
+
+  - interval: 1m
+    input_series:
+      - {series: 'workhorse_schedules_overdue{app_name="shop", cause="no_beat"}', values: 3x10}
+      - {series: 'workhorse_schedules_overdue{app_name="shop", cause="failing"}', values: 0x10}
+      - {series: 'workhorse_schedules_overdue{app_name="blog", cause="no_beat"}', values: 0x10}
+      - {series: 'workhorse_schedules_overdue{app_name="blog", cause="failing"}', values: 1x10}
+      - {series: 'workhorse_schedules_overdue{app_name="blog", cause="behind"}', values: 0x4 900 900 0x4}
+    alert_rule_test:
+      - alertname: WorkhorseNoBeat
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: critical, app_name: shop, cause: no_beat}
+            exp_annotations: {summary: 'No beat of the app shop runs, and its ticks are overdue.'}
+      - alertname: WorkhorseScheduleOverdue
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, app_name: blog, cause: failing}
+            exp_annotations:
+              summary: Ticks of the app blog are overdue (failing). `celery workhorse doctor` names their schedules.

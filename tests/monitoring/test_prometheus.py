@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from celery_workhorse.beat import set_schedule
 from celery_workhorse.dashboard import create_app
 from tests.dashboard.serving import program, serve
 from tests.support import accepts, free_port, wait_until
@@ -43,6 +44,8 @@ def app(shared_site):
     app = shared_site.app(MODULE)
     shared_site.worker(MODULE, "--pool=solo")
     app.send_task("unknown")
+    set_schedule("never sent", app.tasks["echo"].s(), 60)
+    shared_site.query("UPDATE workhorse.beat_entry SET last_tick = '2020-01-01', next_tick = '2020-01-02'")
     app.tasks["echo"].apply_async(queue=ODD_QUEUE)
     work(app)
     return app
@@ -109,7 +112,7 @@ def test_a_label_arrives_as_it_was_written(ask):
 def test_the_rules_load_and_use_only_metrics_that_exist(ask):
     names = set(re.findall(r"\b(?:workhorse|celery)_\w+", RULES.read_text()))
     assert names <= set(ask("label/__name__/values"))
-    expected = {"WorkhorseQueueNotConsumed", "WorkhorseMessagesStuck"}
+    expected = {"WorkhorseQueueNotConsumed", "WorkhorseMessagesStuck", "WorkhorseNoBeat"}
     wait_until(lambda: expected <= {one["labels"]["alertname"] for one in ask("alerts")["alerts"]})
     assert {rule["health"] for rule in ask("rules")["groups"][0]["rules"]} == {"ok"}
 

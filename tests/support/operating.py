@@ -105,3 +105,23 @@ def pretend_worker(site, name, queues, tasks, seconds=3600):
             for one in versions or ()
         ],
     )
+
+
+def copy_schedules(site, count):
+    """Copies of the newest stored schedule, named as it is with a number of six digits."""
+    site.query(
+        """
+        WITH model AS (SELECT * FROM workhorse.schedule ORDER BY id DESC LIMIT 1), calls AS (
+            INSERT INTO workhorse.schedule
+                (imported, app, name, versions, tags, content_type, content_encoding, body)
+            SELECT imported, app, name || to_char(n, ' FM000000'), versions, tags, content_type,
+                content_encoding, body
+            FROM model, generate_series(1, %s) n RETURNING id, name)
+        INSERT INTO workhorse.beat_entry (app, name, schedule_id, last_tick, times, checked_at, seen_at,
+            sends, spec, timezone, seconds, next_tick)
+        SELECT app, calls.name, calls.id, last_tick, times, checked_at, seen_at,
+            sends, spec, timezone, seconds, next_tick
+        FROM calls, workhorse.beat_entry WHERE schedule_id = (SELECT id FROM model)
+        """,
+        count,
+    )

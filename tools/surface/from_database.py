@@ -15,7 +15,7 @@ from celery.contrib.testing.worker import start_worker
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
-from celery_workhorse import Contract, ContractTask, Version, unchanged
+from celery_workhorse import Contract, ContractTask, Version, beat, unchanged
 from celery_workhorse.dashboard import create_app
 from tools.surface import from_code
 
@@ -36,6 +36,8 @@ _JSON_CALLS = {
     "dead show": ["failed"],
     "dead redrive": ["--all --dry-run"],
     "dead discard": ["--all --dry-run"],
+    "schedules list": [""],
+    "schedules show": ["stored"],
     "keys list": [""],
     "keys rotate": ["--dry-run"],
     "contracts list": [""],
@@ -55,6 +57,8 @@ _USERS_OWN = {
     ".call.headers",
     ".result.value",
     ".actions[].detail",
+    ".steps[].options",
+    ".steps[].call.payload",
 }
 
 
@@ -87,6 +91,7 @@ def app_in_use(url):
         job.map([1]).apply_async(countdown=3600)
         app.send_task("unknown", queue="unconsumed")
         app.send_task("unknown", task_id="blocked")
+        _store_a_schedule(app, connection, job.s(1))
         run(app, "contracts pin job 1")
         while not connection.execute(
             "SELECT FROM workhorse.dead_letters_view dead, workhorse.tasks_view live "
@@ -94,6 +99,15 @@ def app_in_use(url):
         ).rowcount:
             time.sleep(0.02)
         yield app
+
+
+def _store_a_schedule(app, connection, signature):
+    """An overdue one. Release 0.2 has none."""
+    if set_schedule := getattr(beat, "set_schedule", None):
+        set_schedule("stored", signature, 60, app=app)
+        connection.execute(
+            "UPDATE workhorse.beat_entry SET last_tick = '2020-01-01', next_tick = '2020-01-02'"
+        )
 
 
 def connect(app):
@@ -116,6 +130,9 @@ def json_fields(app):
             if name == "queues import":
                 yield from (f"json workhorse {name}: {path}" for path in _paths(_import_report()))
                 continue
+            if name.startswith("schedules import "):
+                yield from (f"json workhorse {name}: {path}" for path in _paths(_schedules_report()))
+                continue
             if name not in _JSON_CALLS:
                 raise LookupError(f"`{name}` takes --json. Add a call of it to _JSON_CALLS in {__file__}.")
             for arguments in _JSON_CALLS[name]:
@@ -128,6 +145,13 @@ def _import_report():
     tally = from_code.internal("operations.importing.report").Tally()
     tally.leave("queue", "reason")
     return json.loads(from_code.internal("operations.text").as_json(tally.report("source")))
+
+
+def _schedules_report():
+    """These commands need another scheduler."""
+    importing = from_code.internal("operations.schedules.importing")
+    report = importing.Report([], [], [], [], [importing.Left("name", "reason")])
+    return json.loads(from_code.internal("operations.text").as_json({**report._asdict(), "dry_run": True}))
 
 
 def _paths(value, path=""):

@@ -3,10 +3,10 @@
 DO $$
 DECLARE
     tables text := (
-        -- In the order of an ending, or one could wait here while it keeps a later step from its lock.
+        -- In the order of a tick and an ending, or one could wait here while it keeps a later step from its lock.
         SELECT string_agg(to_regclass('workhorse.' || name)::text, ', ') FROM unnest(ARRAY[
-            'message', 'chord', 'chord_part', 'uncounted_attempt', 'limit_slot', 'limit_backlog', 'consumer_needs',
-            'consumer', 'schema_migration']) name);
+            'beat_entry', 'message', 'chord', 'chord_part', 'uncounted_attempt', 'limit_slot', 'limit_backlog',
+            'consumer_needs', 'consumer', 'schema_migration']) name);
     one record;
 BEGIN
     LOOP

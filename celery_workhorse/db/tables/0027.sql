@@ -183,3 +183,57 @@ BEGIN
 END $$;
 -- Whoever writes a row calls it, also where new functions are nobody's by default.
 GRANT EXECUTE ON FUNCTION workhorse.tag_buckets(text[]) TO PUBLIC;
+
+-- The call of each schedule that the app has set at run time. Its ticks are in beat_entry, as all others are.
+CREATE TABLE workhorse.schedule (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    set_at timestamptz NOT NULL DEFAULT clock_timestamp(),
+    -- Until the app sets it, a later import may replace it.
+    imported boolean NOT NULL,
+    app text NOT NULL,
+    name text NOT NULL,
+    -- For each task in it, the version, a space and the name. So nobody decodes a body to find a version.
+    versions text[] NOT NULL,
+    tags text[] COLLATE "C",
+    content_type text NOT NULL,
+    content_encoding text NOT NULL,
+    -- A signature, as a message would carry it.
+    body bytea NOT NULL,
+    UNIQUE (app, name)
+);
+
+ALTER TABLE workhorse.beat_entry
+    -- Null for an entry in the code. With one, seen_at is infinity, so that no release prunes the row.
+    ADD schedule_id bigint UNIQUE REFERENCES workhorse.schedule ON DELETE CASCADE,
+    -- Its first task.
+    ADD sends text,
+    -- A cron string with its zone, or an interval. For any other schedule in the code, `spec` says its kind.
+    ADD spec text, ADD timezone text, ADD seconds float8,
+    -- The earliest tick that has not been sent.
+    ADD next_tick timestamptz,
+    -- The last tick that was sent, or the time of a later run-now, and the tasks that it became.
+    ADD sent_at timestamptz, ADD task_ids text[],
+    ADD paused boolean NOT NULL DEFAULT false,
+    -- No tick before this counts as missed.
+    ADD resumed_at timestamptz NOT NULL DEFAULT '1970-01-01 00:00Z',
+    -- When an operator asked for a run that has not been sent yet.
+    ADD requested_at timestamptz,
+    -- Why the last try to send it failed, and when the next one is.
+    ADD error text, ADD failures integer NOT NULL DEFAULT 0, ADD retry_at timestamptz,
+    -- When a beat must next look at a stored schedule.
+    ADD check_at timestamptz GENERATED ALWAYS AS (CASE
+        WHEN schedule_id IS NOT NULL AND (requested_at IS NOT NULL OR NOT paused)
+        THEN greatest(retry_at, least(requested_at, next_tick)) END) STORED;
+CREATE INDEX beat_entry_check_at ON workhorse.beat_entry (check_at, schedule_id) WHERE check_at IS NOT NULL;
+CREATE INDEX beat_entry_in_code ON workhorse.beat_entry (app) WHERE schedule_id IS NULL;
+CREATE INDEX beat_entry_by_name ON workhorse.beat_entry (name, app);
+
+-- Each beat that runs, and the last one of each app that has run.
+CREATE TABLE workhorse.beat (
+    id uuid PRIMARY KEY,
+    seen_at timestamptz NOT NULL,
+    app text NOT NULL,
+    hostname text NOT NULL,
+    -- The names of the entries in its code.
+    entries text[] NOT NULL
+);

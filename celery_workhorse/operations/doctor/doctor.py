@@ -12,7 +12,14 @@ from celery_workhorse.encryption.keyring import SETTING, Keyring
 from celery_workhorse.operations import statements
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
-from celery_workhorse.operations.doctor import sql, stall_check, stall_sql, write_checks, write_sql
+from celery_workhorse.operations.doctor import (
+    beat_check,
+    sql,
+    stall_check,
+    stall_sql,
+    write_checks,
+    write_sql,
+)
 from celery_workhorse.operations.doctor.findings import Finding
 from celery_workhorse.operations.errors import NextStep
 from celery_workhorse.operations.keys import keys
@@ -42,6 +49,7 @@ def examine(admin: Admin, *, try_writes: bool = True) -> list[Finding]:
         *_queues(admin, found),
         *stall_check.stalled(admin.database, found),
         *_unknown_code(admin),
+        *beat_check.overdue(admin.database),
         *_plain_secrets(admin),
         # A standby cannot listen.
         *(_notifications(admin) if try_writes and write_checks.READ_ONLY not in writes else ()),

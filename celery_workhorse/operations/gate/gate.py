@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from celery_workhorse.beat import stored_rows
 from celery_workhorse.contracts.call_shapes import SHAPE
 from celery_workhorse.contracts.function_signatures import from_text
 from celery_workhorse.contracts.signatures import MAPS
@@ -16,8 +17,8 @@ from celery_workhorse.operations import message_calls
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
 from celery_workhorse.operations.errors import NextStep
-from celery_workhorse.operations.gate import lockfile, proof, schedules
-from celery_workhorse.operations.gate.trial import Failure, Trial, Untried, without_warnings
+from celery_workhorse.operations.gate import lockfile, proof, schedules, stored_schedules
+from celery_workhorse.operations.gate.trial import GIVE_KEYS, Failure, Trial, Untried, without_warnings
 from celery_workhorse.operations.stored_rows import StoredMessage
 from celery_workhorse.operations.verdict import Meter, Problem, Verdict, edits
 from celery_workhorse.operations.versions import version_references
@@ -28,8 +29,6 @@ _CALL_ERROR = re.compile(
     r"TypeError\(.*\(\) (missing \d+ required|takes .*argument|got (an unexpected|multiple|some positional))"
     r"|\d+ validation errors? for "
 )
-
-_GIVE_KEYS = "Run the check with the keys that the new workers will have."
 
 
 def check(admin: Admin, ignored: Sequence[str], meter: Meter, baseline: Path | None = None) -> Verdict:
@@ -52,7 +51,9 @@ def check(admin: Admin, ignored: Sequence[str], meter: Meter, baseline: Path | N
             trial.problems += _lost_pin(contract) if name == contract.task else ()
     accept = accepted_by(admin.app)
     total = sum(version_references.count(admin.database, table) for table in TABLES)
+    total += stored_rows.count(admin.database)
     with without_warnings(), meter("Trying", total) as progress:
+        stored_schedules.try_all(trial, admin.database, progress)
         for table in TABLES:
             for batch in version_references.scan(admin.database, table):
                 for row in batch:
@@ -104,7 +105,7 @@ def _try_message(trial: Trial, row: StoredMessage, accept: Accept, *, is_dead: b
         for problem in () if trial.ignores(row.task) else errors:
             if problem.missing_key:
                 what = f"call of {{}}, because this app lacks the key {problem.missing_key}"
-                trial.untried[Untried(problem.task, None, what, obstacle=_GIVE_KEYS)] += 1
+                trial.untried[Untried(problem.task, None, what, obstacle=GIVE_KEYS)] += 1
             else:
                 own = own or Failure(row.task, version_of(row.version), "DecryptionError", str(problem))
     if own and is_dead and _died_of(row, own):

@@ -36,6 +36,8 @@ _REASONS = 10
 
 _PENDING = PendingValue()
 
+GIVE_KEYS = "Run the check with the keys that the new workers will have."
+
 
 class Failure(NamedTuple):
     task: str

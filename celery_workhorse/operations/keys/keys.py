@@ -22,7 +22,14 @@ from celery_workhorse.operations.text import counted
 from celery_workhorse.operations.verdict import Meter
 
 # In the order in which a value can move, so that one that moves during a scan is met again.
-_KINDS: tuple[Kind, ...] = ("finish_records", "chord_parts", "chord_bodies", "messages", "dead_letters")
+_KINDS: tuple[Kind, ...] = (
+    "schedules",
+    "finish_records",
+    "chord_parts",
+    "chord_bodies",
+    "messages",
+    "dead_letters",
+)
 
 # Most tasks that are running have ended by then.
 _PAUSES_SECONDS = (0.1, 0.4, 1.5)
@@ -38,9 +45,10 @@ class Stored(NamedTuple):
     chord_parts: int = 0
     chord_bodies: int = 0
     finish_records: int = 0
+    schedules: int = 0
 
     def in_words(self) -> str:
-        nouns = ("message", "dead letter", "chord part", "stored chord", "finish_on record")
+        nouns = ("message", "dead letter", "chord part", "stored chord", "finish_on record", "schedule")
         return ", ".join(counted(count, noun) for count, noun in zip(self, nouns, strict=True) if count)
 
 

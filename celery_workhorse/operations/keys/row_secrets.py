@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from kombu.serialization import registry
 from kombu.utils.encoding import ensure_bytes
 
+from celery_workhorse.beat import stored_calls
 from celery_workhorse.contracts.errors import ContractValidationError
 from celery_workhorse.contracts.headers import ContractHeaders
 from celery_workhorse.contracts.pointers import pointer
@@ -60,6 +61,7 @@ class RowReader:
             "finish_records": self._record,
             "chord_parts": self._part,
             "chord_bodies": self._chord_body,
+            "schedules": self._schedule,
         }
         try:
             return readers.get(kind, self._message)(row)
@@ -132,6 +134,23 @@ class RowReader:
 
         return Secrets(
             *self._survey(lambda note: messages.rewrite_signature(body, 1, note, self._resolve)), rotated
+        )
+
+    def _schedule(self, row: StoredRow) -> Secrets:
+        stored = stored_calls.Encoded(row.description, (row.context or b"").decode(), row.data)
+        try:
+            signature = stored.signature(None)
+        except NeedsAppError:
+            signature = stored.signature(self._accept)
+
+        def rotated() -> StoredRow:
+            plain = stored_calls.plain(self._app, stored)
+            return row._replace(
+                data=stored_calls.encode(self._app, plain, stored.serializer, self._resolve).body
+            )
+
+        return Secrets(
+            *self._survey(lambda note: messages.rewrite_signature(signature, 0, note, self._resolve)), rotated
         )
 
     def _read_inherited_keys(self, body: bytes | None) -> Keys:

@@ -8,7 +8,7 @@ from celery_workhorse.db.connection import Runner
 from celery_workhorse.db.database import Database
 from celery_workhorse.operations import statements
 
-Kind = Literal["messages", "dead_letters", "chord_parts", "chord_bodies", "finish_records"]
+Kind = Literal["messages", "dead_letters", "chord_parts", "chord_bodies", "finish_records", "schedules"]
 
 # One transaction: this many small rows, or what may be held in memory of large ones.
 _BATCH = 500
@@ -19,9 +19,10 @@ class StoredRow(NamedTuple):
     key: tuple[Any, ...]
     task: str | None
     task_id: str | None
-    # A message's envelope, or a record's content type.
+    # A message's envelope, or the content type of a record or a schedule.
     description: str
     # Says which keys of a result are sensitive: a record's envelope, or the body of a part's chord.
+    # For a schedule, its encoding.
     context: bytes | None
     data: bytes
 
@@ -70,6 +71,13 @@ _TABLES: dict[Kind, _Table] = {
         "content_type",
         "m.task, m.task_id, convert_to(m.envelope, 'UTF8')",
         "JOIN workhorse.message m ON m.id = t.message_id",
+    ),
+    "schedules": _Table(
+        "schedule",
+        {"id": "bigint"},
+        "body",
+        "content_type",
+        "NULL, t.name, convert_to(t.content_encoding, 'UTF8')",
     ),
     "chord_bodies": _Table(
         "chord", {"group_id": "text"}, "body", None, "NULL, t.group_id, NULL::bytea", "", "t.body IS NOT NULL"

@@ -3,6 +3,7 @@
 import time
 from typing import NamedTuple
 
+from celery_workhorse.beat import stored_calls, stored_rows
 from celery_workhorse.contracts.errors import WorkhorseError
 from celery_workhorse.db import audit
 from celery_workhorse.message import UndecodableError
@@ -33,6 +34,7 @@ class Report(NamedTuple):
     reasons: list[SkippedMessage]
     # Dead letters in a newer version, which ``downgrade`` only counts.
     dead: int
+    downgraded_schedules: int = 0
 
 
 class Rollback(NamedTuple):
@@ -40,18 +42,19 @@ class Rollback(NamedTuple):
     downgraded_dead_letters: int
     left: int
     reasons: list[SkippedMessage]
+    downgraded_schedules: int = 0
 
 
 def downgrade(admin: Admin, task: str, version: str, *, dry_run: bool, meter: Meter) -> Report:
-    """Only the live messages, of a task that is pinned already."""
+    """Only the live messages and the stored schedules, of a task that is pinned already."""
     run = _Run(admin, task, version, dry_run, meter)
     if not (dry_run or run.is_pinned):
         raise Refused(
             "Producers could go on writing newer versions.",
             next_steps=[NextStep("pin", task=task, version=str(run.target))],
         )
-    downgraded = run.over("message")
-    return Report(downgraded, *run.left(), sum(row.dead for row in run.newer()))
+    schedules, downgraded = run.over_schedules(), run.over("message")
+    return Report(downgraded, *run.left(), sum(row.dead for row in run.newer()), schedules)
 
 
 def rollback(
@@ -63,12 +66,14 @@ def rollback(
     if pins:
         contracts.pin(admin, task, version, revision)
     noticed_at = time.monotonic() + EMBEDDED_SECONDS
-    downgraded = run.over("message")
-    if pins and run.has_met_signatures:
-        # Producers notice the pin at once for a call itself, and only by now for a canvas's later steps.
+    # Schedules first, so that what they send meanwhile is among the messages.
+    schedules, downgraded = run.over_schedules(), run.over("message")
+    if pins and (run.has_met_signatures or schedules):
+        # Producers notice the pin at once for a call itself, and only by now for later steps and schedules.
         time.sleep(max(0, noticed_at - time.monotonic()))
+        schedules += run.over_schedules()
         downgraded += run.over("message")
-    return Rollback(downgraded, run.over("dead_letter"), *run.left())
+    return Rollback(downgraded, run.over("dead_letter"), *run.left(), schedules)
 
 
 class _Run:
@@ -87,8 +92,8 @@ class _Run:
         self._dry_run = dry_run
         self._meter = meter
         # Of the latest pass over each table.
-        self._left: dict[Table, int] = {}
-        self._reasons: dict[Table, list[SkippedMessage]] = {}
+        self._left: dict[str, int] = {}
+        self._reasons: dict[str, list[SkippedMessage]] = {}
 
     @property
     def has_met_signatures(self) -> bool:
@@ -123,6 +128,61 @@ class _Run:
             self._leave(table, row, _HELD[table])
         return downgraded
 
+    def over_schedules(self) -> int:
+        """Returns the number of stored schedules that it downgraded."""
+        held: list[stored_rows.StoredCall] = []
+        downgraded = self._pass_over_schedules(held)
+        for pause in _PAUSES_SECONDS:
+            if held:
+                time.sleep(pause)
+                held.clear()
+                downgraded += self._pass_over_schedules(held)
+        for stored in held:
+            self._note_left(
+                "schedule", stored.name, "It is a schedule that is being changed. Run this again."
+            )
+        return downgraded
+
+    def _pass_over_schedules(self, held: list[stored_rows.StoredCall]) -> int:
+        database, downgraded = self._admin.database, 0
+        self._left["schedule"], self._reasons["schedule"] = 0, []
+        with statements.transaction(database) as connection:
+            counts = stored_rows.count_by_version(connection)
+        found = {key: stored_calls.read_version_key(key) for key in counts}
+        newer = [key for key, one in found.items() if not one[2] and self._rewriter.is_newer(*one[:2])]
+        with self._meter(
+            "Checking" if self._dry_run else "Downgrading", sum(map(counts.__getitem__, newer))
+        ) as progress:
+            for batch in stored_rows.scan(database, newer) if newer else ():
+                downgraded += self._downgrade_schedules(batch, held)
+                progress(len(batch))
+        return downgraded
+
+    def _downgrade_schedules(
+        self, batch: list[stored_rows.StoredCall], held: list[stored_rows.StoredCall]
+    ) -> int:
+        changes = []
+        for stored in batch:
+            try:
+                changes.append((stored, *self._rewriter.rewrite_schedule(stored.call)))
+            except (WorkhorseError, UndecodableError) as error:
+                self._note_left("schedule", stored.name, f"It is a schedule. {error}")
+        if self._dry_run or not changes:
+            return len(changes)
+        with statements.transaction(self._admin.database) as connection:
+            left = stored_rows.replace_calls(connection, changes)
+            if done := len(changes) - len(left):
+                audit.record(
+                    connection,
+                    self._admin.actor,
+                    "downgrade",
+                    self._task,
+                    version=self.target,
+                    schedules=done,
+                )
+        held += left
+        return done
+
     def _downgrade(self, table: Table, rows: list[StoredMessage], held: list[int]) -> int:
         """Adds those to try again to ``held``. Users' steps run outside any transaction."""
         changes = [(row, new) for row in rows if (new := self._rewrite(table, row))]
@@ -149,7 +209,10 @@ class _Run:
         return None
 
     def _leave(self, table: Table, row: StoredMessage, reason: str) -> None:
+        kind = "It is a dead letter. " if table == "dead_letter" else ""
+        self._note_left(table, str(row.task_id), kind + reason)
+
+    def _note_left(self, table: str, name: str, reason: str) -> None:
         self._left[table] += 1
         if len(self._reasons[table]) < NAMED:
-            kind = "It is a dead letter. " if table == "dead_letter" else ""
-            self._reasons[table].append(SkippedMessage(str(row.task_id), kind + reason))
+            self._reasons[table].append(SkippedMessage(name, reason))

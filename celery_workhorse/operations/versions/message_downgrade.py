@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from celery_workhorse.beat import stored_calls
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Payload
 from celery_workhorse.contracts.definition import unchanged
@@ -74,6 +75,13 @@ class MessageDowngrader:
         content = messages.Content(call, embed)
         envelope, body = messages.encode(Keyring.of(self._app), message.stored, content, headers, resolve)
         return row._replace(envelope=envelope, body=body)
+
+    def rewrite_schedule(self, stored: stored_calls.Encoded) -> tuple[list[str], stored_calls.Encoded]:
+        """Its new versions and its new call. An error that it raises says what is in the way."""
+        signature = signatures.rewrite(stored_calls.plain(self._app, stored), self._signature, 0)
+        return stored_calls.versions_in(signature), stored_calls.encode(
+            self._app, signature, stored.serializer
+        )
 
     def _still_encrypted(self, message: message_calls.DecodedMessage) -> bool:
         return any(one.call.encrypted and self._concerns(one.call) for one in message_calls.embedded(message))

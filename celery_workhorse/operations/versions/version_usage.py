@@ -5,12 +5,13 @@ import itertools
 from datetime import datetime
 from typing import Any, NamedTuple
 
+from celery_workhorse.beat import stored_calls, stored_rows
 from celery_workhorse.contracts.errors import VersionName
 from celery_workhorse.contracts.headers import version_name
 from celery_workhorse.contracts.stored_contract import Policy
 from celery_workhorse.db import contracts
 from celery_workhorse.message import NeedsAppError, UndecodableError
-from celery_workhorse.operations import message_calls
+from celery_workhorse.operations import message_calls, statements
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
 from celery_workhorse.operations.errors import NextStep, NotFound
@@ -36,6 +37,8 @@ class VersionUsage(NamedTuple):
     # Chain steps, chord bodies and callbacks that wait inside other messages and dead letters.
     embedded: int
     dead: int
+    # The stored schedules of beat.
+    schedules: int
     total: int
     workers: list[str]
     safe_to_retire: bool
@@ -94,6 +97,11 @@ class Evidence:
         }
         # In the order in which a task moves on, so that one which does so meanwhile is seen in the next.
         self._counts["embedded"], self._originals, self._is_complete = _inside_messages(admin, samples)
+        self._counts["schedules"] = collections.Counter()
+        with statements.transaction(database) as connection:
+            for key, count in stored_rows.count_by_version(connection).items():
+                task, version, is_original = stored_calls.read_version_key(key)
+                (self._originals if is_original else self._counts["schedules"])[task, version] += count
         self._waiting_in: dict[tuple[str, VersionName | None], set[str]] = collections.defaultdict(set)
         for row in version_references.tally(database, dead=True, samples=samples):
             if row.queue is not None:
@@ -140,6 +148,7 @@ class Evidence:
             "tasks carry it": own["queued"] + own["scheduled"],
             "a chain step, chord body or callback carries it": own["embedded"],
             "dead letters carry it": own["dead"],
+            "stored schedules carry it, until the app sets them again": own["schedules"],
             # A worker would run such a payload under whatever the version is redefined as.
             "a downgraded call keeps its payload in it": any(
                 self._originals[task, name] for task in self.names(policy)

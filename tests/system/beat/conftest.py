@@ -14,8 +14,8 @@ def clock(site):
 def start(site, clock):
     """Starts a scheduler in this process. An entry that is only a schedule sends ``note`` with its name."""
 
-    def start(entries, module=tasks.MODULE, **settings):
-        app = site.app(module, beat_schedule=tasks.schedule_of(entries), **settings)
+    def start(entries=(), module=tasks.MODULE, **settings):
+        app = site.app(module, beat_schedule=tasks.schedule_of(dict(entries)), **settings)
         scheduler = Scheduler(app)
         run(scheduler)
         return scheduler

@@ -78,6 +78,14 @@ def register(app):
     def log_in(user, token):
         journal.note(app, "log_in", token)
 
+    @app.task(name="fail")
+    def fail(value=None):
+        raise KeyError
+
+    @app.task(name="connect")
+    def connect(host, password):
+        journal.note(app, "connect", password)
+
     if os.environ.get("TEST_APP_DESCRIPTION"):
         signals.after_task_publish.connect(lambda **_: _take_signal(app), weak=False)
 

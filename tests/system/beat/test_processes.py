@@ -11,8 +11,10 @@ from zoneinfo import ZoneInfo
 import pytest
 from celery.schedules import crontab, solar
 
+from celery_workhorse.beat import delete_schedule, set_schedule
 from celery_workhorse.db.database import Database
 from tests.support import wait_until
+from tests.support.operating import Console
 from tests.system.beat import tasks
 from tests.system.beat.clock import Clock, sent, utc
 from tests.system.contracts.journal import noted
@@ -45,8 +47,12 @@ def ask_for_signal(site, name):
 
 
 def test_three_beats_killed_at_random_fire_every_tick_once(site, clock):
-    chance, names = random.Random(15), [f"entry {n}" for n in range(8)]
-    configure(site, {name: crontab() if n % 2 else 60 for n, name in enumerate(names)})
+    chance, names = random.Random(15), [f"entry {n}" for n in range(24)]
+    entries = [(name, crontab() if n % 2 else 60) for n, name in enumerate(names)]
+    configure(site, dict(entries[:4]))
+    note = site.app(tasks.MODULE).tasks["note"]
+    for name, schedule in entries[4:]:
+        set_schedule(name, note.s(name), schedule)
     beats = [site.beat(tasks.MODULE) for _ in range(3)]
     settle(site, clock, entries=len(names))
     for minute in range(1, 41):
@@ -68,6 +74,42 @@ def test_three_beats_killed_at_random_fire_every_tick_once(site, clock):
     assert collections.Counter(headers["argsrepr"] for headers in sent(site)) == {
         f"[{n!r}]": 40 for n in names
     }
+
+
+def test_a_beat_on_default_settings_notices_a_change_within_two_seconds(site):
+    site.beat(tasks.MODULE, beat_scheduler=tasks.SCHEDULER)
+    wait_until(lambda: site.count("beat"))
+    app = site.app(tasks.MODULE)
+    for name in ("new", "changed"):
+        set_schedule("a", app.tasks["note"].s(name), 0.01)
+        ((set_at,),) = site.query("SELECT set_at FROM workhorse.schedule")
+        first = "SELECT min(enqueued_at) FROM workhorse.message WHERE envelope ~ %s"
+        sent_at = wait_until(lambda name=name, first=first: site.query(first, f"'{name}'")[0][0])
+        assert sent_at - set_at < timedelta(seconds=2)
+        set_schedule("a", app.tasks["note"].s(), 3600)
+
+
+def test_no_tick_has_a_call_that_was_replaced_paused_or_deleted_before_it(site):
+    configure(site, {})
+    beats = [site.beat(tasks.MODULE) for _ in range(3)]
+    app, chance = site.app(tasks.MODULE), random.Random(3)
+    console, counts = Console(app), {}
+    for number in range(100):
+        set_schedule("a", app.tasks["note"].s(number), 0.002)
+        console("schedules", "resume", "a")
+        wait_until(lambda number=number: site.count("message WHERE envelope ~ %s", rf'"\[{number}\]"'))
+        chance.choice(
+            [
+                lambda: set_schedule("a", app.tasks["note"].s("next"), 0.002),
+                lambda: delete_schedule("a", app=app),
+                lambda: console("schedules", "pause", "a"),
+            ]
+        )()
+        counts[number] = site.count("message WHERE envelope ~ %s", rf'"\[{number}\]"')
+    assert [beat.stop() for beat in beats] == [0, 0, 0]
+    at_the_end = collections.Counter(headers["argsrepr"] for headers in sent(site))
+    assert {number: at_the_end[f"[{number}]"] for number in counts} == counts
+    assert not any("ERROR" in beat.log for beat in beats)
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ def names(site):
 
 def test_an_interval_does_not_drift_and_its_missed_ticks_fire_once(start, step):
     first, second = start({"a": 10}), start({"a": 10})
-    assert first.tick() == pytest.approx(10, abs=5)
+    assert 0 < first.tick() <= 1
     assert step(first, second, seconds=9.9) == []
     assert step(first, second, seconds=3.1) == ["a"]
     assert step(second, first, seconds=6.9) == []

@@ -5,6 +5,7 @@ import pytest
 from celery import chain, chord
 
 from celery_workhorse import sync_contracts
+from celery_workhorse.beat import set_schedule
 from celery_workhorse.cli import workhorse
 from celery_workhorse.dashboard import create_app
 from celery_workhorse.encryption.keyring import new_key
@@ -19,6 +20,9 @@ BLIND = {"contracts scaffold", "dashboard", "devdb", "keys new", "migrate"}
 
 # It needs an old broker. tests/system/moving/test_import.py searches what it prints.
 BLIND.add("queues import")
+
+# These need other schedulers. tests/system/beat/test_other_schedulers.py searches what they print.
+BLIND.update(f"schedules import {source}" for source in ("django", "file", "redbeat"))
 
 
 def commands(group=workhorse, path=()):
@@ -53,6 +57,7 @@ def workload(site, marked):
     every_route({"pin": CANARY, "text": "visible"})
     every_route("fail")
     every_route({"pin": CANARY}, countdown=3600)
+    set_schedule("stored", send.s("ann", CANARY, {"pin": CANARY}) | send.si("bob", CANARY), 3600)
     send.starmap([("mapped", CANARY)]).apply_async(countdown=3600)
     send.apply_async(["pickled", CANARY], serializer="pickle", countdown=3600)
     chain(send.s("parent", CANARY), log.s("heir").set(countdown=3600)).delay()
@@ -83,6 +88,7 @@ def by_commands(site, ids):
         *[("tasks list", "--state", state) for state in ("succeeded", "failed")],
         *[("tasks show", task_id) for task_id in ids],
         *[("dead show", task_id) for task_id in letters],
+        *[("schedules list",), ("schedules show", "stored")],
         ("dead list", "--group"),
         ("dead discard", "--all", "--dry-run"),
         ("dead redrive", "--all", "--detached", "--dry-run"),
@@ -103,6 +109,8 @@ def by_commands(site, ids):
     actions = [
         (0, "queues pause", "celery"),
         (0, "queues resume", "celery"),
+        *[(0, f"schedules {verb}", "stored") for verb in ("pause", "run-now", "resume")],
+        (4, "schedules delete", "other"),
         (0, "contracts sync"),
         (0, "contracts pin", "mail.send", 1),
         (1, "contracts downgrade", "mail.send", "--to", 1),
@@ -128,6 +136,7 @@ def by_pages(site, ids):
     paths = ["/", "/tasks", "/tasks?state=failed", "/dead", "/workers", "/contracts", "/metrics"]
     paths += ["/contracts?task=mail.send", *(f"/tasks/{task_id}" for task_id in ids)]
     paths += ["/livez", "/stats", "/audit", "/contracts/version?task=mail.send&version=2"]
+    paths += ["/schedules", "/schedules?name=stored"]
     paths += ["/doctor?run=1", "/keys?run=1", "/contracts/check?run=1"]
     routes = application.url_map.bind("localhost")
     readable = {rule.endpoint for rule in application.url_map.iter_rules() if "GET" in rule.methods}
