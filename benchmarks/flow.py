@@ -14,6 +14,13 @@ _PLAIN, _DELAY = "plain", "`delay()`/s"
 _DRAINS = {"drain/s, late ack": True, "drain/s, early ack": False}
 _DRAINED = 3000
 _MANY = 100_000
+# The task and the number of its keys.
+_BACKLOGS = {
+    _PLAIN: ("work", 1),
+    "a limit with 10 keys": ("limited", 10),
+    f"a limit with {_MANY:,} keys": ("limited", _MANY),
+    "`Ordered` with 1,000 keys": ("ordered", 1000),
+}
 _HOLD_SECONDS = 0.05
 _RATE_SECONDS = 15
 
@@ -33,12 +40,10 @@ def cost(postgres, folder, options):
             for name, column in zip(names, rates, strict=True):
                 samples.add(_DELAY, name, statistics.median(column))
 
-        rigs = {name: new_rig(f"drain{n}") for n, name in enumerate((_PLAIN, "10 keys", f"{_MANY:,} keys"))}
+        rigs = {name: new_rig(f"drain{n}") for n, name in enumerate(_BACKLOGS)}
         # A worker drains a little more than is timed, so each gets twice as many.
         needed = 2 * _DRAINED * rounds * len(_DRAINS)
-        for rig, task, keys in zip(
-            rigs.values(), ("work", "limited", "limited"), (1, 10, _MANY), strict=True
-        ):
+        for rig, (task, keys) in zip(rigs.values(), _BACKLOGS.values(), strict=True):
             rig.measure("send_many", task, max(needed, keys), keys)
         for number, (measure, late) in itertools.product(range(rounds), _DRAINS.items()):
             for name in list(rigs)[:: -1 if number % 2 else 1]:
@@ -52,7 +57,7 @@ def cost(postgres, folder, options):
             ("`delay()` with `Unique`, to without", samples.ratio(_DELAY, "unique", _PLAIN), (">=", 0.8)),
             ("`delay()` with a limit, to without", samples.ratio(_DELAY, "limited", _PLAIN), None),
             *(
-                (f"{measure}, under a limit with {name}", samples.ratio(measure, name, _PLAIN), (">=", 0.6))
+                (f"{measure}, under {name}", samples.ratio(measure, name, _PLAIN), (">=", 0.6))
                 for measure in _DRAINS
                 for name in list(rigs)[1:]
             ),

@@ -87,7 +87,7 @@ def register(app):
         app.task(length, name="secret_length", **_one_version(**version))
 
     if app.conf.get("bench_flow"):
-        from celery_workhorse import Concurrency, ContractTask, Rate, Unique
+        from celery_workhorse import Concurrency, ContractTask, Ordered, Rate, Unique
 
         def hold(seconds, **_):
             os.write(stamps, STAMP.pack(time.monotonic()))
@@ -96,6 +96,7 @@ def register(app):
         shared = {"base": ContractTask, "ignore_result": True}
         app.task(work, name="unique", unique=Unique(by=["order_id"]), **shared)
         app.task(work, name="limited", limits=[Concurrency(1000, by=["order_id"])], **shared)
+        app.task(work, name="ordered", limits=[Ordered(by=["order_id"])], **shared)
         app.task(work, name="rated", limits=[Rate(RATE)], **shared)
         app.task(hold, name="one_at_a_time", limits=[Concurrency(1, by=["tenant"])], **shared)
 

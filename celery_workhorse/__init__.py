@@ -21,7 +21,7 @@ if TYPE_CHECKING:
         SizeLimitError,
         WorkhorseError,
     )
-    from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique
+    from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Ordered, Rate, Unique
     from celery_workhorse.contracts.sensitive_names import SENSITIVE_KEYS
     from celery_workhorse.contracts.sources import Schema
     from celery_workhorse.contrib.finishing import finish_on
@@ -49,6 +49,7 @@ __all__ = [
     "MigrationError",
     "NotFound",
     "Operator",
+    "Ordered",
     "Rate",
     "RedactedTaskError",
     "Refused",
@@ -87,7 +88,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         if name in __all__:
-            if name in ("Contract", "Concurrency", "Debounce", "Rate", "Unique"):
+            if name in ("Contract", "Concurrency", "Debounce", "Ordered", "Rate", "Unique"):
                 # Its hooks must be in place to notice one of these on a task that is no ContractTask.
                 importlib.import_module(f"{__name__}.task")
             for home in _HOMES:

@@ -15,11 +15,12 @@ from celery_workhorse.broker.lease import Lease
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.poison_messages import PoisonMessageIsolation
 from celery_workhorse.broker.polling import Polling
-from celery_workhorse.broker.sources import LOCKED_SECONDS, AwaitingEnding, Limited, Source, sources_of
+from celery_workhorse.broker.sources import LOCKED_SECONDS, AwaitingEnding, Limited, Source, Sources
 from celery_workhorse.broker.subscription import LoopOwner, Subscription
 from celery_workhorse.db import claims
 from celery_workhorse.db.connection import Row, Statement, wait_for_sockets
 from celery_workhorse.db.errors import ConnectionLost, StatementError
+from celery_workhorse.db.pauses import PAUSED
 
 # The most that one claim takes, however large the prefetch: it bounds the loop's pause and the reply's size.
 CLAIM_LIMIT = 256
@@ -46,8 +47,7 @@ class ClaimLoop:
     def __init__(self, session: LoopOwner) -> None:
         self._session = session
         options = session.database.options
-        # In the order of their next turns.
-        self._sources: deque[Source] = deque()
+        self._sources = Sources(session)
         self._polling = Polling(session, self._sources)
         self._isolation = PoisonMessageIsolation(options.max_deliveries, options.lease_seconds)
         self._in_flight: list[_Step] = []
@@ -61,7 +61,7 @@ class ClaimLoop:
 
     @property
     def subscriptions(self) -> list[Subscription]:
-        return list(dict.fromkeys(source.subscription for source in self._sources))
+        return list(self._sources.subscriptions)
 
     @property
     def fd(self) -> int:
@@ -75,7 +75,7 @@ class ClaimLoop:
     def wake_at(self) -> float:
         if self.is_busy:
             return min(self._reply_by, time.monotonic() + self._session.database.options.poll_seconds)
-        times = [source.due_at for source in self._sources]
+        times = list(self._sources.due_times.values())
         if lease := self._session.lease:
             times.append(lease.sweeps.due_at)
         if self._isolation.is_active:
@@ -85,21 +85,20 @@ class ClaimLoop:
 
     def add(self, subscription: Subscription) -> None:
         self._await_reply()
-        self._sources += sources_of(self._session, subscription)
-        self._polling.listen(self._connection)
+        self._sources.add(subscription)
+        self._polling.listen(self._connection, subscription.queue)
 
     def remove(self, subscription: Subscription) -> None:
         """Hands back what was claimed for it and not yet delivered."""
         try:
             self._await_reply()
         finally:
-            for source in [source for source in self._sources if source.subscription is subscription]:
-                self._sources.remove(source)
+            self._sources.remove(subscription)
             undelivered = [message for origin, message in self.arrived if origin is subscription]
             self.arrived = deque(pair for pair in self.arrived if pair[0] is not subscription)
             subscription.channel.hand_back([*undelivered, *self._isolation.remove(subscription)])
-        if self._sources:
-            self._polling.listen(self._connection)
+        if self._sources.subscriptions:
+            self._polling.listen(self._connection, subscription.queue)
 
     def close(self, after_wait: Callable[[Callable[[], None]], None]) -> None:
         after_wait(self._connection.close)
@@ -141,9 +140,8 @@ class ClaimLoop:
         must_sweep = lease is not None and lease.sweeps.due_at <= now
         if lease and must_sweep:
             # The claim that sweeps can then take what has been waiting for those slots.
-            for one in self._sources:
-                if isinstance(one, Limited) and one.subscription.queue in lease.sweeps.queues:
-                    one.mark_due()
+            for queue in lease.sweeps.queues.copy():
+                self._sources.announce(queue, "limited")
         source, limit = self._next_source(now)
         has_work = source is not None or must_sweep or (lease and lease.endings.has_unsent)
         if has_work and lease and self._may_linger(lease, source):
@@ -165,14 +163,12 @@ class ClaimLoop:
             steps.append(
                 _Step(source.statement(holder, limit), functools.partial(self._on_claim, source, limit))
             )
-            source.due_at = math.inf
-            self._sources.remove(source)
-            self._sources.append(source)
+            del self._sources.due_times[source]
         self._send(steps)
 
     def _next_source(self, now: float) -> tuple[Source | None, int]:
         """The source whose turn it is, and how many messages may be claimed from it."""
-        due = [source for source in self._sources if source.due_at <= now]
+        due = self._sources.due(now)
         for source in due:
             # Remote control first, so that a task does not overtake the revoke that was sent before it.
             if source.subscription.no_ack and source.subscription.queue.endswith(".pidbox"):
@@ -183,17 +179,18 @@ class ClaimLoop:
                 room = source.subscription.channel.room
                 return source, room if 0 < room < _AWAITING_LIMIT else _AWAITING_LIMIT
         most = 0 if self._isolation.stops_claims(now) else CLAIM_LIMIT
-        if self._session.lease and any(isinstance(source, Limited) for source in due):
+        foremost = self._sources.foremost([source for source in due if not source.subscription.no_ack])
+        if self._session.lease and any(isinstance(source, Limited) for source in foremost):
             # A task with limits is not prefetched, since it would hold its slots while other workers are
-            # idle.
-            # While one waits nothing else is either, or no process would ever be free for it.
+            # idle. While one waits nothing else is either, or no process would ever be free for it.
             most = min(most, self._session.profile.free_processes(len(self._session.lease.held)))
+        has_turn = set(foremost)
         for source in due:
             subscription, channel = source.subscription, source.subscription.channel
             if subscription.no_ack:
                 return source, subscription.limit
-            if min(most, channel.room) > 0:
-                rivals = {one.subscription for one in due if one.subscription.channel is channel}
+            if source in has_turn and min(most, channel.room) > 0:
+                rivals = {one.subscription for one in foremost if one.subscription.channel is channel}
                 share = math.ceil((channel.prefetch_count or CLAIM_LIMIT) / len(rivals))
                 return source, min(most, channel.room, share, subscription.limit)
         return None, 0
@@ -214,6 +211,9 @@ class ClaimLoop:
     def _on_claim(self, source: Source, limit: int, rows: list[Row], seconds: float) -> None:
         subscription = source.subscription
         for row in source.on_reply(rows, limit, seconds):
+            if row.blocked_on == PAUSED:
+                # The poll tells when the pause ends, which it may have done already.
+                self._polling.look_soon(subscription.queue)
             message = self._session.admit(
                 subscription.channel, subscription.queue, row, subscription.no_ack, subscription.tag
             )
@@ -238,7 +238,7 @@ class ClaimLoop:
                 raise ConnectionLost(f"PostgreSQL refused to deliver messages: {error}") from None
             # The turn's endings are overdue now, so the background thread writes them.
             self._in_flight, replies = [], None
-            self._polling.look_by(0.0)
+            self._polling.poll_all()
         if replies is not None and self._in_flight:
             steps, self._in_flight, seconds = self._in_flight, [], time.monotonic() - self._sent_at
             for step, rows in zip(steps, replies[-len(steps) :], strict=True):

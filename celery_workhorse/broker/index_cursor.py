@@ -49,6 +49,9 @@ class IndexCursor:
         self._until = 0.0
         self._is_used = False
 
+    def rewind(self) -> None:
+        self._position = None
+
     def for_claim(self, now: float) -> Position:
         self._is_used = self._position is not None and now < max(self._until, self._scans.next_at)
         if self._position is not None and self._is_used:

@@ -14,7 +14,7 @@ from celery_workhorse.broker.lease import Lease, Write
 from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.compression import expand
 from celery_workhorse.contracts.errors import MAX_BYTES
-from celery_workhorse.db import limits, needs, unique_keys
+from celery_workhorse.db import claims, limits, needs, pauses
 from celery_workhorse.db.claims import Claimed
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import EncodedEnding, Ending
@@ -40,7 +40,7 @@ class MessageHolder(Protocol):
 class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
     """Any thread may settle one, also after the connection that delivered it is gone."""
 
-    # Set if it was handed back to wait for the slots of its limits, or for its unique key.
+    # Set if it was handed back to wait for the slots of its limits, for another task or for a pause's end.
     was_put_back = False
 
     def __init__(
@@ -160,11 +160,14 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
         self._block(lambda runner: needs.block(runner, lease.id, row.id, need, alike=alike, wake=wake))
         return True
 
-    def postpone(self) -> None:
-        """For a unique task that may not start yet."""
+    def put_back(self, reason: str) -> None:
+        """For a task that may not start yet, for one of the reasons in ``claims.PUT_BACK``."""
         if (lease := self.lease) and not self.acknowledged:
-            self.was_put_back, wake = True, lease.database.options.notify
-            self._block(lambda runner: unique_keys.postpone(runner, lease.id, self.row.id, wake=wake))
+            self.was_put_back, wake, own = True, lease.database.options.notify, self.row.id
+            if reason == pauses.PAUSED:
+                self._block(lambda runner: pauses.set_aside(runner, lease.id, own, self.queue, wake=wake))
+            else:
+                self._block(lambda runner: claims.postpone(runner, lease.id, own, reason, wake=wake))
 
     def _block(self, statement: Write) -> None:
         assert self.lease is not None

@@ -15,7 +15,7 @@ from celery_workhorse.broker.lease import Lease
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.subscription import ConsumingChannel, Subscription
 from celery_workhorse.broker.worker_profile import WorkerProfile
-from celery_workhorse.db import limits, routing
+from celery_workhorse.db import limits, pauses, routing
 from celery_workhorse.db.claims import Claimed
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConnectionLost
@@ -116,6 +116,10 @@ class Session:
         self, channel: ConsumingChannel, queue: str, row: Claimed, no_ack: bool, tag: str
     ) -> Message | None:
         """The message for a claimed row, or None if it is not to be delivered."""
+        if row.blocked_on == pauses.PAUSED:
+            if self.lease and row.slot_keys:
+                self.lease.sweeps.add()
+            return None
         message = Message(channel, queue, row, None if no_ack else self.lease, tag)
         if message.lease:
             message.lease.held.add(row.id)

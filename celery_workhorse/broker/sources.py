@@ -5,6 +5,7 @@ Each knows its statement, and when it is due.
 
 import abc
 import math
+import operator
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -31,21 +32,24 @@ class Peeked(NamedTuple):
     needing: Sequence[Any] | None
     has_limited: bool
     must_sweep: bool
+    has_resumed: bool
 
 
 class Source(abc.ABC):
     # The notification that announces such a message. The others are announced as "scheduled", and polled.
     hint: str | None = None
 
-    def __init__(self, session: LoopOwner, subscription: Subscription) -> None:
+    def __init__(self, session: LoopOwner, subscription: Subscription, times: "DueTimes") -> None:
         self.subscription = subscription
-        # From when a claim is likely to find something, by ``time.monotonic``.
-        self.due_at = math.inf
+        self._times = times
         self._session = session
         self._low_first = session.database.options.priority_order == "low_first"
 
     def mark_due(self) -> None:
-        self.due_at = 0.0
+        self.due_by(0.0)
+
+    def due_by(self, moment: float) -> None:
+        self._times[self] = min(self._times.get(self, math.inf), moment)
 
     @abc.abstractmethod
     def on_poll(self, peeked: Peeked) -> None: ...
@@ -55,29 +59,75 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def on_reply(self, rows: list[Row], limit: int, seconds: float) -> list[Claimed]:
-        """What was claimed, in the order of delivery. The loop has set ``due_at`` to never as it sent."""
+        """What was claimed, in the order of delivery. The source has not been due since the loop sent."""
 
     def _in_order(self, claimed: list[Claimed]) -> list[Claimed]:
         sign = 1 if self._low_first else -1
         return sorted(claimed, key=lambda row: (sign * row.priority, row.id))
 
 
-def sources_of(session: LoopOwner, subscription: Subscription) -> list[Source]:
-    """Only a Celery worker can meet a need, hold a slot or write a task's ending."""
-    if subscription.no_ack or session.profile.tasks is None:
-        return [Ready(session, subscription)]
-    return [kind(session, subscription) for kind in (AwaitingEnding, Limited, Needing, Ready)]
+# From when a claim is likely to find something, by ``time.monotonic``, in the order of the next turns.
+# An idle source is not among them, so a turn costs no more with thousands of queues.
+DueTimes = dict[Source, float]
+
+
+class Sources:
+    """Those of all the queues that a session consumes."""
+
+    def __init__(self, session: LoopOwner) -> None:
+        self._session = session
+        self.by_queue: dict[str, list[Source]] = {}
+        # Each has its number in the order in which they were given.
+        self.subscriptions: dict[Subscription, int] = {}
+        self.due_times: DueTimes = {}
+
+    def add(self, subscription: Subscription) -> None:
+        # Only a Celery worker can meet a need, hold a slot or write a task's ending.
+        is_plain = subscription.no_ack or self._session.profile.tasks is None
+        kinds: Sequence[type[Source]] = (Ready,) if is_plain else (AwaitingEnding, Limited, Needing, Ready)
+        self.subscriptions[subscription] = next(reversed(self.subscriptions.values()), 0) + 1
+        self.by_queue.setdefault(subscription.queue, []).extend(
+            kind(self._session, subscription, self.due_times) for kind in kinds
+        )
+
+    def remove(self, subscription: Subscription) -> None:
+        self.subscriptions.pop(subscription, None)
+        for source in self.by_queue.pop(subscription.queue, ()):
+            if source.subscription is subscription:
+                self.due_times.pop(source, None)
+            else:
+                self.by_queue.setdefault(subscription.queue, []).append(source)
+
+    def announce(self, queue: str, hint: str) -> None:
+        for source in self.by_queue.get(queue, ()):
+            if source.hint == hint:
+                source.mark_due()
+
+    def due(self, now: float) -> list[Source]:
+        return [source for source, due_at in self.due_times.items() if due_at <= now]
+
+    def foremost(self, due: list[Source]) -> list[Source]:
+        """Those that ``queue_order_strategy`` lets take the next turn."""
+        strategy = self._session.database.options.queue_order_strategy
+        if strategy == "round_robin" or not due:
+            return due
+        rank = self.subscriptions.__getitem__ if strategy == "priority" else operator.attrgetter("queue")
+        first = min((source.subscription for source in due), key=rank)
+        return [source for source in due if source.subscription is first]
 
 
 class Ready(Source):
     hint = "ready"
 
-    def __init__(self, session: LoopOwner, subscription: Subscription) -> None:
-        super().__init__(session, subscription)
+    def __init__(self, session: LoopOwner, subscription: Subscription, times: DueTimes) -> None:
+        super().__init__(session, subscription, times)
         self._cursor = IndexCursor()
         self.mark_due()
 
     def on_poll(self, peeked: Peeked) -> None:
+        if peeked.has_resumed:
+            # They are back in their old places, which it may have passed.
+            self._cursor.rewind()
         if peeked.ready:
             self.mark_due()
 
@@ -90,7 +140,7 @@ class Ready(Source):
         last = (claimed[-1].priority, claimed[-1].id) if claimed else None
         is_full = claims.is_full(claimed, limit)
         if again_at := self._cursor.after_claim(last, is_full=is_full, seconds=seconds, now=time.monotonic()):
-            self.due_at = min(self.due_at, again_at)
+            self.due_by(again_at)
         return claimed
 
 
@@ -106,8 +156,8 @@ class _Backlog(NamedTuple):
 class Needing(Source):
     """Those whose need the worker meets, to run them, and those that have waited too long, to fail them."""
 
-    def __init__(self, session: LoopOwner, subscription: Subscription) -> None:
-        super().__init__(session, subscription)
+    def __init__(self, session: LoopOwner, subscription: Subscription, times: DueTimes) -> None:
+        super().__init__(session, subscription, times)
         self._backlogs: list[_Backlog] = []
         # When another worker was last seen to meet the need of messages that have waited too long.
         self._met_at: dict[Need, float] = {}
@@ -128,7 +178,10 @@ class Needing(Source):
         self._backlogs.sort(
             key=lambda one: (one.priority if self._low_first else -one.priority, one.first_id)
         )
-        self.due_at = 0.0 if self._backlogs else math.inf
+        if self._backlogs:
+            self.mark_due()
+        else:
+            self._times.pop(self, None)
 
     def statement(self, holder: str | None, limit: int) -> Statement:
         return claims.needing(holder, self.subscription.queue, limit, *self._backlogs[0])
@@ -164,7 +217,7 @@ class Limited(Source):
         if reply.sweep_again and self._session.lease:
             self._session.lease.sweeps.add(LOCKED_SECONDS)
         if reply.claim_again:
-            self.due_at = min(self.due_at, 0.0 if reply.claimed else time.monotonic() + LOCKED_SECONDS)
+            self.due_by(0.0 if reply.claimed else time.monotonic() + LOCKED_SECONDS)
         return self._in_order(reply.claimed)
 
 

@@ -18,16 +18,23 @@ _WORDS: dict[str, Callable[[NextStep], str]] = {
         f"{command('tasks', 'list', '--state=blocked', f'--queue={s.queue}')} gives their ids."
     ),
     "list_contracts": lambda _: f"{command('contracts', 'list')} names them all.",
+    "list_dead": lambda _: f"{command('dead', 'list')} shows them.",
     "list_queues": lambda _: f"{command('queues', 'list')} names them all.",
     "pin": lambda s: f"Run {command('contracts', 'pin', s.task, s.version)} first.",
+    "redrive": lambda s: f"{command('dead', 'redrive', s.id)} runs it again.",
     "resume_chord": lambda _: "Add --resume-chord to resume it.",
     "resume_queue": lambda s: f"Run {command('queues', 'resume', s.queue)}.",
+    "resume_tasks": lambda s: f"Run {command('tasks', 'resume', *_flags(s))}.",
     "rollback": lambda s: (
         f"Run {command('contracts', 'rollback', s.task, '--to', s.version or 'VERSION', with_app=True)}."
     ),
     "show_task": lambda s: f"{command('tasks', 'show', s.id)} tells what has become of the task.",
     "unpin": lambda s: f"{command('contracts', 'unpin', s.task)} lifts the pin.",
 }
+
+
+def _flags(step: NextStep) -> list[str]:
+    return [f"--task={step.task}"] * bool(step.task) + [f"--tag={tag}" for tag in step.tags]
 
 
 def worded(message: str, steps: Sequence[NextStep]) -> str:

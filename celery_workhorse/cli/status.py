@@ -2,7 +2,7 @@
 
 import click
 
-from celery_workhorse.cli import options, output
+from celery_workhorse.cli import holding, options, output
 from celery_workhorse.cli.context import admin_of
 from celery_workhorse.cli.next_steps import worded
 from celery_workhorse.cli.queues import print_limited, print_queues
@@ -23,6 +23,8 @@ def status(ctx: click.Context, as_json: bool) -> None:
         output.print_json(found)
         return
     print_queues(found.queues)
+    holding.print_pauses(found.pauses)
+    holding.print_held_keys(found.held_keys)
     if found.blocked:
         output.print_line()
         output.print_table(

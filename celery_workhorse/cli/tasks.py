@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from celery_workhorse.cli import bulk, options, output
+from celery_workhorse.cli import bulk, holding, options, output
 from celery_workhorse.cli.context import admin_of, operator_of
 from celery_workhorse.cli.group_detail import print_group
 from celery_workhorse.cli.task_detail import holders_of, print_detail, state_of
@@ -21,7 +21,11 @@ from celery_workhorse.operations.text import counted
 
 @click.group()
 def tasks() -> None:
-    """List, show and cancel tasks."""
+    """List, show, cancel and pause tasks."""
+
+
+for _command in (holding.pause, holding.resume, holding.run_now):
+    tasks.add_command(_command)
 
 
 @tasks.command("list")

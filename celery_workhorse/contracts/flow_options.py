@@ -60,11 +60,25 @@ class Rate:
     name: str | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Ordered:
+    """Calls with the same values of ``by`` run one at a time, in the order of their enqueue.
+
+    A dead letter holds up the later calls until it is redriven or discarded, unless ``on_failure`` is
+    "skip". Tasks with one ``name`` share the order.
+    """
+
+    by: Sequence[str] = ()
+    _: dataclasses.KW_ONLY
+    on_failure: Literal["hold", "skip"] = "hold"
+    name: str | None = None
+
+
 def flow_option_of(cls: type) -> str | None:
     """The name of the option in which a task class has one of our objects."""
     for name in ("unique", "limits"):
         given = getattr(cls, name, None)
         for one in given if isinstance(given, list | tuple) else [given]:
-            if isinstance(one, Unique | Debounce | Concurrency | Rate):
+            if isinstance(one, Unique | Debounce | Concurrency | Rate | Ordered):
                 return name
     return None

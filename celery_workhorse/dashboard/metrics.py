@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 from celery_workhorse.dashboard import celery_metrics, queue_counts, schedule_metrics
 from celery_workhorse.db import housekeeping_failures, snapshots
 from celery_workhorse.operations.context import Admin
+from celery_workhorse.operations.holding import held_keys, pauses
 from celery_workhorse.operations.queues import queues
 from celery_workhorse.operations.stats import counters_sql
 
@@ -40,6 +41,7 @@ class _BrokerCollector(Collector):
         yield from _of_queues(counts)
         yield GaugeMetricFamily("workhorse_workers", "Live workers.", len(workers))
         yield from _of_snapshots(snapshots.holders(database))
+        yield from _of_held_work(self._admin)
         yield _of_housekeeping(self._admin)
         yield from schedule_metrics.of_beat(database)
         yield from celery_metrics.of_tasks(counters_sql.counters(database))
@@ -64,6 +66,22 @@ def _of_queues(counts: queue_counts.Counts) -> Iterator[Metric]:
             if one.stuck:
                 gauge.add_metric([one.queue, one.blocked_on], getattr(one, field))
         yield gauge
+
+
+def _of_held_work(admin: Admin) -> Iterator[Metric]:
+    paused = GaugeMetricFamily(
+        "workhorse_tasks_paused_since_timestamp_seconds",
+        "When each pause of tasks began. Its tags are given by their names alone.",
+        labels=["id", "task", "tags", "paused_by"],
+    )
+    for one in pauses.in_force(admin):
+        labels = [str(one.id), one.task or "", ",".join(one.tags), one.paused_by]
+        paused.add_metric(labels, one.paused_at.timestamp())
+    yield paused
+    held = GaugeMetricFamily("workhorse_held_keys", "Ordered keys that a dead letter holds.", labels=["task"])
+    for task, count in sorted(held_keys.by_task(admin).items()):
+        held.add_metric([task], count)
+    yield held
 
 
 def _of_snapshots(holders: Sequence[snapshots.Holder]) -> Iterator[Metric]:

@@ -57,7 +57,7 @@ class Claimed(NamedTuple):
     expired: bool
     # False if its id was revoked before it was sent, and None if that never was.
     revoked: bool | None
-    # Set if it was blocked until a worker writes its ending.
+    # Set if it was blocked until a worker writes its ending, or if it has been set aside as paused.
     blocked_on: str | None
     task: str | None
     task_id: str | None
@@ -65,6 +65,8 @@ class Claimed(NamedTuple):
     body: bytes
     # The keys of which the claim holds a slot. None for a message without limits.
     slot_keys: Sequence[str] | None
+    # An operator has overruled its ETA.
+    is_made_due: bool
 
 
 class LimitedClaim(NamedTuple):
@@ -127,7 +129,21 @@ def claim_unroutable(runner: Runner, holder: str, task_id: str | None) -> list[C
     return claim(runner, Statement(_UNROUTABLE, (holder, task_id)))
 
 
-Verdict = Literal["started", "lost", "revoked", "postponed"]
+# Why a start has not taken place, and the message is to be put back.
+PUT_BACK = ("paused", "order", "unique key")
+
+Verdict = Literal["started", "lost", "revoked", "paused", "order", "unique key"]
+
+# The next try comes after a quarter of the time that it has waited, so a long wait costs few deliveries.
+_POSTPONE = """
+UPDATE workhorse.message
+SET consumer = NULL, claimed_at = NULL, isolated = false, blocked_on = $3,
+    deferrals = deferrals + 1, first_deferred_at = coalesce(first_deferred_at, now()),
+    due_at = now() + least(interval '10 s', greatest(interval '50 ms', (now() - first_deferred_at) / 4))
+WHERE id = $2 AND (consumer = $1) IS TRUE
+RETURNING set_config('synchronous_commit', 'off', true),
+    CASE WHEN $4 THEN pg_notify(workhorse.channel(queue), 'scheduled') END
+"""
 
 
 def start(
@@ -160,6 +176,11 @@ def start(
     )
     verdict: Verdict = rows[0][0]
     return verdict
+
+
+def postpone(runner: Runner, holder: str, message_id: int, reason: str, *, wake: bool) -> None:
+    """Hand back a message that must wait for another task before it may start."""
+    runner.run(_POSTPONE, holder, message_id, reason, wake, prepare=True)
 
 
 def look(runner: Runner, claim: Claim) -> ClaimState:

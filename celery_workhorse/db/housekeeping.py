@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 
 from celery_workhorse.contracts.errors import WorkhorseError
-from celery_workhorse.db import limits, schema, unique_keys
+from celery_workhorse.db import limits, pauses, schema, unique_keys
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.housekeeping_failures import FailureLog
 from celery_workhorse.db.settings import History
@@ -93,6 +93,10 @@ def prune_ended_tasks(database: Database) -> bool:
 
 def prune_limits(database: Database) -> None:
     limits.prune(database, wake=database.options.notify)
+
+
+def prune_pauses(database: Database) -> None:
+    pauses.prune(database)
 
 
 def prune_keys(database: Database) -> bool:

@@ -45,3 +45,7 @@ CREATE INDEX CONCURRENTLY result_tags ON workhorse.result USING gin (workhorse.t
 -- Finds the ended chords of a task. Whichever ending fills the pending list must merge it, so that is short.
 CREATE INDEX CONCURRENTLY chord_history_ids ON workhorse.chord_history USING gin (workhorse.id_buckets(members || body))
     WITH (gin_pending_list_limit = 64);
+
+-- Finds the first call of an Ordered limit whose key a worker has yet to work out.
+CREATE INDEX CONCURRENTLY message_without_order_key ON workhorse.message (order_limit, id)
+    WHERE order_limit IS NOT NULL AND limit_keys IS NULL AND due_at IS NULL;

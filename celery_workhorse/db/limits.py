@@ -1,4 +1,4 @@
-"""The statements for concurrency and rate limits. functions/pick_limited.sql explains their design."""
+"""The statements for limits. functions/pick_limited.sql explains their design."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

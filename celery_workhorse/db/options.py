@@ -25,6 +25,8 @@ class Options:
     auto_migrate: bool = True
     # None behaves as "high_first", with a warning when priorities are met.
     priority_order: str | None = None
+    # As on Redis: a worker's queues take turns, or go by the order given, or by their names.
+    queue_order_strategy: str = "round_robin"
     # Called for each new connection.
     get_password: Callable[[], str] | None = None
 
@@ -48,6 +50,11 @@ class Options:
         if not (self.get_password is None or callable(self.get_password)):
             # The value is not shown, since it is most likely the password itself.
             raise ConfigurationError("The option get_password must be a function that returns the password.")
+        self._require(
+            "queue_order_strategy",
+            self.queue_order_strategy in ("round_robin", "priority", "sorted"),
+            '"round_robin", "priority" or "sorted"',
+        )
         self._require(
             "priority_order",
             self.priority_order in (None, "high_first", "low_first"),

@@ -21,7 +21,7 @@ SELECT * FROM workhorse.claim($2, $1, (
     SELECT workhorse.within_bytes(array_agg(id), array_agg(size), {claims.CLAIM_BYTES}) FROM (
         SELECT id, octet_length(body) AS size FROM workhorse.message
         WHERE id = ANY ($3) AND consumer IS NULL AND workhorse.awaits_ending(blocked_on) IS NOT TRUE
-        ORDER BY id FOR UPDATE) locked))
+        ORDER BY id FOR UPDATE) locked), false)
 """
 
 # Reading a queue of millions of messages is silent for longer than the usual deadline.

@@ -40,17 +40,6 @@ SELECT count(workhorse.take_keys(ARRAY[key], '', NULL, NULL, false, NULL, false)
 FROM unnest(string_to_array($1::text, ' ')) key
 """
 
-# The next try comes after a quarter of the time that it has waited, so a long wait costs few deliveries.
-_POSTPONE = """
-UPDATE workhorse.message
-SET consumer = NULL, claimed_at = NULL, isolated = false, blocked_on = 'unique key',
-    deferrals = deferrals + 1, first_deferred_at = coalesce(first_deferred_at, now()),
-    due_at = now() + least(interval '10 s', greatest(interval '50 ms', (now() - first_deferred_at) / 4))
-WHERE id = $2 AND (consumer = $1) IS TRUE
-RETURNING set_config('synchronous_commit', 'off', true),
-    CASE WHEN $3 THEN pg_notify(workhorse.channel(queue), 'scheduled') END
-"""
-
 
 @dataclasses.dataclass(slots=True)
 class UniqueCall:
@@ -146,11 +135,6 @@ def replace(runner: Runner, message: Outgoing, call: UniqueCall, *, wake: bool) 
     times = (call.delay, call.max_wait, message.priority, message.due_at)
     ((is_replaced,),) = _run(runner, _DEBOUNCE, call.keys, message.task_id, *times, *content, wake)
     call.holder = message.task_id if is_replaced else None
-
-
-def postpone(runner: Runner, holder: str, message_id: int, *, wake: bool) -> None:
-    """Hand back a message that functions/start_unique.sql has not let start."""
-    runner.run(_POSTPONE, holder, message_id, wake, prepare=True)
 
 
 def _run(runner: Runner, statement: str, *params: Any) -> list[Row]:

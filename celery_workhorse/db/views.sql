@@ -59,32 +59,59 @@ WITH part (queue, ready, scheduled, blocked, claimed, dead, since, shown) AS (
     UNION ALL
     SELECT queue, 0, 0, 0, 0, count(*), NULL, true FROM workhorse.dead_letter GROUP BY queue
 ),
--- The rest is for `runnable`. `is_met` says whether a live worker of the queue has what the messages need.
+-- The rest is for `runnable`. These are paused, but no worker has set them aside yet. With no pause, no row is read.
+newly_paused AS (
+    SELECT queue, limit_keys, due_at = 'infinity' AS is_blocked, blocked_on, blocked_value, count(*) AS n
+    FROM workhorse.message m
+    WHERE EXISTS (SELECT FROM workhorse.pause WHERE until > now())
+      AND (consumer IS NULL AND due_at IS NULL OR due_at <= now()
+           OR due_at = 'infinity' AND blocked_on = ANY (workhorse.need_reasons() || 'limit'::text))
+      AND (SELECT true FROM workhorse.pause p
+           WHERE until > now() AND workhorse.pause_matches(p.names, p.tags, m.task, m.tags) LIMIT 1)
+      -- A worker ends a cancelled one at once.
+      AND NOT EXISTS (SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id AND r.revoked_at >= m.enqueued_at)
+    GROUP BY 1, 2, 3, 4, 5
+),
+-- `is_met` says whether a live worker of the queue has what the messages need.
 blocked_group AS (
     SELECT *, CASE WHEN blocked_on = ANY (workhorse.need_reasons()) THEN EXISTS (
         SELECT FROM workhorse.consumer c WHERE queue = ANY (c.queues) AND c.expires_at > now()
           AND workhorse.meets_need(c.needs_met, blocked_on, blocked_value)) END AS is_met
     FROM (
-        SELECT blocked_on, blocked_value, queue, count(*) AS n FROM workhorse.message WHERE due_at = 'infinity'
-        GROUP BY blocked_on, blocked_value, queue) counted
+        SELECT blocked_on, blocked_value, queue, sum(n)::bigint AS n FROM (
+            SELECT blocked_on, blocked_value, queue, count(*) AS n FROM workhorse.message WHERE due_at = 'infinity'
+            GROUP BY blocked_on, blocked_value, queue
+            UNION ALL
+            SELECT blocked_on, blocked_value, queue, -n FROM newly_paused WHERE is_blocked) parts
+        GROUP BY blocked_on, blocked_value, queue HAVING sum(n) > 0) counted
 ),
 -- Messages that nothing else holds, and that will be blocked on their limits as soon as a worker has seen them.
 nearly_limited AS (
-    SELECT queue, limit_keys, n FROM (
+    SELECT queue, limit_keys, sum(n)::bigint AS n FROM (
         SELECT queue, limit_keys, due_at <= now() AS is_due, blocked_on, blocked_value, count(*) AS n
         FROM workhorse.message
         WHERE limit_keys IS NOT NULL AND (due_at < 'infinity' OR due_at = 'infinity' AND blocked_on <> 'limit')
           AND (due_at <= now() OR due_at = 'infinity')
-        GROUP BY 1, 2, 3, 4, 5) counted
+        GROUP BY 1, 2, 3, 4, 5
+        UNION ALL
+        SELECT queue, limit_keys, is_blocked IS FALSE, blocked_on, blocked_value, -n FROM newly_paused WHERE limit_keys IS NOT NULL
+    ) counted
     WHERE is_due OR (queue, blocked_on, blocked_value) IN (
         SELECT queue, blocked_on, blocked_value FROM blocked_group WHERE is_met)
+    GROUP BY queue, limit_keys
 ),
 -- A slot whose time has come is free, though it takes a worker to sweep it. There is no join here, because on stale
 -- statistics one would compare each backlog with each slot.
 backlog_key AS (
     SELECT queue, backlog, n, dense_rank() OVER (PARTITION BY queue ORDER BY key)::integer AS key_number,
         (SELECT l.slots FROM workhorse.task_limit l WHERE l.id = left(keys.key, 12)) + unswept
-            - coalesce((SELECT u.used FROM workhorse.limit_use u WHERE u.key = keys.key), 0) AS free
+            - coalesce((SELECT u.used FROM workhorse.limit_use u WHERE u.key = keys.key), 0)
+            -- An Ordered key has no slot while its first call is elsewhere, scheduled, paused or a dead letter.
+            - CASE WHEN NOT key ^@ 'o' OR (
+                SELECT m.queue = keys.queue AND (due_at <= now() OR due_at = 'infinity' AND blocked_on = 'limit')
+                FROM workhorse.message m WHERE id = (
+                    SELECT message_id FROM workhorse.ordered_call c WHERE c.key = keys.key ORDER BY place LIMIT 1)
+            ) THEN 0 ELSE 1 END AS free
     FROM (
         SELECT *, count(*) FILTER (WHERE backlog IS NULL) OVER (PARTITION BY key) AS unswept FROM (
             SELECT queue, n, row_number() OVER () AS backlog, unnest(string_to_array(limit_keys, ' ')) AS key FROM (
@@ -92,17 +119,20 @@ backlog_key AS (
                 UNION ALL
                 SELECT queue, limit_keys, n FROM nearly_limited) backlogs
             UNION ALL
-            SELECT NULL, NULL, NULL, key FROM workhorse.limit_slot WHERE free_at <= now()) keys_and_slots
+            SELECT NULL, NULL, NULL, key FROM workhorse.limit_slot WHERE free_at <= now() AND message_id > 0) keys_and_slots
     ) keys WHERE backlog IS NOT NULL
 ),
 -- `startable` is added to the ready messages. Endings are written in a paused queue too.
 runnable_part AS (
     SELECT queue, sum(startable) AS startable, sum(endings) AS endings, bool_or(has_needs) AS has_needs FROM (
-        SELECT queue, CASE WHEN is_met THEN n END AS startable,
+        SELECT queue, CASE WHEN is_met OR blocked_on = 'paused' AND NOT EXISTS (
+                SELECT FROM workhorse.pause p WHERE p.id::text = blocked_value[1] AND until > now()) THEN n END AS startable,
             CASE WHEN workhorse.awaits_ending(blocked_on) THEN n END AS endings, is_met IS NOT NULL AS has_needs
         FROM blocked_group WHERE blocked_on <> 'limit'
         UNION ALL
         SELECT queue, -n, NULL, false FROM nearly_limited
+        UNION ALL
+        SELECT queue, -n, NULL, false FROM newly_paused WHERE is_blocked IS NOT TRUE
         UNION ALL
         SELECT queue, workhorse.count_within_limits(array_agg(backlog), array_agg(n), array_agg(key_number), array_agg(free)),
             NULL, false
@@ -127,6 +157,12 @@ SELECT total.*,
         -- Only by starting a worker can one learn whether it has what the blocked messages need.
         (has_needs AND consumers = 0 AND NOT paused)::integer)::bigint AS runnable
 FROM total LEFT JOIN runnable_part USING (queue);
+
+-- Not the values of its tags, which are values that tasks were given.
+CREATE OR REPLACE VIEW workhorse.pauses_view AS
+SELECT id AS pause_id, names[1] AS task, ARRAY(SELECT split_part(tag, '=', 1) FROM unnest(tags) tag) AS tag_names,
+    paused_by, paused_at, nullif(until, 'infinity') AS until
+FROM workhorse.pause WHERE until > now();
 
 CREATE OR REPLACE VIEW workhorse.results_view AS
 SELECT task_id, task, state, stored_at, expires_at

@@ -21,10 +21,13 @@ class NextStep(NamedTuple):
         "ignore",
         "list_blocked",
         "list_contracts",
+        "list_dead",
         "list_queues",
         "pin",
+        "redrive",
         "resume_chord",
         "resume_queue",
+        "resume_tasks",
         "rollback",
         "show_task",
         "unpin",
@@ -33,6 +36,8 @@ class NextStep(NamedTuple):
     task: str | None = None
     version: str | None = None
     queue: str | None = None
+    # Each is NAME=VALUE.
+    tags: Sequence[str] = ()
 
 
 class SkippedMessage(NamedTuple):

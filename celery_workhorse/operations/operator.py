@@ -3,7 +3,7 @@
 import contextlib
 import uuid
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
 
 from celery_workhorse.db.errors import ConfigurationError
@@ -14,8 +14,10 @@ from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters import dead_letters
 from celery_workhorse.operations.dead_letters import redrive as redriving
 from celery_workhorse.operations.errors import BadRequest, NotFound
+from celery_workhorse.operations.holding import pauses as holding
 from celery_workhorse.operations.selections import Progress, Selection
 from celery_workhorse.operations.tasks import cancel as cancelling
+from celery_workhorse.operations.tasks import run_now as making_due
 from celery_workhorse.operations.tasks import task_detail, tasks
 from celery_workhorse.operations.text import parse_since
 
@@ -150,6 +152,37 @@ class Operator:
         selection = self._dead_letters(ids, all, filters)
         with self._supervise(selection, dry_run=dry_run) as progress:
             return selection.total if dry_run else dead_letters.discard(self._admin, selection, progress)
+
+    def pause(
+        self,
+        *,
+        task: str | None = None,
+        tags: Mapping[str, object] | None = None,
+        duration: timedelta | float | str | None = None,
+    ) -> holding.Pause:
+        """From now on no worker starts a call of this task that has these tags. Running ones finish.
+
+        It lasts until ``resume``, or for ``duration``: a timedelta, seconds, or text such as "15m".
+        """
+        return holding.pause(self._admin, _filter(tasks.Filter, {"task": task, "tags": tags}), duration)
+
+    def resume(self, *, task: str | None = None, tags: Mapping[str, object] | None = None) -> bool:
+        """End the pause that has the same filter. False if there is none."""
+        return holding.resume(self._admin, _filter(tasks.Filter, {"task": task, "tags": tags}))
+
+    def pauses(self) -> list[holding.Pause]:
+        """Those that are in force, the oldest first."""
+        return holding.in_force(self._admin)
+
+    def run_now(
+        self, *ids: TaskId, all: bool = False, dry_run: bool = False, **filters: "Unpack[TaskFilters]"
+    ) -> int:
+        """Make scheduled calls and retries due at once. Returns how many."""
+        admin, chosen = self._admin, _chosen(tasks.Filter, ids, all, filters)
+        chosen = making_due.with_ids(admin, _texts(ids)) if ids else chosen
+        selection = selections.select(admin, making_due.rows_of(chosen))
+        with self._supervise(selection, dry_run=dry_run) as progress:
+            return selection.total if dry_run else making_due.run_now(admin, selection, progress)
 
     def _dead_letters(self, ids: Sequence[TaskId], everything: bool, filters: Mapping[str, Any]) -> Selection:
         chosen = _chosen(dead_letters.Filter, ids, everything, filters)

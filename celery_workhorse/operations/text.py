@@ -92,11 +92,17 @@ def relative(when: datetime) -> str:
     return f"{duration(seconds)} ago" if seconds >= 0 else f"in {duration(-seconds)}"
 
 
+def parse_seconds(text: str) -> int | None:
+    """From a length such as 90m."""
+    found = re.fullmatch(r"([0-9]{1,18}) ?([dhms])", text)
+    return int(found[1]) * _UNITS[found[2]] if found else None
+
+
 def parse_since(text: str) -> datetime:
     """An age, or a time that says its zone."""
     try:
-        if age := re.fullmatch(r"([0-9]+) ?([dhms])", text):
-            return datetime.now(timezone.utc) - timedelta(seconds=int(age[1]) * _UNITS[age[2]])
+        if (age := parse_seconds(text)) is not None:
+            return datetime.now(timezone.utc) - timedelta(seconds=age)
         when = datetime.fromisoformat(text.replace("Z", "+00:00"))
         if when.tzinfo:
             return when.astimezone(timezone.utc)

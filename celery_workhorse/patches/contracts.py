@@ -26,7 +26,6 @@ from celery_workhorse.task import (
     size_limits,
     strategies,
     tag_options,
-    tagging,
     worker,
 )
 from celery_workhorse.upstream import canvas, results
@@ -42,7 +41,6 @@ def _before_any_task(task: Any, **_: Any) -> None:
     if request.is_eager:
         eager.start(task, request)
     call_secrets.note_secrets(task, request)
-    tagging.complete(task, request)
     if request.chain or request.callbacks or request.errbacks or request.chord is not None:
         embedded_signatures.prepare_follow_ups(task, request)
 

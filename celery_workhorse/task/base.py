@@ -12,7 +12,14 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Function
 from celery_workhorse.contracts.definition import Contract
 from celery_workhorse.contracts.errors import ContractDefinitionError
-from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique, flow_option_of
+from celery_workhorse.contracts.flow_options import (
+    Concurrency,
+    Debounce,
+    Ordered,
+    Rate,
+    Unique,
+    flow_option_of,
+)
 from celery_workhorse.contracts.headers import ENCRYPTED, ORIGINAL, VERSION
 from celery_workhorse.contracts.redaction.by_key import remove_from_progress
 from celery_workhorse.contracts.task_contract import TaskContract
@@ -44,7 +51,7 @@ class ContractTask(Task):
     contract: ClassVar[Contract | None] = None
     previous_names: ClassVar[Sequence[str]] = ()
     unique: ClassVar[Unique | Debounce | None] = None
-    limits: ClassVar[Sequence[Concurrency | Rate]] = ()
+    limits: ClassVar[Sequence[Concurrency | Rate | Ordered]] = ()
     tags: ClassVar[Sequence[str] | None]
     typing: ClassVar[bool | None]
     throws: ClassVar[Any]

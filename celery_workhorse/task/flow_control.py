@@ -12,10 +12,12 @@ from celery import current_task
 from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Function
 from celery_workhorse.contracts.errors import ContractDefinitionError
-from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Rate, Unique
+from celery_workhorse.contracts.flow_options import Concurrency, Debounce, Ordered, Rate, Unique
 from celery_workhorse.contracts.pointers import Steps, split_pointer
+from celery_workhorse.db import ordering
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.limits import ID_LENGTH, Limit
+from celery_workhorse.task.previous_names import names_of
 from celery_workhorse.upstream.opt_in import names_this_package
 from celery_workhorse.upstream.wrapping import surround
 
@@ -49,6 +51,7 @@ class FlowControl:
         self.named = [one.name for one in parameters if one.kind is not one.VAR_KEYWORD]
         self.unique: Unique | Debounce | None = unique
         self.unique_by = self._check_unique(unique)
+        self.ordered: Ordered | None = None
         self.limits = self._check_limits(limits)
         self.frees_key_at_start = isinstance(unique, Unique) and unique.until == "started"
 
@@ -75,11 +78,12 @@ class FlowControl:
 
     def _check_limits(self, given: Any) -> list[KeyedLimit]:
         if not (
-            isinstance(given, list | tuple) and all(isinstance(one, Concurrency | Rate) for one in given)
+            isinstance(given, list | tuple)
+            and all(isinstance(one, Concurrency | Rate | Ordered) for one in given)
         ):
             raise ContractDefinitionError(
-                f"The option limits of {self.task} must be a list of Concurrency(...) and Rate(...), "
-                f"not {given!r}."
+                f"The option limits of {self.task} must be a list of Concurrency(...), Rate(...) and "
+                f"Ordered(...), not {given!r}."
             )
         if len(given) > _MOST_LIMITS:
             raise ContractDefinitionError(
@@ -88,9 +92,12 @@ class FlowControl:
         checked: dict[str, KeyedLimit] = {}
         unnamed: Counter[str] = Counter()
         for one in given:
-            if type(one.limit) is not int or not 0 < one.limit <= _LARGEST_LIMIT:
+            kind = "rate" if isinstance(one, Rate) else "order" if isinstance(one, Ordered) else "concurrency"
+            slots = 1 if isinstance(one, Ordered) else one.limit
+            if type(slots) is not int or not 0 < slots <= _LARGEST_LIMIT:
                 self._refuse(one, f"limit must be a whole number from 1 to {_LARGEST_LIMIT:,}.")
-            kind = "rate" if isinstance(one, Rate) else "concurrency"
+            if isinstance(one, Ordered):
+                self._check_ordered(one)
             if isinstance(one, Rate):
                 self._check_seconds(one, "per")
             if one.name is None:
@@ -101,14 +108,22 @@ class FlowControl:
                 self._refuse(one, f"name must be a text of 1 to {_LONGEST_NAME} printable characters.")
             # Not its numbers or its arguments' names: with those changed it is still the same limit.
             identity = ascii([kind, one.name] if one.name else [kind, self.task, unnamed[kind]])
-            limit_id = hashlib.sha256(identity.encode()).hexdigest()[:ID_LENGTH]
+            prefix = ordering.PREFIX if kind == "order" else ""
+            limit_id = (prefix + hashlib.sha256(identity.encode()).hexdigest())[:ID_LENGTH]
             if limit_id in checked:
                 self._refuse(one, f"another {kind} limit of the task has that name. Give each its own.")
             per = float(one.per) if isinstance(one, Rate) else None
             checked[limit_id] = KeyedLimit(
-                Limit(limit_id, one.name or self.task, one.limit, per), self._check_by(one)
+                Limit(limit_id, one.name or self.task, slots, per), self._check_by(one)
             )
         return list(checked.values())
+
+    def _check_ordered(self, one: Ordered) -> None:
+        if one.on_failure not in ("hold", "skip"):
+            self._refuse(one, 'on_failure must be "hold" or "skip".')
+        if self.ordered is not None:
+            self._refuse(one, f"it has {self.ordered!r} already, and a task can keep only one order.")
+        self.ordered = one
 
     def _check_seconds(self, option: Any, field: str, *, optional: bool = False) -> None:
         value = getattr(option, field)
@@ -139,6 +154,11 @@ class FlowControl:
 
 def declare(cls: Any, app: Any, name: str, run: Callable[..., Any], function: Function) -> FlowControl:
     flow = FlowControl(name, run, function, cls.unique, cls.limits)
+    if flow.ordered and flow.ordered.on_failure == "hold" and not getattr(cls, "dead_letter", True):
+        raise ContractDefinitionError(
+            f"{name} has {flow.ordered!r} and dead_letter=False, but it is the dead letter that holds a key. "
+            'Remove that option, or write on_failure="skip".'
+        )
     # If no broker is set yet, the first enqueue and the worker's start look again.
     broker = app.conf.broker_transport or app.conf.broker_write_url
     if broker and not (names_this_package(broker) or app.conf.task_always_eager):
@@ -186,3 +206,14 @@ def needs_our_broker(task: str, option: str) -> ConfigurationError:
 def limits_of(app: Any) -> list[Limit]:
     flows = (getattr(task, FLOW_CONTROL, None) for task in app.tasks.values())
     return list({one.limit.id: one.limit for flow in flows if flow for one in flow.limits}.values())
+
+
+def ordered_tasks_of(app: Any) -> list[ordering.OrderedTask]:
+    return [
+        ordering.OrderedTask(name, one.limit.id, flow.ordered.on_failure == "skip")
+        for task in app.tasks.values()
+        if (flow := getattr(task, FLOW_CONTROL, None)) and flow.ordered
+        for one in flow.limits
+        if one.limit.id.startswith(ordering.PREFIX)
+        for name in dict.fromkeys([task.name, *names_of(task)])
+    ]

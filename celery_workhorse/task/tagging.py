@@ -5,6 +5,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from celery.app.task import Context
+
 from celery_workhorse.broker.fields import signatures_in
 from celery_workhorse.contracts import sensitive, signatures, tags
 from celery_workhorse.contracts.binding import BindingError, Payload, bind
@@ -19,12 +21,12 @@ from celery_workhorse.db import tags as stored_tags
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.outages import retry_through_outage
-from celery_workhorse.message import TaskMessage
+from celery_workhorse.message import TaskMessage, UndecodableError, plain_type
 from celery_workhorse.task import call_origin, flow_keys
 from celery_workhorse.task.decryption import decrypted
 from celery_workhorse.task.flow_control import needs_our_broker
 from celery_workhorse.task.registry import ContractRegistry, database_of
-from celery_workhorse.task.requests import call_of
+from celery_workhorse.task.requests import call_of, fields_of
 from celery_workhorse.task.tag_options import TaggedArguments, tagged_arguments
 from celery_workhorse.upstream.running import running_task
 
@@ -175,18 +177,30 @@ def _of_arguments(registry: ContractRegistry, tagged: TaggedArguments, call: Cal
     return found
 
 
-def complete(task: Any, request: Any) -> None:
-    """Before a task runs. Its producer may have lacked its code, or had a release without these tags."""
-    registry, ending = ContractRegistry.of(task.app), endings.current_ending.get()
-    if ending is None or request.is_eager or ending.task_id != request.id:
-        return
+def complete(
+    task: Any, ending: endings.CurrentEnding, fields: Mapping[str, Any], content: tuple[Any, Any, Any]
+) -> None:
+    """Before a task is marked as started, so that a pause can find it by its tags.
+
+    Its producer may have lacked its code, or had a release without these tags. ``content`` has the body,
+    its type and its encoding, as Celery's tracer gets them.
+    """
+    registry = ContractRegistry.of(task.app)
     tagged = tagged_arguments(registry, task.name)
     if tagged is None or tagged.places.keys() <= ending.tags.keys():
         return
+    body, content_type, encoding = content
+    # The worker has accepted the content type already. Without one, it has decoded the body too.
+    envelope = {"headers": {}, "content_type": content_type, "content_encoding": encoding}
+    message = (
+        TaskMessage.encoded(envelope, body, [plain_type(content_type)])
+        if content_type
+        else TaskMessage.unsent(None, body)
+    )
     try:
-        call = call_of(task.name, request)
-        own = _of_arguments(registry, tagged, decrypted(task.app, call, str(request.id)))
-    except WorkhorseError:
+        call = flow_keys.call_in(task.name, message, fields_of(Context(fields)))
+        own = _of_arguments(registry, tagged, decrypted(task.app, call, str(ending.task_id)))
+    except (WorkhorseError, UndecodableError):
         return
     if (joined := storable(ending.database, task.name, _joined(ending.tags, own))) != ending.tags:
         ending.tags = joined

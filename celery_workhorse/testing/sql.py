@@ -21,11 +21,13 @@ UPDATE workhorse.message SET due_at = NULL WHERE id = (
     SELECT id FROM workhorse.message m
     WHERE task IS NOT NULL AND consumer IS NULL
       AND (deferrals = 0 AND blocked_on IS NULL AND ($1 OR (due_at > now()) IS NOT TRUE)
-           OR $1 AND blocked_on = 'unique key')
+           OR $1 AND blocked_on IN ('unique key', 'order'))
       AND NOT EXISTS (SELECT FROM workhorse.queue WHERE name = m.queue AND paused)
     ORDER BY blocked_on NULLS FIRST, due_at NULLS FIRST, id LIMIT 1)
 RETURNING queue
 """
+
+_RESUME = "SELECT workhorse.resume_paused(ARRAY(SELECT DISTINCT queue FROM workhorse.message))"
 
 # No backlog has to wait for another queue's head start.
 _LIMITED = """
@@ -81,6 +83,7 @@ def read(database: Database) -> list[Waiting]:
 def make_next_ready(database: Database, *, scheduled: bool) -> str | None:
     """The queue of the task that is to run next, if there is one. With ``scheduled`` no wait is kept."""
     while True:
+        database.run(_RESUME)
         if rows := database.run(_NEXT, False):
             return str(rows[0][0])
         if queue := _next_limited(database):

@@ -23,6 +23,7 @@ from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, State
 from celery_workhorse.db.outages import TaskClock
 from celery_workhorse.encryption.finish_records import result_in
 from celery_workhorse.encryption.keyring import Keyring
+from celery_workhorse.task import tagging
 from celery_workhorse.task.async_functions import refuse_coroutine
 from celery_workhorse.task.checkpoints import RunningAttempt, Stopping, TaskInterrupted
 from celery_workhorse.task.flow_control import FLOW_CONTROL
@@ -35,7 +36,8 @@ logger = logging.getLogger(__name__)
 
 # What an attempt tells the worker's main process, unless that is the ending itself. With None, Celery's
 # handling of the error there decides. An ending goes as a plain tuple, which is quicker to pickle.
-WRITTEN, STALE, ABANDONED, REVOKED, POSTPONED = "written", "stale", "abandoned", "revoked", "postponed"
+# It may also be one of claims.PUT_BACK.
+WRITTEN, STALE, ABANDONED, REVOKED = "written", "stale", "abandoned", "revoked"
 Report = tuple[Any, ...] | str | None
 
 # How the main process wants an attempt to be run, as bits, which are cheap to pickle.
@@ -76,7 +78,7 @@ def run_task(
     """
     trace, task = tracing.tracer_and_task(name, fast=bool(flags & FAST_TRACER))
     attempt = Attempt(Claim._make(claim), flags, task, request)
-    if not attempt.start():
+    if not attempt.start(message):
         return None, attempt.report()
     clock = clock or TaskClock([0.0, 0.0])
     clock.start()
@@ -139,7 +141,8 @@ class Attempt(OpenEnding, RunningAttempt):
         super().__init__(prepared.database, claim, task, request, Event.RAISED)
         reports.attach(task.backend)
         self.flags = flags
-        self._is_revoked = self._is_postponed = False
+        self._is_revoked = False
+        self._put_back_for: str | None = None
         self.has_called = False
         self.depth = 0
         self.collector: Collector | None = None
@@ -151,18 +154,19 @@ class Attempt(OpenEnding, RunningAttempt):
         self._began_at = time.monotonic()
         self.ending.acked_early = not task.acks_late
 
-    def start(self) -> bool:
+    def start(self, content: tuple[Any, ...]) -> bool:
         """Mark the task as started. Its function must not be called unless this returns True."""
         if outages.is_stopping():
             # Threads and greenlets would work off their whole backlog first.
             self.is_abandoned = True
         elif not self.flags & HAS_RECORD:
             try:
+                tagging.complete(self.task, self, self._fields, content)
                 self._mark_as_started()
             except ConnectionLost as error:
                 self.abandon(error)
         self._began_at = time.monotonic()
-        return not (self.is_over or self._is_revoked or self._is_postponed)
+        return not (self.is_over or self._is_revoked or self._put_back_for)
 
     def _mark_as_started(self) -> None:
         database, (message_id, holder, worker, *_) = self.database, self.claim
@@ -194,7 +198,7 @@ class Attempt(OpenEnding, RunningAttempt):
             through_refusals=False,
         )
         self.is_stale, self._is_revoked = verdict == "lost", verdict == "revoked"
-        self._is_postponed = verdict == "postponed"
+        self._put_back_for = verdict if verdict in claims.PUT_BACK else None
         if verdict == "started" and rates:
             self.wait_for(lambda: limits.start_rates(database, holder, message_id, rates))
 
@@ -373,8 +377,8 @@ class Attempt(OpenEnding, RunningAttempt):
     def report(self) -> Report:
         if self._is_revoked:
             return REVOKED
-        if self._is_postponed:
-            return POSTPONED
+        if self._put_back_for:
+            return self._put_back_for
         if self.is_stale:
             logger.warning(
                 "This worker has lost its claim on %s[%s], so its attempt does not count.",

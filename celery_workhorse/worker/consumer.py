@@ -25,7 +25,7 @@ from celery_workhorse.broker.worker_profile import WorkerProfile
 from celery_workhorse.compression import ExpandsTooFarError
 from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError, VersionName
 from celery_workhorse.contracts.headers import VERSION, version_name
-from celery_workhorse.db import needs, outages, purging, settings
+from celery_workhorse.db import needs, ordering, outages, purging, settings
 from celery_workhorse.db.errors import ConfigurationError, ConnectionLost
 from celery_workhorse.db.needs import Need
 from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
@@ -143,6 +143,7 @@ class Consumer(consumer.Consumer):
             mailbox = self.app.control.mailbox.get_queue(self.hostname).name
             purging.delete_other_messages(session.database, mailbox)
             other_releases.record_parameters(session.database, self.app)
+            ordering.record(session.database, flow_control.ordered_tasks_of(self.app))
         self._sessions = [old for old in self._sessions if old.lease and not old.lease.over] + [session]
         self.time_limits.restart_timer()
         return connection

@@ -24,6 +24,7 @@ _SHARED_JOBS: dict[str, Callable[[Database], bool | None]] = {
     "roll_up_totals": totals.tidy,
     "prune_audit": audit.prune,
     "prune_limits": housekeeping.prune_limits,
+    "prune_pauses": housekeeping.prune_pauses,
     "prune_unique_keys": housekeeping.prune_keys,
     "redact_history": history.redact_again,
 }

@@ -21,7 +21,7 @@ from celery_workhorse.broker.fields import fault_in_body, fault_in_headers
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.contracts.headers import CHECKPOINTED
-from celery_workhorse.db import checkpoints, outages, revocations
+from celery_workhorse.db import checkpoints, claims, outages, revocations
 from celery_workhorse.db.endings import Claim, EncodedEnding
 from celery_workhorse.db.errors import ConnectionLost
 from celery_workhorse.upstream import pool_jobs, pools
@@ -62,6 +62,8 @@ class TrackedRequest(Request):
         super().__init__(message, *args, **kwargs)
         if fault := fault_in_headers(self.request_dict) or fault_in_body(*self._payload):
             raise InvalidTaskError(fault)
+        if message.row.is_made_due:
+            self._eta = None
 
     @property
     def claim(self) -> Claim:
@@ -346,8 +348,8 @@ def _take_report(original: Any, request: TrackedRequest, outcome: Any, **options
     answer, report = outcome
     if report == attempt.REVOKED:
         request.end_as_revoked()
-    elif report == attempt.POSTPONED:
-        message.postpone()
+    elif report in claims.PUT_BACK:
+        message.put_back(report)
     elif report == attempt.ABANDONED:
         message.hand_back(unstarted=answer is None)
         if answer is None and not outages.is_stopping():

@@ -32,6 +32,9 @@ _JSON_CALLS = {
     "tasks list": ["", "--state succeeded"],
     "tasks show": ["waiting", "done"],
     "tasks cancel": ["--all --dry-run"],
+    "tasks pause": ["--task job --tag a=1 --for 1h"],
+    "tasks resume": ["--task job --tag a=1"],
+    "tasks run-now": ["--all --dry-run"],
     "dead list": [""],
     "dead show": ["failed"],
     "dead redrive": ["--all --dry-run"],
@@ -51,6 +54,8 @@ _JSON_CALLS = {
 _USERS_OWN = {
     ".tasks[].tags",
     ".task.tags",
+    ".tags",
+    ".pauses[].tags",
     ".dead_letters[].tags",
     ".workers[].tasks",
     ".call.payload",

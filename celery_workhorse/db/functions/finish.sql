@@ -60,9 +60,9 @@ BEGIN
             END IF;
             IF ending.more ? 'dead_letter' THEN
                 INSERT INTO workhorse.dead_letter
-                    (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, tags,
+                    (enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, tags, limit_keys,
                      release, reason, error, traceback)
-                SELECT enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, tags,
+                SELECT enqueued_at, priority, queue, task, task_id, contract_version, envelope, body, tags, limit_keys,
                     CASE WHEN started_by IS NULL THEN ending.release ELSE started_release END,
                     ending.more #>> '{dead_letter,0}', ending.more #>> '{dead_letter,1}', ending.more #>> '{dead_letter,2}'
                 FROM workhorse.message WHERE id = ending.id;

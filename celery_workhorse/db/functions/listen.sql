@@ -1,10 +1,7 @@
-CREATE FUNCTION workhorse.listen(queues text[])
-RETURNS TABLE(queue text, channel text) LANGUAGE plpgsql AS $$
+-- Begins or ends listening to a queue, and returns its channel.
+CREATE FUNCTION workhorse.listen(queue text, is_wanted boolean)
+RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
-    UNLISTEN *;
-    FOREACH queue IN ARRAY queues LOOP
-        channel := workhorse.channel(queue);
-        EXECUTE format('LISTEN %I', channel);
-        RETURN NEXT;
-    END LOOP;
+    EXECUTE format(CASE WHEN is_wanted THEN 'LISTEN %I' ELSE 'UNLISTEN %I' END, workhorse.channel(queue));
+    RETURN workhorse.channel(queue);
 END $$;

@@ -32,6 +32,8 @@ DECLARE
     were_woken boolean[];
     rooms integer[];
     full_keys text[];
+    -- Under an Ordered key, the one message that may be taken.
+    only_ids bigint[];
     -- These have one for each key. `free` is null for a limit that no live worker has, which does not apply.
     pers interval[];
     free bigint[];
@@ -40,6 +42,7 @@ DECLARE
     places bigint[];
     picked bigint[];
     sizes integer[];
+    first_call record;
     next_one integer;
     k integer;
     share integer;
@@ -120,24 +123,36 @@ BEGIN
 
             share := ceil(wanted::float8 / cardinality(chosen));
             rooms := '{}';
-            FOREACH candidate IN ARRAY chosen LOOP
+            full_keys := array_fill(NULL::text, ARRAY[cardinality(chosen)]);
+            only_ids := array_fill(NULL::bigint, ARRAY[cardinality(chosen)]);
+            FOR n IN 1 .. cardinality(chosen) LOOP
                 room := share;
-                FOREACH one_key IN ARRAY string_to_array(candidate, ' ') LOOP
-                    room := greatest(0, least(room, free[array_position(keys, one_key)]));
+                FOREACH one_key IN ARRAY string_to_array(chosen[n], ' ') LOOP
+                    k := array_position(keys, one_key);
+                    room := greatest(0, least(room, free[k]));
+                    IF one_key ^@ 'o' AND free[k] IS NOT NULL AND room > 0 THEN
+                        first_call := workhorse.first_in_order(one_key);
+                        IF first_call.its_keys = chosen[n] AND first_call.source = source AND first_call.level = level THEN
+                            only_ids[n] := first_call.first_id;
+                        ELSE
+                            room := 0;
+                            full_keys[n] := one_key;
+                        END IF;
+                    END IF;
                 END LOOP;
                 rooms := rooms || room;
             END LOOP;
             -- A range, not `priority = level`, so that the primary key cannot give this order.
             SELECT array_agg(b.place), array_agg(locked.id), array_agg(locked.size) INTO places, picked, sizes
-            FROM unnest(chosen, first_ids, rooms) WITH ORDINALITY b (its_keys, first_id, its_room, place), LATERAL (
+            FROM unnest(chosen, first_ids, only_ids, rooms) WITH ORDINALITY b (its_keys, first_id, only_id, its_room, place), LATERAL (
                 SELECT id, octet_length(body) AS size FROM workhorse.message
                 WHERE due_at = 'infinity' AND blocked_on = 'limit' AND blocked_value = ARRAY[b.its_keys] AND queue = source
-                  AND priority <= level AND (priority, id) >= (level, b.first_id) AND id <> ALL (all_picked)
+                  AND (priority, id) >= (level, coalesce(b.only_id, b.first_id))
+                  AND (priority, id) <= (level, coalesce(b.only_id, 9223372036854775807)) AND id <> ALL (all_picked)
                 ORDER BY priority, id LIMIT b.its_room FOR UPDATE SKIP LOCKED) locked;
 
             -- One backlog after the other, since they can have a key in common.
             used := array_fill(0, ARRAY[cardinality(keys)]);
-            full_keys := array_fill(NULL::text, ARRAY[cardinality(chosen)]);
             wanted_before := wanted;
             next_one := 1;
             FOR n IN 1 .. cardinality(chosen) LOOP

@@ -27,12 +27,15 @@ BEGIN
            OR seen_at < now() - interval '1 day'
               AND NOT EXISTS (SELECT FROM workhorse.dead_letter WHERE queue = r.queue OFFSET 0)));
 
+    -- A dead letter that holds an Ordered key stays, or the later calls would run as if it had succeeded.
     FOR kept IN
         SELECT queue, max(dead_letter_days) AS days FROM workhorse.retention
         GROUP BY queue HAVING max(dead_letter_days) < 'Infinity'
     LOOP
         DELETE FROM workhorse.dead_letter WHERE id = ANY (ARRAY(
-            SELECT id FROM workhorse.dead_letter WHERE queue = kept.queue ORDER BY queue, id LIMIT batch))
+            SELECT id FROM workhorse.dead_letter d WHERE queue = kept.queue
+              AND (SELECT true FROM workhorse.ordered_call WHERE letter_id = d.id LIMIT 1) IS NULL
+            ORDER BY queue, id LIMIT batch))
           AND (died_at < now() - kept.days * interval '1 day') IS TRUE;
         GET DIAGNOSTICS removed = ROW_COUNT;
         most := greatest(most, removed);
@@ -43,6 +46,7 @@ BEGIN
     IF kept.days < 'Infinity' THEN
         DELETE FROM workhorse.dead_letter WHERE id = ANY (ARRAY(
             SELECT id FROM workhorse.dead_letter d WHERE died_at < now() - kept.days * interval '1 day'
+              AND (SELECT true FROM workhorse.ordered_call WHERE letter_id = d.id LIMIT 1) IS NULL
             ORDER BY died_at LIMIT batch FOR UPDATE SKIP LOCKED));
         GET DIAGNOSTICS removed = ROW_COUNT;
         most := greatest(most, removed);

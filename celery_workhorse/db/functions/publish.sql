@@ -34,8 +34,9 @@ BEGIN
     END IF;
     FOREACH target IN ARRAY queues LOOP
         INSERT INTO workhorse.message
-            (queue, priority, due_at, task, task_id, contract_version, envelope, body, limit_keys, unique_keys, tags)
-        VALUES (target, priority, due_at, task_name, task_id, contract_version, envelope, body, limit_keys, unique_keys, tags);
+            (queue, priority, due_at, task, task_id, contract_version, envelope, body, limit_keys, unique_keys, tags, order_limit)
+        VALUES (target, priority, due_at, task_name, task_id, contract_version, envelope, body, limit_keys, unique_keys, tags,
+            (SELECT limit_id FROM workhorse.ordered_task WHERE task = task_name));
         -- Transactions that notify commit one at a time. So while one is on its way to announce a
         -- queue, the others stay quiet; a consumer looks again shortly after each coalesced hint.
         IF wake = 'always' THEN

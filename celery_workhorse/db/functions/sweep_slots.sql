@@ -5,6 +5,7 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET enable_hashjoin = off S
 SET jit = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     moment timestamptz := clock_timestamp();
+    swept text[] COLLATE "C";
     freed text[] COLLATE "C";
     waited_on text;
 BEGIN
@@ -13,10 +14,12 @@ BEGIN
         SELECT ctid AS place, key FROM workhorse.limit_slot WHERE free_at <= moment ORDER BY free_at LIMIT 100
     ), deleted AS (
         DELETE FROM workhorse.limit_slot WHERE ctid = ANY (ARRAY(SELECT place FROM due WHERE workhorse.lock_key(key)))
-        RETURNING key
+        RETURNING key, message_id
     )
-    SELECT array_agg(key), count(*) = 100 OR count(*) < (SELECT count(*) FROM due) INTO freed, more FROM deleted;
-    IF freed IS NULL THEN
+    -- A slot of no message is from leave_order, and only wakes.
+    SELECT array_agg(key), array_agg(key) FILTER (WHERE message_id > 0), count(*) = 100 OR count(*) < (SELECT count(*) FROM due)
+    INTO swept, freed, more FROM deleted;
+    IF swept IS NULL THEN
         RETURN;
     END IF;
     FOR waited_on IN
@@ -26,7 +29,7 @@ BEGIN
         ), deleted AS (
             DELETE FROM workhorse.limit_use WHERE key = ANY (freed) AND used <= cardinality(array_positions(freed, key))
         )
-        SELECT DISTINCT key FROM unnest(freed) key
+        SELECT DISTINCT key FROM unnest(swept) key
         WHERE (SELECT true FROM workhorse.limit_backlog WHERE waits_on = key LIMIT 1)
     LOOP
         woken := woken || workhorse.wake_backlogs(waited_on);

@@ -1,5 +1,6 @@
 -- Wakes the first backlog of each queue and priority that waits on a key, and returns their queues.
 -- The claim that takes such a backlog wakes the next, for as long as the key has slots.
+-- Under an Ordered key, only the backlog of the first call can go on.
 CREATE FUNCTION workhorse.wake_backlogs(free_key text)
 RETURNS text[] LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
@@ -10,6 +11,12 @@ DECLARE
     places tid[];
     queues text[];
 BEGIN
+    IF free_key ^@ 'o' THEN
+        SELECT * INTO backlog FROM workhorse.first_in_order(free_key);
+        UPDATE workhorse.limit_backlog SET waits_on = NULL
+        WHERE limit_keys = backlog.its_keys AND (waits_on = free_key AND queue = backlog.source AND priority = backlog.level) IS TRUE;
+        RETURN CASE WHEN FOUND THEN ARRAY[backlog.source] END;
+    END IF;
     SELECT '' AS queue, (-1)::smallint AS priority INTO backlog;
     LOOP
         SELECT queue, priority, turn_at, ctid AS place INTO backlog FROM workhorse.limit_backlog

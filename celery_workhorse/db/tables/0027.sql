@@ -236,4 +236,44 @@ CREATE TABLE workhorse.beat (
     hostname text NOT NULL,
     -- The names of the entries in its code.
     entries text[] NOT NULL
+
+-- The place of each call under each of its Ordered keys. Only the call with the lowest place of a key may start.
+CREATE TABLE workhorse.ordered_call (
+    message_id bigint NOT NULL,
+    -- The id of its first message. It is negated once the call has started, so that one which had a lower id and
+    -- committed later cannot come between its attempts.
+    place bigint NOT NULL,
+    -- Set while the call is a dead letter that holds the key. Its message is gone then.
+    letter_id bigint,
+    key text COLLATE "C" NOT NULL,
+    PRIMARY KEY (key, place)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
+CREATE INDEX ordered_call_message_id ON workhorse.ordered_call (message_id);
+CREATE INDEX ordered_call_letter_id ON workhorse.ordered_call (letter_id) WHERE letter_id IS NOT NULL;
+
+-- The tasks that have an Ordered limit, as the worker that started last has them.
+CREATE TABLE workhorse.ordered_task (
+    task text PRIMARY KEY,
+    limit_id text COLLATE "C" NOT NULL,
+    -- on_failure="skip"
+    skips boolean NOT NULL
+);
+
+ALTER TABLE workhorse.message
+    -- The id of its task's Ordered limit. It counts only if the producer could not work out the keys.
+    ADD order_limit text COLLATE "C",
+    -- An operator has overruled its ETA.
+    ADD made_due boolean NOT NULL DEFAULT false;
+ALTER TABLE workhorse.dead_letter ADD limit_keys text;
+
+-- A resume only sets `until`. The row is removed once none of its calls is blocked any more.
+CREATE TABLE workhorse.pause (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    paused_at timestamptz NOT NULL DEFAULT now(),
+    until timestamptz NOT NULL,
+    paused_by text NOT NULL,
+    -- The task's name, and then its previous ones. Empty for any task.
+    names text[] NOT NULL,
+    -- A call must have all of these.
+    tags text[] COLLATE "C" NOT NULL
 );

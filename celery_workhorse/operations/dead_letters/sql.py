@@ -27,14 +27,15 @@ SELECT id, task_id, queue, reason, envelope, body FROM workhorse.dead_letter WHE
 _REDRIVE = """
 WITH moved AS (
     DELETE FROM workhorse.dead_letter WHERE id = ANY ($1)
-    RETURNING id, priority, task, task_id, contract_version, envelope, body, tags
+    RETURNING id, priority, task, task_id, contract_version, envelope, body, tags, limit_keys
 ), unrevoked AS (
     DELETE FROM workhorse.revocation r WHERE task_id IN (SELECT task_id FROM moved)
       AND NOT EXISTS (SELECT FROM workhorse.message WHERE task_id = r.task_id)
 )
-INSERT INTO workhorse.message (queue, priority, due_at, task, task_id, contract_version, envelope, body, tags)
+INSERT INTO workhorse.message
+    (queue, priority, due_at, task, task_id, contract_version, envelope, body, tags, limit_keys)
 SELECT copy.queue, priority, copy.due_at, task, task_id, contract_version,
-    coalesce(convert_from(nullif(copy.envelope, ''), 'UTF8'), moved.envelope), body, tags
+    coalesce(convert_from(nullif(copy.envelope, ''), 'UTF8'), moved.envelope), body, tags, limit_keys
 FROM unnest($1::bigint[], $2::text[], $3::timestamptz[], $4::bytea[]) copy (id, queue, due_at, envelope)
 JOIN moved USING (id)
 ORDER BY id

@@ -14,6 +14,7 @@ from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters.dead_letters import version_of
 from celery_workhorse.operations.doctor import (
     beat_check,
+    hold_checks,
     sql,
     stall_check,
     stall_sql,
@@ -47,6 +48,7 @@ def examine(admin: Admin, *, try_writes: bool = True) -> list[Finding]:
     return [
         *writes,
         *_queues(admin, found),
+        *hold_checks.held_back(admin),
         *stall_check.stalled(admin.database, found),
         *_unknown_code(admin),
         *beat_check.overdue(admin.database),

@@ -28,11 +28,18 @@ SELECT DISTINCT ON (w.id, l.id) w.id, l.name, l.slots, date_part('epoch', l.per)
     CASE WHEN l.per IS NOT NULL AND u.used >= l.slots THEN (
         SELECT free_at FROM workhorse.limit_slot s WHERE s.key = w.key AND free_at IS NOT NULL
         ORDER BY free_at LIMIT 1) END,
-    jsonb_path_query_array(held.holders::jsonb, '$[0 to {MOST_HOLDERS - 1}]')::text
+    jsonb_path_query_array(held.holders::jsonb, '$[0 to {MOST_HOLDERS - 1}]')::text,
+    earlier.task_id, earlier.is_dead
 FROM wanted w JOIN workhorse.task_limit l ON l.id = left(w.key, 12)
     LEFT JOIN LATERAL (SELECT used FROM workhorse.limit_use WHERE key = w.key LIMIT 1) u ON true
     LEFT JOIN held USING (key)
-ORDER BY w.id, l.id, u.used DESC NULLS LAST
+    LEFT JOIN LATERAL (
+        SELECT letter_id IS NOT NULL AS is_dead, coalesce(
+            (SELECT task_id FROM workhorse.dead_letter WHERE id = letter_id),
+            (SELECT task_id FROM workhorse.message WHERE id = message_id)) AS task_id
+        FROM (SELECT * FROM workhorse.ordered_call WHERE key = w.key ORDER BY place LIMIT 1) first_call
+        WHERE message_id <> w.id) earlier ON true
+ORDER BY w.id, l.id, earlier.task_id, u.used DESC NULLS LAST
 """
 
 _UNIQUE = """
@@ -61,12 +68,19 @@ class LimitStatus(NamedTuple):
     free_at: datetime | None
     # For a concurrency limit, the tasks that hold its slots, up to MOST_HOLDERS.
     holders: list[Holder]
+    # Under an Ordered key, the id of the call whose turn it is, unless that is the message's own.
+    earlier_call: str | None
+    earlier_call_is_dead: bool
 
     @property
     def is_full(self) -> bool:
-        return self.used >= self.limit
+        return self.used >= self.limit or self.earlier_call is not None
 
     def __str__(self) -> str:
+        if self.earlier_call_is_dead:
+            return f"the dead letter {self.earlier_call}, which holds its key in the order {self.name}"
+        if self.earlier_call is not None:
+            return f"the earlier call {self.earlier_call} of its key in the order {self.name}"
         if self.per is None:
             return f"the concurrency limit {self.name} ({self.used:,} of {self.limit:,} slots in use)"
         return f"the rate limit {self.name} ({self.used:,} of {self.limit:,} starts in {self.per:g} s used)"
@@ -75,9 +89,12 @@ class LimitStatus(NamedTuple):
 def limits_of(runner: Runner, message_ids: Sequence[int]) -> dict[int, list[LimitStatus]]:
     """For each message, those of its limits that a live worker has. One query serves a page of a list."""
     found: dict[int, list[LimitStatus]] = {message_id: [] for message_id in message_ids}
-    for message_id, name, limit, per, used, free_at, holders in runner.run(_LIMITS, list(message_ids)):
+    for row in runner.run(_LIMITS, list(message_ids)):
+        message_id, name, limit, per, used, free_at, holders, earlier, is_dead = row
         holding = [Holder._make(holder) for holder in json.loads(holders or "[]")]
-        found[message_id].append(LimitStatus(name, limit, per, used, free_at, holding))
+        found[message_id].append(
+            LimitStatus(name, limit, per, used, free_at, holding, earlier, bool(is_dead))
+        )
     return found
 
 
@@ -93,7 +110,10 @@ def unique_keys_held(runner: Runner, message_ids: Sequence[int]) -> dict[int, st
     return {message_id: "debounced" if debounced else "unique" for message_id, debounced in rows}
 
 
-def postponed(runner: Runner, message_ids: Sequence[int]) -> set[int]:
-    """Those that a worker has put back because of their unique key."""
-    statement = "SELECT id FROM workhorse.message WHERE id = ANY ($1) AND blocked_on = 'unique key'"
-    return {message_id for (message_id,) in runner.run(statement, list(message_ids))}
+def postponed(runner: Runner, message_ids: Sequence[int]) -> dict[int, str]:
+    """Those that a worker has put back because of another task, each with the reason."""
+    statement = (
+        "SELECT id, blocked_on FROM workhorse.message WHERE id = ANY ($1) "
+        "AND blocked_on IN ('unique key', 'order')"
+    )
+    return {row[0]: row[1] for row in runner.run(statement, list(message_ids))}

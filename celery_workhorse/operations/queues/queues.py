@@ -7,6 +7,8 @@ from celery_workhorse.operations import statements
 from celery_workhorse.operations.audit import sql
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.errors import NextStep, NotFound
+from celery_workhorse.operations.holding.held_keys import HeldKeys, held_keys
+from celery_workhorse.operations.holding.pauses import Pause, in_force
 from celery_workhorse.operations.queues import flow_status
 from celery_workhorse.operations.queues import sql as stored
 
@@ -37,6 +39,8 @@ class Status(NamedTuple):
     blocked: list[stored.Blocked]
     limited: list[Limited]
     lost_workers: LostWorkers
+    pauses: list[Pause]
+    held_keys: HeldKeys
 
 
 def status(admin: Admin) -> Status:
@@ -47,6 +51,8 @@ def status(admin: Admin) -> Status:
         blocked(admin),
         limited(admin),
         lost_workers(admin),
+        in_force(admin),
+        held_keys(admin),
     )
 
 

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from celery_workhorse.db import needs
+from celery_workhorse.db.pauses import PAUSED
 from celery_workhorse.operations.context import Admin
+from celery_workhorse.operations.holding import pauses
 from celery_workhorse.operations.queues import flow_status
 from celery_workhorse.operations.tasks import sql as stored
 from celery_workhorse.operations.text import moment
@@ -12,9 +14,12 @@ from celery_workhorse.operations.text import moment
 # What tasks_view shows in the place of the limits' keys.
 _LIMIT = "limit"
 
-_POSTPONED = (
-    "It waits for an earlier task with its unique key, or for an open transaction that has repeated it."
-)
+_POSTPONED = {
+    "unique key": (
+        "It waits for an earlier task with its unique key, or for an open transaction that has repeated it."
+    ),
+    "order": "It waits for a worker to work out the Ordered key of an earlier call, which may be the same.",
+}
 
 _AWAITING_ENDING = {
     "worker_lost": "Its worker was lost while it ran. The next worker of its queue makes it a dead letter.",
@@ -41,12 +46,15 @@ def waits(admin: Admin, rows: Sequence[stored.LiveTask]) -> list[Wait]:
     limited = [row.message_id for row in rows if row.blocked_on == _LIMIT]
     limits = flow_status.limits_of(admin.database, limited) if limited else {}
     deferred = [row.message_id for row in rows if row.deferrals]
-    postponed = flow_status.postponed(admin.database, deferred) if deferred else set()
+    postponed = flow_status.postponed(admin.database, deferred) if deferred else {}
+    paused = pauses.of_messages(admin, [row.message_id for row in rows]) if rows else {}
     found = []
     for row in rows:
         own = limits.get(row.message_id, [])
         holders = (Holder(one.task_id, one.worker) for limit in own if limit.is_full for one in limit.holders)
-        reason = _reason(row, queues[row.queue], own, is_postponed=row.message_id in postponed)
+        reason = _reason(
+            row, queues[row.queue], own, postponed.get(row.message_id), paused.get(row.message_id)
+        )
         found.append(Wait(reason, list(dict.fromkeys(holders))))
     return found
 
@@ -55,8 +63,8 @@ def _reason(
     row: stored.LiveTask,
     queue: stored.QueueState,
     limits: Sequence[flow_status.LimitStatus],
-    *,
-    is_postponed: bool,
+    postponed_for: str | None,
+    pause: pauses.Pause | None,
 ) -> str | None:
     if row.state == "running":
         return None
@@ -69,6 +77,10 @@ def _reason(
     sentences = []
     if row.cancelled:
         sentences.append("It is cancelled, and the next worker that claims it ends it as revoked.")
+    elif pause:
+        sentences.append(f"No worker starts {pause.what}: paused {pause.when}.")
+    elif row.blocked_on == PAUSED:
+        sentences.append("Its pause has ended, and the next worker of its queue makes it ready.")
     elif row.blocked_on and row.blocked_on.startswith(needs.PREFIX):
         sentences.append(f"It {row.blocked_on}, which the worker that claimed it lacks.")
     elif row.blocked_on == _LIMIT:
@@ -77,8 +89,8 @@ def _reason(
             sentences.append(f"The next start is allowed at {moment(free_at)}.")
     elif row.blocked_on:
         sentences.append(f"It is blocked on {row.blocked_on}.")
-    elif is_postponed:
-        sentences.append(_POSTPONED)
+    elif postponed_for:
+        sentences.append(_POSTPONED[postponed_for])
     elif row.state == "retrying" and row.due_at:
         sentences.append(f"It waits to retry at {moment(row.due_at)}.")
     elif row.state == "scheduled" and row.due_at:

@@ -15,8 +15,9 @@ _CHORDS_PER_ROUND = 2
 _MEMBERS = 10
 # The shares of a round's tasks. A credit and an export open a connection, so there are few.
 _KINDS = {
-    "late": 33,
-    "early": 33,
+    "late": 28,
+    "early": 28,
+    "ordered": 10,
     "credit": 5,
     "limited": 10,
     "early and limited": 5,
@@ -43,7 +44,9 @@ class Producer:
         self.signed = {}
         self.accepted = set()
         self.chains = []
-        self.refusals = self.duplicates = 0
+        # The ids of each call that raised, which may have been written all the same.
+        self.refused = []
+        self.duplicates = 0
 
     def send_round(self, count):
         """Half of the tasks at once, so that every prefetch is full when the fault lands; half one by one."""
@@ -64,6 +67,8 @@ class Producer:
         if name == "unique":
             # Few keys, so that many calls are repeats.
             value %= 20
+        elif name == "ordered":
+            value %= 50
         self.signed[task_id] = name, value
         self._call.append(task_id)
         lengths = {_FOR_EVER: 1} if name == "hangs" else _LONGER if name in CHECKPOINTING else _LENGTHS
@@ -84,7 +89,7 @@ class Producer:
             except (OperationalError, ConnectionLost):
                 if time.monotonic() > give_up_at:
                     raise
-                self.refusals += 1
+                self.refused.append(self._call)
                 time.sleep(0.2)
             else:
                 if getattr(result, "duplicate", False) and result.id not in self._call:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psycopg
 
-from celery_workhorse import Concurrency, ContractTask, Rate, Unique, finish_on, publish_on
+from celery_workhorse import Concurrency, ContractTask, Ordered, Rate, Unique, finish_on, publish_on
 from celery_workhorse.worker.attempt import Attempt
 from tests.support import libpq_url
 
@@ -33,6 +33,10 @@ def saved_file(folder):
     return Path(folder, "chaos.saved")
 
 
+def order_file(folder):
+    return Path(folder, "chaos.order")
+
+
 def _append(file, task_id):
     descriptor = os.open(file, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
     os.write(descriptor, f"{task_id:{LINE_BYTES - 1}}\n".encode())
@@ -44,9 +48,9 @@ def register(app):
         _append(trace_file(app.conf.test_folder), task.request.id)
 
     # No signal comes between a process's taking a task and its marking it.
-    def start(attempt, start=Attempt.start):
+    def start(attempt, content, start=Attempt.start):
         _append(given_file(app.conf.test_folder), attempt.task_id)
-        return start(attempt)
+        return start(attempt, content)
 
     Attempt.start = start
 
@@ -64,6 +68,14 @@ def register(app):
     app.task(work, name="limited", base=ContractTask, limits=limits, **late)
     app.task(work, name="early and limited", base=ContractTask, limits=limits[1:2], bind=True)
     app.task(work, name="unique", base=ContractTask, unique=Unique(by=["value"]), **late)
+
+    @app.task(name="ordered", base=ContractTask, limits=[Ordered(by=["value"])], max_retries=None, **late)
+    def ordered(self, value, seconds=0):
+        """One in sixteen asks for a retry."""
+        _append(order_file(app.conf.test_folder), self.request.id)
+        if self.request.id.startswith("0") and not self.request.retries:
+            raise self.retry(countdown=0.2)
+        return work(self, value, seconds)
 
     retried = {"autoretry_for": (psycopg.OperationalError,), "max_retries": None, "default_retry_delay": 0.5}
 

@@ -7,6 +7,7 @@ CHAOS_SEED and CHAOS_ROUNDS change the seed and the size. Each round has one fau
 import collections
 import contextlib
 import functools
+import itertools
 import json
 import os
 import random
@@ -19,7 +20,15 @@ from celery_workhorse.db.database import Database
 from tests.support import wait_until
 from tests.system.chaos.fault_injection import FAULTS, FaultInjector
 from tests.system.chaos.producer import CHECKPOINTING, Producer
-from tests.system.chaos.tasks import BATCHES, LINE_BYTES, MODULE, given_file, saved_file, trace_file
+from tests.system.chaos.tasks import (
+    BATCHES,
+    LINE_BYTES,
+    MODULE,
+    given_file,
+    order_file,
+    saved_file,
+    trace_file,
+)
 from tests.system.faults.servers import SteppingServer
 from tests.system.flow.tasks import held_keys, wait_until_no_slot_is_held
 
@@ -34,11 +43,11 @@ LEASE_SECONDS = 5
 AUDIT = """
 CREATE TABLE ledger (task_id text, cents integer);
 CREATE TABLE exported (task_id text, batch integer);
-CREATE TABLE enqueued (task_id text, attempt integer);
+CREATE TABLE enqueued (task_id text, attempt integer, message_id bigint);
 CREATE FUNCTION audit() RETURNS trigger LANGUAGE plpgsql AS $$
     BEGIN
         INSERT INTO public.enqueued
-        VALUES (NEW.task_id, (NEW.envelope::json #>> '{headers,retries}')::int + 1);
+        VALUES (NEW.task_id, (NEW.envelope::json #>> '{headers,retries}')::int + 1, NEW.id);
         RETURN NULL;
     END $$;
 CREATE TRIGGER audit AFTER INSERT ON workhorse.message FOR EACH ROW WHEN (NEW.task IS NOT NULL)
@@ -88,7 +97,7 @@ def run(site, server, capsys, faults):
             f"\nSeed {SEED}, {time.monotonic() - started:.0f} s, "
             f"{inflicted.total()} faults {dict(inflicted)}\n"
             f"Accepted: {len(producer.accepted)} tasks, with {len(producer.chains)} chains. "
-            f"Refused calls: {producer.refusals}. Repeats of unique tasks: {producer.duplicates}. "
+            f"Refused calls: {len(producer.refused)}. Repeats of unique tasks: {producer.duplicates}. "
             f"Runs: {runs.total()}, of which repeats: {repeats}. "
             f"Dead letters: {dict(collections.Counter(lost.values()))}. "
             f"Interrupted: {site.count('attempt WHERE outcome = %s', 'interrupted')}. "
@@ -98,6 +107,7 @@ def run(site, server, capsys, faults):
     assert len(producer.accepted) == len(faults) * TASKS_PER_ROUND
     check_endings(site, producer, runs, lost)
     check_checkpoints(site, producer, lost)
+    check_order(site, producer)
     assert producer.duplicates > 0
     assert held_keys(site) == 0
     wait_until_no_slot_is_held(site)
@@ -166,6 +176,23 @@ def check_checkpoints(site, producer, lost):
     saved = collections.Counter(saved_file(site.folder).read_text().splitlines())
     assert max(saved.values()) == 1
     assert lost.keys().isdisjoint(line.split()[0] for line in saved)
+
+
+def check_order(site, producer):
+    """The calls of each key began in the order of their enqueue, and none came between another's attempts."""
+    rows = site.query("SELECT task_id, message_id FROM enqueued WHERE attempt = 1")
+    place = {task_id: number for task_id, number in rows if producer.signed[task_id][0] == "ordered"}
+    # An ending enqueues a chain's next step, and its transaction can overlap the producer's.
+    later_steps = {task_id for ids in [*producer.chains, *producer.refused] for task_id in ids[1:]}
+    began = collections.defaultdict(list)
+    for task_id in order_file(site.folder).read_text().split():
+        began[producer.signed[task_id][1]].append(task_id)
+    assert {task_id for ids in began.values() for task_id in ids} == place.keys() != set()
+    for ids in began.values():
+        calls = [task_id for task_id, _ in itertools.groupby(ids)]
+        assert len(calls) == len(set(calls))
+        places = [place[task_id] for task_id in calls if task_id not in later_steps]
+        assert places == sorted(places)
 
 
 def wait_until_drained(site):

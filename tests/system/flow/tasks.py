@@ -9,7 +9,17 @@ from pathlib import Path
 
 from celery import signals
 
-from celery_workhorse import Concurrency, Contract, ContractTask, Debounce, Rate, Unique, Version
+from celery_workhorse import (
+    Concurrency,
+    Contract,
+    ContractTask,
+    Debounce,
+    Operator,
+    Ordered,
+    Rate,
+    Unique,
+    Version,
+)
 from tests.support import wait_until
 
 MODULE = __name__
@@ -43,6 +53,10 @@ def most_in_window(some, seconds):
     return max(sum(first <= other < first + seconds for other in times) for first in times)
 
 
+def labels(site, key):
+    return [run.label for run in runs(site, key=key)]
+
+
 def open_gate(site, name):
     (site.folder / f"{name}.open").touch()
 
@@ -52,7 +66,7 @@ def held_keys(site):
 
 
 def wait_until_no_slot_is_held(site):
-    tables = ("message WHERE task IS NOT NULL", "limit_slot", "limit_use", "limit_backlog")
+    tables = ("message WHERE task IS NOT NULL", "limit_slot", "limit_use", "limit_backlog", "ordered_call")
     wait_until(lambda: not any(map(site.count, tables)), what="every slot and backlog to be gone")
 
 
@@ -60,9 +74,9 @@ def register(app):
     folder, conf = Path(app.conf.test_folder), app.conf
 
     def work(task, key, label, how):
-        """``how`` is a number of seconds, "gate:NAME", "fail", "retry", "die" or "clean up:NAME", which waits
-        for a signal, and then for that gate.
-        ."""
+        """``how`` is a number of seconds, "gate:NAME", "fail", "fail until:NAME", "retry", "die" or
+        "clean up:NAME", which waits for a signal, and then for that gate.
+        """
         run = Run(task.name, task.request.id, key, label, os.getpid(), time.time(), None)
         write(run)
         try:
@@ -70,6 +84,9 @@ def register(app):
                 os.kill(os.getpid(), signal.SIGKILL)
             elif how == "fail":
                 raise ValueError("on purpose")
+            elif str(how).startswith("fail until:"):
+                if not (folder / f"{how.removeprefix('fail until:')}.open").exists():
+                    raise ValueError("on purpose")
             elif how == "retry":
                 if not task.request.retries:
                     raise task.retry(countdown=conf.get("test_countdown", 0.05))
@@ -112,6 +129,10 @@ def register(app):
     define("rated", limits=[Rate(10, per=1, by=["key"])])
     define("hourly", limits=[Rate(2, per=3600, by=["key"])])
     define("both", limits=[Concurrency(1, by=["key"]), Concurrency(2, name="all tenants")])
+    define("ordered", limits=[Ordered(by=["key"], name="events")])
+    define("ordered_too", limits=[Ordered(by=["key"], name="events"), Concurrency(2, by=["label"])])
+    define("skipping", limits=[Ordered(by=["key"], on_failure="skip")])
+    define("tagged", tags=["key"])
     define("changing", limits=conf.get("test_limits", ()))
 
     def define_poll(name, unique):
@@ -158,6 +179,10 @@ def register(app):
         signals.task_revoked.connect(on_revoked),
         signals.after_task_publish.connect(on_published),
     ]
+
+    @app.task(name="pausing", bind=True)
+    def pausing(self):
+        Operator(app).pause(task=self.name, duration=3600)
 
     @app.task(name="gather")
     def gather(values):

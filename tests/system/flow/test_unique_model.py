@@ -10,6 +10,7 @@ import dataclasses
 import itertools
 import json
 import random
+import types
 import uuid
 
 import psycopg
@@ -18,7 +19,7 @@ import pytest
 from celery_workhorse import publish_on
 from celery_workhorse.broker import outcomes
 from celery_workhorse.broker.outcomes import Event
-from celery_workhorse.db import claims, endings, housekeeping, leases, revocations, unique_keys
+from celery_workhorse.db import claims, endings, housekeeping, leases, revocations
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import Ending
 from celery_workhorse.db.publishing import Outgoing
@@ -132,7 +133,7 @@ class Model:
     def send_next_run(self):
         if self.running:
             row = self.random.choice(self.running)
-            token = endings.current_ending.set(dataclasses.make_dataclass("Sender", ["task_id"])(row.task_id))
+            token = endings.current_ending.set(types.SimpleNamespace(task_id=row.task_id, tags={}))
             result = self.send(row.task)
             endings.current_ending.reset(token)
             assert result is None or result.id != row.task_id
@@ -168,8 +169,8 @@ class Model:
             assert row.task_id in self.revoked or self.is_superseded(row)
             return self.end(row, Event.REVOKED)
         self.taken_up.add(row.task_id)
-        if verdict == "postponed":
-            return unique_keys.postpone(self.worker, self.holder, row.id, wake=False)
+        if verdict == "unique key":
+            return claims.postpone(self.worker, self.holder, row.id, verdict, wake=False)
         assert (verdict, row.task_id in self.revoked) == ("started", False)
         assert row.task == "until_started" or row.task not in [other.task for other in self.running]
         self.running.append(row)
@@ -276,6 +277,6 @@ def test_every_accepted_call_is_served_after_its_commit_or_says_why_not(site, se
             model.step()
         model.drain()
     model.check()
-    assert {"first call", "repeat", "started", "postponed", "revoked"} <= set(model.seen)
+    assert {"first call", "repeat", "started", "unique key", "revoked"} <= set(model.seen)
     assert {"succeeded", "failed", "revoked", "expired"} == set(model.outcomes.values())
     assert (site.count("message"), site.count("unique_task")) == (0, 0)

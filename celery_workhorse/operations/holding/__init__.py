@@ -1,0 +1,1 @@
+"""What holds work back until somebody acts: pauses, and the held keys of ``Ordered``."""
