@@ -50,6 +50,19 @@ groups:
         annotations:
           summary: The queue {{ $labels.queue }} has been paused for an hour with messages waiting.
 
+      - alert: WorkhorseTasksLeftPaused
+        expr: time() - workhorse_tasks_paused_since_timestamp_seconds > 3600
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.paused_by }} paused {{ or $labels.task "tagged tasks" }} over an hour ago.'
+
+      - alert: WorkhorseOrderedKeyHeld
+        expr: workhorse_held_keys > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A dead letter of {{ $labels.task }} holds up the later calls of its key.
+
       - alert: WorkhorseMessagesStuck
         expr: workhorse_stuck_messages > 0
         for: 5m

@@ -17,6 +17,7 @@ from celery_workhorse.dashboard import (  # noqa: F401 (the routes register them
     formatting,
     forms,
     health_routes,
+    holding_routes,
     list_filters,
     notices,
     overview_routes,

@@ -8,6 +8,7 @@ from celery_workhorse.dashboard import metrics as prometheus
 from celery_workhorse.dashboard.blueprints import actions, pages
 from celery_workhorse.db import snapshots
 from celery_workhorse.operations.audit import audit_log
+from celery_workhorse.operations.holding import held_keys, pauses
 from celery_workhorse.operations.queues import queues
 from celery_workhorse.operations.stats import stats
 
@@ -22,6 +23,8 @@ def overview() -> str:
         counts=queue_counts.shared().read(g.admin),
         workers=queues.workers(g.admin),
         lost=queues.lost_workers(g.admin),
+        pauses=pauses.in_force(g.admin),
+        held=held_keys.held_keys(g.admin),
         failures=stats.failures_by_hour(g.admin, _CHART_HOURS),
         recent_actions=audit_log.latest(g.admin, _RECENT_ACTIONS),
         blockers=snapshots.blockers(g.admin.database),

@@ -1,5 +1,7 @@
 """The routes that list tasks, show one, and cancel them."""
 
+from collections.abc import Callable
+
 from flask import g, render_template, request
 from werkzeug import Response
 
@@ -10,8 +12,10 @@ from celery_workhorse.operations.audit import audit_log
 from celery_workhorse.operations.errors import BadRequest, NotFound
 from celery_workhorse.operations.operator import Operator
 from celery_workhorse.operations.paging import DEFAULT_LIMIT
+from celery_workhorse.operations.scans import Rows
 from celery_workhorse.operations.tasks import cancel as cancelling
 from celery_workhorse.operations.tasks import canvas_groups, task_detail, task_states
+from celery_workhorse.operations.tasks import run_now as making_due
 from celery_workhorse.operations.tasks import sql as stored
 from celery_workhorse.operations.tasks import tasks as task_api
 
@@ -19,13 +23,14 @@ from celery_workhorse.operations.tasks import tasks as task_api
 _LIVE = "live"
 
 _CANCEL = bulk.Action("cancel", "Cancelling", "Cancelled", "task", "tasks")
+_RUN = bulk.Action("run", "Rescheduling", "Made due", "scheduled task", "tasks")
 
 
 def _query() -> list_filters.Query:
     return list_filters.read("state")
 
 
-def _to_cancel() -> task_api.Filter:
+def _to_act_on() -> task_api.Filter:
     """Running tasks only if they are ticked, or their state is named."""
     if (ticked := forms.selected_rows()) is not None:
         return task_api.Filter(message_ids=ticked)
@@ -45,7 +50,9 @@ def tasks() -> tuple[str, int]:
     state = filters.get("state", task_states.ANY if tags or "task" in filters else _LIVE)
     try:
         if request.args.get("confirm") == _CANCEL.verb:
-            return _confirmation(filters), 200
+            return _confirmation(_CANCEL, cancelling.rows_of, filters), 200
+        if request.args.get("confirm") == _RUN.verb:
+            return _confirmation(_RUN, making_due.rows_of, filters), 200
         chosen = task_api.Filter(
             **list_filters.fields(filters) | {"state": None if state == _LIVE else state}
         )
@@ -65,17 +72,20 @@ def tasks() -> tuple[str, int]:
         states=(_LIVE, task_states.ANY, *(one for one in task_states.STATES if one != task_states.ANY)),
         has_ended=state in task_states.OUTCOMES,
         same_id=same_id,
+        pausable_tags=list(filter(list_filters.is_named, tags)),
     )
     return html, 400 if problem else 200
 
 
-def _confirmation(filters: list_filters.Query) -> str:
-    chosen = _to_cancel()
-    selection = selections.select(g.admin, cancelling.rows_of(chosen), quick=True)
+def _confirmation(
+    action: bulk.Action, rows_of: Callable[[task_api.Filter], Rows], filters: list_filters.Query
+) -> str:
+    chosen = _to_act_on()
+    selection = selections.select(g.admin, rows_of(chosen), quick=True)
     first = selections.first_ids(g.admin, selection, bulk.NAMED_ROWS)
     named = task_api.live(g.admin, stored.live_by_message(g.admin.database, first))
     filters = list_filters.with_fixed_times(filters, chosen)
-    return bulk.confirmation(_CANCEL, selection, filters, forms.selected_rows(), named=named)
+    return bulk.confirmation(action, selection, filters, forms.selected_rows(), named=named)
 
 
 @pages.get("/tasks/<path:task_id>")
@@ -98,7 +108,7 @@ def task(task_id: str) -> tuple[str, int]:
 
 @actions.post("/tasks/cancel")
 def cancel() -> Response | str:
-    chosen = _to_cancel()
+    chosen = _to_act_on()
     selection = bulk.confirmed(cancelling.rows_of(chosen))
     if not selection.after:
         cancelling.require_no_more(g.admin, selection)
@@ -109,3 +119,9 @@ def cancel() -> Response | str:
         return bulk.Done(operator.cancel(all=True))
 
     return bulk.advance(_CANCEL, selection, _query(), work)
+
+
+@actions.post("/tasks/run-now")
+def run() -> Response | str:
+    selection = bulk.confirmed(making_due.rows_of(_to_act_on()))
+    return bulk.advance(_RUN, selection, _query(), lambda operator: bulk.Done(operator.run_now(all=True)))

@@ -180,7 +180,7 @@ class Operator:
         """Make scheduled calls and retries due at once. Returns how many."""
         admin, chosen = self._admin, _chosen(tasks.Filter, ids, all, filters)
         chosen = making_due.with_ids(admin, _texts(ids)) if ids else chosen
-        selection = selections.select(admin, making_due.rows_of(chosen))
+        selection = self._supervise.confirmed or selections.select(admin, making_due.rows_of(chosen))
         with self._supervise(selection, dry_run=dry_run) as progress:
             return selection.total if dry_run else making_due.run_now(admin, selection, progress)
 

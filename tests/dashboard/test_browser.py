@@ -335,3 +335,21 @@ def test_a_tasks_progress_is_a_named_bar_that_moves_by_itself(site, app, browser
     browser.review("progress")
     app.backend.store_result(task_id, {"current": 4000, "total": 5000}, "PROGRESS")
     wait_until(lambda: bar.get_property("position") == 0.8, 60)
+
+
+def test_a_task_is_paused_from_its_page_and_resumed_from_the_overview(site, app, browser):
+    call = app.tasks["fragile"].delay(1)
+    browser.open(f"/tasks/{call.id}")
+    browser.press("Pause its task…")
+    browser.type("for", "soon")
+    assert "is not a length" in browser.text("#pause")
+    # The browser logs the status of the refusal.
+    browser.driver.get_log("browser")
+    browser.find("input[name=for]")[0].clear()
+    browser.type("for", "15m")
+    assert "fragile" in browser.text("#pauses")
+    browser.review("pauses")
+    browser.press("Overview")
+    browser.review("overview-paused")
+    browser.press("Resume")
+    assert "No task is paused." in browser.text("#pauses")

@@ -62,6 +62,24 @@ tests:
 
   - interval: 1m
     input_series:
+      - {series: 'workhorse_tasks_paused_since_timestamp_seconds{task="send", paused_by="ada"}', values: 0x70}
+      - {series: 'workhorse_held_keys{task="deliver"}', values: 2x70}
+    alert_rule_test:
+      - {alertname: WorkhorseTasksLeftPaused, eval_time: 50m}
+      - alertname: WorkhorseTasksLeftPaused
+        eval_time: 65m
+        exp_alerts:
+          - exp_labels: {severity: warning, task: send, paused_by: ada}
+            exp_annotations: {summary: ada paused send over an hour ago.}
+      - {alertname: WorkhorseOrderedKeyHeld, eval_time: 4m}
+      - alertname: WorkhorseOrderedKeyHeld
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, task: deliver}
+            exp_annotations: {summary: A dead letter of deliver holds up the later calls of its key.}
+
+  - interval: 1m
+    input_series:
       - {series: 'workhorse_stuck_messages{queue="mail", blocked_on="needs version 2 of send"}', values: 4x10}
       - {series: 'workhorse_stuck_messages{queue="mail", blocked_on="needs task deployed"}', values: 4 4 stale}
     alert_rule_test:
