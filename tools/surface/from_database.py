@@ -203,6 +203,11 @@ def metric_families(app):
     # A metric shows its labels only with a sample. Release 0.2 has no such table.
     with connect(app) as sql, contextlib.suppress(psycopg.errors.UndefinedTable):
         sql.execute("INSERT INTO workhorse.housekeeping_failure VALUES ('job', 'worker', 'error')")
+        sql.execute(
+            "INSERT INTO workhorse.pause (until, paused_by, names, tags) "
+            "VALUES ('infinity', '', '{}', '{a=1}')"
+        )
+        sql.execute("INSERT INTO workhorse.ordered_call SELECT 0, id, id, 'key' FROM workhorse.dead_letter")
     text = create_app(app, password=None).test_client().get("/metrics").text
     return list(text_string_to_metric_families(text))
 
