@@ -236,6 +236,7 @@ CREATE TABLE workhorse.beat (
     hostname text NOT NULL,
     -- The names of the entries in its code.
     entries text[] NOT NULL
+);
 
 -- The place of each call under each of its Ordered keys. Only the call with the lowest place of a key may start.
 CREATE TABLE workhorse.ordered_call (
