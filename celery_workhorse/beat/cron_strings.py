@@ -48,8 +48,10 @@ def parse(text: str, app: Any) -> Any:
             "as in '0 9 * * mon'."
         )
     values = {name: _values(name, field, start) for name, field in zip(_FIELDS, fields, strict=True)}
+    # As text, because monitors such as Sentry's report the fields as a crontab was given them.
+    plain = {name: _field_as_text(sorted(values[name]), *ends) for name, ends in _FIELDS.items()}
     try:
-        return schedules.crontab(**values, app=app)
+        return schedules.crontab(**plain, app=app)
     except ValueError:
         raise ConfigurationError(f"{start} never fires: no date matches it.") from None
 

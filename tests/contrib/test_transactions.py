@@ -21,6 +21,7 @@ from psycopg2.extras import RealDictCursor
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
 from celery_workhorse import ConfigurationError, ContractValidationError, publish_on
+from celery_workhorse.beat import delete_schedule, list_schedules, set_schedule
 from celery_workhorse.embedded import Server
 from tests.contrib.transaction_tasks import MODULE
 from tests.support import libpq_url
@@ -585,3 +586,15 @@ def test_a_batch_that_ends_after_the_commit_loses_no_task(site, app, echo, engin
         with producer.batch(), Session(engine) as session, session.begin(), publish_on(session):
             result = echo.apply_async(producer=producer)
     assert queued(site) == [result.id]
+
+
+def test_a_schedule_is_set_and_deleted_in_the_transaction(site, app, echo, caller):
+    connection, _ = caller
+    set_schedule("old", echo.s(1), 60)
+    for end, left in ((connection.rollback, ["old"]), (connection.commit, ["cron", "interval"])):
+        with publish_on(connection):
+            set_schedule("cron", echo.s(1).set(tags={"n": 1}), "0 9 * * 1")
+            set_schedule("interval", echo.s(1), 0.5)
+            assert delete_schedule("old", app=app)
+        end()
+        assert [one.name for one in list_schedules(app=app)] == left

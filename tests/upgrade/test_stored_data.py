@@ -249,6 +249,8 @@ def test_pins_unique_keys_and_ticks_hold(filled, both):
     both.new.beat(MODULE, **filling.BEAT)
     wait_until(lambda: both.count("tasks_view WHERE task = 'tick'"), what="the tick that was due")
     assert {name for name, tick in both.query(ticks) if tick != last_ticks[name]} == {"due"}
+    listed = Console(app).json("schedules", "list", "--search=due")["schedules"]
+    assert {one["name"] for one in listed if one["source"] == "code"} == last_ticks.keys()
 
 
 def test_a_role_that_could_enqueue_by_sql_still_can_also_through_its_own_function(both):

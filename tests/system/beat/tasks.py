@@ -51,6 +51,7 @@ def _report_to_sentry(app):
             for item in envelope.items:
                 if item.type == "check_in":
                     fields = ("monitor_slug", "status", "check_in_id")
+                    journal.note(app, "monitor", item.payload.json.get("monitor_config"))
                     journal.note(app, "check-in", [item.payload.json[field] for field in fields])
 
     sentry_sdk.init(

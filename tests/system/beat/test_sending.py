@@ -7,7 +7,7 @@ from collections import Counter
 from celery import chord, group, signature
 from celery.beat import BeatLazyFunc
 
-from celery_workhorse.beat import Scheduler
+from celery_workhorse.beat import Scheduler, set_schedule
 from tests.support import wait_until
 from tests.system.beat import tasks
 from tests.system.beat.clock import sent
@@ -91,3 +91,7 @@ def test_sentry_monitors_each_tick_once(site, clock):
     wait_until(lambda: len(noted(site, "check-in")) >= 2, 10)
     began, ended = noted(site, "check-in")
     assert (began[:2], ended[:2], began[2]) == (["report", "in_progress"], ["report", "ok"], ended[2])
+    set_schedule("stored", site.app().signature("note"), "2 21 * * mon,tue", timezone="Asia/Tokyo")
+    clock.advance(minutes=1)
+    times = {"schedule": {"type": "crontab", "value": "2 21 * * 1,2"}, "timezone": "Asia/Tokyo"}
+    wait_until(lambda: times in noted(site, "monitor"), 10)
