@@ -18,6 +18,7 @@ from benchmarks import (
     encryption,
     endurance,
     flow,
+    holding,
     importing,
     mechanisms,
     migration,
@@ -41,6 +42,8 @@ PARTS = {
     "async": async_code.cost,
     "flow": flow.cost,
     "fairness": flow.fairness,
+    "pause": holding.pause,
+    "queues": holding.many_queues,
     "checkpoints": checkpoints.cost,
     "stopping": checkpoints.stopping,
     "profile": profiles.profile,
@@ -76,7 +79,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--minutes", type=int, default=10, help="of the steady run")
-    parser.add_argument("--backlog", type=int, default=1_000_000, help="messages queued in the migration")
+    parser.add_argument("--backlog", type=int, default=1_000_000, help="messages queued in the migration and the pause")
     parser.add_argument("--schedules", type=int, default=100_000, help="of which a tenth fall due together")
     parser.add_argument("--plot", type=Path, help="where to save a picture of the peers")
     options = parser.parse_args()

@@ -35,7 +35,7 @@ length.delay("abc", unit="bytes")
 """
 
 
-def _fill(rig, task, count, release):
+def fill(rig, task, count, release):
     script = "from benchmarks.client import ARGUMENTS, app; app.tasks[%r].delay(**ARGUMENTS)"
     rig.python(MODULE, script % task, bench_release=release)
     copy_messages(rig, count - 1)
@@ -61,10 +61,10 @@ def blocked(postgres, folder, options):
             name: stack.enter_context(contextlib.closing(Rig(folder, postgres.create_database(name))))
             for name in ("blocked", "none")
         }
-        _fill(rigs["blocked"], "checked", _BACKLOG, 2)
+        fill(rigs["blocked"], "checked", _BACKLOG, 2)
         for name, rig in rigs.items():
-            _start_old_worker(rig, name, samples)
-        _compare_others(rigs, samples, options)
+            start_old_worker(rig, name, samples)
+        compare_others(rigs, samples, options)
         for name, rig in rigs.items():
             _start_new_worker(rig, name, samples)
     samples.print_medians()
@@ -95,27 +95,28 @@ def waiting(postgres, folder, options):
         rigs["waiting"].python(None, _NEWER_PRODUCER)
         copy_messages(rigs["waiting"], _BACKLOG - 1)
         for name, rig in rigs.items():
-            _start_old_worker(rig, name, samples)
+            start_old_worker(rig, name, samples)
             samples.add("calls that wait", name, rig.count("message WHERE blocked_on = 'needs parameter'"))
-        _compare_others(rigs, samples, options)
+        compare_others(rigs, samples, options)
     samples.print_medians()
     ratio = samples.ratio("others/s", "waiting", "none")
     print_ratios([("other tasks' drain beside the waiting calls, to none", ratio, (">=", 0.9))])
 
 
-def _compare_others(rigs, samples, options):
+def compare_others(rigs, samples, options):
     # The machine drifts, so the two take short turns, with their workers left running.
     for number in range(4 * options.rounds):
         for name in list(rigs)[:: -1 if number % 2 else 1]:
             samples.add("others/s", name, _drain_others(rigs[name]))
 
 
-def _start_old_worker(rig, name, samples):
-    _fill(rig, "work", _TASKS, 1)
+def start_old_worker(rig, name, samples):
+    fill(rig, "work", _TASKS, 1)
     _worker(rig, 1)
     ready = time.monotonic()
     samples.add("s until another task starts", name, max(0, rig.starts(1)[0] - ready))
-    wait_until(lambda: not rig.count("message WHERE task = 'work'"), 300)
+    rig.starts(_TASKS)
+    wait_until(lambda: not rig.count("message WHERE consumer IS NOT NULL"))
     # As autovacuum would within a minute of the backlog being set aside.
     rig.query("VACUUM ANALYZE")
 
@@ -123,7 +124,7 @@ def _start_old_worker(rig, name, samples):
 def _drain_others(rig):
     rig.query("UPDATE workhorse.queue SET paused = true WHERE name = 'celery'")
     rig.forget_starts()
-    _fill(rig, "work", _TASKS, 1)
+    fill(rig, "work", _TASKS, 1)
     rig.query("UPDATE workhorse.queue SET paused = false WHERE name = 'celery'")
     return rig.drain_rate(_TASKS)
 
@@ -136,7 +137,7 @@ def _start_new_worker(rig, name, samples):
     samples.add("old worker's CPU, %", name, 100 * (_cpu_seconds(old) - before) / _IDLE_SECONDS)
     if name == "none":
         old.stop()
-        _fill(rig, "checked", _BACKLOG, 2)
+        fill(rig, "checked", _BACKLOG, 2)
         rig.query("VACUUM ANALYZE")
     new = _worker(rig, 2)
     ready = time.monotonic()
@@ -150,7 +151,7 @@ def gate(postgres, folder, options):
     samples = Samples()
     with contextlib.closing(Rig(folder, postgres.create_database("gate"))) as rig:
         for name, count in (("a tenth", _BACKLOG // 10), ("all", _BACKLOG - _BACKLOG // 10)):
-            _fill(rig, "checked", count, 1)
+            fill(rig, "checked", count, 1)
             for _ in range(options.rounds):
                 tried, seconds, megabytes = json.loads(rig.python(MODULE, _GATE, bench_release=2).stdout)
                 samples.add("messages", name, tried)

@@ -19,7 +19,7 @@ _DELAYS = {
 }
 
 
-def _cpu_seconds(processes):
+def cpu_seconds(processes):
     total = 0
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -33,12 +33,12 @@ def _drain(samples, name, rig, server, task="work", **settings):
         rig.starts(200)
         main = psutil.Process(worker.pid)
         groups = {"main process": [main], "children": main.children(), "server": server()}
-        before, started = {part: _cpu_seconds(group) for part, group in groups.items()}, rig.started
+        before, started = {part: cpu_seconds(group) for part, group in groups.items()}, rig.started
         starts = rig.starts(_TASKS)
         count = len(starts) - started
         samples.add("in all, microseconds", name, 1e6 / rate(starts[started:]))
         for part, group in groups.items():
-            samples.add(f"{part}, microseconds", name, 1e6 * (_cpu_seconds(group) - before[part]) / count)
+            samples.add(f"{part}, microseconds", name, 1e6 * (cpu_seconds(group) - before[part]) / count)
 
 
 def _waits(samples, name, rig):

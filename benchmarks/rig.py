@@ -26,10 +26,10 @@ class Rig(Site):
         return json.loads(self.python(MODULE, script).stdout.splitlines()[-1])
 
     @contextlib.contextmanager
-    def working(self, **settings):
+    def working(self, *arguments, **settings):
         self.forget_starts()
         release = 2 if self.settings.get("bench_release") else None
-        worker = self.worker(MODULE, *_QUIET, bench_release=release, **settings)
+        worker = self.worker(MODULE, *_QUIET, *arguments, bench_release=release, **settings)
         try:
             yield worker
             if "ERROR" in worker.log or not worker.alive:

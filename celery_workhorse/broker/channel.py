@@ -164,6 +164,7 @@ class Channel(base.StdChannel):
         no_ack: bool,
         callback: Callable[[Message], object],
         consumer_tag: str = "",
+        nowait: bool = False,
         **_: Any,
     ) -> str:
         session = self.connection
@@ -173,7 +174,7 @@ class Channel(base.StdChannel):
         self._subscriptions[tag] = Subscription(
             queue, self, tag, callback, bool(no_ack), 1 if single else CLAIM_LIMIT
         )
-        session.subscribe(self._subscriptions[tag])
+        session.subscribe(self._subscriptions[tag], more_follow=nowait)
         return tag
 
     def basic_cancel(self, consumer_tag: str, **_: Any) -> None:

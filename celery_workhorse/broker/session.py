@@ -85,14 +85,15 @@ class Session:
                 limits.declare(self.database, self.lease.id, profile.limits, age, wake=wake)
         return self.lease
 
-    def subscribe(self, subscription: Subscription) -> None:
+    def subscribe(self, subscription: Subscription, *, more_follow: bool = False) -> None:
+        """Of several queues, the last one tells the lease of them all."""
         if not self.is_live:
             raise ConnectionLost("The connection to PostgreSQL is closed.")
         (self.claim_loop or self._open_claim_loop()).add(subscription)
-        if self.lease:
-            self.lease.advertise(self._queues())
-        elif not subscription.no_ack:
+        if self.lease is None and not subscription.no_ack:
             self.hold_lease()
+        elif self.lease and not more_follow:
+            self.lease.advertise(self._queues())
 
     def unsubscribe(self, subscription: Subscription) -> None:
         if not (self.is_live and self.claim_loop):

@@ -122,7 +122,6 @@ class Ready(Source):
     def __init__(self, session: LoopOwner, subscription: Subscription, times: DueTimes) -> None:
         super().__init__(session, subscription, times)
         self._cursor = IndexCursor()
-        self.mark_due()
 
     def on_poll(self, peeked: Peeked) -> None:
         if peeked.has_resumed:

@@ -9,9 +9,10 @@ BEGIN
         SELECT p.id FROM workhorse.pause p
         WHERE workhorse.pause_matches(p.names, p.tags, own_task, own_tags) AND (until > now() OR (
             -- A range, not `priority = level`, so that the primary key cannot give this order.
+            -- All the parameters have the collation of the tags, which is not the index's for a queue.
             SELECT id FROM workhorse.message
-            WHERE due_at = 'infinity' AND blocked_on = 'paused' AND blocked_value = ARRAY[p.id::text] AND queue = source
-              AND priority BETWEEN level AND level
+            WHERE due_at = 'infinity' AND blocked_on = 'paused' AND blocked_value = ARRAY[p.id::text]
+              AND queue = source COLLATE "default" AND priority BETWEEN level AND level
             ORDER BY priority, id LIMIT 1) < own_id)
         LIMIT 1);
 END $$;

@@ -228,7 +228,7 @@ def test_a_thousand_keys_keep_their_order_through_every_fault(own_site, server, 
 
     def is_done():
         if site.count("dead_letter"):
-            console("dead", "redrive", "--task=ordered", "--yes")
+            console("dead", "redrive", "--task=ordered")
         time.sleep(0.5)
         return not site.count("ordered_call")
 

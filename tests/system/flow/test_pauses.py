@@ -2,12 +2,15 @@
 
 import itertools
 import time
+import uuid
 
 import pytest
 from celery import chord, group
 
 from celery_workhorse import BadRequest, NotFound, Operator, Refused
 from celery_workhorse.dashboard import create_app
+from celery_workhorse.db import claims
+from celery_workhorse.db.database import Database
 from celery_workhorse.testing import Broker
 from tests.dashboard.serving import samples_of
 from tests.support import wait_until
@@ -222,6 +225,25 @@ def test_with_no_worker_paused_calls_ask_for_none(site):
         assert broker.startable() == broker.drain() == []
         own.resume(task="tagged")
         assert len(broker.drain()) == 1
+
+
+def test_a_claim_reads_few_pages_however_many_calls_are_still_to_be_resumed(site):
+    site.app(MODULE).tasks["tagged"].delay("key")
+    copy_messages(site, 5000)
+    operator, database, holder = Operator(site.url), Database.at(site.url), str(uuid.uuid4())
+    operator.pause(task="tagged")
+    while claims.claim(database, claims.ready(holder, "celery", 1)):
+        pass
+    site.query("VACUUM ANALYZE")
+    operator.resume(task="tagged")
+    site.internal("SELECT FROM workhorse.peek('{celery}', NULL)")
+    claim = claims.ready(holder, "celery", 1)
+    explained = f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {claim.sql}"
+    # The first claim also reads the catalog, and marks the index entries that are dead.
+    with database.transaction() as connection:
+        plan = [connection.run(explained, *claim.params)[0][0][0]["Plan"] for _ in range(2)][1]
+    assert site.count("tasks_view WHERE state = 'claimed'") == 2
+    assert plan["Shared Hit Blocks"] + plan["Shared Read Blocks"] < 200
 
 
 def test_a_pause_does_not_run_out_the_wait_for_another_worker(site):
