@@ -29,6 +29,7 @@ from benchmarks import (
     scale,
     schedules,
     servers,
+    tags,
 )
 
 PARTS = {
@@ -46,6 +47,7 @@ PARTS = {
     "queues": holding.many_queues,
     "checkpoints": checkpoints.cost,
     "stopping": checkpoints.stopping,
+    "tags": tags.cost,
     "profile": profiles.profile,
     "calls": calls.functions,
     "backlog": scale.backlog,

@@ -81,6 +81,8 @@ def register(app):
 
     app.task(length, name="length")
     app.task(work, name="work", ignore_result=True)
+    if app.conf.get("bench_tags"):
+        app.task(work, name="tagged", ignore_result=True, tags=["order_id", "customer"])
     if release := app.conf.get("bench_release"):
         app.task(work, name="checked", ignore_result=True, **_contract_options(release))
         version = {"sensitive_payload_keys": ["value"], "max_payload_bytes": 32 * 2**20}

@@ -17,6 +17,7 @@ _COMMANDS = {
     "dead": "dead:dead",
     "devdb": "devdb:devdb",
     "doctor": "status:doctor",
+    "erase": "erase:erase",
     "keys": "keys:keys",
     "migrate": "migrate:migrate",
     "queues": "queues:queues",

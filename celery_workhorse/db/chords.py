@@ -69,6 +69,7 @@ class Part(NamedTuple):
     task_id: str
     place: int | None
     state: str
+    # Empty for a member that has been erased.
     value: bytes
     seconds: float = 0
     # The chord fails as soon as its parts are larger than this together.
@@ -133,7 +134,9 @@ def read_open(database: Database, group_id: str, *, with_parts: bool) -> OpenCho
 
 
 def tags_of_parts(database: Database, group_id: str) -> list[list[str] | None]:
-    rows = database.run("SELECT DISTINCT tags FROM workhorse.chord_part WHERE group_id = $1", group_id)
+    rows = database.run(
+        "SELECT DISTINCT tags FROM workhorse.chord_part WHERE group_id = $1 AND value <> ''", group_id
+    )
     return [tags for (tags,) in rows]
 
 

@@ -16,13 +16,19 @@ WITH purged AS (DELETE FROM workhorse.message WHERE {_WAITING} AND task_id IS NU
 SELECT count(*) FROM purged
 """
 
-_CLAIM = f"""
+# Any other message has not been started, or its worker is gone and can write nothing more.
+IS_RUNNING = """(
+    started_at IS NOT NULL AND workhorse.awaits_ending(blocked_on) IS NOT TRUE
+    AND EXISTS (SELECT FROM workhorse.consumer c WHERE c.id = consumer AND expires_at > now()))"""
+
+_CLAIM_SOME = f"""
 SELECT * FROM workhorse.claim($2, $1, (
     SELECT workhorse.within_bytes(array_agg(id), array_agg(size), {claims.CLAIM_BYTES}) FROM (
         SELECT id, octet_length(body) AS size FROM workhorse.message
-        WHERE id = ANY ($3) AND consumer IS NULL AND workhorse.awaits_ending(blocked_on) IS NOT TRUE
-        ORDER BY id FOR UPDATE) locked), false)
+        WHERE id = ANY ($3) AND {{}} ORDER BY id FOR UPDATE {{}}) locked), false)
 """
+_CLAIM = _CLAIM_SOME.format("consumer IS NULL AND workhorse.awaits_ending(blocked_on) IS NOT TRUE", "")
+_TAKE = _CLAIM_SOME.format(f"NOT {IS_RUNNING}", "SKIP LOCKED")
 
 # Reading a queue of millions of messages is silent for longer than the usual deadline.
 _DEADLINE_SECONDS = 600
@@ -44,6 +50,11 @@ def waiting_tasks(database: Database, queue: str) -> list[int]:
 def claim(database: Database, holder: str, queue: str, ids: list[int]) -> list[Claimed]:
     """The first of these that still wait, up to the size of one claim."""
     return claims.claim(database, Statement(_CLAIM, (queue, holder, ids)))
+
+
+def take(database: Database, holder: str, ids: list[int]) -> list[Claimed]:
+    """As ``claim``, but also from a worker that has only prefetched them, and then cannot start them."""
+    return claims.claim(database, Statement(_TAKE, ("", holder, ids)))
 
 
 def revoke(database: Database, ids: list[int]) -> int:

@@ -13,6 +13,7 @@ from celery_workhorse.operations import paging, selections
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters import dead_letters
 from celery_workhorse.operations.dead_letters import redrive as redriving
+from celery_workhorse.operations.erasure import erasure
 from celery_workhorse.operations.errors import BadRequest, NotFound
 from celery_workhorse.operations.holding import pauses as holding
 from celery_workhorse.operations.selections import Progress, Selection
@@ -183,6 +184,20 @@ class Operator:
         selection = self._supervise.confirmed or selections.select(admin, making_due.rows_of(chosen))
         with self._supervise(selection, dry_run=dry_run) as progress:
             return selection.total if dry_run else making_due.run_now(admin, selection, progress)
+
+    def erase(
+        self, tags: Mapping[str, object], *, dry_run: bool = False, progress: Progress | None = None
+    ) -> erasure.Erasure:
+        """Delete all that is stored of the tasks with this one tag. Repeat it until none is ``running``.
+
+        ``progress`` is called with the number of rows in each batch.
+        """
+        checked = shared_filters.checked_tags(tags)
+        return (
+            erasure.count(self._admin, checked)
+            if dry_run
+            else erasure.erase(self._admin, checked, progress or int)
+        )
 
     def _dead_letters(self, ids: Sequence[TaskId], everything: bool, filters: Mapping[str, Any]) -> Selection:
         chosen = _chosen(dead_letters.Filter, ids, everything, filters)

@@ -158,6 +158,6 @@ class Backend(Waiting, Chords, ResultBackend):
 def _tags_of(task_id: Any, request: Any) -> tags.Tags | None:
     """The steps that fail with a task have its error, and so its tags."""
     ending, collector = endings.current_ending.get(), endings.collector.get()
-    if ending is not None and (ending.task_id == task_id or (collector and collector.open)):
+    if (ending is not None and ending.task_id == task_id) or (collector and collector.open):
         return stored_tags.passed_on()
     return tags.of_request(getattr(request, "__dict__", {}))

@@ -161,7 +161,8 @@ class Chords(base.Backend):
         if too_large:
             writes.chord_ends[group_id] = self._ended(writes, "failed")
             each = self._retry_through_outage(lambda: chords.tags_of_parts(self.database, group_id))
-            with passing_on(tags.shared([passed_on() or {}, *map(tags.from_column, each)])):
+            own = [part.tags for part in writes.parts if part.group_id == group_id]
+            with passing_on(tags.shared(map(tags.from_column, [*own, *each]))):
                 self._fail_as_too_large(group_id, body)
             return
         members = (len(chord.parts), chord.added)
@@ -253,6 +254,8 @@ class Chords(base.Backend):
         return [*fill(json.loads(chord.header)), *unplaced.values()]
 
     def _value_of(self, part: Part, body: Any) -> Any:
+        if not part.value:
+            raise ChordError("A member of the chord has been erased.")
         value, *encryption = self.decode(part.value)
         if encryption:
             return chord_parts.decrypt(self.app, EncryptedResult(value, *encryption), part.task_id, body)
@@ -278,7 +281,7 @@ def _tags_of_body(parts: Sequence[Part]) -> tags.Tags:
     first = next((part for part in parts if part.state in states.PROPAGATE_STATES), None)
     if first is not None and first.state == states.FAILURE:
         return tags.from_column(first.tags)
-    return tags.shared(tags.from_column(part.tags) for part in parts)
+    return tags.shared(tags.from_column(part.tags) for part in parts if part.value)
 
 
 def _shape(result: Any) -> str | list[Any]:

@@ -19,7 +19,7 @@ from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.encryption.keyring import Keyring
 from celery_workhorse.message import TaskMessage
 from celery_workhorse.task.decryption import decrypted
-from celery_workhorse.task.flow_control import FlowControl
+from celery_workhorse.task.flow_control import FLOW_CONTROL, FlowControl
 from celery_workhorse.task.registry import ContractRegistry
 
 # In hexadecimal digits. Two unique calls with one digest would lose a task, and two limited ones only wait.
@@ -64,6 +64,21 @@ def limit_keys(app: Any, flow: FlowControl, payload: Payload | None) -> list[lis
         else:
             keys.append([limit.id])
     return keys
+
+
+def limit_keys_of_tag(app: Any, name: str, value: str) -> list[str]:
+    """The keys of the app's limits that go by this tag's argument alone. Its value may have been a number."""
+    forms = [value, int(value)] if value.isascii() and value.removeprefix("-").isdecimal() else [value]
+    flows = (getattr(task, FLOW_CONTROL, None) for task in ContractRegistry.of(app).tasks.values())
+    limits = {
+        one.limit.id for flow in flows if flow for one in flow.limits if [by[-1] for by in one.by] == [name]
+    }
+    return [
+        limit + digest[:_LIMIT_LENGTH]
+        for limit in limits
+        for form in forms
+        for digest in _digests(Keyring.of(app), f"{limit}\0{_to_json([form])}")
+    ]
 
 
 def joined(keys: Sequence[Sequence[str]]) -> str:

@@ -1,6 +1,7 @@
-"""Ends the tasks of a purged queue as revoked, in the process that purges. No errback or hook runs."""
+"""Ends waiting tasks as revoked, in the process that purges or erases them. No errback or hook runs."""
 
 import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from celery_workhorse.broker import heartbeat
@@ -23,22 +24,34 @@ def end_waiting_tasks(database: Database, queue: str) -> int:
     """Returns their number. What is sent meanwhile stays."""
     if not (ids := purging.waiting_tasks(database, queue)):
         return 0
-    batches = (ids[start : start + _BATCH] for start in range(0, len(ids), _BATCH))
     if (app := _app_of(database)) is None:
         # Only a worker knows where their results belong.
-        return sum(purging.revoke(database, batch) for batch in batches)
+        return sum(purging.revoke(database, batch) for batch in _batches(ids))
+    return end_as_revoked(
+        app, database, ids, lambda holder, some: purging.claim(database, holder, queue, some)
+    )
+
+
+def end_as_revoked(
+    app: Any, database: Database, ids: list[int], claim: Callable[[str, list[int]], list[Claimed]]
+) -> int:
+    """``ids`` are in order. ``claim`` gets a lease's id and some of them, and claims the first ones."""
     # If this process dies, the lease gives back what it had not ended yet.
     lease, count = Lease(database, "", None, []), 0
     heartbeat.keep(lease)
     try:
-        for batch in batches:
-            while rows := purging.claim(database, lease.id, queue, batch):
+        for batch in _batches(ids):
+            while rows := claim(lease.id, batch):
                 lease.write_endings(database, [one for row in rows if (one := _end(app, lease, row))])
                 count, last = count + len(rows), max(row.id for row in rows)
                 batch = [message_id for message_id in batch if message_id > last]
     finally:
         lease.end()
     return count
+
+
+def _batches(ids: list[int]) -> Iterator[list[int]]:
+    return (ids[start : start + _BATCH] for start in range(0, len(ids), _BATCH))
 
 
 def _app_of(database: Database) -> Any:

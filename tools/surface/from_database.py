@@ -41,6 +41,7 @@ _JSON_CALLS = {
     "dead discard": ["--all --dry-run"],
     "schedules list": [""],
     "schedules show": ["stored"],
+    "erase": ["--tag order_id=1 --dry-run"],
     "keys list": [""],
     "keys rotate": ["--dry-run"],
     "contracts list": [""],

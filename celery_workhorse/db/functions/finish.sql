@@ -12,6 +12,9 @@ DECLARE
     ids bigint[] := ARRAY(SELECT (e -> 'id')::bigint FROM jsonb_array_elements(endings) e);
     held bigint[];
     kept bigint[] := '{}';
+    erased bigint[];
+    handed_back bigint[];
+    traces jsonb;
     ending record;
     succeeded_keys text[] COLLATE "C";
     succeeded_ids text[];
@@ -21,8 +24,16 @@ BEGIN
     END IF;
     -- Never waits: a task's open transaction can hold its row, and this may be the worker's event loop.
     -- The expression keeps the planner off message_claimed, which is full of dead entries.
-    held := ARRAY(
-        SELECT id FROM workhorse.message WHERE id = ANY (ids) AND (consumer = holder) IS TRUE FOR UPDATE SKIP LOCKED);
+    SELECT coalesce(array_agg(id), '{}'), array_agg(id) FILTER (WHERE tags IS NOT NULL AND (
+        SELECT erased_by IS NOT NULL AND revoked_at >= m.enqueued_at FROM workhorse.revocation WHERE task_id = m.task_id))
+    INTO held, erased FROM (
+        SELECT id, task_id, enqueued_at, tags FROM workhorse.message
+        WHERE id = ANY (ids) AND (consumer = holder) IS TRUE FOR UPDATE SKIP LOCKED) m;
+    IF erased IS NOT NULL THEN
+        SELECT * INTO endings, handed_back, traces
+        FROM workhorse.begin_erased_endings(holder, erased, wake IS NOT NULL, endings);
+        held := ARRAY(SELECT id FROM unnest(held) id WHERE id <> ALL (handed_back));
+    END IF;
     IF cardinality(held) < cardinality(ids) THEN
         RETURN QUERY
         SELECT given, CASE WHEN (SELECT consumer FROM workhorse.message WHERE id = given) = holder
@@ -149,5 +160,9 @@ BEGIN
             WHERE k.key = ANY (succeeded_keys) AND k.task_id = ANY (succeeded_ids) AND k.keep_until > now()
               AND r.task_id = k.task_id AND r.stored_at = now();
         END IF;
+    END IF;
+
+    IF traces IS NOT NULL THEN
+        PERFORM workhorse.delete_erased(traces);
     END IF;
 END $$;

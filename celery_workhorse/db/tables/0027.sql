@@ -166,6 +166,9 @@ ALTER TABLE workhorse.dead_letter ADD tags text[] COLLATE "C";
 ALTER TABLE workhorse.result ADD tags text[] COLLATE "C";
 ALTER TABLE workhorse.chord_part ADD tags text[] COLLATE "C";
 
+-- Set while its task is being erased: the name of the tag, whose value only the message has.
+ALTER TABLE workhorse.revocation ADD erased_by text;
+
 -- What the indexes on tags hold: for each tag, 16 bits of its value's hash and 4 of its name's. GIN never removes
 -- a key, so the tags themselves would grow an index for ever, and stay in it after an erasure.
 -- It is here because it is a part of those indexes, and so must never change.

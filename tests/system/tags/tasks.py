@@ -5,7 +5,7 @@ from pathlib import Path
 
 from celery import group
 
-from celery_workhorse import Concurrency, Contract, Debounce, Rate, Unique, Version, contract_task
+from celery_workhorse import Concurrency, Contract, Debounce, Ordered, Rate, Unique, Version, contract_task
 
 MODULE = __name__
 
@@ -91,6 +91,10 @@ def register(app):
     @contracted(unique=Unique(["customer"], seconds=3600), tags=["customer"])
     def once(customer, note):
         return note
+
+    @contracted(limits=[Ordered(["customer"])], tags=["customer"])
+    def ordered(customer, note):
+        raise ValueError(note)
 
     @contracted(unique=Debounce(3600, by=["customer"]), tags=["customer", "note"])
     def debounced(customer, note):

@@ -90,6 +90,12 @@ def test_a_chords_body_inherits_what_all_its_members_share(site, app):
     assert ended_with(site, failed) == ANN
 
 
+def test_a_chord_that_fails_outside_any_task_has_them_too(site, app):
+    member = app.tasks["charge"].s("ann").set(exchange="unbound", routing_key="unbound")
+
+    assert ended_with(site, chord([member], app.tasks["step"].s()).delay()) == ANN
+
+
 def test_the_tags_that_a_canvas_is_sent_with_reach_all_its_tasks(site, app):
     step = app.tasks["step"]
     canvases = [step.s() | step.s(), chord([step.s(), step.s()], step.s())]
