@@ -24,6 +24,7 @@ from benchmarks import (
     migration,
     operating,
     peers,
+    postgres_queues,
     profiles,
     redaction,
     scale,
@@ -35,6 +36,7 @@ from benchmarks import (
 PARTS = {
     "peers": peers.compare,
     "network": peers.compare_over_network,
+    "postgres-queues": postgres_queues.compare,
     "mechanisms": mechanisms.gains,
     "waking": mechanisms.waking,
     "contract": contract.cost,
@@ -83,6 +85,10 @@ def main():
     parser.add_argument("--minutes", type=int, default=10, help="of the steady run")
     parser.add_argument("--backlog", type=int, default=1_000_000, help="messages queued in the migration and the pause")
     parser.add_argument("--schedules", type=int, default=100_000, help="of which a tenth fall due together")
+    parser.add_argument("--queue-tasks", type=int, default=3000, help="in a drain of postgres-queues")
+    parser.add_argument(
+        "--queues-env", type=Path, default=".tox/postgres-queues", help="where to install the other queues"
+    )
     parser.add_argument("--plot", type=Path, help="where to save a picture of the peers")
     options = parser.parse_args()
     print(f"{os.cpu_count()} cores, Python {platform.python_version()}, Celery {version('celery')}\n")
