@@ -65,7 +65,8 @@ FOR UPDATE SKIP LOCKED
 
 # Both rows are locked, so that both are read again if the schedule has just been replaced.
 _LOCK_NEXT = f"""
-SELECT {_TIMEOUT.format("$6")}, e.check_at, s.content_type, s.content_encoding, s.body, {_COLUMNS}
+SELECT {_TIMEOUT.format("$6")}, e.check_at, s.content_type, s.content_encoding, s.body, s.tags,
+    {_COLUMNS}
 FROM workhorse.beat_entry e JOIN workhorse.schedule s ON s.id = e.schedule_id
 WHERE e.check_at <= $3 AND (e.check_at, e.schedule_id) > ($4, $5) AND {_IS_OURS}
 ORDER BY e.check_at, e.schedule_id LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED
@@ -185,6 +186,7 @@ class Sent(NamedTuple):
 class LockedSchedule(NamedTuple):
     row: EntryRow
     call: Encoded
+    tags: list[str]
     # Its place in the order in which stored schedules are checked.
     position: tuple[datetime, int]
 
@@ -235,8 +237,8 @@ class BeatEntries:
         found = transaction.run(_LOCK_NEXT, self.app, list(tasks), now, *after, self._timeout)
         if not found:
             return None
-        row = EntryRow.of(found[0][5:])
-        return LockedSchedule(row, Encoded(*found[0][2:5]), (found[0][1], row.schedule_id or 0))
+        row = EntryRow.of(found[0][6:])
+        return LockedSchedule(row, Encoded(*found[0][2:5]), found[0][5] or [], (found[0][1], row.schedule_id or 0))
 
     @property
     def _timeout(self) -> str:

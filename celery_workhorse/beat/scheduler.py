@@ -8,7 +8,7 @@ from typing import Any
 
 from celery import beat
 
-from celery_workhorse.beat import canvases, sending, stored_calls, stored_times
+from celery_workhorse.beat import canvases, sending, stored_calls, stored_rows, stored_times
 from celery_workhorse.beat.beat_entries import (
     LONG_AGO,
     EntryRow,
@@ -217,7 +217,7 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
                     after, row = locked.position, locked.row
                     parsed = stored_times.parse(self.app, row.described)
                     due = due_of(parsed.timetable, row, now)
-                    entry = self._entry_of(locked, parsed.schedule) if _is_to_be_sent(row, due) else None
+                    entry = self._entry_of(transaction, locked, parsed.schedule) if _is_to_be_sent(row, due) else None
                     self._record(transaction, entry, row, due)
             except Exception as error:
                 if locked is None:
@@ -227,8 +227,12 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
                 _log_tick(row, due, row.sends)
         return after != start
 
-    def _entry_of(self, locked: LockedSchedule, schedule: Any) -> Any:
+    def _entry_of(self, transaction: Connection, locked: LockedSchedule, schedule: Any) -> Any:
         signature = stored_calls.for_tick(self.app, locked.call)
+        # Its producer may have lacked the task's code, or had a release without these tags.
+        tags = {*locked.tags, *stored_calls.tags_in(self.app, self._rows.database, signature)}
+        if len(tags) > len(locked.tags):
+            stored_rows.set_tags(transaction, locked.row.app, locked.row.name, tags)
         call = {field: signature[field] for field in ("task", "args", "kwargs", "options")}
         return self.Entry(name=locked.row.name, schedule=schedule, app=self.app, **call)
 

@@ -1,7 +1,7 @@
 """The statements on stored schedules. Whoever changes one locks its call first, and then its entry."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -104,6 +104,11 @@ def write(runner: Runner, new: NewSchedule, *, imported: bool = False) -> bool:
     """False if it is ``imported``, and the app has set that name."""
     call = (new.app, new.name, imported, new.versions, new.tags, *new.call)
     return bool(runner.run(_SET, *call, new.sends, *new.times, new.fixed_times, new.now, new.first_tick))
+
+
+def set_tags(runner: Runner, app: str, name: str, tags: Iterable[str]) -> None:
+    statement = "UPDATE workhorse.schedule SET tags = $3 WHERE app = $1 AND name = $2"
+    runner.run(statement, app, name, sorted(tags))
 
 
 def delete(runner: Runner, app: str, name: str) -> bool:

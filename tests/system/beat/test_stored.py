@@ -347,3 +347,27 @@ def test_an_idle_beat_reads_no_schedule_that_is_not_due(site, note, start, step)
     before, beat = rows_read(), start({"in code": 3600})
     assert [name for _ in range(10) for name in step(beat, seconds=10)] == ["due"]
     assert 0 < rows_read() - before < 200
+
+
+def test_erase_deletes_a_tags_schedules_and_a_tick_that_is_being_sent(site, start, step):
+    beat = start(workhorse_tags=["value"])
+    app, note = beat.app, beat.app.tasks["note"]
+    set_schedule("of acme", note.s("acme"), 120)
+    set_schedule("later step", note.si() | note.si("acme"), 3600)
+    set_schedule("stated", group(note.s(), note.s()).set(tags={"value": "acme"}), 3600)
+    set_schedule("without the code", site.app().signature("note", ["acme"]), 60)
+    set_schedule("other", note.s("bob"), 3600)
+    assert step(beat, minutes=1) == ["acme"]
+    erasing = threading.Thread(target=Console(app), args=("erase", "--tag=value=acme", "--yes"))
+
+    def erase_meanwhile(**_):
+        signals.after_task_publish.disconnect(erase_meanwhile)
+        erasing.start()
+        wait_until(lambda: site.query("SELECT FROM pg_locks WHERE NOT granted"))
+
+    signals.after_task_publish.connect(erase_meanwhile)
+    step(beat, minutes=1)
+    erasing.join()
+    assert [one.name for one in list_schedules(app=app)] == ["other"]
+    assert (site.count("beat_entry"), sent(site)) == (1, [])
+    assert step(beat, hours=1) == ["bob"]
