@@ -14,6 +14,7 @@ from celery_workhorse.dashboard import (  # noqa: F401 (the routes register them
     blueprints,
     contract_routes,
     dead_letter_routes,
+    erase_routes,
     formatting,
     forms,
     health_routes,

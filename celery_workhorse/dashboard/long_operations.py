@@ -65,7 +65,9 @@ class Operation(threading.Thread):
         return "It failed. The dashboard's log says why."
 
 
-def page(template: str, work: Callable[[Meter], Any], **context: Any) -> flask.Response:
+def page(
+    template: str, work: Callable[[Meter], Any], *, stops_when_left: bool = True, **context: Any
+) -> flask.Response:
     """The template extends ``operation.html``. ``work`` runs outside the request, so it cannot use ``g``."""
     operation = Operation(work)
     operation.start()
@@ -78,5 +80,6 @@ def page(template: str, work: Callable[[Meter], Any], **context: Any) -> flask.R
     response = flask.Response(
         flask.stream_template(template, operation=operation, **context), headers={"X-Accel-Buffering": "no"}
     )
-    response.call_on_close(operation.abandoned.set)
+    if stops_when_left:
+        response.call_on_close(operation.abandoned.set)
     return response

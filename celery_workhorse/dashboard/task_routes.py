@@ -1,6 +1,6 @@
 """The routes that list tasks, show one, and cancel them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from flask import g, render_template, request
 from werkzeug import Response
@@ -72,9 +72,17 @@ def tasks() -> tuple[str, int]:
         states=(_LIVE, task_states.ANY, *(one for one in task_states.STATES if one != task_states.ANY)),
         has_ended=state in task_states.OUTCOMES,
         same_id=same_id,
+        erasable=_erasable(tags, page.tasks) if page else [],
         pausable_tags=list(filter(list_filters.is_named, tags)),
     )
     return html, 400 if problem else 200
+
+
+def _erasable(tags: Sequence[str], listed: Sequence[task_api.Task]) -> list[str]:
+    """An erasure goes by a name and a value, so a bare value gets each name that the list has it under."""
+    values = {tag.removeprefix("=") for tag in tags if not list_filters.is_named(tag)}
+    found = {f"{name}={value}" for task in listed for name, value in task.tags.items() if value in values}
+    return sorted({*filter(list_filters.is_named, tags), *found})
 
 
 def _confirmation(

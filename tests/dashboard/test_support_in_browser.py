@@ -113,6 +113,21 @@ def test_what_happened_to_an_order_is_found_by_keyboard_alone(site, browser, ord
         walk(browser, f"keyboard-{path}")
 
 
+def test_a_customer_is_erased_by_keyboard_alone(site, browser, order):
+    browser.open("/")
+    enter(browser, "[role=search] input", "ann")
+    enter(browser, "a[href*=erase]")
+    assert order.id in browser.text("#named")
+    walk(browser, "erase")
+    enter(browser, "button.danger")
+    assert "Nothing is left under customer=ann." in browser.text("#erased")
+    walk(browser, "erased")
+    enter(browser, "[role=search] input", "order_id=4711")
+    assert "No task matches." in browser.text()
+    assert browser.driver.execute_script("return JSON.stringify(sessionStorage)").count("ann") == 0
+    assert site.query("SELECT tags FROM workhorse.attempt") == [(["customer=bob", "order_id=4712"],)]
+
+
 def test_a_long_value_folds_and_opens_by_keyboard(site, browser):
     result = site.app(MODULE).tasks["charge"].delay(customer="ann", note="word " * 20_000)
     browser.open(f"/tasks/{result.id}")
