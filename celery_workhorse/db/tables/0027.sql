@@ -85,7 +85,7 @@ ALTER TABLE workhorse.message ADD started_attempt integer, ADD started_parent te
 CREATE TABLE workhorse.ended_task (
     finished_at timestamptz NOT NULL,
     task_id_hash bigint NOT NULL
-) WITH (autovacuum_vacuum_scale_factor = 0.1, vacuum_truncate = false);
+) WITH (autovacuum_vacuum_scale_factor = 0.02, vacuum_index_cleanup = on, vacuum_truncate = false);
 CREATE INDEX ended_task_finished_at ON workhorse.ended_task (finished_at);
 ALTER TABLE workhorse.ended_task REPLICA IDENTITY FULL;
 
@@ -138,7 +138,7 @@ CREATE TABLE workhorse.unique_task (
     key text COLLATE "C",
     task_id text NOT NULL,
     PRIMARY KEY (key, message_id)
-) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 200, vacuum_truncate = false);
 CREATE INDEX unique_task_ended ON workhorse.unique_task (message_id) WHERE ended;
 
 -- Each message of a chain carries all the later steps. Only rows over toast_tuple_target are compressed.

@@ -1,5 +1,23 @@
 -- The rest of 0027, which takes as long as there are rows.
 
+-- A table whose old rows are pruned goes on growing until vacuum has come, and a B-tree on a rising key until it
+-- has come twice. By default that is when a fifth of the rows are dead, and below 2% it skips the indexes.
+ALTER TABLE workhorse.attempt SET (autovacuum_vacuum_scale_factor = 0.02, vacuum_index_cleanup = on);
+ALTER TABLE workhorse.result SET (autovacuum_vacuum_scale_factor = 0.02, vacuum_index_cleanup = on);
+ALTER TABLE workhorse.result_group SET (autovacuum_vacuum_scale_factor = 0.02, vacuum_index_cleanup = on);
+ALTER TABLE workhorse.chord SET (autovacuum_vacuum_scale_factor = 0.02, vacuum_index_cleanup = on);
+ALTER TABLE workhorse.chord_history SET (autovacuum_vacuum_scale_factor = 0.02, vacuum_index_cleanup = on);
+ALTER TABLE workhorse.dead_letter SET (autovacuum_vacuum_scale_factor = 0.02, vacuum_index_cleanup = on);
+ALTER TABLE workhorse.revocation SET (autovacuum_vacuum_scale_factor = 0.02, vacuum_index_cleanup = on);
+
+-- These are mostly small and so cheap to vacuum. At a few rows a second, 2,000 dead ones took a quarter of an hour.
+ALTER TABLE workhorse.chord_part SET (autovacuum_vacuum_threshold = 200);
+ALTER TABLE workhorse.finish_record SET (autovacuum_vacuum_threshold = 200);
+ALTER TABLE workhorse.limit_backlog SET (autovacuum_vacuum_threshold = 200);
+ALTER TABLE workhorse.limit_slot SET (autovacuum_vacuum_threshold = 200);
+ALTER TABLE workhorse.limit_use SET (autovacuum_vacuum_threshold = 200);
+ALTER TABLE workhorse.unique_key SET (autovacuum_vacuum_threshold = 200);
+
 ALTER TABLE workhorse.attempt_total REPLICA IDENTITY FULL;
 ALTER TABLE workhorse.attempt_rollup REPLICA IDENTITY FULL;
 ALTER TABLE workhorse.attempt_counter REPLICA IDENTITY FULL;
