@@ -67,7 +67,9 @@ class Lease:
         self._valid_until = self._renew_at + database.options.lease_seconds
 
         seconds = database.options.lease_seconds
-        leases.register(database, self.id, hostname, queues, tasks, seconds, needs_met, key_ids, release)
+        self._server_run = leases.register(
+            database, self.id, hostname, queues, tasks, seconds, needs_met, key_ids, release
+        )
 
     def is_valid(self, now: float) -> bool:
         return now < self._valid_until and not self.over
@@ -197,7 +199,11 @@ class Lease:
         started, stopping = time.monotonic(), outages.is_stopping()
         renewal = leases.renew(runner, self.id, self._queues, stopping=stopping)
         self._has_told_of_shutdown = stopping
-        if renewal.held:
+        if renewal.held and renewal.server_run != self._server_run:
+            # A crash may have taken back endings and hand-backs, and a pooler may have hidden it from the
+            # claim loop. The worker reconnects, and so hands back all that it is not running.
+            self._valid_until = started
+        elif renewal.held:
             self._valid_until, self.consumers = (
                 started + self.database.options.lease_seconds,
                 renewal.consumers,

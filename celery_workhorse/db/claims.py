@@ -33,8 +33,11 @@ SELECT * FROM workhorse.claim($1, NULL, ARRAY(
 """
 
 _LOOK = """
-SELECT (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id)
-FROM workhorse.message m WHERE id = $2 AND (consumer = $1) IS TRUE
+SELECT coalesce((
+    SELECT CASE WHEN (SELECT revoked_at >= m.enqueued_at FROM workhorse.revocation WHERE task_id = m.task_id)
+        THEN 'cancelled' ELSE 'held' END
+    FROM workhorse.message m WHERE id = $2 AND (consumer = $1) IS TRUE
+), workhorse.confirmed('lost'))
 """
 
 ClaimState = Literal["held", "cancelled", "lost"]
@@ -185,8 +188,8 @@ def postpone(runner: Runner, holder: str, message_id: int, reason: str, *, wake:
 
 def look(runner: Runner, claim: Claim) -> ClaimState:
     """What has become of the claim of a running task."""
-    rows = runner.run(_LOOK, claim.holder, claim.message_id, prepare=True)
-    return "lost" if not rows else "cancelled" if rows[0][0] else "held"
+    state: ClaimState = runner.run(_LOOK, claim.holder, claim.message_id, prepare=True)[0][0]
+    return state
 
 
 def release(

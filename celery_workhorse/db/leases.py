@@ -10,7 +10,11 @@ from celery_workhorse.db.connection import Runner
 from celery_workhorse.db.needs import Need
 from celery_workhorse.db.schema_scripts import RELEASE
 
-_REGISTER = """
+# Changes when the server restarts or is replaced. After the crash of one process, only the second part does.
+_SERVER_RUN = """concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()),
+    extract(epoch FROM pg_stat_get_bgwriter_stat_reset_time()))"""
+
+_REGISTER = f"""
 WITH noted AS (
     INSERT INTO workhorse.app_release (release) SELECT $11::text WHERE $11 IS NOT NULL ON CONFLICT DO NOTHING
 )
@@ -18,6 +22,7 @@ INSERT INTO workhorse.consumer
     (id, hostname, pid, queues, tasks, lease_seconds, expires_at,
      needs_met, key_ids, package_version, function_revision, release)
 VALUES ($1, $2, $3, $4, $5, $6, now() + $6::float8 * interval '1 s', $7, $8, $9, $10, $11)
+RETURNING {_SERVER_RUN}
 """
 
 _UNREGISTER = """
@@ -48,6 +53,7 @@ class Renewal(NamedTuple):
     # How many live consumers each of the lease's queues has.
     consumers: Mapping[str, int]
     others: list[SeenLease]
+    server_run: str
 
 
 def register(
@@ -60,8 +66,9 @@ def register(
     needs_met: Collection[Need] = (),
     key_ids: Sequence[str] = (),
     release: str | None = None,
-) -> None:
-    runner.run(
+) -> str:
+    """Returns what tells this run of the server from any other."""
+    rows = runner.run(
         _REGISTER,
         holder,
         hostname,
@@ -75,12 +82,13 @@ def register(
         sql_files.revision(),
         release,
     )
+    return str(rows[0][0])
 
 
 def renew(runner: Runner, holder: str, queues: Sequence[str], *, stopping: bool) -> Renewal:
-    statement = "SELECT * FROM workhorse.renew($1, $2, $3)"
-    ((held, consumers, others),) = runner.run(statement, holder, list(queues), stopping, prepare=True)
-    return Renewal(held, consumers or {}, [SeenLease._make(other) for other in others or ()])
+    statement = f"SELECT *, {_SERVER_RUN} FROM workhorse.renew($1, $2, $3)"
+    ((held, consumers, others, run),) = runner.run(statement, holder, list(queues), stopping, prepare=True)
+    return Renewal(held, consumers or {}, [SeenLease._make(other) for other in others or ()], run)
 
 
 def exists(runner: Runner, holder: str) -> bool:

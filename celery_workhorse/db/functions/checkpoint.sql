@@ -24,5 +24,5 @@ BEGIN
     WHERE id = message_id AND (consumer = holder) IS TRUE
     RETURNING (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id)
     INTO is_revoked;
-    RETURN CASE WHEN NOT FOUND THEN 'lost' WHEN is_revoked THEN 'cancelled' ELSE 'saved' END;
+    RETURN CASE WHEN NOT FOUND THEN workhorse.confirmed('lost') WHEN is_revoked THEN 'cancelled' ELSE 'saved' END;
 END $$;

@@ -37,7 +37,7 @@ BEGIN
     IF cardinality(held) < cardinality(ids) THEN
         RETURN QUERY
         SELECT given, CASE WHEN (SELECT consumer FROM workhorse.message WHERE id = given) = holder
-                           THEN 'busy' ELSE 'lost' END, NULL
+                           THEN 'busy' ELSE workhorse.confirmed('lost') END, NULL
         FROM unnest(ids) given WHERE given <> ALL (held);
     END IF;
 

@@ -36,5 +36,6 @@ BEGIN
         END IF;
         RETURN verdict;
     END IF;
-    RETURN CASE WHEN (SELECT consumer FROM workhorse.message WHERE id = message_id) = holder THEN 'revoked' ELSE 'lost' END;
+    RETURN CASE WHEN (SELECT consumer FROM workhorse.message WHERE id = message_id) = holder THEN 'revoked'
+        ELSE workhorse.confirmed('lost') END;
 END $$;

@@ -15,7 +15,6 @@ BEGIN
     IF NOT FOUND THEN
         RETURN false;
     END IF;
-    -- A cancelled commit does not wait for the standby. Writing something makes this one wait for both.
-    PERFORM FROM workhorse.queue LIMIT 1 FOR KEY SHARE;
+    PERFORM workhorse.confirmed('published');
     RETURN true;
 END $$;

@@ -1,4 +1,4 @@
-"""The broker's test tasks, and those for time limits and logins."""
+"""The broker's test tasks, and those for time limits, logins and failovers."""
 
 import os
 from pathlib import Path
@@ -29,6 +29,10 @@ def register(app):
     @app.task(name="alone", base=ContractTask, limits=[Concurrency(1)])
     def alone(name):
         return app.tasks["gated"].run(name)
+
+    @app.task(name="note_acked_late", acks_late=True)
+    def note_acked_late(name, line):
+        return app.tasks["note"].run(name, line)
 
     @app.task(name="stubborn")
     def stubborn(name):
