@@ -46,7 +46,8 @@ class Node(Server):
         settings = {
             "scope": "test",
             "name": self.name,
-            "etcd3": {"host": f"127.0.0.1:{self._etcd_port}"},
+            # Over etcd's API 3, a Patroni 3.0 that wakes up overwrites its successor's lock, and data is lost.
+            "etcd": {"host": f"127.0.0.1:{self._etcd_port}"},
             "restapi": {"listen": self._api, "connect_address": self._api},
             "watchdog": {"mode": "off"},
             "bootstrap": {
@@ -144,6 +145,7 @@ def _etcd(folder):
     clients, peers = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{free_port()}"
     command = [
         *(_program("etcd"), f"--data-dir={folder / 'etcd'}", f"--initial-cluster=default={peers}"),
+        "--enable-v2",
         *(f"--listen-client-urls={clients}", f"--advertise-client-urls={clients}"),
         *(f"--listen-peer-urls={peers}", f"--initial-advertise-peer-urls={peers}"),
     ]
