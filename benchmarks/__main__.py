@@ -84,7 +84,9 @@ def main():
     parser = argparse.ArgumentParser(prog="tox -e bench --", description="Prints Markdown tables.")
     parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="the parts to run")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--backlog", type=int, default=1_000_000, help="messages queued in the migration and the pause")
+    parser.add_argument(
+        "--backlog", type=int, default=1_000_000, help="messages queued in the migration and the pause"
+    )
     parser.add_argument("--minutes", type=int, default=10, help="of the steady run and the mixed one")
     parser.add_argument("--schedules", type=int, default=100_000, help="of which a tenth fall due together")
     parser.add_argument("--queue-tasks", type=int, default=3000, help="in a drain of postgres-queues")

@@ -251,7 +251,7 @@ CREATE TABLE workhorse.ordered_call (
     letter_id bigint,
     key text COLLATE "C" NOT NULL,
     PRIMARY KEY (key, place)
-) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 2000, vacuum_truncate = false);
+) WITH (autovacuum_vacuum_scale_factor = 0.02, autovacuum_vacuum_threshold = 200, vacuum_truncate = false);
 CREATE INDEX ordered_call_message_id ON workhorse.ordered_call (message_id);
 CREATE INDEX ordered_call_letter_id ON workhorse.ordered_call (letter_id) WHERE letter_id IS NOT NULL;
 

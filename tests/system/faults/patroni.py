@@ -46,7 +46,7 @@ class Node(Server):
         settings = {
             "scope": "test",
             "name": self.name,
-            # Over etcd's API 3, a Patroni 3.0 that wakes up overwrites its successor's lock, and data is lost.
+            # Over etcd's API 3, a Patroni 3.0 that wakes up takes its successor's lock, and data is lost.
             "etcd": {"host": f"127.0.0.1:{self._etcd_port}"},
             "restapi": {"listen": self._api, "connect_address": self._api},
             "watchdog": {"mode": "off"},
