@@ -83,6 +83,16 @@ groups:
         annotations:
           summary: '{{ $value | humanizePercentage }} of the calls of {{ $labels.name }} are failing.'
 
+      # The wait lets a cold start pass, and a short outage that began with the deploy.
+      - alert: WorkhorseRegression
+        expr: workhorse_regression > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $labels.task }} has a worse {{ $labels.figure }} under release {{ $labels.release }} than under
+            {{ $labels.previous_release }}. `celery workhorse doctor` gives the figures.
+
       - alert: WorkhorseNewDeadLetters
         expr: workhorse_dead_letters > min_over_time(workhorse_dead_letters[15m])
         labels: {severity: warning}

@@ -70,6 +70,9 @@ def list_(
         for d in page.dead_letters
     ]
     headings = ["id", "task", "version", "queue", "reason", "error", "died"]
+    if any(d.release for d in page.dead_letters):
+        headings += ["release"]
+        rows = [(*row, d.release) for row, d in zip(rows, page.dead_letters, strict=True)]
     if any(d.tags for d in page.dead_letters):
         headings += ["tags"]
         rows = [(*row, to_column(d.tags)) for row, d in zip(rows, page.dead_letters, strict=True)]

@@ -68,6 +68,7 @@ name_filters = combine(
     text_filter("--task", "NAME", "Only this task."),
     text_filter("--queue", "NAME", "Only this queue."),
     text_filter("--version", "VERSION", "Only this contract version."),
+    text_filter("--release", "NAME", "Only what ran under this release of the app."),
 )
 
 filters = combine(

@@ -12,7 +12,6 @@ _PERCENTILES = ("p50", "p95", "p99")
 
 @click.command()
 @options.name_filters
-@options.text_filter("--release", "NAME", "Only what this release of the app ran.")
 @click.option(
     "--since",
     default=api.DEFAULT_SINCE,

@@ -35,6 +35,7 @@ def print_detail(detail: TaskDetail, as_json: bool) -> None:
             ("holds key", task.holds_key and f"{task.holds_key}; another such call is a repeat of this one"),
             ("queue", task.queue),
             ("worker", task.worker),
+            ("release", task.release),
             ("enqueued", task.enqueued_at),
             ("due", task.due_at),
             ("started", task.started_at),
@@ -46,8 +47,11 @@ def print_detail(detail: TaskDetail, as_json: bool) -> None:
     if attempts:
         output.print_line()
         output.print_table(
-            ("attempt", "worker", "started", "finished", "outcome", "error"),
-            ((a.attempt, a.worker, a.started_at, a.finished_at, a.outcome, a.error_type) for a in attempts),
+            ("attempt", "worker", "started", "finished", "outcome", "error", "release"),
+            (
+                (a.attempt, a.worker, a.started_at, a.finished_at, a.outcome, a.error_type, a.release)
+                for a in attempts
+            ),
             empty="",
         )
     if canvas:

@@ -52,7 +52,7 @@ def list_(
     if as_json:
         output.print_json(page)
         return
-    has_tags = any(t.tags for t in page.tasks)
+    has_releases, has_tags = any(t.release for t in page.tasks), any(t.tags for t in page.tasks)
     rows = [
         {
             "id": t.id,
@@ -62,6 +62,7 @@ def list_(
             "state": state_of(t),
         }
         | _columns(t, chosen.state)
+        | ({"release": t.release} if has_releases else {})
         | ({"tags": to_column(t.tags)} if has_tags else {})
         for t in page.tasks
     ]

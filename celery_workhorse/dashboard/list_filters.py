@@ -12,7 +12,7 @@ from celery_workhorse.operations.errors import BadRequest
 from celery_workhorse.operations.text import moment, parse_since, printable
 
 _TIMES = ("since", "until")
-_SHARED = ("task", "queue", "version", *_TIMES)
+_SHARED = ("task", "queue", "version", "release", *_TIMES)
 
 # Query parameters. A tag is NAME=VALUE, or for any name VALUE or =VALUE.
 Query = dict[str, Any]

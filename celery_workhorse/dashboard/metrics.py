@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from celery_workhorse.dashboard import celery_metrics, queue_counts, schedule_metrics
+from celery_workhorse.dashboard import celery_metrics, queue_counts, schedule_metrics, shared_regressions
 from celery_workhorse.db import housekeeping_failures, snapshots
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.holding import held_keys, pauses
@@ -44,6 +44,7 @@ class _BrokerCollector(Collector):
         yield from _of_held_work(self._admin)
         yield _of_housekeeping(self._admin)
         yield from schedule_metrics.of_beat(database)
+        yield _of_regressions(self._admin)
         yield from celery_metrics.of_tasks(counters_sql.counters(database))
         yield from celery_metrics.of_hosts(counters_sql.hosts(database))
         yield from celery_metrics.of_queues(counts.queues, workers)
@@ -109,6 +110,19 @@ def _of_housekeeping(admin: Admin) -> Metric:
     )
     for labels in sorted({(one.job, one.error) for one in failures}):
         gauge.add_metric(labels, 1)
+    return gauge
+
+
+def _of_regressions(admin: Admin) -> Metric:
+    gauge = GaugeMetricFamily(
+        "workhorse_regression",
+        "1 for each task that fails or runs clearly worse under the newest release.",
+        labels=["task", "queue", "release", "previous_release", "figure"],
+    )
+    for one in shared_regressions.read(admin):
+        # Not the percentile, since a change of label would restart an alert's wait.
+        figure = "failure_rate" if one.is_of_failures else "run_time"
+        gauge.add_metric([one.task, one.queue, one.release, one.previous_release, figure], 1)
     return gauge
 
 

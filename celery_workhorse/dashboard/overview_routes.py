@@ -3,7 +3,7 @@
 from flask import g, render_template, request, url_for
 from werkzeug import Response
 
-from celery_workhorse.dashboard import forms, notices, queue_counts
+from celery_workhorse.dashboard import forms, notices, queue_counts, shared_regressions
 from celery_workhorse.dashboard import metrics as prometheus
 from celery_workhorse.dashboard.blueprints import actions, pages
 from celery_workhorse.db import snapshots
@@ -27,6 +27,7 @@ def overview() -> str:
         held=held_keys.held_keys(g.admin),
         failures=stats.failures_by_hour(g.admin, _CHART_HOURS),
         recent_actions=audit_log.latest(g.admin, _RECENT_ACTIONS),
+        regressions=shared_regressions.read(g.admin),
         blockers=snapshots.blockers(g.admin.database),
     )
 

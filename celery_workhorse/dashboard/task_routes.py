@@ -47,7 +47,7 @@ def tasks() -> tuple[str, int]:
     filters, page, problem, same_id = _query(), None, None, None
     tags = list_filters.tags_of(filters)
     # Whoever asks for a task by its name or a tag wants to know what has become of it.
-    state = filters.get("state", task_states.ANY if tags or "task" in filters else _LIVE)
+    state = filters.get("state", task_states.ANY if tags or {"task", "release"} & filters.keys() else _LIVE)
     try:
         if request.args.get("confirm") == _CANCEL.verb:
             return _confirmation(_CANCEL, cancelling.rows_of, filters), 200

@@ -53,6 +53,7 @@ class RecordedAttempt(NamedTuple):
     task_id: str | None
     parent_id: str | None
     tags: list[str] | None
+    release: str | None
     id: int
 
 

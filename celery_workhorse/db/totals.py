@@ -140,7 +140,7 @@ SELECT count(*) = {_HOSTS_AT_ONCE} FROM gone
 _PRUNE_RELEASES = f"""
 WITH live AS (
     UPDATE workhorse.app_release SET seen_at = now()
-    WHERE seen_at < now() - interval '1 hour' AND release IN (SELECT release FROM workhorse.consumer)
+    WHERE seen_at < now() - interval '1 minute' AND release IN (SELECT release FROM workhorse.consumer)
     RETURNING release
 )
 DELETE FROM workhorse.app_release WHERE seen_at < {_EXPIRED} AND release NOT IN (TABLE live)

@@ -15,12 +15,16 @@ from celery_workhorse.operations.text import moment
 # The time that ``since`` and ``until`` go by.
 _TIMES = {"message": "enqueued_at", "attempt": "finished_at", "dead_letter": "died_at", "result": "stored_at"}
 
+# A message that waits belongs to no release.
+_CLAIMED_BY_RELEASE = "consumer = ANY (ARRAY(SELECT id FROM workhorse.consumer WHERE release = ?))"
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Filter:
     task: str | None = None
     queue: str | None = None
     version: str | None = None
+    release: str | None = None
     # A task must have them all.
     tags: Tags | None = None
     # The value of a tag of any name.
@@ -35,6 +39,7 @@ class Filter:
     def where(self, table: str, *conditions: str) -> Where:
         where = Where([*conditions]).add("task = ?", self.task).add("queue = ?", self.queue)
         where.add("contract_version = ?", self.version)
+        where.add(_CLAIMED_BY_RELEASE if table == "message" else "release = ?", self.release)
         where.add(HAS_TAGS, tags.to_column(self.tags)).add(HAS_VALUE, self.tag_value)
         return where.add(f"{_TIMES[table]} >= ?", self.since).add(f"{_TIMES[table]} < ?", self.until)
 

@@ -36,6 +36,7 @@ class Filters(TypedDict, total=False):
     task: str | None
     queue: str | None
     version: str | int | None
+    release: str | int | None
     tags: Mapping[str, object] | None
     # A time with its zone, or text as the commands take it.
     since: datetime | str | None

@@ -179,3 +179,15 @@ tests:
           - exp_labels: {severity: warning, app_name: blog, cause: failing}
             exp_annotations:
               summary: Ticks of the app blog are overdue (failing). `celery workhorse doctor` names their schedules.
+
+  - interval: 1m
+    input_series:
+      - {series: 'workhorse_regression{task="charge", release="b", previous_release="a", figure="failure_rate"}', values: 1x10}
+      - {series: 'workhorse_regression{task="cold", release="b", previous_release="a", figure="run_time"}', values: 1 1 stale}
+    alert_rule_test:
+      - alertname: WorkhorseRegression
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning, task: charge, release: b, previous_release: a, figure: failure_rate}
+            exp_annotations:
+              summary: charge has a worse failure_rate under release b than under a. `celery workhorse doctor` gives the figures.

@@ -15,6 +15,7 @@ from celery_workhorse.beat import set_schedule
 from celery_workhorse.dashboard import create_app
 from tests.dashboard.serving import program, serve
 from tests.support import accepts, free_port, wait_until
+from tests.support.releases import pretend_regression
 from tests.support.site import ROOT, Process
 from tests.system.operators.releases import MODULE
 
@@ -62,6 +63,7 @@ def work(app):
 def ask(shared_site, app):
     """Asks a Prometheus that scrapes the dashboard with the manual's settings."""
     shared_site.query("INSERT INTO workhorse.housekeeping_failure VALUES ('job', 'worker', 'error')")
+    pretend_regression(shared_site)
     shared_site.environment["WORKHORSE_DASHBOARD_PASSWORD"] = "sesame"
     dashboard, folder, port = serve(shared_site), shared_site.folder, free_port()
     manual = re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs" / "monitoring.md").read_text())[1]

@@ -107,7 +107,7 @@ ALTER TABLE workhorse.attempt_rollup ADD release text NOT NULL DEFAULT '';
 CREATE TABLE workhorse.app_release (
     release text PRIMARY KEY,
     first_seen_at timestamptz NOT NULL DEFAULT now(),
-    -- Within an hour.
+    -- Housekeeping renews it each minute while the release has a worker.
     seen_at timestamptz NOT NULL DEFAULT now()
 );
 

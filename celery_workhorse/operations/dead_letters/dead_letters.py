@@ -47,6 +47,7 @@ class DeadLetter(NamedTuple):
     # A task that dies again gets a new one.
     letter_id: int
     tags: Tags
+    release: str | None
 
 
 class Page(NamedTuple):
@@ -98,7 +99,7 @@ def by_row(admin: Admin, letter_ids: Sequence[int]) -> list[DeadLetter]:
 def _listed(row: stored.DeadLetterSummary) -> DeadLetter:
     name = id_of(row.letter_id, row.task_id)
     return DeadLetter(
-        name, row.task, version_of(row.version), *row[4:9], row.letter_id, from_column(row.tags)
+        name, row.task, version_of(row.version), *row[4:9], row.letter_id, from_column(row.tags), row.release
     )
 
 

@@ -14,7 +14,7 @@ from celery_workhorse.operations.stored_rows import Content, WithheldErrors
 
 _LISTED = """
 SELECT id, task_id, task, contract_version, queue, reason, workhorse.error_type(error), enqueued_at, died_at,
-    tags
+    tags, release
 FROM workhorse.dead_letter
 """
 
@@ -155,6 +155,7 @@ class DeadLetterSummary(NamedTuple):
     enqueued_at: datetime
     died_at: datetime
     tags: list[str] | None
+    release: str | None
 
 
 class DeadLetterRow(NamedTuple):

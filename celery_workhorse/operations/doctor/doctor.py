@@ -15,6 +15,7 @@ from celery_workhorse.operations.dead_letters.dead_letters import version_of
 from celery_workhorse.operations.doctor import (
     beat_check,
     hold_checks,
+    regression_check,
     sql,
     stall_check,
     stall_sql,
@@ -52,6 +53,7 @@ def examine(admin: Admin, *, try_writes: bool = True) -> list[Finding]:
         *stall_check.stalled(admin.database, found),
         *_unknown_code(admin),
         *beat_check.overdue(admin.database),
+        *regression_check.worse_under_newest(admin.database),
         *_plain_secrets(admin),
         # A standby cannot listen.
         *(_notifications(admin) if try_writes and write_checks.READ_ONLY not in writes else ()),

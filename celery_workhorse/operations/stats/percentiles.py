@@ -23,6 +23,19 @@ def percentiles(histogram: Sequence[int], bins: Sequence[int], parts: Sequence[f
         )
 
 
+def counts_by_step(bins: Sequence[int]) -> dict[int, int]:
+    """Without regard to buckets."""
+    counts: dict[int, int] = {}
+    for value in bins:
+        counts[value & 255] = counts.get(value & 255, 0) + (value >> 16)
+    return counts
+
+
+def seconds_of_step(step: int) -> float:
+    """Its middle."""
+    return 2 ** ((step + 0.5) / 5) / 1e6
+
+
 def _in_bucket(bucket: int, rank: float, count: int, steps: Mapping[int, int]) -> float:
     lower, upper = (0, *BOUNDS, math.inf)[bucket : bucket + 2]
     if not steps:

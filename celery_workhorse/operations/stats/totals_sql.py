@@ -106,6 +106,20 @@ def by_step(
     }
 
 
+def by_period(database: Database, span: Span, releases: Sequence[str], *, minutes: bool = False) -> list[Row]:
+    """Rows of task, queue, release, the period's start, successes, failures, and the successes' run bins."""
+    where = Where().add("release = ANY (?::text[])", list(releases))
+    where.add("outcome = ANY (?::text[])", ["succeeded", *FAILURES])
+    statement = f"""
+        SELECT task, queue, release, date_part('epoch', start)::bigint,
+            coalesce(sum(attempts) FILTER (WHERE outcome = 'succeeded'), 0)::bigint,
+            coalesce(sum(attempts) FILTER (WHERE outcome <> 'succeeded'), 0)::bigint,
+            workhorse.add_bins(
+                string_agg(array_to_string(run_bins, ','), ',') FILTER (WHERE outcome = 'succeeded'))
+        FROM {{}} WHERE {where} GROUP BY task, queue, release, start"""
+    return _read(database, statement, where, span, () if minutes else LENGTHS)
+
+
 def last_ended(database: Database, span: Span) -> dict[tuple[str, str | None], datetime]:
     """The minute in which each task and version last ended an attempt."""
     statement = "SELECT task, contract_version, max(last_minute) FROM {} GROUP BY 1, 2"

@@ -41,6 +41,8 @@ class Task(NamedTuple):
     # "unique" or "debounced" while it holds a key, so that another such call is a repeat of it.
     holds_key: str | None = None
     tags: Tags = _NO_TAGS
+    # Of the app that runs it, or that last did.
+    release: str | None = None
 
 
 def live(admin: Admin, rows: Sequence[stored.LiveTask]) -> list[Task]:
@@ -65,6 +67,7 @@ def live(admin: Admin, rows: Sequence[stored.LiveTask]) -> list[Task]:
             holders=wait.holders,
             holds_key=keys.get(row.message_id),
             tags=from_column(row.tags),
+            release=row.release,
         )
         for row, wait in zip(rows, waits(admin, rows), strict=True)
     ]
@@ -83,6 +86,7 @@ def ended(last: history.RecordedAttempt) -> Task:
         worker=last.worker,
         error_type=last.error_type,
         tags=from_column(last.tags),
+        release=last.release,
     )
 
 
@@ -97,6 +101,7 @@ def dead(letter: DeadLetterSummary) -> Task:
         finished_at=letter.died_at,
         error_type=letter.error_type,
         tags=from_column(letter.tags),
+        release=letter.release,
     )
 
 

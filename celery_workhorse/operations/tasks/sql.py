@@ -50,7 +50,7 @@ SELECT message_id, task_id, task, contract_version, queue,
     state = 'claimed' AND NOT EXISTS (
         SELECT FROM workhorse.message m JOIN workhorse.consumer c ON c.id = m.consumer
         WHERE m.id = message_id AND c.expires_at > now()),
-    (SELECT tags FROM workhorse.message WHERE id = message_id)
+    (SELECT tags FROM workhorse.message WHERE id = message_id), release
 FROM workhorse.tasks_view
 """
 
@@ -116,6 +116,7 @@ class LiveTask(NamedTuple):
     # It is claimed under a lease that has run out.
     is_lost: bool
     tags: list[str] | None
+    release: str | None
 
 
 class QueueState(NamedTuple):

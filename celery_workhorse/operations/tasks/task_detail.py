@@ -43,6 +43,7 @@ class ShownAttempt(NamedTuple):
     finished_at: datetime
     outcome: str
     error_type: str | None
+    release: str | None
 
 
 class TaskDetail(NamedTuple):

@@ -1,12 +1,19 @@
 """What is stored says which release of the app it came from."""
 
+import itertools
+import re
+
 import pytest
 
+from celery_workhorse import Operator
+from celery_workhorse.dashboard import create_app
 from celery_workhorse.db import settings
 from celery_workhorse.db.errors import ConfigurationError
+from tests.dashboard.serving import text_of
 from tests.support import wait_until
 from tests.support.operating import url_only, wait_for_dead_letters
 from tests.system.broker import tasks
+from tests.system.faults.helpers import wait_until_empty
 
 
 def register(app):
@@ -14,7 +21,7 @@ def register(app):
 
     @app.task(name="charge")
     def charge(number):
-        if app.conf.get("has_bug") and number % 10 == 0:
+        if number % 10 == 0 and app.conf.get("has_bug"):
             raise ValueError(number)
 
 
@@ -47,6 +54,8 @@ def test_a_lost_task_has_the_release_that_ran_it_and_one_that_never_ran_has_its_
     assert site.query("SELECT release FROM workhorse.tasks_view") == [("v1",)]
     assert [one["release"] for one in console.json("status")["workers"]] == ["v1"]
     assert " v1\n" in console("status")
+    assert [one.release for one in Operator(site.url).tasks(release="v1")] == ["v1"]
+    assert Operator(site.url).tasks(release="v2") == []
     first.kill()
 
     failed, damaged = app.tasks["charge"].delay(10), app.tasks["charge"].delay(1)
@@ -58,3 +67,48 @@ def test_a_lost_task_has_the_release_that_ran_it_and_one_that_never_ran_has_its_
         assert releases == {lost.id: "v1", failed.id: "v2", damaged.id: "v2"}
     groups = console.json("stats", "--by=release")["groups"]
     assert [(one["release"], one["failed"]) for one in groups] == [("v2", 2), ("v1", 1)]
+
+    client = create_app(site.url, password=None).test_client()
+    assert "Release v1" in text_of(client.get(f"/tasks?id={lost.id}", follow_redirects=True).text)
+    assert "release" in console("tasks", "show", lost.id)
+    for page in ("/dead?", "/tasks?state=failed&", "/tasks?state=any&"):
+        listed = client.get(f"{page}release=v1").text
+        assert (lost.id in listed, failed.id in listed, 'data-label="Release">v1' in listed) == (
+            True,
+            False,
+            True,
+        )
+    for words in (("dead", "list"), ("tasks", "list", "--state=any")):
+        listed = console(*words, "--release=v1")
+        assert (lost.id in listed, failed.id in listed, " v1" in listed) == (True, False, True)
+    assert 'data-label="Release">v2' in client.get("/workers").text
+    assert Operator(site.url).discard(release="v2") == 2
+    assert site.query("SELECT task_id FROM workhorse.dead_letters_view") == [(lost.id,)]
+
+
+def test_doctor_names_the_newer_of_two_releases_and_a_redrive_sends_only_its_failures(site):
+    app, console = site.app(__name__), url_only(site)
+    site.worker(__name__, "--pool=solo", workhorse_release="v1")
+    old_failure = app.tasks["charge"].delay(None)
+    wait_for_dead_letters(site, 1)
+    newer = site.worker(__name__, "--pool=solo", workhorse_release="v2", has_bug=True)
+    numbers = itertools.count()
+
+    def findings():
+        for number in itertools.islice(numbers, 300):
+            app.tasks["charge"].delay(number)
+        wait_until_empty(site)
+        return [one for one in console.json("doctor", code=None)["findings"] if one["check"] == "regression"]
+
+    (finding,) = wait_until(findings, 120)
+    assert re.search(r"failure rate of charge .* under release v2 .* under release v1", finding["trouble"])
+    newer.stop()
+    assert "regression" not in console("doctor")
+
+    failures = site.query(
+        "SELECT task_id FROM workhorse.attempts_view WHERE outcome = 'failed' AND release = 'v2'"
+    )
+    assert f"{len(failures)} dead letters" in console("dead", "redrive", "--release=v2")
+    wait_until_empty(site)
+    assert site.query("SELECT task_id FROM workhorse.dead_letters_view") == [(old_failure.id,)]
+    assert {app.AsyncResult(task_id).state for (task_id,) in failures} == {"SUCCESS"}
