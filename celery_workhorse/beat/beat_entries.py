@@ -238,7 +238,9 @@ class BeatEntries:
         if not found:
             return None
         row = EntryRow.of(found[0][6:])
-        return LockedSchedule(row, Encoded(*found[0][2:5]), found[0][5] or [], (found[0][1], row.schedule_id or 0))
+        return LockedSchedule(
+            row, Encoded(*found[0][2:5]), found[0][5] or [], (found[0][1], row.schedule_id or 0)
+        )
 
     @property
     def _timeout(self) -> str:

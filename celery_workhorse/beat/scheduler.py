@@ -217,7 +217,11 @@ class Scheduler(beat.Scheduler):  # type: ignore[misc]
                     after, row = locked.position, locked.row
                     parsed = stored_times.parse(self.app, row.described)
                     due = due_of(parsed.timetable, row, now)
-                    entry = self._entry_of(transaction, locked, parsed.schedule) if _is_to_be_sent(row, due) else None
+                    entry = (
+                        self._entry_of(transaction, locked, parsed.schedule)
+                        if _is_to_be_sent(row, due)
+                        else None
+                    )
                     self._record(transaction, entry, row, due)
             except Exception as error:
                 if locked is None:
