@@ -36,7 +36,9 @@ def pause(postgres, folder, options):
         began = time.monotonic()
         operator.resume(task="stored")
         rows.append(["From `resume` to the first start, s", rig.starts(1)[0] - began])
-        rows.append(["The drain while the others are made ready, tasks/s", rig.drain_rate(options.backlog // 100)])
+        rows.append(
+            ["The drain while the others are made ready, tasks/s", rig.drain_rate(options.backlog // 100)]
+        )
     samples.print_medians()
     print_table(["", ""], [[name, f"{value:.3g}"] for name, value in rows])
     ratio = samples.ratio("others/s", "paused", "none")

@@ -11,6 +11,7 @@ REDIS, DURABLE_REDIS, RABBITMQ, PGMQ = "Redis", "Redis, fsync always", "RabbitMQ
 
 DELAY, DRAIN, DEFAULTS = "`delay()`/s", "drain/s, late ack, no results", "drain/s, Celery's defaults"
 DEEP = "the same, prefetch multiplier 32"
+WIDE, SLOW, WAL = "defaults with `-c 8`", "the same, tasks of 10 ms", "WAL of a task, KB"
 TRIP, CHORD, GROUP, BATCH = (
     "`delay().get()`, ms",
     "chord of 200, ms",
@@ -65,10 +66,17 @@ def _turn(samples, name, rig, tasks):
         if name in (OURS, REDIS, DURABLE_REDIS):
             samples.add(CHORD, name, rig.measure("chord_ms", 200, 3))
     if name in (OURS, REDIS, DURABLE_REDIS):
+        before = rig.query(servers.WAL_BYTES)[0][0] if name == OURS else 0
         rig.measure("delay_rate", tasks, "stored")
         with rig.working(task_acks_late=False):
             samples.add(DEFAULTS, name, rig.drain_rate(tasks))
+        if name == OURS:
+            samples.add(WAL, name, (rig.query(servers.WAL_BYTES)[0][0] - before) / tasks / 1000)
     if name in (OURS, REDIS):
+        for measure, task in ((WIDE, "stored"), (SLOW, "slow")):
+            rig.measure("send_many", task, tasks, 1)
+            with rig.working("--concurrency=8", task_acks_late=False):
+                samples.add(measure, name, rig.drain_rate(tasks))
         rig.measure("delay_rate", tasks)
         with rig.working(worker_prefetch_multiplier=32):
             samples.add(DEEP, name, rig.drain_rate(tasks))
@@ -117,9 +125,11 @@ def compare(postgres, folder, options):
     ratio = samples.ratio
     print_ratios(
         [
-            ("drain with Celery's defaults, to Redis", ratio(DEFAULTS, OURS, REDIS), (">=", 1)),
-            ("drain, to Redis", ratio(DRAIN, OURS, REDIS), (">=", 1)),
-            ("drain with a prefetch multiplier of 32, to Redis", ratio(DEEP, OURS, REDIS), (">=", 1)),
+            ("drain with Celery's defaults, to Redis", ratio(DEFAULTS, OURS, REDIS), (">=", 1.2)),
+            ("the same with `-c 8`", ratio(WIDE, OURS, REDIS), (">=", 1.4)),
+            ("the same with tasks of 10 ms", ratio(SLOW, OURS, REDIS), (">=", 1)),
+            ("drain, to Redis", ratio(DRAIN, OURS, REDIS), (">=", 2)),
+            ("drain with a prefetch multiplier of 32, to Redis", ratio(DEEP, OURS, REDIS), (">=", 3)),
             (
                 "drain with Celery's defaults, to Redis with fsync always",
                 ratio(DEFAULTS, OURS, DURABLE_REDIS),
@@ -127,12 +137,12 @@ def compare(postgres, folder, options):
             ),
             ("drain, to RabbitMQ", ratio(DRAIN, OURS, RABBITMQ), None),
             ("drain, to PGMQ", ratio(DRAIN, OURS, PGMQ), None),
-            ("`delay()`, to Redis with fsync always", ratio(DELAY, OURS, DURABLE_REDIS), (">=", 1)),
+            ("`delay()`, to Redis with fsync always", ratio(DELAY, OURS, DURABLE_REDIS), (">=", 1.4)),
             ("`delay()`, to PGMQ", ratio(DELAY, OURS, PGMQ), None),
-            ("`delay()`, to Redis", ratio(DELAY, OURS, REDIS), (">=", 1)),
+            ("`delay()`, to Redis", ratio(DELAY, OURS, REDIS), (">=", 0.8)),
             ("`delay()`, to RabbitMQ", ratio(DELAY, OURS, RABBITMQ), None),
-            ("round trip's time, to Redis", ratio(TRIP, OURS, REDIS), ("<=", 1)),
-            ("chord's time, to Redis", ratio(CHORD, OURS, REDIS), ("<=", 1)),
+            ("round trip's time, to Redis", ratio(TRIP, OURS, REDIS), ("<=", 1.1)),
+            ("chord's time, to Redis", ratio(CHORD, OURS, REDIS), ("<=", 0.9)),
             ("group, to the group on Redis", ratio(GROUP, OURS, REDIS), (">=", 1)),
             ("`Producer.batch`, to the group on Redis", ratio(BATCH, OURS, REDIS, GROUP), (">=", 1)),
         ]

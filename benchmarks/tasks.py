@@ -102,6 +102,11 @@ def register(app):
         app.task(work, name="rated", limits=[Rate(RATE)], **shared)
         app.task(hold, name="one_at_a_time", limits=[Concurrency(1, by=["tenant"])], **shared)
 
+    @app.task(name="slow")
+    def slow(**arguments):
+        time.sleep(0.01)
+        return stored.run(**arguments)
+
     @app.task(name="stored")
     def stored(**arguments):
         os.write(stamps, STAMP.pack(time.monotonic()))
