@@ -281,3 +281,6 @@ CREATE TABLE workhorse.pause (
     -- A call must have all of these.
     tags text[] COLLATE "C" NOT NULL
 );
+
+-- A claim and a mark each write a new version of the row. On the same page, the WAL gets only what has changed.
+ALTER TABLE workhorse.message SET (fillfactor = 70);
