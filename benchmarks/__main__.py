@@ -44,6 +44,7 @@ PARTS = {
     "encryption": encryption.cost,
     "redaction": redaction.cost,
     "async": async_code.cost,
+    "async-tasks": async_code.tasks,
     "flow": flow.cost,
     "fairness": flow.fairness,
     "pause": holding.pause,

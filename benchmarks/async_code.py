@@ -1,4 +1,4 @@
-"""What asyncio's calls cost, and how long they hold up the event loop."""
+"""What asyncio's calls cost, how long they hold up the event loop, and the drain of ``async def`` tasks."""
 
 import asyncio
 import contextlib
@@ -9,13 +9,18 @@ import time
 
 import psycopg
 
-from benchmarks.report import number, print_table
+from benchmarks.report import Samples, number, print_ratios, print_table
 from benchmarks.rig import Rig
+from benchmarks.scale import fill
 from benchmarks.tasks import ARGUMENTS, MODULE
 from celery_workhorse import aio, publish_on
 from tests.support import libpq_url
 
 CALLS = int(os.environ.get("BENCH_ASYNC_CALLS", "1000"))
+
+TASKS = int(os.environ.get("BENCH_ASYNC_TASKS", "3000"))
+
+_POOLS = {"prefork": ["--pool=prefork"], "threads": ["--pool=threads", "--concurrency=8"]}
 
 _TICK_SECONDS = 0.001
 
@@ -84,3 +89,20 @@ def cost(postgres, folder, options):
         rows = [asyncio.run(_waiters(rig, count)) for count in (1, CALLS, 10 * CALLS)]
         print_table(["Waiters", "Threads", "Connections", "From a store to its waiter, ms"], rows)
         asyncio.run(_enqueues(rig, options.rounds))
+
+
+def tasks(postgres, folder, options):
+    samples, url = Samples(), postgres.create_database("async_tasks")
+    for turn in range(options.rounds):
+        for pool, arguments in _POOLS.items():
+            for kind, task in [("plain", "work"), ("async", "awaited")][:: -1 if turn % 2 else 1]:
+                with contextlib.closing(Rig(folder, url)) as rig:
+                    fill(rig, TASKS, task=task)
+                    with rig.working(*arguments):
+                        samples.add(f"drain/s on {pool}", kind, rig.drain_rate(TASKS))
+                    rig.query("DELETE FROM workhorse.message")
+    samples.print_medians()
+    print_ratios(
+        (f"async to plain, on {pool}", samples.ratio(f"drain/s on {pool}", "async", "plain"), (">=", 0.8))
+        for pool in _POOLS
+    )

@@ -76,6 +76,10 @@ def register(app):
         os.write(stamps, STAMP.pack(time.monotonic()))
         return {"ok": True}
 
+    @app.task(name="awaited", ignore_result=True)
+    async def awaited(**arguments):
+        return work(**arguments)
+
     def length(value):
         return len(value)
 

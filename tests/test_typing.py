@@ -94,7 +94,7 @@ from typing import Any
 
 from celery import Celery
 
-from celery_workhorse import Contract, ContractTask, Version, contract_task
+from celery_workhorse import Contract, ContractTask, Version, aio, contract_task
 
 app = Celery("shop")
 
@@ -121,6 +121,30 @@ def bare(cents: int) -> None: ...
 
 @contract_task(app)
 def alert(request: Any, error: Exception, traceback: str, team: str) -> None: ...
+
+@contract_task(app)
+async def fetch(url: str) -> bytes:
+    return url.encode()
+
+@contract_task(app, bind=True)
+async def crawl(self: ContractTask, site: str, page: int = 0) -> int:
+    await aio.checkpoint(self, page=page + 1)
+    size: int = await aio.finish_on(None, len(await fetch(site)))
+    word: str = await aio.finish_on(None, size)  # wrong
+    unawaited: bytes = fetch(site)  # wrong
+    return size
+
+@contract_task
+async def ping() -> bool:
+    return True
+
+body: bytes = fetch.delay("a").get() + fetch.apply_async(["a"]).get()
+pages: int = crawl.delay("a", page=1).get()
+answered: bool = ping.delay().get()
+crawling = crawl.si("a") | fetch.s()
+fetch.delay(1)  # wrong
+crawl.s("a", page="1")  # wrong
+length: int = fetch.delay("a").get()  # wrong
 
 copies: int = send.delay("ann", copies=2).get(timeout=1) + send("ann")
 repeated: bool = send.delay("ann").duplicate or send.apply_async(["ann"], countdown=1).duplicate

@@ -1,6 +1,8 @@
-"""Enqueueing tasks and waiting for their results in asyncio, without blocking the event loop."""
+"""What asyncio code calls: enqueueing, waiting for results, and the calls of ``async def`` tasks."""
 
 from celery_workhorse.aio.enqueueing import enqueue
+from celery_workhorse.aio.in_tasks import checkpoint, finish_on
 from celery_workhorse.aio.waiting import get
+from celery_workhorse.task.lifespans import lifespan
 
-__all__ = ["enqueue", "get"]
+__all__ = ["checkpoint", "enqueue", "finish_on", "get", "lifespan"]

@@ -24,7 +24,12 @@ class AsyncCallerConnection(Protocol):
     @property
     def is_in_transaction(self) -> bool: ...
 
+    @property
+    def is_closed(self) -> bool: ...
+
     async def execute(self, statement: bytes, params: Sequence[Any]) -> list[Row]: ...
+
+    async def roll_back(self) -> None: ...
 
     async def close(self) -> None:
         """Ends the transaction without a commit, even if the server does not answer."""
@@ -39,6 +44,13 @@ class AsyncPsycopg:
     @property
     def is_in_transaction(self) -> bool:
         return drivers.is_in_transaction(self.connection)
+
+    @property
+    def is_closed(self) -> bool:
+        return self.connection.closed
+
+    async def roll_back(self) -> None:
+        await self.connection.rollback()
 
     async def execute(self, statement: bytes, params: Sequence[Any]) -> list[Row]:
         connection = self.connection
@@ -70,6 +82,13 @@ class Asyncpg:
     @property
     def is_in_transaction(self) -> bool:
         return not self.adapter.autocommit or bool(self.connection.is_in_transaction())
+
+    @property
+    def is_closed(self) -> bool:
+        return bool(self.connection.is_closed())
+
+    async def roll_back(self) -> None:
+        await self.owner.run_sync(lambda _: self.adapter.rollback())
 
     async def execute(self, statement: bytes, params: Sequence[Any]) -> list[Row]:
         def fetch(_: object) -> list[Row]:

@@ -7,14 +7,16 @@ loop, which runs it on the application's connection.
 import asyncio
 import concurrent.futures
 import contextlib
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, TypeVar
 
 from celery_workhorse.contrib.async_drivers import CANCEL_SECONDS, AsyncCallerConnection
 from celery_workhorse.db.caller_transaction import CallerConnection
 from celery_workhorse.db.connection import Row
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.uncommitted import Owner
+
+T = TypeVar("T")
 
 # Starts the enqueue in a thread: in the transaction on this connection, or with None outside of any.
 Start = Callable[[CallerConnection | None], "asyncio.Future[Any]"]
@@ -51,11 +53,27 @@ class AsyncEnqueue:
         # Nobody reads the error of an enqueue that was cancelled, and asyncio would log it.
         self._outcome.add_done_callback(_has_succeeded)
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AsyncEnqueue) and other.connection is self.connection
+
+    def __hash__(self) -> int:
+        return id(self.connection)
+
+    @property
+    def is_closed(self) -> bool:
+        return self._caller.is_closed
+
+    def roll_back(self) -> None:
+        self._on_loop(self._caller.roll_back())
+
     def execute(self, statement: bytes, params: Sequence[Any]) -> list[Row]:
-        """The one method that runs in the thread."""
         if self._is_stopped:
             raise block_has_ended()
-        reply = asyncio.run_coroutine_threadsafe(self._execute(statement, params), self._loop)
+        return self._on_loop(self._execute(statement, params))
+
+    def _on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """From another thread."""
+        reply = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         while concurrent.futures.wait([reply], _LOOP_CHECK_SECONDS).not_done:
             if not self._loop.is_running():
                 reply.cancel()

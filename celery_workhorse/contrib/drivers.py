@@ -54,6 +54,13 @@ class _Connection:
     def owner(self) -> Owner:
         return Owner.current()
 
+    @property
+    def is_closed(self) -> bool:
+        return bool(self.connection.closed)
+
+    def roll_back(self) -> None:
+        self.connection.rollback()
+
 
 class _Psycopg(_Connection):
     def execute(self, statement: bytes, params: Sequence[Any]) -> list[Row]:

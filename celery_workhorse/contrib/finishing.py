@@ -5,6 +5,7 @@ from typing import Any, TypeVar, overload
 from celery_workhorse.contracts.sensitive import NOTHING
 from celery_workhorse.contrib.connections import connection_source
 from celery_workhorse.db import caller_transaction, finish_records
+from celery_workhorse.db.caller_transaction import CallerConnection
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.encryption.finish_records import record_of
 from celery_workhorse.encryption.keyring import Keyring
@@ -32,21 +33,24 @@ def finish_on(connection: object, result: Any = None) -> Any:
     ``LeaseLostError`` if another worker has taken the task over, so that the transaction rolls back. It
     takes what ``publish_on`` takes. In eager mode and in a direct call it only returns ``result``.
     """
-    running = running_tasks()
-    attempt = attempt_of(running[-1], "finish_on") if running else None
-    if isinstance(attempt, Attempt):
-        _record(attempt, connection, execution.checked_result(attempt.task, result))
+    if attempt := running_attempt():
+        record(attempt, connection_source(connection)(), result)
     return result
 
 
-def _record(attempt: Attempt, connection: object, result: Any) -> None:
+def running_attempt() -> Attempt | None:
+    running = running_tasks()
+    attempt = attempt_of(running[-1], "finish_on") if running else None
+    return attempt if isinstance(attempt, Attempt) else None
+
+
+def record(attempt: Attempt, caller: CallerConnection | None, result: Any) -> None:
     task, claim = attempt.task, attempt.claim
+    result = execution.checked_result(task, result)
     keys = (sensitive_of(task.app, task.request) or NOTHING).result
     serializer = task.app.conf.result_serializer
-    record = record_of(Keyring.of(task.app), keys, result, str(attempt.task_id), serializer)
-    caller = connection_source(connection)()
-    assert caller is not None
-    if not caller.is_in_transaction:
+    stored = record_of(Keyring.of(task.app), keys, result, str(attempt.task_id), serializer)
+    if caller is None or not caller.is_in_transaction:
         raise ConfigurationError(
             f"{task.name} called finish_on outside a transaction, so its writes would not commit together "
             "with its success. Call it inside the transaction's block."
@@ -54,7 +58,7 @@ def _record(attempt: Attempt, connection: object, result: Any) -> None:
     transaction = caller_transaction.join(caller, attempt.database)
     assert transaction is not None
     try:
-        written = finish_records.write(transaction, claim.holder, claim.message_id, record)
+        written = finish_records.write(transaction, claim.holder, claim.message_id, stored)
     except Exception:
         # Under REPEATABLE READ, a claim that was taken back shows as a serialization failure.
         if attempt.check_claim() or not attempt.is_stale:

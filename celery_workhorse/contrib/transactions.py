@@ -176,8 +176,8 @@ class AsyncBlock(_Block):
     def _connection(self) -> CallerConnection | None:
         raise ConfigurationError(
             "A synchronous call such as delay() cannot use the connection of `async with publish_on(...)`. "
-            "Write `await aio.enqueue(task.s(...))`, or enqueue outside the transaction with "
-            "`publish_on(None)`."
+            "Write `await aio.enqueue(task.s(...))` or `await aio.checkpoint(self, ...)`, or make the call "
+            "outside the transaction with `publish_on(None)`."
         )
 
     async def enqueue(self, start: Start) -> Any:

@@ -5,7 +5,7 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from celery_workhorse.db import uncommitted
 from celery_workhorse.db.connection import Row
@@ -43,6 +43,15 @@ class CallerConnection(Protocol):
         """Run a statement that has ``$n`` placeholders, and keep it out of the application's query log."""
 
 
+class _TaskConnection(Protocol):
+    """What a ``CallerConnection`` also has if a task can give it to ``checkpoint`` or ``finish_on``."""
+
+    @property
+    def is_closed(self) -> bool: ...
+
+    def roll_back(self) -> None: ...
+
+
 @dataclasses.dataclass(frozen=True)
 class CallerTransaction:
     """Never repeats a statement, and raises the driver's own errors, which the caller's retry loop knows."""
@@ -56,6 +65,13 @@ class CallerTransaction:
         if self.database in _checked.get(self.caller.connection, ()):
             self._note_enqueues()
         return rows
+
+    @property
+    def is_closed(self) -> bool:
+        return cast(_TaskConnection, self.caller).is_closed
+
+    def roll_back(self) -> None:
+        cast(_TaskConnection, self.caller).roll_back()
 
     def _note_enqueues(self) -> None:
         caller = self.caller

@@ -36,8 +36,9 @@ _LOOK = """
 SELECT coalesce((
     SELECT CASE WHEN (SELECT revoked_at >= m.enqueued_at FROM workhorse.revocation WHERE task_id = m.task_id)
         THEN 'cancelled' ELSE 'held' END
-    FROM workhorse.message m WHERE id = $2 AND (consumer = $1) IS TRUE
+    FROM workhorse.message m WHERE id = claim.message_id AND (consumer = claim.holder) IS TRUE
 ), workhorse.confirmed('lost'))
+FROM unnest($1::uuid[], $2::bigint[]) WITH ORDINALITY claim (holder, message_id, place) ORDER BY place
 """
 
 ClaimState = Literal["held", "cancelled", "lost"]
@@ -188,8 +189,12 @@ def postpone(runner: Runner, holder: str, message_id: int, reason: str, *, wake:
 
 def look(runner: Runner, claim: Claim) -> ClaimState:
     """What has become of the claim of a running task."""
-    state: ClaimState = runner.run(_LOOK, claim.holder, claim.message_id, prepare=True)[0][0]
-    return state
+    return look_at_all(runner, [claim])[0]
+
+
+def look_at_all(runner: Runner, claims: Sequence[Claim]) -> list[ClaimState]:
+    holders, ids = [claim.holder for claim in claims], [claim.message_id for claim in claims]
+    return [row[0] for row in runner.run(_LOOK, holders, ids, prepare=True)]
 
 
 def release(

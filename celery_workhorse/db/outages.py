@@ -67,17 +67,24 @@ class TaskClock:
             yield
             return
         self._has_met_outage = False
-        self.stop()
+        stopped_at = self._numbers[self.offset + 1] = time.monotonic()
         try:
             yield
         finally:
-            if self._has_met_outage or not only_for_outage:
-                self._numbers[self.offset] += time.monotonic() - self._numbers[self.offset + 1]
-            self._numbers[self.offset + 1] = 0.0
+            # Another thread of the same task may have stopped it at the same moment.
+            if self._numbers[self.offset + 1] == stopped_at:
+                if self._has_met_outage or not only_for_outage:
+                    self._numbers[self.offset] += time.monotonic() - stopped_at
+                self._numbers[self.offset + 1] = 0.0
 
 
 # Set while a task from this broker runs.
 task_clock: ContextVar[TaskClock | None] = ContextVar("task_clock", default=None)
+
+# Runs an action that waits for another transaction. On an event loop, it keeps that loop turning meanwhile.
+wait_for_transaction: ContextVar[Callable[[Callable[[], Any]], Any]] = ContextVar(
+    "wait_for_transaction", default=lambda action: action()
+)
 
 
 def use_stopping_flag(flag: Any) -> None:

@@ -3,11 +3,11 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypeVar
 
-from celery_workhorse.db import publishing
+from celery_workhorse.db import outages, publishing
 from celery_workhorse.db.caller_transaction import CallerTransaction
 from celery_workhorse.db.connection import Connection, Row, Runner
 from celery_workhorse.db.database import Database, as_outage
@@ -126,8 +126,12 @@ def in_own_transaction(database: Database, write: Callable[[Runner], T]) -> T:
     with contextlib.suppress(LockTimeout), database.transaction() as connection:
         connection.run("SELECT set_config('lock_timeout', '200ms', true)")
         return write(connection)
-    with _outside_pool(database) as connection, connection.transaction():
-        return write(connection)
+
+    def write_in_transaction(connection: Connection) -> T:
+        with connection.transaction():
+            return write(connection)
+
+    return _outside_pool(database, write_in_transaction)
 
 
 def replace(runner: Runner, message: Outgoing, call: UniqueCall, *, wake: bool) -> None:
@@ -143,16 +147,15 @@ def _run(runner: Runner, statement: str, *params: Any) -> list[Row]:
         return runner.run(statement, *params, False)
     with contextlib.suppress(LockTimeout):
         return runner.run(statement, *params, True, prepare=True)
-    with _outside_pool(runner) as connection:
-        return connection.run(statement, *params, False)
+    return _outside_pool(runner, lambda connection: connection.run(statement, *params, False))
 
 
-@contextlib.contextmanager
-def _outside_pool(database: Database) -> Iterator[Connection]:
+def _outside_pool(database: Database, write: Callable[[Connection], T]) -> T:
     """The transaction that is waited for may need the pool before it can commit."""
     with contextlib.closing(database.connect()) as connection:
         try:
-            yield connection
+            written: T = outages.wait_for_transaction.get()(lambda: write(connection))
+            return written
         except StatementError as error:
             raise as_outage(error) from None
         except ConnectionLost as error:

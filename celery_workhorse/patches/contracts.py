@@ -6,6 +6,7 @@ from celery_workhorse.patches import conditions, message_dumps, patching
 from celery_workhorse.patches.patching import Patch
 from celery_workhorse.task import (
     async_functions,
+    awaiting,
     base,
     beat,
     call_secrets,
@@ -28,11 +29,13 @@ from celery_workhorse.task import (
     tag_options,
     worker,
 )
-from celery_workhorse.upstream import canvas, results
+from celery_workhorse.upstream import canvas, results, thread_state
 
 _SECRETS = "system/contracts/test_secrets.py::test_no_observer_sees_the_secret_that_every_handler_gets"
 _DUMPS = "upstream/test_contract_internals.py::test_no_log_line_dumps_a_message"
 _PLAIN = "system/secrets/test_canary.py::test_no_observer_sees_a_secret_that_has_a_usual_name"
+_OWN_REQUEST = "aio/test_tasks.py::test_each_call_sees_only_its_own_request_also_in_what_it_starts"
+_ONLY_IN_COROUTINES = "Outside `async def` tasks and `aio`, it gives the thread's own value, as Celery does."
 _CANARY = "system/encryption/test_canary.py::test_{}_holds_the_secret_only_when_encryption_is_off"
 
 
@@ -46,6 +49,7 @@ def _before_any_task(task: Any, **_: Any) -> None:
 
 
 def _build_tracer(original: Any, name: str, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+    awaiting.prepare(task)
     if not kwargs.get("eager"):
         decryption.decrypt_before_start(task)
     size_limits.limit_result(task)
@@ -72,10 +76,43 @@ PATCHES = [
     Patch(
         targets=["celery.app.task:Task.bind"],
         how=patching.after_class_method,
-        use=async_functions.refuse,
+        use=async_functions.check,
         when=conditions.class_of_app,
-        reason="Celery would record an `async def` task as succeeded, though nothing has awaited it.",
-        test="task/test_async_functions.py::test_an_async_task_is_refused_where_it_is_defined",
+        reason="Celery would record an async generator function as succeeded, though nothing has run it.",
+        test="task/test_async_functions.py::test_an_async_generator_is_refused_where_it_is_defined",
+    ),
+    Patch(
+        targets=["celery.signals:worker_init"],
+        how=patching.connect,
+        use=awaiting.on_worker_init,
+        when=conditions.sender,
+        reason="Makes `async def` tasks await their functions before Sentry wraps those, and has the "
+        "worker close their event loop.",
+        test="aio/test_observers.py::test_each_call_has_its_own_trace_and_sentry_sees_its_error",
+    ),
+    Patch(
+        targets=["celery.backends.base:Backend._call_task_errbacks"],
+        how=patching.wrap,
+        use=awaiting.call_errbacks,
+        when=conditions.owner,
+        reason="Awaits an `async def` errback, which Celery calls directly.",
+        test="aio/test_tasks.py::test_canvases_maps_and_errbacks_await_their_tasks",
+    ),
+    Patch(
+        targets=["celery.utils.threads:_LocalStack._local"],
+        how=patching.assign,
+        use=thread_state.STACK_STORAGE,
+        when=_ONLY_IN_COROUTINES,
+        reason="Coroutines share a thread, and each must see its own request and current_task.",
+        test=_OWN_REQUEST,
+    ),
+    Patch(
+        targets=["celery._state:_TLS.current_app"],
+        how=patching.assign,
+        use=thread_state.CURRENT_APP,
+        when=_ONLY_IN_COROUTINES,
+        reason="A coroutine must see the current app of the thread that has called its task.",
+        test=_OWN_REQUEST,
     ),
     Patch(
         targets=["celery.app.task:Task.bind"],
@@ -229,7 +266,8 @@ PATCHES = [
         how=patching.wrap,
         use=strategies.note_default_strategy,
         when=conditions.traced_task,
-        reason="Shows whether a task's own strategy builds on the default one, which migrations need.",
+        reason="Shows whether a task's own strategy builds on the default one, which migrations need. "
+        "Gives the requests of `async def` tasks their time limits, and a way to end them.",
         test="task/test_strategies.py::test_a_strategy_that_builds_on_the_default_is_accepted",
     ),
     Patch(
@@ -255,6 +293,7 @@ PATCHES = [
             "celery.app.task:Context.contract_original",
             "celery.app.task:Context.workhorse_attempt",
             "celery.app.task:Context.workhorse_call",
+            "celery.app.task:Context.workhorse_control",
             "celery.app.task:Context.workhorse_mapping",
             "celery.app.task:Context.workhorse_measured",
             "celery.app.task:Context.workhorse_parameters",
@@ -405,7 +444,7 @@ PATCHES = [
         use=_build_tracer,
         when=conditions.traced_task,
         reason="Decrypts the arguments of a task that has no contract, and limits the size of its result, "
-        "in the process that runs it.",
+        "in the process that runs it. Makes an `async def` task await its function.",
         test=_CANARY.format("postgresql"),
     ),
     Patch(

@@ -27,7 +27,7 @@ from celery_workhorse.contracts.task_models import TaskModels
 from celery_workhorse.db import settings
 from celery_workhorse.encryption.keyring import read_keyring
 from celery_workhorse.task import (
-    async_functions,
+    awaiting,
     checkpoints,
     decryption,
     eager_checks,
@@ -66,7 +66,7 @@ class ContractTask(Task):
     @classmethod
     def bind(cls, app: Any) -> Any:
         super().bind(app)
-        async_functions.refuse(cls)
+        awaiting.prepare_class(cls)
         names_of(cls)
         if cls.contract is None:
             cls._declared_contract = None

@@ -13,7 +13,7 @@ from celery_workhorse.task.registry import database_of
 def check(task: Any, producer: Any, name: str, unsent: TaskMessage, options: Mapping[str, Any]) -> None:
     """``task`` is None if this process lacks it."""
     if task is not None:
-        async_functions.refuse(type(task))
+        async_functions.check(type(task))
     headers, embedded = unsent.fields, unsent.parts[2]
     if own := options.get("headers"):
         headers = {**headers, **own}

@@ -1,6 +1,9 @@
 """``self.checkpoint`` and ``self.stopping``, as a task sees them. worker/checkpoints.py does their work."""
 
 import abc
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, Literal
 
 from celery_workhorse.contracts.binding import Payload
@@ -11,6 +14,10 @@ from celery_workhorse.upstream.opt_in import has_opted_in
 from celery_workhorse.upstream.running import running_tasks
 
 Stopping = Literal["shutdown", "cancelled"]
+
+
+# Set in the coroutine of a direct call, which runs only after its function has returned.
+_is_direct_call: ContextVar[bool] = ContextVar("is_direct_call", default=False)
 
 
 class TaskInterrupted(BaseException):
@@ -38,6 +45,19 @@ class RunningAttempt:
     def use_last_checkpoint(self) -> None:
         """Put its arguments in the task's request, from which Celery makes a retry."""
 
+    @abc.abstractmethod
+    def awaiting(self, cancel: Callable[[BaseException], None]) -> contextlib.AbstractContextManager[None]:
+        """Around the wait for its coroutine. ``cancel`` cancels that, and gets the error to raise."""
+
+
+@contextlib.contextmanager
+def direct_call() -> Iterator[None]:
+    token = _is_direct_call.set(True)
+    try:
+        yield
+    finally:
+        _is_direct_call.reset(token)
+
 
 def attempt_of(task: Any, feature: str) -> RunningAttempt | None:
     """None in eager mode and in a direct call. ``feature`` is what the task has called."""
@@ -46,11 +66,15 @@ def attempt_of(task: Any, feature: str) -> RunningAttempt | None:
     attempt = current_ending.get()
     if not isinstance(attempt, RunningAttempt):
         raise _needs_our_broker(task, feature)
-    if any(one is not attempt.task for one in running_tasks()) or attempt.depth > 1:
+    if any(one is not attempt.task for one in running_tasks()) or _is_nested(attempt):
         return None
     if not attempt.depth:
         raise ConfigurationError(f"Call {feature} in the function of {attempt.task.name}, and not in a hook.")
     return attempt
+
+
+def _is_nested(attempt: RunningAttempt) -> bool:
+    return attempt.depth > 1 or _is_direct_call.get()
 
 
 def _is_outside_worker(task: Any) -> bool:
@@ -88,7 +112,7 @@ class StoppingAttribute:
     def __get__(self, task: Any, _owner: object = None) -> Stopping | None:
         attempt = current_ending.get()
         if isinstance(attempt, RunningAttempt):
-            return attempt.stopping() if attempt.task is task and attempt.depth <= 1 else None
+            return attempt.stopping() if attempt.task is task and not _is_nested(attempt) else None
         if attempt is not None or task is None or _is_outside_worker(task):
             return None
         if not has_opted_in(task.app):

@@ -1,6 +1,6 @@
 """``contract_task``, and the types that it gives a task."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, Literal, ParamSpec, Protocol, TypeVar, overload
 
 from celery import Celery, shared_task
@@ -10,6 +10,8 @@ from celery_workhorse.task.base import ContractTask
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
+_Async = Coroutine[Any, Any, R]
+G = TypeVar("G", bound=Callable[..., _Async[Any]])
 F_co = TypeVar("F_co", bound=Callable[..., Any], covariant=True)
 
 # Only type checkers see these classes. The objects are Celery's own.
@@ -55,12 +57,56 @@ if TYPE_CHECKING:
 
         def s(self, *args: Any, **kwargs: Any) -> Any: ...
 
+    class AsyncTask(TypedTask[F_co]):
+        """That of an ``async def`` function. All but a direct call give the awaited result."""
+
+        def delay(
+            self: "AsyncTask[Callable[P, _Async[R]]]", *args: P.args, **kwargs: P.kwargs
+        ) -> TaskResult[R]: ...
+
+        def apply_async(
+            self: "AsyncTask[Callable[..., _Async[R]]]", *args: Any, **kwargs: Any
+        ) -> TaskResult[R]: ...
+
+        def si(
+            self: "AsyncTask[Callable[P, _Async[R]]]", *args: P.args, **kwargs: P.kwargs
+        ) -> Signature[R]: ...
+
+        @overload
+        def s(
+            self: "AsyncTask[Callable[P, _Async[R]]]", *args: P.args, **kwargs: P.kwargs
+        ) -> Signature[R]: ...
+
+        @overload
+        def s(
+            self: "AsyncTask[Callable[Concatenate[Any, P], _Async[R]]]", *args: P.args, **kwargs: P.kwargs
+        ) -> Signature[R]: ...
+
+        @overload
+        def s(
+            self: "AsyncTask[Callable[Concatenate[Any, Exception, Any, P], _Async[R]]]",
+            *args: P.args,
+            **kwargs: P.kwargs,
+        ) -> Signature[R]: ...
+
+        def s(self, *args: Any, **kwargs: Any) -> Any: ...
+
 
 class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: G, /) -> "AsyncTask[G]": ...
+
+    @overload
     def __call__(self, function: F, /) -> "TypedTask[F]": ...
 
 
 class _BindingDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[Concatenate[Any, P], _Async[R]], /
+    ) -> "AsyncTask[Callable[P, _Async[R]]]": ...
+
+    @overload
     def __call__(self, function: Callable[Concatenate[Any, P], R], /) -> "TypedTask[Callable[P, R]]": ...
 
 
@@ -84,6 +130,10 @@ def contract_task(app: A, /, *, bind: Literal[False] = ..., **options: Any) -> _
 
 @overload
 def contract_task(*, bind: Literal[False] = ..., **options: Any) -> _Decorator: ...
+
+
+@overload
+def contract_task(app: G, /) -> "AsyncTask[G]": ...
 
 
 @overload

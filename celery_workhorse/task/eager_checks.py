@@ -10,7 +10,7 @@ from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.resolved_contract import Call
 from celery_workhorse.contracts.signatures import MAPS, Signature, Supplied
 from celery_workhorse.db.errors import ConfigurationError
-from celery_workhorse.task import eager, embedded_signatures, instances, sending, tagging
+from celery_workhorse.task import awaiting, eager, embedded_signatures, instances, sending, tagging
 from celery_workhorse.task.registry import DECLARED, ContractRegistry
 
 
@@ -44,6 +44,7 @@ def apply_task(
     original: Any, task: Any, args: Any = None, kwargs: Any = None, *more: Any, **options: Any
 ) -> Any:
     """Wraps ``Task.apply``. A task with a contract has checked its own arguments by now."""
+    awaiting.prepare_all(task.app)
     registry = ContractRegistry.of(task.app)
     if getattr(task, DECLARED, None) is None and (task.name in MAPS or registry.limits.payload):
         checked_call(task, args, kwargs, options)

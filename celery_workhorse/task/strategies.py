@@ -10,6 +10,7 @@ from typing import Any
 from celery import Task
 
 from celery_workhorse.contracts.errors import ContractDefinitionError
+from celery_workhorse.task import async_requests
 from celery_workhorse.task.flow_control import FLOW_CONTROL, options_of
 from celery_workhorse.task.registry import DECLARED
 
@@ -17,10 +18,12 @@ _HOOKS = ("Strategy", "start_strategy")
 _USES_DEFAULT = "_workhorse_uses_default_strategy"
 
 
-def note_default_strategy(create_request_cls: Any, base: Any, task: Any, /, *args: Any, **kwargs: Any) -> Any:
+def note_default_strategy(
+    create_request_cls: Any, base: Any, task: Any, pool: Any, /, *args: Any, **kwargs: Any
+) -> Any:
     """Wraps a function that the default strategy calls as it starts, however that strategy was reached."""
     setattr(task, _USES_DEFAULT, True)
-    return create_request_cls(base, task, *args, **kwargs)
+    return create_request_cls(async_requests.request_class(base, task, pool), task, pool, *args, **kwargs)
 
 
 def uses_default_strategy(task: Any) -> bool:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar
 
-from celery.exceptions import Ignore, Reject, Retry
+from celery.exceptions import Ignore, Reject, Retry, TimeLimitExceeded
 from celery.utils.time import get_exponential_backoff_interval
 
 from celery_workhorse.contracts.errors import (
@@ -71,6 +71,9 @@ def _without_text(interruption: BaseException) -> BaseException:
 def replace_error(error: BaseException, throws: Any = ()) -> BaseException:
     if isinstance(error, Retry | Reject | Ignore):
         return _replace_signal(error, throws)
+    if type(error) is TimeLimitExceeded and all(isinstance(arg, int | float) for arg in error.args):
+        # The hard limit of an ``async def`` task, whose callers get what those of any other would.
+        return TimeLimitExceeded(*error.args)
     if isinstance(error, WorkhorseError) and type(error).__module__.startswith("celery_workhorse."):
         # A copy has the fields, but no traceback, cause or context.
         bare = copy.copy(error)

@@ -17,7 +17,7 @@ from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
 from celery_workhorse.message import TaskMessage, UndecodableError, as_plain_type
 from celery_workhorse.protocols import is_deferrable
-from celery_workhorse.task import async_functions, previous_names, tag_options
+from celery_workhorse.task import previous_names, tag_options
 from celery_workhorse.task.decryption import with_decrypted_body
 from celery_workhorse.task.flow_receiving import within_limits
 from celery_workhorse.task.redacted_output import fields_of_message
@@ -38,7 +38,6 @@ def update_strategies(original: Any, consumer: Any) -> None:
     original(consumer)
     tag_options.check_app(consumer.app)
     for name, task in consumer.app.tasks.items():
-        async_functions.refuse(type(task))
         require_default_strategy(task)
         handle = within_limits(task, consumer, consumer.strategies[name])
         handle = _taking_encrypted(task, consumer, handle)

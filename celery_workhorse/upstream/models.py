@@ -37,7 +37,7 @@ def intercept_returned_model(convert: Callable[..., Any]) -> None:
         def converting(*args: Any, **kwargs: Any) -> Any:
             if parameters.has_contract():
                 args, kwargs = parameters.parse_others(args, kwargs)
-            result = function(*args, **kwargs)
+            result = parameters.function(*args, **kwargs)
             if not isinstance(result, sys.modules["pydantic"].BaseModel):
                 return result
             return convert(given["app"], given["task_name"], result, given.get("dump_kwargs") or {})
@@ -62,6 +62,7 @@ class _Parameters:
 
     def __init__(self, given: Mapping[str, Any]) -> None:
         self._given = given
+        self.function = given["task_fun"]
         self._signature = inspect.signature(given["task_fun"])
         try:
             hints = typing.get_type_hints(given["task_fun"])
@@ -138,6 +139,31 @@ def parsed_arguments(run: Any) -> dict[str, Parser]:
     if parameters is None:
         return {}
     return {"*" * (name in parameters.variadic) + name: one for name, one in parameters.parsers.items()}
+
+
+def _function_cell(run: Any) -> Any:
+    """Where Celery's own wrapper keeps the function, in a task that was made before this module's patch."""
+    if getattr(run, "__globals__", None) is not vars(celery.app.base):
+        return None
+    return dict(zip(run.__code__.co_freevars, run.__closure__ or (), strict=True)).get("task_fun")
+
+
+def without_pydantic(run: Any) -> Any:
+    """The function that the app has written."""
+    if parameters := getattr(run, _PARAMETERS, None):
+        return parameters.function
+    return cell.cell_contents if (cell := _function_cell(run)) else run
+
+
+def wrap_inside_pydantic(run: Any, wrap_function: Callable[[Any], Any]) -> bool:
+    """So that Celery dumps what the wrapper returns. False for a task without ``pydantic=True``."""
+    if isinstance(parameters := getattr(run, _PARAMETERS, None), _Parameters):
+        parameters.function = wrap_function(parameters.function)
+    elif cell := _function_cell(run):
+        cell.cell_contents = wrap_function(cell.cell_contents)
+    else:
+        return False
+    return True
 
 
 def dump_arguments(task: Any, args: Any, kwargs: Any) -> Any:

@@ -10,6 +10,11 @@ def running_task() -> Any:
     return _state.get_current_task()
 
 
+def traced_task() -> Any:
+    """The innermost running task that was not called directly, if any."""
+    return _state.get_current_worker_task()
+
+
 def running_tasks() -> list[Any]:
     """Outermost first. A task that is called directly or eagerly runs inside its caller."""
     return list(_state._task_stack.stack)

@@ -45,12 +45,34 @@ def surround(cls: Any, name: str, wrapper: Wrapper) -> None:
     setattr(cls, name, method)
 
 
-def has_own_call(cls: Any) -> bool:
-    """Whether a task's class has a ``__call__`` that is neither Celery's nor this package's."""
+def surround_inside(cls: Any, name: str, wrapper: Wrapper) -> None:
+    """Like ``surround``, which may then put one more wrapper around this one."""
+    surround(cls, name, wrapper)
+    vars(cls)[name].surrounded = False
+
+
+class _Around(functools.partial):  # type: ignore[type-arg]
+    """``inspect`` looks through a partial, so an ``async def`` function still counts as one."""
+
+    _around: Wrapper
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._around(self.func, args, kwargs)
+
+
+def around_function(around: Wrapper, function: Any) -> Any:
+    """``around`` gets the function, its args and its kwargs."""
+    wrapped: Any = functools.update_wrapper(_Around(function), function)
+    wrapped._around = around
+    return wrapped
+
+
+def own_call(cls: Any) -> Any:
+    """The ``__call__`` of a task's class that is neither Celery's nor this package's, if it has one."""
     for base in cls.__mro__:
         call = vars(base).get("__call__")
         while hasattr(call, "replaces"):
             call = call.replaces
         if call and not str(call.__module__).startswith(("celery.", "celery_workhorse.")):
-            return True
-    return False
+            return call
+    return None

@@ -1,11 +1,12 @@
 """One run of a task, in the process, thread or greenlet that the pool gives it."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from billiard.einfo import ExceptionWithTraceback
@@ -23,12 +24,14 @@ from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, State
 from celery_workhorse.db.outages import TaskClock
 from celery_workhorse.encryption.finish_records import result_in
 from celery_workhorse.encryption.keyring import Keyring
+from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.task import tagging
 from celery_workhorse.task.async_functions import refuse_coroutine
 from celery_workhorse.task.checkpoints import RunningAttempt, Stopping, TaskInterrupted
+from celery_workhorse.task.event_loop import EventLoop
 from celery_workhorse.task.flow_control import FLOW_CONTROL
 from celery_workhorse.upstream import tracing
-from celery_workhorse.worker import reports
+from celery_workhorse.worker import cancel_watch, reports
 from celery_workhorse.worker.checkpoints import Checkpoints
 from celery_workhorse.worker.ending import OpenEnding
 
@@ -149,6 +152,7 @@ class Attempt(OpenEnding, RunningAttempt):
         # The transaction in which the task has called finish_on, and its id.
         self.transaction: tuple[CallerTransaction, str] | None = None
         self._checkpoints: Checkpoints | None = None
+        self._is_awaited = False
         self._sent_by_function: Writes | None = None
         self._chain: list[Any] | None = None
         self._began_at = time.monotonic()
@@ -210,7 +214,7 @@ class Attempt(OpenEnding, RunningAttempt):
                 self._recorded_result()[0] if self.flags & HAS_RECORD else self._run(function, args, kwargs)
             )
             refuse_coroutine(self.task.name, result)
-        except Exception as error:
+        except (Exception, TaskInterrupted) as error:
             if not (self.transaction and (recorded := self._recorded_result(has_raised=True))):
                 raise
             logger.error(
@@ -251,7 +255,22 @@ class Attempt(OpenEnding, RunningAttempt):
 
     def stopping(self) -> Stopping | None:
         self._checkpoints = self._checkpoints or Checkpoints(self)
-        return self._checkpoints.stopping()
+        # The cancel watch looks for it, so that it does not block the event loop.
+        return self._checkpoints.known_reason() if self._is_awaited else self._checkpoints.stopping()
+
+    @contextlib.contextmanager
+    def awaiting(self, cancel: Callable[[BaseException], None]) -> Iterator[None]:
+        def on_cancel() -> None:
+            # If a checkpoint has told it, the coroutine is in its ``finally`` blocks.
+            if not (self._checkpoints and self._checkpoints.has_interrupted):
+                cancel(TaskInterrupted("cancelled"))
+
+        self._is_awaited = True
+        if not is_our_backend(self.task.backend):
+            # Celery makes another one for the loop's thread.
+            EventLoop.of_process().call_soon(lambda: reports.attach(self.task.backend))
+        with cancel_watch.watching(self, on_cancel):
+            yield
 
     def use_last_checkpoint(self) -> None:
         if self._checkpoints is not None:
@@ -282,7 +301,7 @@ class Attempt(OpenEnding, RunningAttempt):
         """The transaction holds the message's row, so no ending could ever be written."""
         if transaction is None or not self.is_open(*transaction):
             return False
-        transaction[0].caller.connection.rollback()
+        transaction[0].roll_back()
         return True
 
     def _left_open(self, which: str) -> ConfigurationError:
@@ -365,7 +384,7 @@ class Attempt(OpenEnding, RunningAttempt):
 
     def end_interrupted(self, reason: Stopping) -> Report:
         """The worker's main process ends a cancelled task, as it does any that is revoked."""
-        logger.info("Task %s[%s] has stopped at a checkpoint: %s", self.task.name, self.task_id, reason)
+        logger.info("Task %s[%s] has been stopped: %s", self.task.name, self.task_id, reason)
         self._is_revoked = reason == "cancelled" and not self.is_over
         if not (self._is_revoked or self.is_over):
             # A retry that it has sent would run beside its own next attempt.

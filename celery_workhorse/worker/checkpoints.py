@@ -19,7 +19,7 @@ from celery_workhorse.worker.ending import OpenEnding
 T = TypeVar("T")
 
 # A cancel is to be seen within a second.
-_LOOK_SECONDS = 0.5
+LOOK_SECONDS = 0.5
 
 # Looks that fail slowly, as at a silent server, take no more than this part of the task's time.
 _LOOK_SHARE = 0.1
@@ -37,13 +37,14 @@ class Checkpoints:
         self._stored: StoredCall | None = None
         # The caller's transaction that the last checkpoint has joined, and its id.
         self.transaction: tuple[CallerTransaction, str] | None = None
+        self.has_interrupted = False
 
     def stopping(self) -> Stopping | None:
         if time.monotonic() >= self._look_at:
             self._look()
-        return self._reason()
+        return self.known_reason()
 
-    def _reason(self) -> Stopping | None:
+    def known_reason(self) -> Stopping | None:
         attempt = self._attempt
         if attempt.is_cancelled:
             return "cancelled"
@@ -57,9 +58,9 @@ class Checkpoints:
         try:
             if not attempt.is_over:
                 attempt.note_claim(claims.look(attempt.database, attempt.claim))
-            self._look_at = time.monotonic() + _LOOK_SECONDS
+            self._look_at = time.monotonic() + LOOK_SECONDS
         except (ConnectionLost, StatementError):
-            self._look_at = began + max(_LOOK_SECONDS, (time.monotonic() - began) / _LOOK_SHARE)
+            self._look_at = began + max(LOOK_SECONDS, (time.monotonic() - began) / _LOOK_SHARE)
         finally:
             outages.task_clock.reset(token)
 
@@ -81,7 +82,8 @@ class Checkpoints:
         if written is None or written.verdict == "lost":
             raise attempt.lease_lost()
         attempt.is_cancelled |= written.verdict == "cancelled"
-        if reason := self._reason():
+        if reason := self.known_reason():
+            self.has_interrupted = True
             raise TaskInterrupted(reason)
 
     def _replace(self, transaction: CallerTransaction | None, arguments: Payload) -> Written | None:

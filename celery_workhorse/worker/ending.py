@@ -114,7 +114,7 @@ class OpenEnding:
 
     def is_open(self, transaction: CallerTransaction, transaction_id: str) -> bool:
         """For a transaction of the task's own. A pool may have given its connection to someone else."""
-        return not transaction.caller.connection.closed and self.wait_for(
+        return not transaction.is_closed and self.wait_for(
             lambda: finish_records.is_in_progress(self.database, transaction_id)
         )
 

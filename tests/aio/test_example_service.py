@@ -70,8 +70,9 @@ def test_an_order_commits_with_its_task_and_its_result_is_awaited(site):
         assert call(f"{paths[0]}?wait=0")[0] == 202
         waiting = [clients.submit(call, f"{path}?wait=60") for path in paths]
         wait_until(lambda: site.count("result WHERE waiters <> '{}'") == 3)
-        start(site, "celery", "-A", "shop", "worker", "--pool=solo", "--without-mingle")
+        start(site, "celery", "-A", "shop", "worker", "-Ishop.restocking", "-Pthreads", "--without-mingle")
     receipts = sorted((future.result() for future in waiting), key=str)
     assert receipts == [(200, {"message_id": f"mail-{number}"}) for number in (2, 3, 4)]
+    assert call("/restock?units=5", as_post=True) == (200, {"in_stock": 6})
     service.stop()
     assert "Traceback" not in service.wait_for_log("Finished server process")

@@ -17,6 +17,7 @@ from unittest import mock
 
 import pydantic
 from celery import Celery, beat, chain, chord, group, signals
+from celery.app.task import Context
 from celery.backends.base import Backend
 from celery.contrib.testing.worker import start_worker
 from celery.worker import state
@@ -129,6 +130,7 @@ def use_without_a_worker(app):
     app.backend.mark_as_revoked("revoked", "as asked")
     app.backend.mark_as_failure("failed", ValueError("as asked"))
     body = echo.s().set(task_id="body")
+    app.backend._call_task_errbacks(Context(id="failed", errbacks=[]), ValueError("as asked"), None)
     try:
         raise ValueError("in a chord")
     except ValueError as error:

@@ -36,6 +36,7 @@ _NOT_SETTINGS = {
     "workhorse_attempt",
     "workhorse_call",
     "workhorse_checkpointed",
+    "workhorse_control",
     "workhorse_csrf",
     "workhorse_limit_keys",
     "workhorse_mapping",

@@ -10,17 +10,16 @@ from fastapi import FastAPI, HTTPException, Query, Request
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 from sqlalchemy import text
-from sqlalchemy.ext.asyncio import async_sessionmaker, create_async_engine
 
 from celery_workhorse import ContractValidationError, aio, publish_on
-from shop.celery import DATABASE_URL
+from shop.database import sessions
+from shop.restocking import restock
 from shop.tasks import send_receipt
 
 ADD_ORDER = text("INSERT INTO orders (email, units) VALUES (:email, :units) RETURNING id")
 TAKE_STOCK = text("UPDATE stock SET units = units - :units WHERE units >= :units RETURNING units")
 
 api = FastAPI()
-sessions = async_sessionmaker(create_async_engine(DATABASE_URL.replace("://", "+asyncpg://", 1)))
 
 
 class Order(BaseModel):
@@ -47,6 +46,12 @@ async def place_order(order: Order) -> dict[str, Any]:
         if await session.scalar(TAKE_STOCK, {"units": order.units}) is None:
             raise HTTPException(409, "There are not that many in stock.")
     return {"order_id": order_id, "receipt_id": receipt.id}
+
+
+@api.post("/restock")
+async def order_more(units: int = Query(gt=0, le=1000)) -> dict[str, int]:
+    result = await aio.enqueue(restock.s(units))
+    return {"in_stock": await aio.get(result, timeout=90)}
 
 
 @api.get("/receipts/{receipt_id}")

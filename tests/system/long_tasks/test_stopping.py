@@ -62,7 +62,7 @@ def test_a_cancelled_task_ends_at_its_checkpoint_with_all_that_follows_it(site, 
         [],
         0,
     )
-    assert "Traceback" not in worker.wait_for_log("has stopped at a checkpoint: cancelled", count=2)
+    assert "Traceback" not in worker.wait_for_log("has been stopped: cancelled", count=2)
 
 
 @pytest.mark.parametrize("backend", ["ours", pytest.param("redis", marks=pytest.mark.faults)])
