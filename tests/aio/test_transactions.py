@@ -15,6 +15,7 @@ from fastapi import Depends, FastAPI
 from sqlalchemy.ext.asyncio import async_scoped_session, async_sessionmaker
 
 from celery_workhorse import ConfigurationError, ConnectionLost, ContractValidationError, aio, publish_on
+from celery_workhorse.beat import list_schedules
 from tests.aio.helpers import (
     cancel,
     connect,
@@ -401,3 +402,14 @@ async def test_a_connection_of_the_wrong_kind_is_told_which_block_to_use(site, e
 
         with pytest.raises(ConfigurationError, match=r"asynchronous driver postgresql\+asyncpg"):
             await session.run_sync(on_its_synchronous_side)
+
+
+@every_driver
+async def test_a_schedule_is_set_and_deleted_in_the_transaction(site, app, echo, kind):
+    await aio.set_schedule(f"{kind}: old", echo.s(1), 60)
+    async with connect(kind, site.url) as connection, publish_on(connection):
+        for end, left in ((connection.rollback, "old"), (connection.commit, "new")):
+            await aio.set_schedule(f"{kind}: new", echo.s(1), "0 9 * * 1", timezone="Asia/Tokyo")
+            assert await aio.delete_schedule(f"{kind}: old", app=app)
+            await end()
+            assert [one.name for one in list_schedules(prefix=kind, app=app)] == [f"{kind}: {left}"]
