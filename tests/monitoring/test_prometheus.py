@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from celery_workhorse import Operator
 from celery_workhorse.beat import set_schedule
 from celery_workhorse.dashboard import create_app
 from tests.dashboard.serving import program, serve
@@ -64,6 +65,8 @@ def ask(shared_site, app):
     """Asks a Prometheus that scrapes the dashboard with the manual's settings."""
     shared_site.query("INSERT INTO workhorse.housekeeping_failure VALUES ('job', 'worker', 'error')")
     pretend_regression(shared_site)
+    Operator(shared_site.url).pause(tags={"tenant": "acme"})
+    shared_site.query("INSERT INTO workhorse.ordered_call SELECT 0, id, id, 'key' FROM workhorse.dead_letter")
     shared_site.environment["WORKHORSE_DASHBOARD_PASSWORD"] = "sesame"
     dashboard, folder, port = serve(shared_site), shared_site.folder, free_port()
     manual = re.search(r"(?s)```yaml\n(.*?)```", (ROOT / "docs" / "monitoring.md").read_text())[1]
