@@ -2,10 +2,9 @@
 
 from typing import Any
 
-from celery_workhorse.patches import conditions, message_dumps, patching
+from celery_workhorse.patches import async_tasks, conditions, patching, redaction
 from celery_workhorse.patches.patching import Patch
 from celery_workhorse.task import (
-    async_functions,
     awaiting,
     base,
     beat,
@@ -22,20 +21,15 @@ from celery_workhorse.task import (
     groups,
     instances,
     previous_names,
-    redacted_output,
     sending,
     size_limits,
     strategies,
     tag_options,
     worker,
 )
-from celery_workhorse.upstream import canvas, results, thread_state
+from celery_workhorse.upstream import canvas, results
 
 _SECRETS = "system/contracts/test_secrets.py::test_no_observer_sees_the_secret_that_every_handler_gets"
-_DUMPS = "upstream/test_contract_internals.py::test_no_log_line_dumps_a_message"
-_PLAIN = "system/secrets/test_canary.py::test_no_observer_sees_a_secret_that_has_a_usual_name"
-_OWN_REQUEST = "aio/test_tasks.py::test_each_call_sees_only_its_own_request_also_in_what_it_starts"
-_ONLY_IN_COROUTINES = "Outside `async def` tasks and `aio`, it gives the thread's own value, as Celery does."
 _CANARY = "system/encryption/test_canary.py::test_{}_holds_the_secret_only_when_encryption_is_off"
 
 
@@ -73,47 +67,7 @@ PATCHES = [
         reason="task_annotations can give a task a contract, but not a base class.",
         test="task/test_decorator.py::test_an_annotation_gives_any_task_a_contract",
     ),
-    Patch(
-        targets=["celery.app.task:Task.bind"],
-        how=patching.after_class_method,
-        use=async_functions.check,
-        when=conditions.class_of_app,
-        reason="Celery would record an async generator function as succeeded, though nothing has run it.",
-        test="task/test_async_functions.py::test_an_async_generator_is_refused_where_it_is_defined",
-    ),
-    Patch(
-        targets=["celery.signals:worker_init"],
-        how=patching.connect,
-        use=awaiting.on_worker_init,
-        when=conditions.sender,
-        reason="Makes `async def` tasks await their functions before Sentry wraps those, and has the "
-        "worker close their event loop.",
-        test="aio/test_observers.py::test_each_call_has_its_own_trace_and_sentry_sees_its_error",
-    ),
-    Patch(
-        targets=["celery.backends.base:Backend._call_task_errbacks"],
-        how=patching.wrap,
-        use=awaiting.call_errbacks,
-        when=conditions.owner,
-        reason="Awaits an `async def` errback, which Celery calls directly.",
-        test="aio/test_tasks.py::test_canvases_maps_and_errbacks_await_their_tasks",
-    ),
-    Patch(
-        targets=["celery.utils.threads:_LocalStack._local"],
-        how=patching.assign,
-        use=thread_state.STACK_STORAGE,
-        when=_ONLY_IN_COROUTINES,
-        reason="Coroutines share a thread, and each must see its own request and current_task.",
-        test=_OWN_REQUEST,
-    ),
-    Patch(
-        targets=["celery._state:_TLS.current_app"],
-        how=patching.assign,
-        use=thread_state.CURRENT_APP,
-        when=_ONLY_IN_COROUTINES,
-        reason="A coroutine must see the current app of the thread that has called its task.",
-        test=_OWN_REQUEST,
-    ),
+    *async_tasks.PATCHES,
     Patch(
         targets=["celery.app.task:Task.bind"],
         how=patching.after_class_method,
@@ -316,88 +270,7 @@ PATCHES = [
         "keys of its result on to the tasks that will get that.",
         test=_SECRETS,
     ),
-    Patch(
-        targets=["celery.worker.request:Request.__init__"],
-        how=patching.after_init,
-        use=redacted_output.redact_request,
-        when=conditions.incoming_request,
-        reason="Redacts the arguments in a worker's log lines and events, if the producer has not.",
-        test="system/contracts/test_secrets.py::test_on_redis_only_a_producer_without_the_task_shows_the_secret",
-    ),
-    Patch(
-        targets=["celery.worker.request:Request.info"],
-        how=patching.wrap,
-        use=redacted_output.request_info,
-        when=conditions.incoming_request,
-        reason="Redacts the arguments that `celery inspect` shows.",
-        test=_SECRETS,
-    ),
-    Patch(
-        targets=[
-            "celery.canvas:Signature.reprcall",
-            "celery.canvas:xmap.__repr__",
-            "celery.canvas:xstarmap.__repr__",
-        ],
-        how=patching.wrap,
-        use=redacted_output.signature_repr,
-        when=conditions.signature_to_show,
-        reason="Redacts the repr of a signature.",
-        test="task/test_enqueue.py::test_no_form_of_schedule_shows_a_secret_or_shadows_another",
-    ),
-    Patch(
-        targets=["celery.backends.base:Backend.store_result"],
-        how=patching.wrap_with_overrides,
-        use=redacted_output.store_result,
-        when=conditions.stored_result,
-        reason="Redacts a result and its extended arguments before any result backend stores them.",
-        test="system/contracts/test_secrets.py::test_a_lookup_gives_the_result_without_its_sensitive_keys",
-    ),
-    Patch(
-        targets=["celery.app.trace:saferepr"],
-        how=patching.wrap,
-        use=redacted_output.result_repr,
-        when=conditions.running_task,
-        reason="Redacts the result in a task's success log line and its task-succeeded event.",
-        test=_SECRETS,
-    ),
-    Patch(
-        targets=["celery.app.trace:logger", "celery.backends.base:logger"],
-        how=patching.add_log_filter,
-        use=call_secrets.cut_log_record,
-        when=conditions.running_task,
-        reason="Cuts a call's secrets out of the error in its log lines, and in those about its errbacks.",
-        test=_PLAIN,
-    ),
-    Patch(
-        targets=["celery.worker.request:Request.send_event"],
-        how=patching.wrap,
-        use=call_secrets.send_event,
-        when=conditions.incoming_request,
-        reason="Cuts a call's secrets out of the error in its task-failed and task-retried events.",
-        test=_PLAIN,
-    ),
-    Patch(
-        targets=["celery.concurrency.base:logger", "celery.worker.consumer.consumer:logger"],
-        how=patching.add_log_filter,
-        use=message_dumps.remove,
-        when=message_dumps.is_to_hide,
-        reason="The pool's debug line, and the errors about unknown or invalid messages, print whole bodies.",
-        test=_DUMPS,
-    ),
-    Patch(
-        targets=[
-            "celery.concurrency.base:BasePool.apply_async",
-            "celery.worker.consumer.consumer:Consumer.on_decode_error",
-            "celery.worker.consumer.consumer:Consumer.on_invalid_task",
-            "celery.worker.consumer.consumer:Consumer.on_unknown_message",
-            "celery.worker.consumer.consumer:Consumer.on_unknown_task",
-        ],
-        how=patching.wrap,
-        use=message_dumps.hide_during,
-        when=conditions.logged_message,
-        reason="Tells the filter above which app and message a record is about.",
-        test=_DUMPS,
-    ),
+    *redaction.PATCHES,
     Patch(
         targets=["celery.beat:Scheduler.apply_async"],
         how=patching.wrap,

@@ -109,6 +109,9 @@ def by_commands(site, ids):
     actions = [
         (0, "queues pause", "celery"),
         (0, "queues resume", "celery"),
+        *[(0, f"tasks {verb}", "--task=mail.send") for verb in ("pause", "resume")],
+        (0, "tasks run-now", "--task=mail.send", "--dry-run"),
+        (0, "erase", "--tag=customer=ann", "--yes"),
         *[(0, f"schedules {verb}", "stored") for verb in ("pause", "run-now", "resume")],
         (4, "schedules delete", "other"),
         (0, "contracts sync"),
@@ -136,19 +139,28 @@ def by_pages(site, ids):
     paths = ["/", "/tasks", "/tasks?state=failed", "/dead", "/workers", "/contracts", "/metrics"]
     paths += ["/contracts?task=mail.send", *(f"/tasks/{task_id}" for task_id in ids)]
     paths += ["/livez", "/stats", "/audit", "/contracts/version?task=mail.send&version=2"]
-    paths += ["/schedules", "/schedules?name=stored"]
+    paths += [
+        "/schedules",
+        "/schedules?name=stored",
+        "/pauses",
+        "/erase?tag=customer=ann",
+        f"/search?q={min(ids)}",
+    ]
     paths += ["/doctor?run=1", "/keys?run=1", "/contracts/check?run=1"]
     routes = application.url_map.bind("localhost")
     readable = {rule.endpoint for rule in application.url_map.iter_rules() if "GET" in rule.methods}
     assert {routes.match(path.partition("?")[0])[0] for path in paths} == readable - {"static"}
-    responses = [(with_code if "check" in path else client).get(path, buffered=True) for path in paths]
+    responses = [
+        (with_code if "check" in path else client).get(path, buffered=True, follow_redirects=True)
+        for path in paths
+    ]
     assert {response.status_code for response in responses} == {200}
     return "".join(response.text for response in responses)
 
 
 def by_views(site):
     views = site.query("SELECT viewname FROM pg_views WHERE schemaname = 'workhorse'")
-    assert len(views) == 10
+    assert len(views) == 12
     return str([site.query(f"SELECT v::text FROM workhorse.{name} v") for (name,) in views])
 
 
