@@ -193,7 +193,21 @@ def check(
     ignore: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Check before a deploy. Exits 1 if this code would break a contract, a stored task or a schedule."""
+    """Check before a deploy. Exits 1 if this code would break a contract, a stored task or a schedule.
+
+    Some stored calls cannot be tried, and the report lists them. These pass if they are proved safe: a call
+    behind a decorator or base class that changes the arguments, and a step whose migration reads an earlier
+    task's result or whose canvas supplies several arguments.
+
+    These never pass: a call behind a decorator without functools.wraps, and one that is encrypted with a key
+    that the app lacks, so run the check with the new workers' keys.
+
+    These always pass: the one value that a chain step will get, a dead letter that fails with the fault that
+    it died of, and the messages of another broker, which cannot be read without taking them.
+
+    With --lock it also reports `signature` and `queue`, and `unlocked` for a version that the file lacks.
+    --update accepts every change, so review the file's diff.
+    """
     if update and not lock:
         raise click.UsageError("--update goes with --lock FILE.")
     app = app_of(ctx)

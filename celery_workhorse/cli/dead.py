@@ -120,7 +120,16 @@ def redrive(
     as_json: bool,
     **given: Any,
 ) -> None:
-    """Send dead letters again as they were. Exits 1 if any is left."""
+    """Send dead letters again as they were. Exits 1 if any is left.
+
+    Each keeps its id, payload, version, queue and priority, and is sent even if it was revoked. Its result
+    goes back to PENDING, but on another result backend stays FAILURE until it has run. An open chord waits
+    for it, and an unroutable one is routed again.
+
+    It leaves a task that is past its `expires`, one that still has no queue, and a member of a chord that has
+    failed or is on another result backend. Resuming a chord also runs the failed members that you did not
+    name. Errbacks that were called stay called.
+    """
     if detached and resume_chord:
         raise click.UsageError("Give either --detached or --resume-chord, and not both.")
     bulk.require_one_way("dead letter", ids, everything, given)

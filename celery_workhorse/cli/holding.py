@@ -28,7 +28,11 @@ _which = options.combine(
 def pause(
     ctx: click.Context, task: str | None, tags: Tags | None, duration: str | None, as_json: bool
 ) -> None:
-    """Let no worker start the calls of a task, or those with a tag."""
+    """Let no worker start the calls of a task, or those with a tag.
+
+    A second pause with the same filter can only lengthen the first. There can be 1,000 pauses at once. A name
+    that no worker and no call has had is refused.
+    """
     found = Operator(admin_of(ctx)).pause(task=task, tags=tags, duration=duration)
     if as_json:
         output.print_json(found)

@@ -90,6 +90,19 @@ def import_(ctx: click.Context, /, url: str, names: tuple[str, ...], as_json: bo
     """Move the waiting tasks of the Redis or RabbitMQ broker at URL to this one. Exits 1 if any is left.
 
     It can be stopped at any point and run again.
+
+    It takes what waits when it starts, and leaves a message that it cannot read or that is no task. The
+    members of a chord move only if the app keeps the result backend where the chord began.
+
+    On Redis it reads every queue unless you name some, and also the unacknowledged messages that a killed
+    worker left. Redis cannot tell whether a worker is alive, so without --workers-stopped it leaves every
+    message that a worker has or had. After a kill, the unfinished batch waits in the hash
+    _workhorse.import.QUEUE.
+
+    On RabbitMQ it reads the queues that the app names, and Celery's delay queues. It leaves each queue that
+    has a consumer. --dry-run only counts, because a look would count as a delivery. A quorum queue counts
+    each import as a delivery of what it leaves, and drops a message at its delivery-limit. After a killed
+    import, a second message with the same task id, ETA and body may be dropped as a copy.
     """
     done = import_queues(admin_of(ctx), url, names, meter=_progress, **choices)
     if as_json:

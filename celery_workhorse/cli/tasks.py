@@ -45,7 +45,11 @@ def list_(
     as_json: bool,
     **filters: Any,
 ) -> None:
-    """List live tasks, oldest first, or finished ones, newest first."""
+    """List live tasks, oldest first, or finished ones, newest first.
+
+    Finished tasks come from the history. While that is empty they come from the stored results, which record
+    no queue and no version.
+    """
     chosen = api.Filter(**filters)
     position = paging.Position(after, before, limit, not search_all and output.wants_quick_answer(as_json))
     page = api.page(admin_of(ctx), chosen, position)
@@ -88,7 +92,15 @@ def _columns(task: api.Task, state: str | None) -> dict[str, object]:
 @options.as_json
 @click.pass_context
 def show(ctx: click.Context, task_id: str, search_all: bool, as_json: bool) -> None:
-    """Show one task's payload, attempts, outcome and canvas, without its sensitive keys."""
+    """Show one task's payload, attempts, outcome and canvas, without its sensitive keys.
+
+    Given a group's id, it lists up to 10,000 members. A canvas is drawn with at most 150 steps: a chord as a
+    group and the step after it, and a task that another has sent as that one's next step. A step that is not
+    sent yet cannot be found by its id if the message that carries it is compressed.
+
+    It runs no validator and no migration. It decodes JSON, msgpack and YAML, and never pickle, and reads no
+    result backend other than workhorse://. If the task has sensitive keys, an error's text is withheld.
+    """
     admin = admin_of(ctx)
     try:
         detail = Operator(admin).task(task_id, search_all=search_all)
@@ -122,7 +134,12 @@ def cancel(
     as_json: bool,
     **filters: Any,
 ) -> None:
-    """Revoke tasks, whether or not a worker is up."""
+    """Revoke tasks, whether or not a worker is up.
+
+    With ids it cancels all or none. A task that has begun stops at its next checkpoint; without one it runs
+    to its end, and what follows it is revoked. A waiting task is listed as cancelled until a worker takes it
+    from its queue and ends it.
+    """
     bulk.require_one_way("task", ids, everything, filters)
     verb = "Would cancel" if dry_run else "Cancelled"
     named = cancelling.find(admin_of(ctx), ids) if ids else []

@@ -1,4 +1,4 @@
-"""The tests of Celery's suite that cannot pass here, each with its reason. docs/moving.md lists them too."""
+"""The tests of Celery's suite that cannot pass here, each with its reason."""
 
 _SUBSCRIPTIONS = "It looks for the result's Pub/Sub channel in Redis."
 _LOG_RECORDS = "It fails on Redis too: it expects INFO records, and the suite's worker logs only errors."

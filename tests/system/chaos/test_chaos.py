@@ -2,6 +2,15 @@
 
 The seed fixes the load and the order, victims and lengths of the faults. The scheduler does the rest.
 CHAOS_SEED and CHAOS_ROUNDS change the seed and the size. Each round has one fault.
+
+Each run of a task is recorded in a file, and each enqueue by a trigger. The test requires that:
+
+- every message ends exactly once, and no follow-up is enqueued twice;
+- no early-ack task starts twice, and none is a dead letter without having been given to a process;
+- every write under ``finish_on``, and every batch that checkpoints under ``publish_on``, is there exactly
+  once;
+- each task that hangs is ended by its time limit, and no other is;
+- no unique key or slot is held at the end.
 """
 
 import collections
