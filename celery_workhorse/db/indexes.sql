@@ -48,4 +48,4 @@ CREATE INDEX CONCURRENTLY chord_history_ids ON workhorse.chord_history USING gin
 
 -- Finds the first call of an Ordered limit whose key a worker has yet to work out.
 CREATE INDEX CONCURRENTLY message_without_order_key ON workhorse.message (order_limit, id)
-    WHERE order_limit IS NOT NULL AND limit_keys IS NULL AND due_at IS NULL;
+    WHERE order_limit IS NOT NULL AND limit_keys IS NULL AND (due_at IS NULL OR due_at = 'infinity' AND blocked_on <> 'paused');

@@ -22,9 +22,10 @@ BEGIN
             NULL::boolean, NULL::text, task, task_id, envelope, body, NULL::text[], made_due;
     ELSE
         IF obeys_pauses AND EXISTS (SELECT FROM workhorse.pause) THEN
-            -- A message that is only to be ended is not held up.
+            -- A message that is only to be ended is not held up. One without its Ordered key first gets that, and so its place.
             SELECT array_agg(id) INTO paused FROM workhorse.message m
             WHERE id = ANY (picked) AND NOT isolated AND workhorse.awaits_ending(blocked_on) IS NOT TRUE
+              AND (order_limit IS NULL OR limit_keys IS NOT NULL)
               AND workhorse.pause_of(id, task, tags, queue, priority) IS NOT NULL
               AND (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id) IS NOT TRUE;
         END IF;

@@ -10,6 +10,7 @@ BEGIN
         WHERE message_id = own_id AND (SELECT true FROM workhorse.task_limit WHERE id = left(own.key, 12)) AND (
             (SELECT place FROM workhorse.ordered_call WHERE key = own.key ORDER BY place LIMIT 1) < own.place
             OR (SELECT id FROM workhorse.message
-                WHERE order_limit = left(own.key, 12) AND limit_keys IS NULL AND due_at IS NULL
+                WHERE order_limit = left(own.key, 12) AND limit_keys IS NULL
+                  AND (due_at IS NULL OR due_at = 'infinity' AND blocked_on <> 'paused')
                 ORDER BY order_limit, id LIMIT 1) < own.place));
 END $$;

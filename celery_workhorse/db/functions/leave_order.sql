@@ -16,7 +16,9 @@ BEGIN
              WHERE s.message_id = own_id AND s.key = ordered_call.key AND (free_at IS NULL) IS TRUE) AS has_slot
     LOOP
         IF next_id IS NOT NULL THEN
-            UPDATE workhorse.ordered_call SET place = entry.place WHERE message_id = next_id AND (key = entry.key) IS TRUE;
+            -- Also under an encryption key that is new. Two calls that were each first of one key would wait for ever.
+            UPDATE workhorse.ordered_call SET place = entry.place WHERE message_id = next_id
+              AND (SELECT true FROM workhorse.ordered_call WHERE message_id = next_id AND (key = entry.key) IS TRUE);
         ELSIF letter IS NOT NULL THEN
             INSERT INTO workhorse.ordered_call (message_id, place, letter_id, key) VALUES (own_id, entry.place, letter, entry.key);
         END IF;

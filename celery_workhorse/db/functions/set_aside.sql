@@ -28,6 +28,8 @@ BEGIN
         others := ARRAY(
             SELECT id FROM workhorse.message m
             WHERE id = ANY (others) AND (consumer IS NULL AND (due_at IS NULL OR blocked_on = 'limit') AND NOT isolated) IS TRUE
+              -- As in claim.
+              AND (order_limit IS NULL OR limit_keys IS NOT NULL)
               AND (SELECT true FROM workhorse.pause p WHERE workhorse.pause_matches(p.names, p.tags, m.task, m.tags) LIMIT 1)
               -- Any worker can end a revoked one.
               AND (SELECT true FROM workhorse.revocation r WHERE r.task_id = m.task_id) IS NULL

@@ -8,7 +8,7 @@ import psycopg
 import pytest
 from celery import group
 
-from celery_workhorse import ContractDefinitionError, ContractTask, Ordered, publish_on
+from celery_workhorse import ContractDefinitionError, ContractTask, Operator, Ordered, publish_on
 from celery_workhorse.db import housekeeping
 from celery_workhorse.db.database import Database
 from celery_workhorse.testing import Broker
@@ -148,6 +148,41 @@ def test_a_call_that_commits_late_does_not_come_between_the_attempts_of_another(
     url_only(shared_site)("dead", "redrive", first.id)
     wait_until_no_slot_is_held(shared_site)
     assert labels(shared_site, key) == ["first", "first", "late"]
+
+
+def test_a_paused_call_whose_key_is_not_worked_out_yet_keeps_its_place(shared_site, app, key):
+    operator = Operator(shared_site.url)
+    operator.pause(task="ordered")
+    first = shared_site.app().send_task("ordered", (key, 1))
+    wait_until(lambda: shared_site.count("tasks_view WHERE blocked_on = 'paused'"))
+    later = app.tasks["ordered_too"].delay(key, 2)
+    assert app.tasks["ordered_too"].delay("another", "ran").get(timeout=20) == "ran"
+    operator.resume(task="ordered")
+    finish([first, later])
+    assert labels(shared_site, key) == [1, 2]
+    wait_until_no_slot_is_held(shared_site)
+
+
+def test_so_does_one_that_waits_for_a_worker_with_its_task(site):
+    site.worker(None, "--pool=solo", "--queues=other")
+    worker = site.worker(MODULE, "--pool=solo")
+    first = site.app().send_task("ordered", ("key", 1), queue="other")
+    wait_until(lambda: site.count("tasks_view WHERE state = 'blocked'"))
+    app = site.app(MODULE)
+    later = app.tasks["ordered"].delay("key", 2)
+    wait_until(lambda: labels(site, "key") or site.count("message WHERE blocked_on = 'order'"))
+    app.control.add_consumer("other", destination=[worker.hostname])
+    finish([first, later])
+    assert labels(site, "key") == [1, 2]
+
+
+def test_a_retry_keeps_the_head_under_an_encryption_key_that_is_new_since_its_enqueue(site):
+    old, both = ({"workhorse_encryption_keys": keys} for keys in (["A" * 43], ["A" * 43, "B" * 42 + "A"]))
+    site.app(MODULE, **old).tasks["ordered"].delay("key", 1, "retry")
+    last = site.app(MODULE, **both).tasks["ordered"].delay("key", 2)
+    site.worker(MODULE, "--pool=solo", **both)
+    last.get(timeout=20)
+    assert labels(site, "key") == [1, 1, 2]
 
 
 def test_a_backlog_from_before_the_limit_runs_in_order(site):
