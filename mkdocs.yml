@@ -50,7 +50,6 @@ nav:
       - kubernetes.md
       - operating.md
       - monitoring.md
-      - contributing.md
   - Explanation:
       - delivery.md
       - redaction.md
@@ -64,3 +63,4 @@ nav:
       - sql.md
       - glossary.md
       - CHANGELOG.md
+      - contributing.md

@@ -28,6 +28,9 @@ async def enqueue(signature: Any, **options: Any) -> Any:
 
     Inside ``async with publish_on(...)`` it is a part of that transaction. If it is cancelled, either all of
     it is enqueued or none.
+
+    A process's enqueues share four threads, so four that wait for a unique key hold up the rest. One in a
+    transaction has its own.
     """
     if not isinstance(signature, Signature):
         raise TypeError(

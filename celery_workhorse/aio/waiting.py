@@ -26,6 +26,10 @@ async def get(result: Any, *, timeout: float | None = None, propagate: bool = Tr
     """Wait for a task's result or a group's, and return or raise what ``result.get()`` would.
 
     Cancelling the wait does not affect the task.
+
+    It waits through an outage, and raises ``ConnectionLost`` if its timeout comes during one, or after four
+    leases and at least a minute. ``timeout=0`` returns a result that is stored already. Afterwards,
+    ``result.state`` does not block.
     """
     if not isinstance(result, AsyncResult | ResultSet):
         raise TypeError(

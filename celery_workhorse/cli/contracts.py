@@ -158,7 +158,11 @@ def unpin(ctx: click.Context, task: str) -> None:
 )
 @click.pass_context
 def forget(ctx: click.Context, task: str, version: str, force: bool) -> None:
-    """Delete a stored VERSION that is safe to retire, so that it can be redefined."""
+    """Delete a stored VERSION that is safe to retire, so that it can be redefined.
+
+    --force does not delete a version that is pinned, that a stored message or dead letter needs, or that a
+    pickled message may carry. A running process that still has the version stores it again at its next call.
+    """
     api.forget(admin_of(ctx), task, version, force=force)
     output.print_line(f"Version {version} of {task} is forgotten.")
 
@@ -278,7 +282,12 @@ def _print_verdict(verdict: Verdict, passed: str) -> None:
 @options.as_json
 @click.pass_context
 def rollback(ctx: click.Context, task: str, version: str, yes: bool, dry_run: bool, as_json: bool) -> None:
-    """Pin TASK to an older version, and downgrade all its stored calls. Exits 1 if any is left."""
+    """Pin TASK to an older version, and downgrade all its stored calls. Exits 1 if any is left.
+
+    If a version has no downgrade and its calls do not all fit the older one, the pin would make producers
+    fail. The command then warns first, and asks at a terminal. A producer that lacks the task's code cannot
+    downgrade, so its calls must fit the pinned version as they are.
+    """
     admin = admin_of(ctx)
     # Without the app's tasks this is refused, and that comes before any question.
     api.declared_by(admin.app)

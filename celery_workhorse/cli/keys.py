@@ -54,7 +54,11 @@ def list_(ctx: click.Context, as_json: bool) -> None:
 @options.as_json
 @click.pass_context
 def rotate(ctx: click.Context, dry_run: bool, as_json: bool) -> None:
-    """Encrypt every stored sensitive value with the newest key. Exits 1 if any is left."""
+    """Encrypt every stored sensitive value with the newest key. Exits 1 if any is left.
+
+    It works in batches, and can be stopped and run again. It refuses to start while a live worker has keys
+    but not the newest.
+    """
     done = stored_keys.rotate(admin_of(ctx), dry_run=dry_run, meter=output.progress)
     if as_json:
         output.print_json(done)

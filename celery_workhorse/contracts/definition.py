@@ -18,7 +18,12 @@ T = TypeVar("T")
 
 
 def unchanged(value: T) -> T:
-    """The step between two versions when nothing has to be converted."""
+    """The step between two versions when nothing has to be converted.
+
+    ``contracts check`` tries to prove that. It covers only the keys that the old version names, unless that
+    has ``additionalProperties`` or ``patternProperties`` that allow more, or the function takes ``**kwargs``.
+    Two different patterns, draft 4's integers and a lower size limit usually leave it undecided.
+    """
     return value
 
 
@@ -38,7 +43,24 @@ def _takes_one_argument(step: Callable[..., Any]) -> bool:
 
 
 class Version:
-    """One shape of a task's payload and result, and the steps between it and the version before."""
+    """One shape of a task's payload and result, and the steps between it and the version before.
+
+    A ``name`` that is a string cannot be all digits, or start with ".", "+" or "-".
+
+    Positional arguments take their names from the first of these that has them: the message, ``parameters``,
+    the function (for the last version), the order that was stored with the version, and the order of the
+    schema's ``properties``.
+
+    Schemas see a value's plain JSON form. Dates and times are in ISO 8601, ``bytes`` are their text if that
+    is UTF-8 and else base64, keys are as ``json.dumps`` writes them, and a type that Kombu can encode is what
+    it encodes to. Keys that collide as strings and more than 128 levels are refused. In a size, a NUL or a
+    lone surrogate counts as six bytes.
+
+    In a sensitive key that is a pointer, write "/" in a name as "~1", and "~" as "~0". A key inside a model
+    is hidden under all of that field's aliases. In a result, a string that a pointer leads into is hidden
+    whole if the schema allows no object there or the text has the key's name. Where a type or a schema with a
+    secret contains itself, the nested part is hidden whole.
+    """
 
     def __init__(
         self,
@@ -117,7 +139,12 @@ class Version:
 
 
 class Contract:
-    """A task's versions, oldest first. The task's function takes the last."""
+    """A task's versions, oldest first. The task's function takes the last.
+
+    For ``on_newer``, numbered versions are compared by number. A named version is newer if its producer also
+    had the worker's last version, and retired if it was stored before that one. A message whose version is
+    known to be neither waits for another worker.
+    """
 
     def __init__(
         self,

@@ -22,6 +22,11 @@ class Schema:
 
     ``draft`` overrides ``$schema``. ``search`` lists folders with the files that it refers to. ``ignore``
     lists unknown keywords to take as annotations. ``formats`` makes ``format`` a rule.
+
+    ``draft`` applies to the first file, and to every file that names the same draft or none. Custom
+    vocabularies are not read. As a reference, ``file://NAME`` counts as a path, and so does a URL on the same
+    site as the file's own ``$id``. A search for an ``$id`` skips files that cannot be parsed, and refuses two
+    different files with the same id.
     """
 
     def __init__(

@@ -44,7 +44,12 @@ _in_span_names: collections.deque[str] = collections.deque(maxlen=1000)
 
 
 def enable_redaction() -> None:
-    """Call it after ``sentry_sdk.init``. The hooks that were given to ``init`` still run, before these."""
+    """Call it after ``sentry_sdk.init``. The hooks that were given to ``init`` still run, before these.
+
+    A value is found as it is, and as it looks in a repr, in JSON and in a URL. The event of a failed enqueue
+    loses all local variables, and every event loses those of Celery's and Kombu's frames, which hold whole
+    messages.
+    """
     client: Any = sentry_sdk.get_client()
     if not client.is_active():
         raise ConfigurationError("Sentry has no client yet. Call enable_redaction() after sentry_sdk.init().")

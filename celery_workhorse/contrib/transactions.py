@@ -30,6 +30,15 @@ def publish_on(connection: object) -> "_PublishOn":
     ``with`` takes a psycopg or psycopg2 connection, a Django connection, or a SQLAlchemy session or
     connection. ``async with`` takes their asynchronous kinds, for ``aio.enqueue``. It neither begins nor
     commits a transaction. With ``None``, tasks are enqueued at once, even inside another block.
+
+    For a SQLAlchemy session with several binds, pass ``session.connection(bind_arguments=...)``. A thread
+    that has copied the context, as with ``asyncio.to_thread``, gets an error while the block is open, so
+    enter the block there. Under REPEATABLE READ, a version that is pinned after the snapshot began may apply
+    only from the next transaction.
+
+    The block's end raises if it has seen a commit, and what is open since holds nothing but tasks. It sees
+    every commit of SQLAlchemy. On a driver's own connection it sees the end of a transaction that was open
+    when it began, and the commit of one that has a task.
     """
     return _PublishOn(connection)
 

@@ -46,7 +46,13 @@ from celery_workhorse.upstream.sending import renew_sender
 
 
 class ContractTask(Task):
-    """With no ``contract`` it is a plain task, so it can be the app's ``task_cls``."""
+    """With no ``contract`` it is a plain task, so it can be the app's ``task_cls``.
+
+    A class may have its own ``Strategy`` or ``start_strategy`` if that code calls
+    ``celery.worker.strategy.default``, and passes every message on to the handler that it gets. If it does
+    not, as with celery-batches, a task with a contract, ``unique`` or ``limits`` stops the worker at its
+    start.
+    """
 
     contract: ClassVar[Contract | None] = None
     previous_names: ClassVar[Sequence[str]] = ()

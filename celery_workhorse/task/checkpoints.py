@@ -93,6 +93,11 @@ def checkpoint(task: Any, /, **arguments: Any) -> None:
 
     It then raises ``TaskInterrupted`` if the worker is shutting down or the task has been cancelled. Inside
     ``publish_on`` it commits with that transaction. In eager mode and in a direct call it only checks them.
+
+    It raises what a new call would for arguments that do not fit, and ``ConfigurationError`` in a hook, on
+    another broker or under task protocol 1. A plain task has this method only once its app has used the
+    broker. A checkpoint that changes an argument clears the task's count of losses. A rollback and a key
+    rotation leave a running call alone: its next checkpoint follows the pin, and uses its worker's first key.
     """
     if attempt := attempt_of(task, "checkpoint"):
         attempt.checkpoint(arguments)

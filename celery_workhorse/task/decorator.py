@@ -144,6 +144,17 @@ def contract_task(app: Any = None, /, **options: Any) -> Any:
     """Like ``app.task``, or like ``shared_task`` without an app, for a task that is a ``ContractTask``.
 
     The task keeps its ``base=``, or else the app's task class.
+
+    With ``bind=True``, annotate ``self`` as ``ContractTask``. For type checkers, ``s`` may leave out the
+    first argument, or the first three of an errback.
+
+    Eager mode refuses the calls that a real send refuses, but reads no database, so pins and stored versions
+    have no effect on it.
+
+    With ``pydantic=True``, every annotation with a model, dataclass, secret, enum or tuple in it is parsed. A
+    call is refused if a value would come back as another member of its union, or is a set or a tuple in a
+    field of type ``Any``. A computed field is sent only to a handler without that option, and not under
+    ``extra="forbid"``. With pickle, objects travel as they are.
     """
     if isinstance(app, Celery):
         return app.task(**options, _mixin=_Mixin())

@@ -16,7 +16,10 @@ from celery_workhorse.testing.sql import Waiting
 
 @dataclasses.dataclass(frozen=True)
 class Enqueued:
-    """``payload`` has the real arguments by name. Positional ones that nothing names are under ``"*"``."""
+    """``payload`` has the real arguments by name. Positional ones that nothing names are under ``"*"``.
+
+    A call that ``current=`` or a pin has downgraded has the older version's arguments.
+    """
 
     task: str
     id: str

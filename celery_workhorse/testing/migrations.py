@@ -25,6 +25,10 @@ def check_migrations(task: Any, *, examples: int = 100) -> None:
     """Raise ``AssertionError`` if a payload that an old version allows does not reach the last version.
 
     It generates the same payloads on every run, needs no database, and never calls the task's function.
+
+    Payloads are plain JSON, so a date is a string, and they have only the keys that the schema or
+    ``parameters`` names. For a very large schema, deeply nested optional keys are left out, and a schema with
+    many conditions can take minutes.
     """
     __tracebackhide__ = True
     if not isinstance(task, Task):
