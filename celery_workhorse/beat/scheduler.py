@@ -58,7 +58,16 @@ class _Watch:
 
 
 class Scheduler(beat.Scheduler):  # type: ignore[misc]
-    """Sends the entries in the code and the stored ones, each tick once among all beats."""
+    """Sends the entries in the code and the stored ones, each tick once among all beats.
+
+    It notices a changed stored schedule within two seconds, and waits out an outage. If a beat freezes in a
+    tick, another sends it after ``lease_seconds``, or 10 seconds if that is more, so a ``BeatLazyFunc`` must
+    return within that time.
+
+    An entry without a name is known by its arguments or, if they may be sensitive, by its position. A changed
+    interval counts from the last tick. A crontab's new time that has passed is made up for only if no beat
+    ran then. A removed entry that comes back within a day gets a missed tick.
+    """
 
     max_interval = _MINUTE.total_seconds()
 

@@ -55,6 +55,10 @@ def set_schedule(
 
     It replaces a schedule of that name, and keeps its last tick and its pause. The time zone is by default
     the app's, and the app is by default the signature's. It joins the transaction of ``publish_on``.
+
+    Each tick has new task ids, and is routed and limited as a new call is. If no beat has ever had the app's
+    name, any beat that has the first task sends it. If a deploy adds the schedule's name to the code, the
+    gate refuses, and beat sends only the stored one.
     """
     app = _app(app or getattr(signature, "app", None))
     database = rows_of(app, "set_schedule").database

@@ -134,7 +134,10 @@ def delete(ctx: click.Context, name: str, app: str | None, yes: bool) -> None:
 
 @schedules.group("import")
 def import_() -> None:
-    """Take over from another scheduler. Stop its beat first. Exits 1 if any entry is left."""
+    """Take over from another scheduler. Stop its beat first. Exits 1 if any entry is left.
+
+    A repeat replaces what was imported, but not what the app has set since.
+    """
 
 
 _import_options = options.combine(options.dry_run, options.as_json, click.pass_context)

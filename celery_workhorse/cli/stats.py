@@ -39,7 +39,11 @@ def stats(
     by: tuple[str, ...],
     as_json: bool,
 ) -> None:
-    """Show counts, failure rate, run time and wait, by task, version, queue or release."""
+    """Show counts, failure rate, run time and wait, by task, version, queue or release.
+
+    The span is in whole minutes, or in whole hours if it is over two days ago. A call that is retried once
+    has two attempts, and its version is the one that it was written in.
+    """
     selected = api.Filter(*api.parse_span(since.strip(), until), task, version, queue, release)
     fields = api.grouping(by or api.DEFAULT_FIELDS)
     found = api.summary(admin_of(ctx), selected, fields)
