@@ -17,7 +17,7 @@ facts = {
 with from_database.app_in_use(url) as app:
     families = from_database.metric_families(app)
     facts.update(
-        from_code.settings(metrics={sample.name for family in families for sample in family.samples}),
+        from_code.settings(metrics={one.name for family in families for one in (family, *family.samples)}),
         from_database.metrics(families),
         from_database.json_fields(app),
         from_database.routes(app),
