@@ -13,6 +13,7 @@ from celery_workhorse.broker import envelope, outcomes
 from celery_workhorse.broker.lease import Lease, Write
 from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.compression import expand
+from celery_workhorse.contracts import tags
 from celery_workhorse.contracts.errors import MAX_BYTES
 from celery_workhorse.db import claims, limits, needs, pauses
 from celery_workhorse.db.claims import Claimed
@@ -69,6 +70,8 @@ class Message(kombu.message.Message, DeferrableMessage, LimitableMessage):
         )
         # Kombu's constructor does not get the headers, since it would expand the body without a limit.
         self.headers = fields["headers"]
+        if row.tags:
+            self.headers[tags.TAGS] = tags.from_column(row.tags)
         if compression := self.headers.get("compression"):
             try:
                 self.body = expand(row.body, compression, MAX_BYTES)

@@ -71,6 +71,8 @@ class Claimed(NamedTuple):
     slot_keys: Sequence[str] | None
     # An operator has overruled its ETA.
     is_made_due: bool
+    # It may have more than its header, from an earlier start or from an erasure.
+    tags: Sequence[str] | None
 
 
 class LimitedClaim(NamedTuple):

@@ -64,6 +64,14 @@ class Waiting(base.Backend):
         self._newly_added: list[str] = []
         self._running_then_callbacks = False
 
+    def decode_result(self, payload: bytes) -> Meta:
+        """An empty one stands for a task that has been erased."""
+        if not payload:
+            error = exceptions.TaskRevokedError("The task has been erased.")
+            return {"status": states.REVOKED, "result": error, "traceback": None, "children": []}
+        meta: Meta = super().decode_result(payload)
+        return meta
+
     def wait_for_pending(
         self, result: Any, callback: Any = None, propagate: bool = True, **options: Any
     ) -> Any:
@@ -176,7 +184,7 @@ class Waiting(base.Backend):
                 watch.add(task_id for task_id in added if task_id in self._with_callbacks)
                 try:
                     for task_id, raw in watch.next(_TAKE_UP_SECONDS):
-                        if self.decode(raw)["status"] in states.READY_STATES:
+                        if self.decode_result(raw)["status"] in states.READY_STATES:
                             watch.discard(task_id)
                             for result in self._with_callbacks.pop(task_id, ()):
                                 fulfil(result, self.decode_result(raw))

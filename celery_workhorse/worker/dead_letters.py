@@ -16,7 +16,7 @@ from celery_workhorse.broker.fields import sound_fields
 from celery_workhorse.broker.message import Message
 from celery_workhorse.broker.outcomes import Event
 from celery_workhorse.contracts.errors import WorkhorseError
-from celery_workhorse.contracts.tags import TAGS
+from celery_workhorse.contracts.tags import TAGS, from_column
 from celery_workhorse.db import claims, settings
 from celery_workhorse.db.claims import Claimed
 from celery_workhorse.db.database import Database
@@ -193,5 +193,7 @@ def fields_of(app: Any, database: Database, row: Claimed) -> dict[str, Any]:
         text = envelope.text_to_read(row, database.options.max_deliveries)
         stored = TaskMessage.stored(text, row.body, accepted_by(app) if may_decode else ())
         fields = sound_fields(stored.request_fields())
+    if row.tags:
+        fields[TAGS] = from_column(row.tags)
     # The row has the id that the caller waits for, whatever has become of the header.
     return {**fields, "task": row.task or fields.get("task"), "id": row.task_id or fields.get("id")}

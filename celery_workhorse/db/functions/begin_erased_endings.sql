@@ -26,7 +26,7 @@ BEGIN
             WHERE id = (ending -> 'id')::bigint AND id = ANY (erased) AND id <> ALL (handed_back) LIMIT 1) m ON true
     )
     SELECT (SELECT jsonb_agg(CASE WHEN tag IS NULL THEN ending ELSE workhorse.without_erased(ending, tag) END) FROM given), (
-        SELECT jsonb_agg(jsonb_build_object('task_id', id, 'tag', tag))
+        SELECT jsonb_agg(jsonb_build_object('task_id', id, 'tag', tag, 'is_own', id = task_id))
         FROM given, LATERAL (
             SELECT task_id UNION SELECT result ->> 'task_id' FROM jsonb_array_elements(ending -> 'results') result) ids (id)
         WHERE tag IS NOT NULL)

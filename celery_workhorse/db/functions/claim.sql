@@ -4,7 +4,7 @@
 CREATE FUNCTION workhorse.claim(claimant uuid, source text, picked bigint[], obeys_pauses boolean DEFAULT true)
 RETURNS TABLE(id bigint, priority smallint, redelivered boolean, losses integer, isolated boolean,
     deferrals integer, deferred_for float8, age float8, expired boolean, revoked boolean, blocked_on text,
-    task text, task_id text, envelope text, body bytea, slot_keys text[], is_made_due boolean)
+    task text, task_id text, envelope text, body bytea, slot_keys text[], is_made_due boolean, tags text[])
 LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET enable_sort = off SET jit = off
 SET plan_cache_mode = force_generic_plan AS $$
@@ -19,7 +19,7 @@ BEGIN
         DELETE FROM workhorse.message WHERE id = ANY (picked)
         RETURNING id, priority, redelivered, 0, false, 0, 0::float8, date_part('epoch', now() - enqueued_at),
             (now() - enqueued_at > (SELECT message_ttl FROM workhorse.queue WHERE name = source)) IS TRUE,
-            NULL::boolean, NULL::text, task, task_id, envelope, body, NULL::text[], made_due;
+            NULL::boolean, NULL::text, task, task_id, envelope, body, NULL::text[], made_due, tags COLLATE "default";
     ELSE
         IF obeys_pauses AND EXISTS (SELECT FROM workhorse.pause) THEN
             -- A message that is only to be ended is not held up. One without its Ordered key first gets that, and so its place.
@@ -44,7 +44,7 @@ BEGIN
             CASE WHEN id = ANY (paused) THEN 'paused' ELSE blocked_on END, task, task_id, envelope, body,
             CASE WHEN limit_keys IS NOT NULL THEN
                 ARRAY(SELECT key FROM workhorse.limit_slot WHERE message_id = m.id AND free_at IS NULL) COLLATE "default"
-            END, made_due;
+            END, made_due, tags COLLATE "default";
         IF paused IS NOT NULL THEN
             PERFORM workhorse.set_aside(claimant, paused, true);
         END IF;

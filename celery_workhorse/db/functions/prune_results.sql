@@ -6,6 +6,7 @@ DECLARE
     results integer;
     groups integer;
     histories integer;
+    erased integer;
     chords text[];
 BEGIN
     SET LOCAL synchronous_commit = off;
@@ -26,6 +27,9 @@ BEGIN
             SELECT group_id, expires_at, ended_at FROM workhorse.chord_history ORDER BY expires_at LIMIT batch) oldest
         WHERE expires_at <= now() OR ended_at < (SELECT finished_at FROM workhorse.attempt ORDER BY id LIMIT 1)));
     GET DIAGNOSTICS histories = ROW_COUNT;
+    DELETE FROM workhorse.erased_task WHERE ctid = ANY (ARRAY(
+        SELECT ctid FROM workhorse.erased_task WHERE erased_at < now() - interval '1 hour' ORDER BY erased_at LIMIT batch));
+    GET DIAGNOSTICS erased = ROW_COUNT;
     chords := ARRAY(
         SELECT group_id FROM workhorse.chord WHERE expires_at <= now()
         ORDER BY expires_at LIMIT batch FOR UPDATE SKIP LOCKED);
@@ -38,5 +42,5 @@ BEGIN
     WHERE group_id = ANY (chords) AND state = 'kept';
     PERFORM workhorse.delete_chords(ARRAY(
         SELECT group_id FROM workhorse.chord WHERE group_id = ANY (chords) AND (expires_at <= now()) IS TRUE));
-    RETURN greatest(results, groups, histories, cardinality(chords)) = batch;
+    RETURN greatest(results, groups, histories, erased, cardinality(chords)) = batch;
 END $$;

@@ -284,3 +284,12 @@ CREATE TABLE workhorse.pause (
 
 -- A claim and a mark each write a new version of the row. On the same page, the WAL gets only what has changed.
 ALTER TABLE workhorse.message SET (fillfactor = 70);
+
+-- The tasks that were erased in the last hour, so that nobody goes on waiting for their results.
+CREATE TABLE workhorse.erased_task (
+    erased_at timestamptz NOT NULL,
+    task_id_hash bigint NOT NULL
+);
+CREATE INDEX erased_task_erased_at ON workhorse.erased_task (erased_at);
+CREATE INDEX erased_task_task_id_hash ON workhorse.erased_task (task_id_hash);
+ALTER TABLE workhorse.erased_task REPLICA IDENTITY FULL;

@@ -13,7 +13,7 @@ from celery_workhorse.db.database import Database
 from celery_workhorse.operations import statements
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters import dead_letters, failed_chords_sql
-from celery_workhorse.operations.erasure import audit_entries
+from celery_workhorse.operations.erasure import audit_entries, untagged
 from celery_workhorse.operations.erasure import sql as stored
 from celery_workhorse.operations.errors import BadRequest
 from celery_workhorse.operations.selections import Progress
@@ -46,6 +46,8 @@ def count(admin: Admin, tags: Tags) -> Erasure:
     tag = "=".join(_only(tags))
     tables = (*stored.OF_TASKS, *stored.OF_THE_TAG, stored.CHORD_PARTS, stored.MESSAGES)
     counts = {table.counted_as: stored.count(_home(admin, table), table, tag) for table in tables}
+    for table in stored.OF_CALLS:
+        counts[table.counted_as] += len(untagged.find(admin, table, *_only(tags)))
     running = stored.count(admin.database, stored.MESSAGES, tag, purging.IS_RUNNING)
     return Erasure(**{**counts, "waiting": max(0, counts["waiting"] - running), "running": running})
 
@@ -80,6 +82,8 @@ class _Run:
 
     def erase(self) -> None:
         admin = self._admin
+        for table in stored.OF_CALLS:
+            untagged.add_tag(admin, table, self._name, self._value)
         for _ in range(_MOST_ROUNDS):
             # First of all, since a dead letter or a pause that is deleted may let a waiting task start.
             live = self._revoke_live()

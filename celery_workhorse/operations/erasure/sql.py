@@ -1,8 +1,8 @@
 """Every table that holds something of a task, and the statement that erases it there.
 
 A new table with a column ``tags`` belongs in ``OF_TASKS`` or ``OF_THE_TAG``, and one that names tasks by
-their ids in ``BY_IDS``. Two are left alone on purpose: ``ended_task`` and ``import_receipt`` hold only
-digests, and keep a producer or an import from sending an erased task again.
+their ids in ``BY_IDS``. Three hold only digests, on purpose: ``ended_task`` and ``import_receipt`` keep a
+producer or an import from sending an erased task again, and ``erased_task`` ends the waits for its result.
 """
 
 from collections.abc import Sequence
@@ -30,9 +30,11 @@ class Table(NamedTuple):
     has_tag: str = _HAS_TAG
 
 
+DEAD_LETTERS = Table("dead_letter", "dead_letters")
+
 # Their rows belong to a task, by `task_id`.
 OF_TASKS = (
-    Table("dead_letter", "dead_letters"),
+    DEAD_LETTERS,
     Table("attempt", "attempts"),
     Table("result", "results", "results"),
 )
@@ -42,6 +44,9 @@ OF_THE_TAG = (Table("schedule", "schedules"), Table("pause", "pauses"))
 
 MESSAGES = Table("message", "waiting")
 CHORD_PARTS = Table("chord_part", "chord_parts", "results", "$1 = ANY (tags)")
+
+# Their rows hold a whole call.
+OF_CALLS = (MESSAGES, DEAD_LETTERS)
 
 # With them go the task's rows that have no tag of that name, such as an attempt from before it was declared.
 _DELETE_OF_TASKS = """
@@ -72,6 +77,7 @@ BY_IDS: dict[Home, Sequence[str]] = {
         """,
     ),
     "results": (
+        "INSERT INTO workhorse.erased_task SELECT now(), hashtextextended(unnest($1::text[]), 0)",
         f"DELETE FROM workhorse.chord_history WHERE {_NAMES_THEM} AND members <@ $1",
         f"""
         UPDATE workhorse.chord_history

@@ -205,7 +205,40 @@ def test_a_running_task_is_cancelled_and_its_ending_stores_nothing(site):
     assert rows_with(site, ANN) == []
     (site.folder / "second gate").touch()
     with pytest.raises(ChordError, match="erased"):
-        shared.get(timeout=30)
+        app.AsyncResult(shared.id).get(timeout=30)
+
+
+@pytest.mark.parametrize("notify", [True, False])
+def test_whoever_waits_for_an_erased_task_is_told(site, notify):
+    app = site.app(MODULE, result_extended=True, broker_transport_options={"notify": notify})
+    charge, step = app.tasks["charge"], app.tasks["step"]
+    results = [charge.delay(ANN), charge.delay(ANN, "large" * 2000), (charge.s(ANN) | step.s()).delay()]
+    other = charge.delay(BOB)
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        errors = [pool.submit(lambda one=one: app.AsyncResult(one.id).get(10, False)) for one in results]
+        wait_until(lambda: not notify or site.count("result WHERE waiters <> '{}'") == 3)
+        Operator(app).erase({"customer": ANN})
+        assert [type(error.result()) for error in errors] == [TaskRevokedError] * 3
+    assert other.state == "PENDING"
+    assert charge.apply_async([BOB], task_id=results[0].id).state == "PENDING"
+
+
+def test_the_app_finds_the_calls_of_a_producer_without_its_code(site):
+    site.settings.update(result_extended=True, workhorse_history="full")
+    app, stranger = site.app(MODULE), site.app()
+    for name in (ANN, BOB):
+        (stranger.signature("charge", [name]) | stranger.signature("step", [name])).delay()
+        stranger.signature("celery.starmap", kwargs={"task": "charge", "it": [[name]]}).delay()
+        site.query("SELECT workhorse.enqueue('charge', %s)", json.dumps({"customer": name}))
+    stranger.send_task("charge", ["too", "many", "arguments", "for", "it"])
+    others, operator = rows_with(site, BOB), Operator(app)
+
+    assert operator.erase({"customer": ANN}, dry_run=True).waiting == 3
+    assert operator.erase({"customer": ANN}).waiting == 3
+
+    assert rows_with(site, ANN) == []
+    assert rows_with(site, BOB) == others
+    assert (site.count("message"), site.count("result")) == (4, 0)
 
 
 def test_an_erasure_that_is_interrupted_can_be_repeated(site):
