@@ -27,7 +27,7 @@ def record(database: Database, exchange: str, message: Mapping[str, Any]) -> boo
     else:
         return False
     if task_ids:
-        revocations.revoke(database, [str(task_id) for task_id in task_ids])
+        revocations.revoke(database, [str(task_id) for task_id in task_ids], wake=database.options.notify)
     return not command.get("reply_to")
 
 

@@ -60,5 +60,5 @@ def take(database: Database, holder: str, ids: list[int]) -> list[Claimed]:
 def revoke(database: Database, ids: list[int]) -> int:
     statement = "SELECT task_id FROM workhorse.message WHERE id = ANY ($1) AND task_id IS NOT NULL"
     task_ids = [task_id for (task_id,) in database.run(statement, ids)]
-    revocations.revoke(database, task_ids)
+    revocations.revoke(database, task_ids, wake=database.options.notify)
     return len(task_ids)

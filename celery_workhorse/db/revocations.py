@@ -18,13 +18,14 @@ WITH recorded AS (
 UPDATE workhorse.message SET due_at = NULL
 WHERE task_id = ANY (ARRAY(SELECT task_id FROM recorded))
   AND due_at IS NOT NULL AND workhorse.awaits_ending(blocked_on) IS NOT TRUE
+RETURNING CASE WHEN $2 THEN pg_notify(workhorse.channel(queue), 'ready') END
 """
 
 _SCAN_DEADLINE_SECONDS = 600
 
 
-def revoke(runner: Runner, task_ids: Sequence[str]) -> None:
-    runner.run(_REVOKE, list(task_ids))
+def revoke(runner: Runner, task_ids: Sequence[str], *, wake: bool = False) -> None:
+    runner.run(_REVOKE, list(task_ids), wake)
 
 
 def is_revoked(runner: Runner, message_id: int) -> bool | None:

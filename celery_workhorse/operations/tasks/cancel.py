@@ -36,7 +36,7 @@ def find(admin: Admin, task_ids: Sequence[str]) -> list[tasks.Task]:
 def cancel_ids(admin: Admin, task_ids: Sequence[str], of: Selection | None = None) -> None:
     """In one transaction. A running task stops at its next checkpoint."""
     with statements.transaction(admin.database) as connection:
-        revocations.revoke(connection, task_ids)
+        revocations.revoke(connection, task_ids, wake=admin.database.options.notify)
         selections.record(admin, connection, "cancel", list(task_ids), of)
     # Its start would find the revocation too, but this shows a prefetched task as revoked at once.
     if claimed := [row.task_id for row in stored.live(admin.database, task_ids) if row.state == "claimed"]:
