@@ -75,6 +75,14 @@ class TaskMessage:
         return cls({"headers": message.headers, "properties": message.properties}, read_body)
 
     @classmethod
+    def traced(cls, body: Any, content_type: Any, encoding: Any) -> "TaskMessage":
+        """From what Celery's tracer gets. The worker has accepted the type, or has decoded the body."""
+        if not content_type:
+            return cls.unsent(None, body)
+        envelope = {"headers": {}, "content_type": content_type, "content_encoding": encoding}
+        return cls.encoded(envelope, body, [plain_type(content_type)])
+
+    @classmethod
     def unsent(cls, headers: Mapping[str, Any] | None, body: Any) -> "TaskMessage":
         """From what a producer is about to serialize."""
         return cls({"headers": headers}, lambda: body, body)

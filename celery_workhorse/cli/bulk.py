@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import click
 
@@ -18,15 +18,26 @@ CHECKING = "Checking"
 class Supervision(Supervise):
     """Says what an ``Operator`` is about to act on, asks, and then shows progress."""
 
-    def __init__(self, doing: str, noun: str, ids: Sequence[str], *, question: str | None = None) -> None:
+    def __init__(
+        self,
+        doing: str,
+        noun: str,
+        ids: Sequence[str],
+        *,
+        question: str | None = None,
+        warning: Callable[[selections.Selection], str | None] | None = None,
+    ) -> None:
         """``question`` has {} for what is selected. Nothing is asked about rows that the user has named."""
         self._doing, self._noun, self._is_named, self._question = doing, noun, bool(ids), question
         self.asks, self.what = bool(question), ""
+        self._warning = warning
 
     @contextlib.contextmanager
     def __call__(self, selection: selections.Selection, *, dry_run: bool) -> Iterator[selections.Progress]:
         named = ", ".join(f"{name} {value!r}" for name, value in selection.rows.filters.items())
         self.what = counted(selection.total, self._noun) + (f" with {named}" if named else "")
+        if self._warning and (warning := self._warning(selection)):
+            output.print_line(warning, stderr=True)
         if dry_run and self._doing != CHECKING:
             yield int
             return

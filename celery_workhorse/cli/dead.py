@@ -13,6 +13,7 @@ from celery_workhorse.contracts.tags import to_column
 from celery_workhorse.operations import paging
 from celery_workhorse.operations.dead_letters import dead_letters
 from celery_workhorse.operations.dead_letters.dead_letters import Filter
+from celery_workhorse.operations.holding import held_keys
 from celery_workhorse.operations.tasks import task_detail
 from celery_workhorse.operations.text import counted
 
@@ -166,7 +167,11 @@ def discard(
     """Delete dead letters permanently."""
     bulk.require_one_way("dead letter", ids, everything, given)
     supervision = bulk.Supervision(
-        "Discarding", "dead letter", ids, question=None if yes else "delete {} for good"
+        "Discarding",
+        "dead letter",
+        ids,
+        question=None if yes else "delete {} for good",
+        warning=lambda selection: held_keys.effect_of_discard(admin_of(ctx), selection),
     )
     total = operator_of(ctx, supervision).discard(*ids, all=everything, dry_run=dry_run, **given)
     if as_json:

@@ -16,7 +16,7 @@ def print_detail(detail: TaskDetail, as_json: bool) -> None:
     if as_json:
         output.print_json(detail)
         return
-    task, call, dead_letter, result, attempts, canvas, progress = detail
+    task, call, dead_letter, result, attempts, canvas, progress, actions = detail
     output.print_fields(
         [
             ("id", task.id),
@@ -54,6 +54,9 @@ def print_detail(detail: TaskDetail, as_json: bool) -> None:
             ),
             empty="",
         )
+    if actions:
+        output.print_line()
+        output.print_table(("at", "operator", "action"), actions, empty="")
     if canvas:
         _print_canvas(canvas, task.id)
     if call:

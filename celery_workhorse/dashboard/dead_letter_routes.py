@@ -8,6 +8,7 @@ from celery_workhorse.dashboard.blueprints import actions, pages
 from celery_workhorse.operations import selections
 from celery_workhorse.operations.dead_letters import chord_effects, dead_letters
 from celery_workhorse.operations.errors import BadRequest
+from celery_workhorse.operations.holding import held_keys
 from celery_workhorse.operations.operator import Operator
 from celery_workhorse.operations.selections import Selection
 
@@ -61,7 +62,10 @@ def _confirmation(action: bulk.Action, chosen: dead_letters.Filter, filters: lis
         selection = selections.select(g.admin, dead_letters.rows_of(g.admin, chosen), quick=True)
     named = dead_letters.by_row(g.admin, selections.first_ids(g.admin, selection, bulk.NAMED_ROWS))
     effects = chord_effects.of(g.admin, selection)
-    return bulk.confirmation(action, selection, filters, ticked, named=named, effects=effects)
+    on_order = held_keys.effect_of_discard(g.admin, selection) if action.verb == "discard" else None
+    return bulk.confirmation(
+        action, selection, filters, ticked, named=named, effects=effects, on_order=on_order
+    )
 
 
 def _confirmed() -> Selection:

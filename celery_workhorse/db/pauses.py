@@ -24,6 +24,11 @@ def set_aside(runner: Runner, holder: str, message_id: int, queue: str, *, wake:
     runner.run(_SET_ASIDE, holder, message_id, queue, wake, prepare=True)
 
 
+def note_mapped_task(runner: Runner, holder: str, message_id: int, task: str) -> None:
+    statement = "UPDATE workhorse.message SET mapped_task = $3 WHERE id = $2 AND (consumer = $1) IS TRUE"
+    runner.run(statement, holder, message_id, task, prepare=True)
+
+
 def prune(runner: Runner) -> None:
     """Remove the pauses that have ended, and whose calls are all ready again."""
     runner.run(_PRUNE)

@@ -67,7 +67,7 @@ newly_paused AS (
       AND (consumer IS NULL AND due_at IS NULL OR due_at <= now()
            OR due_at = 'infinity' AND blocked_on = ANY (workhorse.need_reasons() || 'limit'::text))
       AND (SELECT true FROM workhorse.pause p
-           WHERE until > now() AND workhorse.pause_matches(p.names, p.tags, m.task, m.tags) LIMIT 1)
+           WHERE until > now() AND workhorse.pause_matches(p.names, p.tags, m.task, m.mapped_task, m.tags) LIMIT 1)
       -- A worker ends a cancelled one at once.
       AND NOT EXISTS (SELECT FROM workhorse.revocation r WHERE r.task_id = m.task_id AND r.revoked_at >= m.enqueued_at)
     GROUP BY 1, 2, 3, 4, 5

@@ -21,7 +21,7 @@ from celery_workhorse.db import tags as stored_tags
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import ConfigurationError
 from celery_workhorse.db.outages import retry_through_outage
-from celery_workhorse.message import TaskMessage, UndecodableError, plain_type
+from celery_workhorse.message import TaskMessage, UndecodableError
 from celery_workhorse.task import call_origin, flow_keys
 from celery_workhorse.task.decryption import decrypted
 from celery_workhorse.task.flow_control import needs_our_broker
@@ -182,23 +182,15 @@ def complete(
 ) -> None:
     """Before a task is marked as started, so that a pause can find it by its tags.
 
-    Its producer may have lacked its code, or had a release without these tags. ``content`` has the body,
-    its type and its encoding, as Celery's tracer gets them.
+    Its producer may have lacked its code, or had a release without these tags. ``content`` is for
+    ``TaskMessage.traced``.
     """
     registry = ContractRegistry.of(task.app)
     tagged = tagged_arguments(registry, task.name)
     if tagged is None or tagged.places.keys() <= ending.tags.keys():
         return
-    body, content_type, encoding = content
-    # The worker has accepted the content type already. Without one, it has decoded the body too.
-    envelope = {"headers": {}, "content_type": content_type, "content_encoding": encoding}
-    message = (
-        TaskMessage.encoded(envelope, body, [plain_type(content_type)])
-        if content_type
-        else TaskMessage.unsent(None, body)
-    )
     try:
-        call = flow_keys.call_in(task.name, message, fields_of(Context(fields)))
+        call = flow_keys.call_in(task.name, TaskMessage.traced(*content), fields_of(Context(fields)))
         own = _of_arguments(registry, tagged, decrypted(task.app, call, str(ending.task_id)))
     except (WorkhorseError, UndecodableError):
         return

@@ -14,9 +14,10 @@ from celery.app.task import Context
 from celery.exceptions import Ignore, Retry
 
 from celery_workhorse.broker.outcomes import Event
+from celery_workhorse.contracts import signatures
 from celery_workhorse.contracts.binding import Payload
 from celery_workhorse.contracts.headers import CHECKPOINTED
-from celery_workhorse.db import claims, endings, finish_records, limits, outages
+from celery_workhorse.db import claims, endings, finish_records, limits, outages, pauses
 from celery_workhorse.db.caller_transaction import CallerTransaction
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.endings import Claim, Collector, Writes
@@ -24,6 +25,7 @@ from celery_workhorse.db.errors import ConfigurationError, ConnectionLost, State
 from celery_workhorse.db.outages import TaskClock
 from celery_workhorse.encryption.finish_records import result_in
 from celery_workhorse.encryption.keyring import Keyring
+from celery_workhorse.message import TaskMessage, UndecodableError
 from celery_workhorse.protocols import is_our_backend
 from celery_workhorse.task import tagging
 from celery_workhorse.task.async_functions import refuse_coroutine
@@ -166,11 +168,24 @@ class Attempt(OpenEnding, RunningAttempt):
         elif not self.flags & HAS_RECORD:
             try:
                 tagging.complete(self.task, self, self._fields, content)
+                if self.task.name in signatures.MAPS:
+                    self._note_mapped_task(content)
                 self._mark_as_started()
             except ConnectionLost as error:
                 self.abandon(error)
         self._began_at = time.monotonic()
         return not (self.is_over or self._is_revoked or self._put_back_for)
+
+    def _note_mapped_task(self, content: tuple[Any, ...]) -> None:
+        try:
+            target = signatures.map_target(TaskMessage.traced(*content).parts[1])
+            name = self.task.app.tasks[target["task"]].name
+        except (UndecodableError, LookupError, TypeError):
+            # It fails in its turn, where its caller is told.
+            return
+        self.wait_for(
+            lambda: pauses.note_mapped_task(self.database, self.claim.holder, self.claim.message_id, name)
+        )
 
     def _mark_as_started(self) -> None:
         database, (message_id, holder, worker, *_) = self.database, self.claim

@@ -26,7 +26,7 @@ BEGIN
             SELECT array_agg(id) INTO paused FROM workhorse.message m
             WHERE id = ANY (picked) AND NOT isolated AND workhorse.awaits_ending(blocked_on) IS NOT TRUE
               AND (order_limit IS NULL OR limit_keys IS NOT NULL)
-              AND workhorse.pause_of(id, task, tags, queue, priority) IS NOT NULL
+              AND workhorse.pause_of(id, task, mapped_task, tags, queue, priority) IS NOT NULL
               AND (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id) IS NOT TRUE;
         END IF;
         RETURN QUERY

@@ -30,7 +30,7 @@ BEGIN
             WHERE id = ANY (others) AND (consumer IS NULL AND (due_at IS NULL OR blocked_on = 'limit') AND NOT isolated) IS TRUE
               -- As in claim.
               AND (order_limit IS NULL OR limit_keys IS NOT NULL)
-              AND (SELECT true FROM workhorse.pause p WHERE workhorse.pause_matches(p.names, p.tags, m.task, m.tags) LIMIT 1)
+              AND (SELECT true FROM workhorse.pause p WHERE workhorse.pause_matches(p.names, p.tags, m.task, m.mapped_task, m.tags) LIMIT 1)
               -- Any worker can end a revoked one.
               AND (SELECT true FROM workhorse.revocation r WHERE r.task_id = m.task_id) IS NULL
             FOR UPDATE SKIP LOCKED);
@@ -39,7 +39,7 @@ BEGIN
     SET consumer = NULL, claimed_at = NULL, isolated = false, first_deferred_at = NULL,
         due_at = 'infinity', blocked_on = 'paused', blocked_value = ARRAY[coalesce(held.pause, '')]
     FROM (
-        SELECT id, consumer, workhorse.pause_of(id, task, tags, queue, priority) AS pause
+        SELECT id, consumer, workhorse.pause_of(id, task, mapped_task, tags, queue, priority) AS pause
         FROM workhorse.message WHERE id = ANY (ids || others) OFFSET 0) held
     WHERE m.id = held.id AND CASE WHEN m.id = ANY (ids) THEN m.consumer = holder ELSE held.pause IS NOT NULL END;
 END $$;

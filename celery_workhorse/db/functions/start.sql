@@ -23,7 +23,8 @@ BEGIN
     WHERE id = message_id AND (consumer = holder) IS TRUE
       AND (SELECT r.revoked_at >= m.enqueued_at FROM workhorse.revocation r WHERE r.task_id = m.task_id) IS NOT TRUE
     RETURNING unique_keys IS NOT NULL, strpos(limit_keys, 'o') > 0,
-        CASE WHEN EXISTS (SELECT FROM workhorse.pause) THEN workhorse.pause_of(id, task, tags, queue, priority) IS NOT NULL END
+        CASE WHEN EXISTS (SELECT FROM workhorse.pause)
+            THEN workhorse.pause_of(id, task, mapped_task, tags, queue, priority) IS NOT NULL END
     INTO is_unique, is_ordered, is_paused;
     IF FOUND THEN
         verdict := CASE

@@ -266,6 +266,8 @@ CREATE TABLE workhorse.ordered_task (
 ALTER TABLE workhorse.message
     -- The id of its task's Ordered limit. It counts only if the producer could not work out the keys.
     ADD order_limit text COLLATE "C",
+    -- The task that a map calls, so that a pause of that task holds it. A worker sets it before the start.
+    ADD mapped_task text,
     -- An operator has overruled its ETA.
     ADD made_due boolean NOT NULL DEFAULT false;
 ALTER TABLE workhorse.dead_letter ADD limit_keys text;

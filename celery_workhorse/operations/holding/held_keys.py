@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.holding import sql
+from celery_workhorse.operations.selections import Selection
 
 _MOST_LISTED = 10
 
@@ -27,6 +28,16 @@ def held_keys(admin: Admin) -> HeldKeys:
     return HeldKeys(
         [HeldKey._make(row) for row in sql.held_keys(admin.database, _MOST_LISTED if total else 0)], total
     )
+
+
+def effect_of_discard(admin: Admin, selection: Selection) -> str | None:
+    """None if none of these dead letters holds a key."""
+    if not (holders := sql.holders_among(admin.database, selection.rows.between(0, selection.through))):
+        return None
+    subject = "It" if selection.total == 1 else "One of them" if holders == 1 else f"{holders:,} of them"
+    if holders == 1:
+        return f"{subject} holds an Ordered key. After a discard, that key's later calls go on without it."
+    return f"{subject} hold Ordered keys. After a discard, those keys' later calls go on without them."
 
 
 def by_task(admin: Admin) -> dict[str, int]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from celery_workhorse.db.connection import Connection, Row, Runner
 from celery_workhorse.db.database import Database
-from celery_workhorse.operations.statements import read
+from celery_workhorse.operations.statements import Where, read
 
 _PAUSE = "p.id, names[1], p.tags, paused_by, paused_at, nullif(until, 'infinity')"
 
@@ -28,7 +28,8 @@ RETURNING {_PAUSE}
 
 _OF_MESSAGES = f"""
 SELECT DISTINCT ON (m.id) {_PAUSE}, m.id FROM workhorse.pause p, workhorse.message m
-WHERE until > now() AND m.id = ANY ($1) AND workhorse.pause_matches(p.names, p.tags, m.task, m.tags)
+WHERE until > now() AND m.id = ANY ($1)
+  AND workhorse.pause_matches(p.names, p.tags, m.task, m.mapped_task, m.tags)
 ORDER BY m.id, until DESC
 """
 
@@ -104,6 +105,14 @@ def has_call(database: Database, names: list[str]) -> bool:
 
 def held_keys(database: Database, limit: int) -> list[Row]:
     return read(database, _HELD_KEYS, limit)
+
+
+def holders_among(database: Database, letters: Where) -> int:
+    holders = "SELECT letter_id FROM workhorse.ordered_call WHERE letter_id IS NOT NULL"
+    if not read(database, f"{holders} LIMIT 1"):
+        return 0
+    statement = f"SELECT count(*) FROM workhorse.dead_letter t WHERE {letters} AND id IN ({holders})"
+    return int(read(database, statement, *letters.params)[0][0])
 
 
 def held_by_task(database: Database) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """All that is known of one task, in any state."""
 
+from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from celery_workhorse.contracts.signatures import Signature
 from celery_workhorse.contracts.tags import from_column
 from celery_workhorse.db import contracts, history
 from celery_workhorse.operations import redacted_fields
+from celery_workhorse.operations.audit import audit_log
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.dead_letters import dead_letters, failed_chords_sql
 from celery_workhorse.operations.dead_letters import sql as stored_letters
@@ -46,6 +48,12 @@ class ShownAttempt(NamedTuple):
     release: str | None
 
 
+class Action(NamedTuple):
+    at: datetime
+    actor: str
+    action: str
+
+
 class TaskDetail(NamedTuple):
     """``task.state`` may also be "dead", "pending", "unknown" or an attempt's outcome."""
 
@@ -59,6 +67,8 @@ class TaskDetail(NamedTuple):
     canvas: Canvas | None
     # None once it has ended: a task that stores no result leaves its last report behind.
     progress: Progress | None = None
+    # What operators have done to it, oldest first.
+    actions: Sequence[Action] = ()
 
 
 def show(admin: Admin, task_id: str, *, search_all: bool = False, near: str | None = None) -> TaskDetail:
@@ -78,7 +88,8 @@ def show(admin: Admin, task_id: str, *, search_all: bool = False, near: str | No
             f"have ended before the history begins, or be {unsent}.",
             searched_all=search.canvas.searched_all,
         )
-    return found._replace(canvas=search.canvas if len(search.canvas.steps) > 1 else None)
+    actions = [Action(one.at, one.actor, one.action) for one in audit_log.of_task(admin, task_id)]
+    return found._replace(canvas=search.canvas if len(search.canvas.steps) > 1 else None, actions=actions)
 
 
 def is_recorded(admin: Admin, task_id: str) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import time
 
 import psycopg
@@ -9,6 +10,7 @@ import pytest
 from celery import group
 
 from celery_workhorse import ContractDefinitionError, ContractTask, Operator, Ordered, publish_on
+from celery_workhorse.dashboard import create_app
 from celery_workhorse.db import housekeeping
 from celery_workhorse.db.database import Database
 from celery_workhorse.testing import Broker
@@ -116,9 +118,16 @@ def test_the_next_call_goes_on_after_a_discard_or_a_cancel(shared_site, app, key
     third, last = ordered.delay(key, 3), ordered.delay(key, 4)
     wait_until(failed.failed)
     console("tasks", "cancel", third.id)
-    console("dead", "discard", failed.id, "--yes")
+    assert re.search(r"OPERATOR +ACTION\n.* cancel\n", console("tasks", "show", third.id))
+    question = (
+        create_app(shared_site.url, password=None).test_client().get(f"/dead?confirm=discard&id={failed.id}")
+    )
+    assert "later calls go on without it" in question.text
+    assert "later calls go on without it" in console("dead", "discard", failed.id, "--yes")
     wait_until(lambda: third.ready() and runnable(shared_site) == 0)
     assert f"the earlier call {scheduled.id}" in console("tasks", "show", last.id)
+    # The workers have stopped looking by then, so only a notification brings them back.
+    time.sleep(1)
     scheduled.revoke()
     finish([last])
     assert labels(shared_site, key) == [1, 4]

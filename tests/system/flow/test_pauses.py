@@ -86,6 +86,19 @@ def test_no_matching_call_starts_by_any_route_and_none_spends_an_attempt(shared_
     wait_until(lambda: len(operator.task(prefetched.id).attempts) == 1)
 
 
+def test_a_pause_holds_the_maps_and_chunks_of_its_task(shared_site, app, operator, key):
+    plain = app.tasks["plain"]
+    operator.pause(task="plain")
+    chunks, mapped = plain.chunks([(key, number) for number in range(4)], 2).delay(), plain.map([key]).delay()
+    assert app.tasks["gather"].map([1]).delay().get(timeout=60) == [1]
+    assert labels(shared_site, key) == []
+    wait_for_paused(shared_site, 3)
+    assert "paused by ada" in operator.task(mapped.id).task.waiting
+    operator.resume(task="plain")
+    finish([chunks, mapped])
+    assert labels(shared_site, key) == [0, 1, 2, 3, None]
+
+
 def test_a_tag_is_paused_alone_also_in_calls_whose_producer_lacks_the_code(shared_site, app, operator, key):
     operator.pause(tags={"key": key})
     held = [
