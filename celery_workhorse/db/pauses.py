@@ -1,5 +1,7 @@
 """What workers do about pauses. functions/set_aside.sql and resume_paused.sql do the most of it."""
 
+from collections.abc import Sequence
+
 from celery_workhorse.db.connection import Runner
 
 # The reason for which a paused message is blocked, and for which a claim or a start does not deliver it.
@@ -9,6 +11,11 @@ PAUSED = "paused"
 _SET_ASIDE = """
 SELECT workhorse.set_aside($1, ARRAY[$2::bigint], false), set_config('synchronous_commit', 'off', true),
     CASE WHEN $4 THEN pg_notify(workhorse.channel($3), 'scheduled') END
+"""
+
+_ADD_NAMES = """
+UPDATE workhorse.pause SET names = names || ARRAY(SELECT unnest($1::text[]) EXCEPT SELECT unnest(names))
+WHERE names && $1 AND NOT names @> $1
 """
 
 _PRUNE = """
@@ -27,6 +34,11 @@ def set_aside(runner: Runner, holder: str, message_id: int, queue: str, *, wake:
 def note_mapped_task(runner: Runner, holder: str, message_id: int, task: str) -> None:
     statement = "UPDATE workhorse.message SET mapped_task = $3 WHERE id = $2 AND (consumer = $1) IS TRUE"
     runner.run(statement, holder, message_id, task, prepare=True)
+
+
+def add_names(runner: Runner, names: Sequence[str]) -> None:
+    """Make the pauses of a renamed task hold its calls under all of its names."""
+    runner.run(_ADD_NAMES, list(names))
 
 
 def prune(runner: Runner) -> None:

@@ -143,6 +143,7 @@ class Consumer(consumer.Consumer):
             mailbox = self.app.control.mailbox.get_queue(self.hostname).name
             purging.delete_other_messages(session.database, mailbox)
             other_releases.record_parameters(session.database, self.app)
+            other_releases.record_previous_names(session.database, self.app)
             ordering.record(session.database, flow_control.ordered_tasks_of(self.app))
         self._sessions = [old for old in self._sessions if old.lease and not old.lease.over] + [session]
         self.time_limits.restart_timer()

@@ -13,11 +13,12 @@ from celery_workhorse.contracts.call_shapes import KINDS, OTHER_KEYWORDS, SHAPE,
 from celery_workhorse.contracts.errors import ContractUnavailableError, WorkhorseError
 from celery_workhorse.contracts.headers import VERSION
 from celery_workhorse.contracts.resolved_contract import Call
-from celery_workhorse.db import needs, task_parameters
+from celery_workhorse.db import contracts, needs, pauses, task_parameters
 from celery_workhorse.db.database import Database
 from celery_workhorse.db.needs import Need
 from celery_workhorse.encryption.messages import content_of
 from celery_workhorse.message import TaskMessage, UndecodableError
+from celery_workhorse.task import previous_names
 from celery_workhorse.task.call_shapes import function_of, keywords_of, lack_of, target_of
 from celery_workhorse.task.decryption import decrypted
 from celery_workhorse.task.registry import DECLARED
@@ -34,6 +35,14 @@ def record_parameters(database: Database, app: Any) -> None:
         if not name.startswith("celery."):
             recorded[name] = function_of(task, contract and contract.last).parameters
     task_parameters.record(database, {name: text for name, text in recorded.items() if text})
+
+
+def record_previous_names(database: Database, app: Any) -> None:
+    """For pauses, which go by a message's name. That holds for tasks without a contract too."""
+    for task in set(previous_names.renamed_tasks(app).values()):
+        names = previous_names.names_of(task)
+        contracts.store_previous_names(database, task.name, names)
+        pauses.add_names(database, [task.name, *names])
 
 
 def needs_met_by(name: str, task: Any) -> Iterator[Need]:

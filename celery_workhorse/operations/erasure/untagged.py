@@ -14,6 +14,7 @@ from celery_workhorse.message import TaskMessage, UndecodableError, accepted_by
 from celery_workhorse.operations import decoding, statements
 from celery_workhorse.operations.context import Admin
 from celery_workhorse.operations.erasure.sql import Table
+from celery_workhorse.operations.versions.contracts import has_tasks
 from celery_workhorse.task import flow_keys, previous_names, tagging
 from celery_workhorse.task.registry import ContractRegistry
 from celery_workhorse.task.tag_options import tagged_arguments
@@ -39,7 +40,8 @@ _ADD_TAG = f"UPDATE workhorse.{{}} SET tags = ($1 || $2::text) || tags WHERE id 
 
 def find(admin: Admin, table: Table, name: str, value: str) -> list[int]:
     """The ids of their rows, among the messages or the dead letters."""
-    admin.app.loader.import_default_modules()
+    if not has_tasks(admin.app):
+        return []
     registry = ContractRegistry.of(admin.app)
     tasks = {
         stored_as: task

@@ -133,6 +133,7 @@ def register(app):
     define("ordered_too", limits=[Ordered(by=["key"], name="events"), Concurrency(2, by=["label"])])
     define("skipping", limits=[Ordered(by=["key"], on_failure="skip")])
     define("tagged", tags=["key"])
+    define("renamed", previous_names=["original"])
     define("changing", limits=conf.get("test_limits", ()))
 
     def define_poll(name, unique):

@@ -224,6 +224,23 @@ def test_run_now_starts_the_scheduled_calls_of_a_filter(shared_site, app, operat
     operator.cancel(other.id)
 
 
+def test_a_pause_holds_a_renamed_task_under_both_names_also_if_it_was_set_before_the_rename(site):
+    stranger, operator = site.app(), Operator(site.url)
+    results = [stranger.send_task("original")]
+    operator.pause(task="original")
+    site.worker(MODULE, "--pool=solo")
+    results.append(stranger.send_task("renamed"))
+    wait_until(lambda: runs(site) or site.count("tasks_view WHERE blocked_on = 'paused'") == 2)
+    assert runs(site) == []
+    assert operator.resume(task="renamed")
+    finish(results)
+
+    site.query("DELETE FROM workhorse.pause")
+    operator.pause(task="renamed")
+    stranger.send_task("original")
+    wait_for_paused(site, 1)
+
+
 def test_with_no_worker_paused_calls_ask_for_none(site):
     app, operator = site.app(MODULE), Operator(site.url)
     for name in ("tagged", "tagged", "one", "plain"):
