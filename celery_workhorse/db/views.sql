@@ -222,7 +222,7 @@ ORDER BY hostname, pid, started_at DESC;
 -- It is a view because a function would run with the rights of whoever reads stats_view.
 CREATE OR REPLACE VIEW workhorse.kept_minutes AS
 SELECT least(date_bin('1 hour', now() - interval '48 hours', '2000-01-01Z'),
-    coalesce(max(start) + interval '1 hour', '-infinity')) AS since
+    coalesce(max(start) + interval '1 hour', 'epoch')) AS since
 FROM workhorse.attempt_rollup WHERE seconds = 3600;
 
 CREATE OR REPLACE VIEW workhorse.stats_view AS

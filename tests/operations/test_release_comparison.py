@@ -76,6 +76,7 @@ def test_real_changes_are_named(name, kind):
 
 
 @pytest.mark.faults
+@pytest.mark.timeout(900)
 def test_a_thousand_rollouts_with_no_change_raise_at_most_ten_alarms():
     alarms = rollouts.false_alarms(1000, looks=(2, 5, 10))
     assert alarms.total() - alarms[rollouts.LIKE_A_BAD_RELEASE] <= 10

@@ -96,6 +96,10 @@ def shown_by_commands(site, ids):
         **{f"contracts {action}": ["look_up", "1"] for action in ("show", "pin", "forget")},
         **{f"contracts {action}": ["look_up", "--to", "1"] for action in ("rollback", "downgrade")},
         "contracts unpin": ["look_up"],
+        **{f"tasks {action}": ["--task=login"] for action in ("pause", "resume")},
+        "tasks run-now": ["--all", "--dry-run"],
+        "erase": ["--tag=customer=ann", "--yes"],
+        **{f"schedules {action}": ["none"] for action in ("show", "pause", "resume", "run-now", "delete")},
     }
     for name in sorted(set(commands()) - BLIND):
         with_app(*name.split(), *arguments.get(name, ()), code=None)
