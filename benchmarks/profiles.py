@@ -10,6 +10,7 @@ from benchmarks.report import Samples
 from benchmarks.rig import Rig, rate
 
 _TASKS = 5000
+_KEYS = 1000
 _TRIPS = 300
 
 _DELAYS = {
@@ -28,7 +29,10 @@ def cpu_seconds(processes):
 
 
 def _drain(samples, name, rig, server, task="work", **settings):
-    rig.measure("delay_rate", _TASKS, task)
+    if task in ("limited", "ordered"):
+        rig.measure("send_many", task, _TASKS, _KEYS)
+    else:
+        rig.measure("delay_rate", _TASKS, task)
     with rig.working(**settings) as worker:
         rig.starts(200)
         main = psutil.Process(worker.pid)
@@ -70,7 +74,7 @@ def profile(postgres, folder, options):
             stack.enter_context(contextlib.closing(rig))
             for rig in (
                 Rig(folder, postgres.create_database("delay")),
-                Rig(folder, postgres.create_database("drain"), bench_release=1),
+                Rig(folder, postgres.create_database("drain"), bench_release=1, bench_flow=True),
                 Rig(folder, stack.enter_context(servers.redis(folder))),
                 peers.floor_rig(folder),
             )
@@ -82,6 +86,12 @@ def profile(postgres, folder, options):
             _drain(drains, "late ack", ours, postmaster.children)
             _drain(drains, "with a contract", ours, postmaster.children, "checked")
             _drain(drains, "Celery's defaults", ours, postmaster.children, "stored", task_acks_late=False)
+            # What the wait for the disk costs: with this switch, a crash could run a task twice.
+            unsafe = {"task_acks_late": False, "bench_without": "durable marks"}
+            _drain(drains, "defaults, marks not on disk", ours, postmaster.children, "stored", **unsafe)
+            _drain(drains, "a limit", ours, postmaster.children, "limited")
+            _drain(drains, "`Ordered`", ours, postmaster.children, "ordered")
+            _drain(drains, "Redis, defaults", redis, redis_server, "stored", task_acks_late=False)
             _drain(drains, "Redis, late ack", redis, redis_server)
             _waits(waits, peers.OURS, ours)
             _waits(waits, peers.REDIS, redis)
