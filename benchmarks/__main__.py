@@ -89,6 +89,7 @@ def main():
         "--backlog", type=int, default=1_000_000, help="messages queued in the migration and the pause"
     )
     parser.add_argument("--minutes", type=int, default=10, help="of the steady run and the mixed one")
+    parser.add_argument("--schedules", type=int, default=100_000, help="of which a tenth fall due together")
     parser.add_argument("--queue-tasks", type=int, default=3000, help="in a drain of postgres-queues")
     parser.add_argument(
         "--queues-env", type=Path, default=".tox/postgres-queues", help="where to install the other queues"
