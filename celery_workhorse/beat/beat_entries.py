@@ -63,6 +63,8 @@ WHERE app = $1 AND name = $2 AND last_tick = $3 AND paused = $4 AND requested_at
 FOR UPDATE SKIP LOCKED
 """
 
+# A tick's statements are prepared, since planning is much of its time. As the table grows, autovacuum's
+# analysis has it planned again.
 # Both rows are locked, so that both are read again if the schedule has just been replaced.
 _LOCK_NEXT = f"""
 SELECT {_TIMEOUT.format("$6")}, e.check_at, s.content_type, s.content_encoding, s.body, s.tags,
@@ -234,7 +236,7 @@ class BeatEntries:
     def lock_next_stored(
         self, transaction: Connection, tasks: Sequence[str], now: datetime, after: tuple[datetime, int]
     ) -> LockedSchedule | None:
-        found = transaction.run(_LOCK_NEXT, self.app, list(tasks), now, *after, self._timeout)
+        found = transaction.run(_LOCK_NEXT, self.app, list(tasks), now, *after, self._timeout, prepare=True)
         if not found:
             return None
         row = EntryRow.of(found[0][6:])
@@ -256,7 +258,7 @@ class BeatEntries:
         sent: Sent | None,
     ) -> None:
         ticks = (tick, next_tick, due_after, *(sent or [None] * 3))
-        transaction.run(_RECORD, row.app, row.name, *ticks, row.sends, *row.described)
+        transaction.run(_RECORD, row.app, row.name, *ticks, row.sends, *row.described, prepare=True)
 
     def describe(self, row: EntryRow, task: str, times: Times, next_tick: datetime) -> None:
         """For an entry in the code that is not due. Only the commands and the dashboard read this."""
@@ -300,7 +302,7 @@ class _OwnConnection:
     owner = None
 
     def execute(self, statement: bytes, params: Sequence[Any]) -> list[Row]:
-        return self.connection.run(statement.decode(), *params)
+        return self.connection.run(statement.decode(), *params, prepare=True)
 
 
 @contextlib.contextmanager
