@@ -180,7 +180,7 @@ def _of_arguments(registry: ContractRegistry, tagged: TaggedArguments, call: Cal
 def complete(
     task: Any, ending: endings.CurrentEnding, fields: Mapping[str, Any], content: tuple[Any, Any, Any]
 ) -> None:
-    """Before a task is marked as started, so that a pause can find it by its tags.
+    """Before a task is marked as started, or ended without a start, so that a pause and an erasure find it.
 
     Its producer may have lacked its code, or had a release without these tags. ``content`` is for
     ``TaskMessage.traced``.

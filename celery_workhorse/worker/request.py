@@ -24,6 +24,7 @@ from celery_workhorse.contracts.headers import CHECKPOINTED
 from celery_workhorse.db import checkpoints, claims, outages, revocations
 from celery_workhorse.db.endings import Claim, EncodedEnding
 from celery_workhorse.db.errors import ConnectionLost
+from celery_workhorse.task import tagging
 from celery_workhorse.upstream import pool_jobs, pools
 from celery_workhorse.upstream.wrapping import wrap
 from celery_workhorse.worker import attempt, dead_letters, history, reports, signalled_tasks
@@ -266,6 +267,10 @@ class TrackedRequest(Request):
                 afterwards.callback(self._end, ending, error, traceback)
                 afterwards.enter_context(ending.collecting(for_hooks=True))
                 self._keep_slots_while_it_runs()
+                # It may never have started. In an outage that outlasts this, its ending is abandoned too.
+                with contextlib.suppress(ConnectionLost):
+                    content = (self.body, self.content_type, self.content_encoding)
+                    tagging.complete(self.task, ending, self.request_dict, content)
             yield
 
     def _keep_slots_while_it_runs(self) -> None:

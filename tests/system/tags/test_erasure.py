@@ -241,6 +241,22 @@ def test_the_app_finds_the_calls_of_a_producer_without_its_code(site):
     assert (site.count("message"), site.count("result")) == (4, 0)
 
 
+def test_a_strangers_call_that_ends_without_starting_is_found_and_erased_with_only_the_url(site):
+    site.settings.update(result_extended=True, workhorse_history="full")
+    stranger, operator = site.app(), Operator(site.url)
+    cancelled = stranger.send_task("charge", [ANN], **LATER)
+    expired = stranger.send_task("charge", [ANN], expires=0.01)
+    operator.cancel(cancelled.id)
+    site.worker(MODULE, "--pool=solo")
+    wait_until(lambda: site.count("attempt") == 2)
+
+    found = operator.tasks(tags={"customer": ANN}, state="any")
+    assert {task.id for task in found} == {cancelled.id, expired.id}
+    assert rows_with(site, ANN) != []
+    operator.erase({"customer": ANN})
+    assert rows_with(site, ANN) == []
+
+
 def test_an_erasure_that_is_interrupted_can_be_repeated(site):
     app, operator = site.app(MODULE), Operator(site.url)
     app.tasks["charge"].delay(ANN)
