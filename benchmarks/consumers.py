@@ -85,7 +85,9 @@ class _Consumer:
 
 
 def _success(row):
-    ending = endings.Ending(row.id, "succeeded", True, True, 1, None, row.task_id, None, 0.001)
+    ending = endings.Ending(
+        row.id, "succeeded", acked_early=True, history=True, attempt=1, root_id=row.task_id, run_seconds=0.001
+    )
     result = Result(row.task_id, "SUCCESS", row.task, 0, 86400, "application/json", _META)
     ending.writes.results[row.task_id] = result
     return ending
