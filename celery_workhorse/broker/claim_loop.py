@@ -29,6 +29,7 @@ CLAIM_LIMIT = 256
 _AWAITING_LIMIT = 20
 
 # While a worker has enough in reserve, endings and claims wait this long for others to share a turn.
+# The ending of an early-ack task never waits.
 _LINGER_SECONDS = 0.01
 
 # Nothing announces the end of a task from an earlier lease, which a suspected poison message waits for.
@@ -144,10 +145,13 @@ class ClaimLoop:
                 self._sources.announce(queue, "limited")
         source, limit = self._next_source(now)
         has_work = source is not None or must_sweep or (lease and lease.endings.has_unsent)
-        if has_work and lease and self._may_linger(lease, source):
-            self._linger_until = min(self._linger_until, now + _LINGER_SECONDS)
-            if now < self._linger_until:
-                return
+        may_linger = has_work and lease and self._may_linger(lease, source)
+        until = min(self._linger_until, now + _LINGER_SECONDS) if may_linger else now
+        if lease and now < until:
+            self._linger_until = until
+            if lease.endings.is_urgent and (written := lease.endings.take_unsent(self._connection.encoding)):
+                self._send([_Step(*written)])
+            return
         self._linger_until = math.inf
         if not has_work:
             return
@@ -198,7 +202,7 @@ class ClaimLoop:
     def _may_linger(self, lease: Lease, source: Source | None) -> bool:
         """Whether each process has a task, and more than half of the prefetch is still there."""
         concurrency = self._session.profile.concurrency
-        if concurrency is None or len(lease.held) <= concurrency or lease.endings.is_urgent:
+        if concurrency is None or len(lease.held) <= concurrency:
             return False
         if source is None:
             return True

@@ -156,7 +156,8 @@ class Attempt(OpenEnding, RunningAttempt):
         self._checkpoints: Checkpoints | None = None
         self._is_awaited = False
         self._sent_by_function: Writes | None = None
-        self._chain: list[Any] | None = None
+        # The request's own list of the later steps, and what that held when the function returned.
+        self._chain: tuple[list[Any], list[Any]] | None = None
         self._began_at = time.monotonic()
         self.ending.acked_early = not task.acks_late
 
@@ -245,8 +246,8 @@ class Attempt(OpenEnding, RunningAttempt):
         finally:
             self.ignores_reports = False
             self._note_run_time()
-        if chain := self.task.request.chain:
-            self._chain = list(chain)
+        if (chain := self.task.request.chain) and isinstance(chain, list):
+            self._chain = chain, list(chain)
         writes = self.ending.writes
         self._sent_by_function = writes.copy() if writes.messages else None
         self.collector = Collector(self.database, writes)
@@ -337,7 +338,8 @@ class Attempt(OpenEnding, RunningAttempt):
             self.ending.writes = self._sent_by_function or Writes()
         if self._chain:
             # Before 5.7, Celery has taken the next step off it by now.
-            self.task.request.chain = self._chain
+            steps, before = self._chain
+            steps[:] = before
 
     def before_failure(self, error: BaseException) -> None:
         self.drop_follow_ups()

@@ -25,7 +25,7 @@ from celery_workhorse.broker.worker_profile import WorkerProfile
 from celery_workhorse.compression import ExpandsTooFarError
 from celery_workhorse.contracts.errors import MAX_BYTES, SizeLimitError, VersionName
 from celery_workhorse.contracts.headers import VERSION, version_name
-from celery_workhorse.db import needs, ordering, outages, purging, settings
+from celery_workhorse.db import needs, ordering, outages, purging, schema_scripts, settings, sql_files
 from celery_workhorse.db.errors import ConfigurationError, ConnectionLost
 from celery_workhorse.db.needs import Need
 from celery_workhorse.encryption.keyring import ANY_KEY, Keyring
@@ -46,6 +46,9 @@ _READ_SECONDS = 1.0
 def adapt(sender: Any, **_: Any) -> None:
     """For ``worker_init``. Builds on the app's own consumer class, if it has one."""
     if sender.app.connection_for_read().transport.driver_type == DRIVER:
+        # Read before the pool forks: by a child's first task, pip may have replaced the SQL files.
+        schema_scripts.migrations()
+        sql_files.revision()
         sender.wait_for_soft_shutdown = functools.partial(
             _shut_down_softly, sender, sender.wait_for_soft_shutdown
         )

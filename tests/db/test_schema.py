@@ -1,4 +1,5 @@
 import contextlib
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from celery_workhorse.db.database import Database
 from celery_workhorse.db.errors import SchemaError
 from celery_workhorse.db.options import Options
 from tests.support import libpq_url
+from tests.support.site import ROOT
+from tests.system.broker.tasks import MODULE
 
 _FUNCTIONS = "SELECT proname FROM pg_proc WHERE pronamespace = 'workhorse'::regnamespace"
 _A_WEEK_LATER = "UPDATE workhorse.function_revision SET installed_at = installed_at - interval '8 days'"
@@ -126,3 +129,14 @@ def test_every_table_can_be_in_a_publication_and_nothing_needs_md5(database_url,
     for (table,) in tables:
         sql.execute(f"DELETE FROM workhorse.{table}")
     assert "md5" not in schema_scripts.script("workhorse").lower()
+
+
+def test_a_child_keeps_to_its_own_release_when_the_package_is_upgraded_in_place(site):
+    installed = shutil.copytree(ROOT / "celery_workhorse", site.folder / "celery_workhorse")
+    site.cwd, site.environment["PYTHONPATH"] = site.folder, str(ROOT)
+    site.worker(MODULE)
+    (installed / "db/functions/start.sql").write_text("-- The next release's, which has other arguments.\n")
+    (installed / "db/tables/9999.sql").write_text("CREATE TABLE workhorse.of_the_next_release ();\n")
+    assert site.app(MODULE).tasks["add"].delay(1, 2).get(timeout=30) == 3
+    assert site.count("function_revision") == 1
+    assert site.count("schema_migration WHERE version = 9999") == 0

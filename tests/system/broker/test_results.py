@@ -110,6 +110,14 @@ def test_a_failure_reaches_the_group_that_ends_its_chain(app):
     assert [type(error) for error in result.get(timeout=20, propagate=False)] == [ValueError] * 2
 
 
+def test_a_next_step_that_cannot_be_sent_fails_with_those_after_it(app):
+    echo = app.tasks["echo"]
+    last = (echo.s(1) | echo.s().set(countdown="soon") | echo.s()).delay()
+    steps = [last, last.parent, last.parent.parent]
+    wait_until(lambda: all(step.ready() for step in steps))
+    assert [step.state for step in steps] == [states.FAILURE] * 3
+
+
 def test_a_failure_reaches_every_part_of_a_later_chord(app):
     add, total = app.tasks["add"], app.tasks["total"]
     result = (app.tasks["fail"].s() | group(add.s(1), add.s(2)) | total.s() | add.s(3)).delay()

@@ -2,7 +2,6 @@
 
 import contextlib
 
-import celery
 import pytest
 from celery import chain, chord, group
 from celery.exceptions import ChordError
@@ -211,9 +210,12 @@ def test_with_keys_the_servers_files_hold_no_secret(tmp_path, has_keys):
         worker = site.worker(MODULE, "--task-events")
         by_every_route(site, app)
         by_every_route(site, app, countdown=3600)
-        # Before 5.7, a retry forgets ignore_result.
-        for how in ("calls", "replaces", "exhausts" if celery.VERSION >= (5, 7) else "fails"):
-            # A result backend must keep an error whole, for its caller.
+        wait_until_idle(site)
+        worker.stop()
+        # A result backend must keep an error whole, for its caller. Before 5.7, a call's own
+        # ignore_result does not reach its errors.
+        worker = site.worker(MODULE, "--task-events", task_ignore_result=True)
+        for how in ("calls", "replaces", "exhausts"):
             app.tasks["login"].apply_async((HARMLESS, SECRET, how), ignore_result=True)
         for how in ("fails", "retries"):
             reset_call(app, how).apply_async(ignore_result=True)

@@ -118,7 +118,8 @@ def test_a_checkpoint_keeps_them(site, app):
 
 
 def test_the_worker_adds_those_that_a_producer_without_the_code_could_not_know(site, app):
-    result = site.app().send_task("charge", ["ann"], chain=[{"task": "step", "options": {"task_id": "next"}}])
+    step = {"task": "step", "args": [], "kwargs": {}, "options": {"task_id": "next"}}
+    result = site.app().send_task("charge", ["ann"], chain=[step])
     ((by_sql,),) = site.query(
         """SELECT workhorse.enqueue('charge', '{"customer": "ann"}', tags => '{"n": 1}')"""
     )
