@@ -42,6 +42,12 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.line("\n".join([*sorted(tests), "", reason]))
 
 
+@pytest.fixture(autouse=True)
+def _still_a_producer(monkeypatch):
+    """A test that builds a solo pool makes this process a worker, whose waits for the database never end."""
+    monkeypatch.setattr(Database, "waits_out_outages", False)
+
+
 @pytest.fixture(scope="session")
 def postgres():
     """Shared, so never stop it: a test that does starts a ``Server`` of its own."""

@@ -41,7 +41,7 @@ class Address(NamedTuple):
             raise ConfigurationError(
                 f"The probe cannot listen on {self.host!r}, port {self.port}: {error.strerror}."
             ) from None
-        listener.settimeout(None)
+        listener.setblocking(False)
         return listener
 
 
@@ -64,7 +64,13 @@ class ProbeServer:
         # They are looked up here, since gevent's and eventlet's own code is not for other threads.
         self._socket, self._sleep = native("socket", "socket"), native("sleep", "time")
         self._start_thread = native("start_new_thread")
-        os.register_at_fork(after_in_child=self._close_in_child)
+        self._poller = native("poll", "select")()
+        self._poller.register(self._listener)
+        # While it is free, every open socket is one that a child knows of.
+        self._lock = native("allocate_lock")()
+        os.register_at_fork(
+            before=self._lock.acquire, after_in_parent=self._lock.release, after_in_child=self._close_in_child
+        )
         self._start_thread(self._accept, ())
         self._start_thread(self._watch, ())
 
@@ -74,6 +80,7 @@ class ProbeServer:
             # ``close`` would leave it open while a request reads from it.
             with contextlib.suppress(OSError):
                 os.close(inherited.detach())
+        self._lock.release()
 
     def _watch(self) -> None:
         while True:
@@ -83,13 +90,17 @@ class ProbeServer:
     def _accept(self) -> None:
         while True:
             try:
-                # ``accept`` would wrap it in the socket class of gevent or eventlet.
-                client = self._socket(fileno=self._listener._accept()[0])  # type: ignore[attr-defined]
+                self._poller.poll()
+                with self._lock:
+                    # ``accept`` would wrap it in the socket class of gevent or eventlet.
+                    client = self._socket(fileno=self._listener._accept()[0])  # type: ignore[attr-defined]
+                    self._clients.append(client)
+            except BlockingIOError:
+                continue
             except OSError:
                 # As when the process is out of file descriptors.
                 self._sleep(_WATCH_SECONDS)
                 continue
-            self._clients.append(client)
             for oldest in self._clients[:-_MOST_CLIENTS]:
                 with contextlib.suppress(OSError):
                     oldest.shutdown(socket.SHUT_RDWR)
@@ -107,8 +118,9 @@ class ProbeServer:
             self._close(client)
 
     def _close(self, client: socket.socket) -> None:
-        self._clients.remove(client)
-        client.close()
+        with self._lock:
+            self._clients.remove(client)
+            client.close()
 
 
 class _Request(BaseHTTPRequestHandler):

@@ -2,7 +2,9 @@ import contextlib
 import http.client
 import signal
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import celery
 import click
@@ -121,18 +123,30 @@ def test_no_child_keeps_the_socket(site):
     worker = probed(site.worker, "--max-tasks-per-child=1", "--beat", f"--schedule={site.folder / 'beat'}")
     come_to({"worker": worker}, 200, 200)
     main = psutil.Process(worker.pid)
-    first = set(main.children())
 
     def has_port(process):
         with contextlib.suppress(psutil.NoSuchProcess):
             return any(one.laddr.port == worker.port for one in process.net_connections("tcp"))
 
-    with socket.create_connection(("127.0.0.1", worker.port)) as client:
+    def keep_connecting():
+        while not done.wait(0.001):
+            socket.create_connection(("127.0.0.1", worker.port)).close()
+
+    done, app = threading.Event(), site.app()
+    with ThreadPoolExecutor() as executor, socket.create_connection(("127.0.0.1", worker.port)) as client:
         client.sendall(b"GET /livez HTTP/1.0\r\n")
-        site.app().send_task("held", ["nothing"]).get(30)
-        wait_until(lambda: set(main.children()) - first, what="a new child")
-        assert has_port(main)
-        wait_until(lambda: not any(map(has_port, main.children())), 3, what="the children to close it")
+        # Some arrive just as the worker forks.
+        connecting = executor.submit(keep_connecting)
+        try:
+            for _ in range(8):
+                before = set(main.children())
+                app.send_task("held", ["nothing"]).get(30)
+                wait_until(lambda before=before: set(main.children()) - before, what="a new child")
+                wait_until(lambda: not any(map(has_port, main.children())), what="the children to close it")
+        finally:
+            done.set()
+        connecting.result()
+    assert has_port(main)
 
 
 @pytest.mark.parametrize("command", ["worker", "beat"])
