@@ -28,12 +28,12 @@ def cpu_seconds(processes):
     return total
 
 
-def _drain(samples, name, rig, server, task="work", **settings):
+def _drain(samples, name, rig, server, task="work", *arguments, **settings):
     if task in ("limited", "ordered"):
         rig.measure("send_many", task, _TASKS, _KEYS)
     else:
         rig.measure("delay_rate", _TASKS, task)
-    with rig.working(**settings) as worker:
+    with rig.working(*arguments, **settings) as worker:
         rig.starts(200)
         main = psutil.Process(worker.pid)
         groups = {"main process": [main], "children": main.children(), "server": server()}
@@ -93,6 +93,10 @@ def profile(postgres, folder, options):
             _drain(drains, "`Ordered`", ours, postmaster.children, "ordered")
             _drain(drains, "Redis, defaults", redis, redis_server, "stored", task_acks_late=False)
             _drain(drains, "Redis, late ack", redis, redis_server)
+            slow = ("slow", "--concurrency=8")
+            _drain(drains, "10 ms, `-c 8`", ours, postmaster.children, *slow, task_acks_late=False)
+            _drain(drains, "10 ms, marks not on disk", ours, postmaster.children, *slow, **unsafe)
+            _drain(drains, "Redis, 10 ms", redis, redis_server, *slow, task_acks_late=False)
             _waits(waits, peers.OURS, ours)
             _waits(waits, peers.REDIS, redis)
     for samples in (delays, drains, waits):
