@@ -16,6 +16,8 @@ _QUIET = ("--without-gossip", "--without-heartbeat", "--loglevel=WARNING")
 
 
 class Rig(Site):
+    celery_command = (sys.executable, "-m", "celery", "-A", "tests.support.app")
+
     def __init__(self, folder, url, **settings):
         super().__init__(url, Path(tempfile.mkdtemp(dir=folder)), task_acks_late=True, **settings)
         self._stamps = self.folder / "stamps"

@@ -1,11 +1,16 @@
 """What a worker process loads: the app that the test described in the environment."""
 
+import gc
 import os
 import pickle
 
 from celery import signals
 
 from tests.support.site import DESCRIPTION, READY_FILE, build_app
+
+if not gc.isenabled():
+    gc.freeze()
+    gc.enable()
 
 app = build_app(*pickle.loads(bytes.fromhex(os.environ[DESCRIPTION])))
 # A spawned child gets only the settings, and finds the tasks by importing what they name.

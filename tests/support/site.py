@@ -19,7 +19,11 @@ from tests.support import libpq_url, wait_until
 ROOT = Path(__file__).parents[2]
 DESCRIPTION = "TEST_APP_DESCRIPTION"
 READY_FILE = "TEST_READY_FILE"
-CELERY = [sys.executable, "-m", "celery", "-A", "tests.support.app"]
+
+# As ``python -m celery``. Collecting garbage is a quarter of a start, so it waits until the app is loaded.
+_RUN_CELERY = (
+    "import gc, runpy; gc.disable(); runpy.run_module('celery', run_name='__main__', alter_sys=True)"
+)
 
 
 def build_app(module, settings):
@@ -80,6 +84,8 @@ class Process:
 class Site:
     """``settings`` are Celery's, and apply to every app and process; each call can override them."""
 
+    celery_command = (sys.executable, "-c", _RUN_CELERY, "-A", "tests.support.app")
+
     def __init__(self, url, folder, **settings):
         self.url = url
         self.folder = folder
@@ -135,7 +141,7 @@ class Site:
 
     def celery(self, module, *arguments, **settings):
         """Run a ``celery`` command to its end."""
-        return self._run([*CELERY, *map(str, arguments)], module, settings)
+        return self._run([*self.celery_command, *map(str, arguments)], module, settings)
 
     def python(self, module, script, **settings):
         """Run a script to its end. It gets its app with ``from tests.support.app import app``."""
@@ -161,7 +167,9 @@ class Site:
     def _start(self, name, module, arguments, settings, wait):
         ready = self.folder / f"{name}.ready"
         environment = self._environment(module, settings, ready)
-        process = Process([*CELERY, *arguments], environment, self.folder / f"{name}.log", self.cwd)
+        process = Process(
+            [*self.celery_command, *arguments], environment, self.folder / f"{name}.log", self.cwd
+        )
         self.processes.append(process)
         if wait:
             wait_until(lambda: ready.exists() or not process.alive, 60, what=f"{name} to start")
@@ -172,6 +180,6 @@ class Site:
         for process in self.processes:
             process.kill()
             # pytest shows this when the test has failed.
-            print(f"--- {' '.join(process.popen.args[len(CELERY) :])}\n{process.log[-6000:]}")
+            print(f"--- {' '.join(process.popen.args[len(self.celery_command) :])}\n{process.log[-6000:]}")
         for app in self._apps:
             app.close()

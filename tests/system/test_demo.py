@@ -39,6 +39,7 @@ def test_the_demo_passes(run_demo):
     assert "a queued voucher in `tasks show`: {'percent': 10}" in done.stdout
 
 
+@pytest.mark.packaging
 def test_the_demo_fails_when_a_step_differs(run_demo, tmp_path):
     project = shutil.copytree(ROOT / "example_project", tmp_path / "project")
     for tasks in project.glob("release_*/shop/tasks.py"):

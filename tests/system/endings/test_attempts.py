@@ -77,7 +77,7 @@ def test_a_task_that_kills_its_workers_names_those_and_not_the_one_that_ends_it(
     assert attempts(site, result) == [(f"worker{n}@test", "worker_lost", True, result.id) for n in (1, 2)]
 
 
-@pytest.mark.parametrize("history", ["full", "off"])
+@pytest.mark.parametrize("history", ["full", pytest.param("off", marks=pytest.mark.faults)])
 def test_runs_that_are_handed_back_are_counted_with_any_history(site, history):
     late_ack(site, max_deliveries=3)
     site.worker(__name__, task_reject_on_worker_lost=True, workhorse_history=history)

@@ -127,6 +127,7 @@ def test_at_the_end_of_its_length_the_calls_start_in_their_old_order(shared_site
     wait_until_no_slot_is_held(shared_site)
 
 
+@pytest.mark.faults
 def test_newer_calls_do_not_overtake_a_backlog_that_takes_several_batches(shared_site, app, operator, key):
     tagged = app.tasks["tagged"]
     operator.pause(task="tagged")

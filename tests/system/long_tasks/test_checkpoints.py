@@ -114,6 +114,7 @@ def test_with_early_ack_a_kill_repeats_one_batch_at_most(site, pool, kills):
     assert outcomes(site, result) == ["worker_lost"] * kills + ["succeeded"]
 
 
+@pytest.mark.faults
 def test_a_task_that_kills_its_process_comes_again_only_while_it_gets_further(site):
     site.worker(MODULE, "--concurrency=3", broker_transport_options={"max_deliveries": 2}, worker_lost_wait=1)
     tasks = site.app(MODULE).tasks

@@ -119,6 +119,7 @@ def test_an_app_with_only_the_url_is_ready_from_consuming_until_sigterm(site):
     assert "Traceback" not in worker.wait_for_log("Warm shutdown")
 
 
+@pytest.mark.faults
 def test_no_child_keeps_the_socket(site):
     worker = probed(site.worker, "--max-tasks-per-child=1", "--beat", f"--schedule={site.folder / 'beat'}")
     come_to({"worker": worker}, 200, 200)
