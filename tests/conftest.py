@@ -82,6 +82,14 @@ def site(database_url, tmp_path):
         yield site
 
 
+@pytest.fixture
+def results_site(postgres, site):
+    """A second database, in which ``site`` now keeps its results."""
+    with _new_database(postgres) as url:
+        site.settings["result_backend"] = url
+        yield Site(url, site.folder)
+
+
 @pytest.fixture(scope="module")
 def shared_site(postgres, tmp_path_factory):
     """For the tests of one file that can share their workers."""

@@ -280,6 +280,12 @@ def collected_writes(database: Database) -> Writes | None:
     return current.writes if is_same_database(current.database, database) else None
 
 
+def is_following_up() -> bool:
+    """Whether Celery is sending what follows a task or a chord. A chord may end in another database."""
+    current = collector.get()
+    return current is not None and current.open and not current.for_hooks
+
+
 @contextlib.contextmanager
 def collecting(new: Collector | None) -> Iterator[None]:
     token = collector.set(new)

@@ -67,9 +67,7 @@ def continues(database: Database | None, message: TaskMessage) -> bool:
         return False
     if running and running.name in _CANVAS_TASKS:
         return True
-    collector = endings.collector.get()
-    is_collected = database is not None and endings.collected_writes(database) is not None
-    return is_collected and collector is not None and not collector.for_hooks
+    return database is not None and endings.is_following_up()
 
 
 def is_in_canvas(message: TaskMessage) -> bool:

@@ -207,8 +207,7 @@ def with_tags_of_members(
 ) -> Any:
     """For a chord that another result backend joins. Ours keeps each member's tags with its result."""
     shared = tags.shared(_foreseen(registry, member, args) for member in members)
-    is_follow_up = (collector := endings.collector.get()) and collector.open and not collector.for_hooks
-    inherited = (stored_tags.passed_on() or {}) if is_follow_up else {}
+    inherited = (stored_tags.passed_on() or {}) if endings.is_following_up() else {}
     if not (shared := _joined(tags.sound(options.get(GIVEN)), shared, inherited)):
         return body
     return signatures.rewrite_first(

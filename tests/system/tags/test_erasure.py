@@ -208,6 +208,36 @@ def test_a_running_task_is_cancelled_and_its_ending_stores_nothing(site):
         app.AsyncResult(shared.id).get(timeout=30)
 
 
+def test_results_in_another_database_are_erased_too(site, results_site):
+    site.worker(MODULE, "--pool=threads", "--concurrency=4", result_extended=True)
+    app, note = site.app(MODULE, result_extended=True), f"note of {ANN}"
+    console, slow, step = Console(app), app.tasks["slow"], app.tasks["step"]
+    (ended, waiting), _ = (fill(site, app, name) for name in (ANN, BOB))
+    wait_until(lambda: all(result.ready() for result in ended))
+    wait_until_idle(site)
+    running = [
+        slow.delay(ANN, note, "gate"),
+        (slow.s(ANN, note, "gate") | step.s()).delay(),
+        chord([slow.s(ANN, note, "gate", "raise")], step.s(extra=note)).delay(),
+    ]
+    wait_until(lambda: results_site.count("result WHERE state = 'PROGRESS'") == 3)
+    others = [rows_with(one, BOB) for one in (site, results_site)]
+    assert tables_with(results_site, ANN) >= {"result", "chord", "chord_part"}
+
+    console("erase", "--tag", TAG, "--yes", code=1)
+    (site.folder / "gate").touch()
+    wait_until_idle(site)
+    console("erase", "--tag", TAG, "--yes")
+
+    for one, before in zip((site, results_site), others, strict=True):
+        assert rows_with(one, ANN) == []
+        assert rows_with(one, BOB) == before
+        assert [row for result in ended + waiting + running for row in rows_with(one, result.id)] == []
+    for result in (waiting[0], running[0], running[1]):
+        with pytest.raises(TaskRevokedError):
+            app.AsyncResult(result.id).get(timeout=10)
+
+
 @pytest.mark.parametrize("notify", [True, False])
 def test_whoever_waits_for_an_erased_task_is_told(site, notify):
     app = site.app(MODULE, result_extended=True, broker_transport_options={"notify": notify})
