@@ -131,7 +131,8 @@ def test_a_change_waits_for_the_tick_that_is_being_sent(site, app, note, start, 
 
     set_schedule("a", note.s("old"), 60)
     beat = start()
-    signals.after_task_publish.connect(change_meanwhile)
+    # Once a weak receiver has died, Celery 5.5 hides new ones from an app that has published before.
+    signals.after_task_publish.connect(change_meanwhile, weak=False)
     assert step(beat, minutes=1) == ["old"]
     thread.join()
     assert step(beat, seconds=1) == []
@@ -365,7 +366,7 @@ def test_erase_deletes_a_tags_schedules_and_a_tick_that_is_being_sent(site, star
         erasing.start()
         wait_until(lambda: site.query("SELECT FROM pg_locks WHERE NOT granted"))
 
-    signals.after_task_publish.connect(erase_meanwhile)
+    signals.after_task_publish.connect(erase_meanwhile, weak=False)
     step(beat, minutes=1)
     erasing.join()
     assert [one.name for one in list_schedules(app=app)] == ["other"]

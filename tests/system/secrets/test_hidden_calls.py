@@ -57,7 +57,7 @@ def send_hidden(site, way, how, **options):
     elif way == "short":
         app.amqp.argsrepr_maxsize = 1
     elif way == "signal":
-        signals.before_task_publish.connect(hide)
+        signals.before_task_publish.connect(hide, weak=False)
     elif way == "stock Celery":
         return publish_as_stock_celery(app, "open", arguments, argsrepr="(hidden)", **options)
     try:
