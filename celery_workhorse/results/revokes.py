@@ -18,13 +18,22 @@ _BATCH = 5000
 
 
 def revoke(
-    original: Callable[..., Any], state: Any, task_ids: Collection[Any], *args: Any, **options: Any
+    original: Callable[..., Any],
+    state: Any,
+    task_ids: Collection[Any],
+    terminate: bool = False,
+    *args: Any,
+    **options: Any,
 ) -> Any:
-    """Wraps Celery's ``_revoke``, which is left with the tasks that this worker holds."""
+    """Wraps Celery's ``_revoke``, which is left with the tasks that this worker holds and can stop."""
     backend = state.app.backend
     held = {task_id for task_id in task_ids if task_id in worker_state.requests}
     others = [task_id for task_id in task_ids if task_id not in held]
-    worker_state.revoked.update(others)
+    if not terminate:
+        # Celery 5.6 would store REVOKED for a task that goes on running.
+        held = {one for one in held if worker_state.requests.get(one) not in worker_state.active_requests}
+    flagged = [task_id for task_id in task_ids if task_id not in held]
+    worker_state.revoked.update(flagged)
     for start in range(0, len(others), _BATCH):
         try:
             batch = [str(task_id) for task_id in others[start : start + _BATCH]]
@@ -32,9 +41,9 @@ def revoke(
         except Exception as error:
             # The revoke holds all the same, and must still reach the tasks that this worker has.
             logger.warning("Could not store the results of revoked tasks: %s", error)
-    if others:
-        logger.info("Tasks flagged as revoked: %s", ", ".join(map(str, others)))
-    reply = original(state, held, *args, **options)
+    if flagged:
+        logger.info("Tasks flagged as revoked: %s", ", ".join(map(str, flagged)))
+    reply = original(state, held, terminate, *args, **options)
     return task_ids if reply is held else reply
 
 

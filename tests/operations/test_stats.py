@@ -209,7 +209,9 @@ def test_what_is_too_old_is_pruned_and_nothing_else(site, admin):
     ended(site, 8, ago=900)
     site.query("UPDATE workhorse.uncounted_attempt SET worker = 'celery@here' WHERE worker IS NULL")
     housekeeping(site, admin)
-    assert site.query("SELECT sum(attempts) FROM workhorse.attempt_rollup WHERE seconds = 3600") == [(6,)]
+    # Whether the latest are in a full hour yet depends on the time of day.
+    hours = "workhorse.attempt_rollup WHERE seconds = 3600 AND start < now() - interval '1 day'"
+    assert site.query(f"SELECT sum(attempts) FROM {hours}") == [(6,)]
     assert site.query("SELECT hostname, attempts FROM workhorse.attempt_counter") == [("here", 12)]
 
     site.query("TRUNCATE workhorse.audit")

@@ -1,5 +1,6 @@
+import itertools
 import json
-import sys
+import pickle
 
 import pytest
 from billiard.exceptions import TimeLimitExceeded, WorkerLostError
@@ -112,8 +113,13 @@ def test_a_damaged_member_fails_its_chord(shared_site, app, acking, body):
 
 
 def too_deep_to_pickle():
-    # Within the reach of this Python's json.
-    levels = 6000 if sys.version_info >= (3, 13) else 800
+    """Pickle reaches half as deep as json. How deep that is differs even between Python's patch releases."""
+    for levels in itertools.count(100, 100):
+        try:
+            pickle.dumps(json.loads("[" * levels + "]" * levels))
+        except RecursionError:
+            break
+    levels += levels // 4
     return json.loads("[" * levels + "]" * levels)
 
 
