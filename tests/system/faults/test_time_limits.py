@@ -59,6 +59,8 @@ def test_the_workers_own_limits_apply_the_soft_one_first(site):
     with pytest.raises(TimeLimitExceeded, match="2"):
         site.app(MODULE).tasks["stubborn"].delay("stubborn").get(timeout=30)
     assert runs(site, "stubborn") == ["SoftTimeLimitExceeded"]
+    # The result is stored before this is logged.
+    wait_until(lambda: "Hard time limit" in worker.log)
     assert worker.log.index("Soft time limit (1.0s)") < worker.log.index("Hard time limit (2.0s)")
 
 
